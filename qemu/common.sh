@@ -1,0 +1,34 @@
+# shellcheck shell=bash
+# What the lab's scripts share: where things live, and how to enter the tree.
+
+# The Debian release of the tree, and the Linux series taken from its backports.
+export SUITE=trixie
+export SERIES=7.3
+
+CHECKOUT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
+CACHE=${SDP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/sdp}
+TREE=$CACHE/tree
+# Each checkout builds in a folder of its own, so that two never overwrite each other's module.
+OUT=$CACHE/out/$(printf %s "$CHECKOUT" | sha256sum | cut -c1-12)
+
+die() {
+	echo "${0##*/}: $*" >&2
+	exit 125
+}
+
+# Runs a command as root: really so, or inside a user namespace.
+as_root() {
+	if [ "$(id -u)" = 0 ]; then
+		unshare --mount "$@"
+	else
+		unshare --map-root-user --map-auto --mount "$@"
+	fi
+}
+
+# Runs a command in the tree, which sees the checkout at /src, the kernels at /kernels, build
+# products at /out and $SHARE, if set, at /mnt. Nothing that it starts outlives it.
+in_tree() {
+	mkdir -p "$OUT" "$CACHE/kernels" "$CACHE/cargo"
+	as_root --pid --fork --kill-child "$CHECKOUT/qemu/enter" \
+		"$TREE" "$CHECKOUT" "$CACHE" "$OUT" "${SHARE:-}" "$@"
+}
