@@ -1,0 +1,3 @@
+//! The Sockets Direct Protocol as a state machine.
+
+#![no_std]
