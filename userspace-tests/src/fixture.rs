@@ -1,0 +1,20 @@
+//! The guest as tests see it: two sides, their sockets and counters, and the module.
+//!
+//! Fixtures panic when they fail, as tests do.
+
+mod machine;
+pub mod module;
+pub mod pattern;
+mod process;
+mod side;
+mod stats;
+pub(crate) mod sys;
+mod transport;
+
+pub use machine::{eventually, eventually_within, kernel, provider, rebuild_network};
+pub use machine::{Kernel, Provider};
+pub use module::{parameter, Parameter};
+pub use process::{output, Background};
+pub use side::Side;
+pub use stats::Stats;
+pub use transport::{int_option, local_address, set_int_option, Transport};
