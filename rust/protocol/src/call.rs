@@ -1,0 +1,218 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! One send or receive call, as the endpoint and its caller pass it back and forth.
+//!
+//! The endpoint never waits and never faults a page in. It returns a [`Step`] instead, and the
+//! caller does that with the connection unlocked and then comes back.
+
+/// The bytes of a send call.
+pub trait Source {
+    /// How many are left.
+    fn left(&self) -> usize;
+    /// How many of those could be pinned as one range.
+    fn contiguous(&self) -> usize;
+    /// Moves the next bytes to `place`, and returns how many. Fewer means a page fault.
+    fn copy(&mut self, place: &mut [u8]) -> usize;
+    /// Passes over bytes that went without a copy.
+    fn skip(&mut self, count: usize);
+}
+
+/// The room of a receive call.
+pub trait Destination {
+    /// How much is left.
+    fn left(&self) -> usize;
+    /// How much of that could be pinned as one range.
+    fn contiguous(&self) -> usize;
+    /// Appends `bytes`, and returns how many. Fewer means a page fault.
+    fn copy(&mut self, bytes: &[u8]) -> usize;
+    /// Passes over room that was filled without a copy, or whose bytes are discarded.
+    fn skip(&mut self, count: usize);
+}
+
+/// What the caller must do next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Return the count.
+    Done,
+    /// There is no room, or no data. Wait for a change and try again, or return.
+    Blocked,
+    /// The connection has failed, or this direction of it is shut.
+    Closed,
+    /// No buffer could be allocated. Try again after a pause, or return.
+    NoMemory,
+    /// Fault the next page in and try again, or return.
+    Fault,
+    /// Pin up to this many of the next bytes, without moving on, and hand the result to `pinned`.
+    Pin(usize),
+    /// The device has the pages. The call must not return: wait for a change and try again, after
+    /// `interrupt` if it should end soon.
+    Lent,
+    /// Another call is faulting or pinning in mid-transfer. Wait, as for a lock, and try again.
+    Busy,
+}
+
+/// The outcome of reading out of band.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Urgent {
+    /// The urgent byte.
+    Byte(u8),
+    /// There is none, it was read already, or urgent data is inline.
+    None,
+}
+
+/// What a call is doing with its pages.
+pub(super) enum Loan<P> {
+    /// Nothing, though it may yet.
+    Possible,
+    /// Nothing, for the rest of the call.
+    Refused,
+    /// They are pinned, and the endpoint has not taken them.
+    Pinned(P),
+    /// The endpoint has them.
+    Lent,
+}
+
+impl<P> Loan<P> {
+    fn new(pages: Option<P>) -> Self {
+        pages.map_or(Self::Refused, Self::Pinned)
+    }
+
+    /// Takes the pages if they are pinned, and leaves the other states as they are.
+    pub(super) fn take_pinned(&mut self) -> Option<P> {
+        match core::mem::replace(self, Self::Possible) {
+            Self::Pinned(pages) => Some(pages),
+            other => {
+                *self = other;
+                None
+            }
+        }
+    }
+}
+
+/// Keeps the bytes of one call together while it is away from the lock for its own reasons. As in
+/// TCP, another call gets in only while this one waits for room or data.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Turn {
+    #[default]
+    Free,
+    /// Held for as long as local memory takes.
+    Local,
+    /// Held for as long as the peer takes.
+    Remote,
+}
+
+impl Turn {
+    /// What a call that does not hold the turn must do about it.
+    pub(super) fn obstacle(self) -> Option<Step> {
+        match self {
+            Self::Free => None,
+            Self::Local => Some(Step::Busy),
+            Self::Remote => Some(Step::Blocked),
+        }
+    }
+
+    /// The turn that a call holds while it takes a step.
+    pub(super) fn during(step: Step) -> Self {
+        match step {
+            Step::Fault | Step::Pin(_) => Self::Local,
+            Step::Lent => Self::Remote,
+            _ => Self::Free,
+        }
+    }
+}
+
+/// How to send.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SendOptions {
+    /// Lend ranges longer than this to the peer. Only a call that may block can.
+    pub lend_above: Option<usize>,
+    /// `MSG_MORE`.
+    pub more: bool,
+    /// `MSG_OOB`.
+    pub urgent: bool,
+}
+
+/// A send call in progress.
+pub struct Sending<P> {
+    pub(super) options: SendOptions,
+    pub(super) sent: usize,
+    pub(super) loan: Loan<P>,
+    pub(super) has_turn: bool,
+    pub(super) interrupted: bool,
+}
+
+impl<P> Sending<P> {
+    /// Begins a call, which must be ended by `Endpoint::end_send`.
+    pub fn new(options: SendOptions) -> Self {
+        Self { options, sent: 0, loan: Loan::Possible, has_turn: false, interrupted: false }
+    }
+
+    /// The bytes that the connection has taken.
+    pub fn count(&self) -> usize {
+        self.sent
+    }
+
+    /// Answers [`Step::Pin`].
+    pub fn pinned(&mut self, pages: Option<P>) {
+        self.loan = Loan::new(pages);
+    }
+
+    /// Asks for the pages back, because of a signal or a timeout.
+    pub fn interrupt(&mut self) {
+        self.interrupted = true;
+    }
+}
+
+/// How to receive.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RecvOptions {
+    /// Whether the call may wait for an RDMA Read into its own pages.
+    pub blocking: bool,
+    /// `MSG_PEEK`, with the number of bytes to pass over first.
+    pub peek: Option<usize>,
+    /// `MSG_TRUNC`.
+    pub discard: bool,
+}
+
+/// A receive call in progress.
+pub struct Receiving<P> {
+    pub(super) options: RecvOptions,
+    pub(super) received: usize,
+    /// The stream position that a peek has reached.
+    pub(super) position: Option<u64>,
+    pub(super) loan: Loan<P>,
+    pub(super) has_turn: bool,
+    pub(super) started: bool,
+    pub(super) interrupted: bool,
+}
+
+impl<P> Receiving<P> {
+    /// Begins a call, which must be ended by `Endpoint::end_recv`.
+    pub fn new(options: RecvOptions) -> Self {
+        let direct = options.blocking && options.peek.is_none() && !options.discard;
+        Self {
+            options,
+            received: 0,
+            position: None,
+            loan: if direct { Loan::Possible } else { Loan::Refused },
+            has_turn: false,
+            started: false,
+            interrupted: false,
+        }
+    }
+
+    /// The bytes that the call has received.
+    pub fn count(&self) -> usize {
+        self.received
+    }
+
+    /// Answers [`Step::Pin`].
+    pub fn pinned(&mut self, pages: Option<P>) {
+        self.loan = Loan::new(pages);
+    }
+
+    /// Starts no further Read, because of a signal or a timeout. One under way cannot be stopped.
+    pub fn interrupt(&mut self) {
+        self.interrupted = true;
+    }
+}

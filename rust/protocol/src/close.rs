@@ -1,0 +1,92 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! How a connection ends. DisConn plays the part of FIN, and a disconnect without it is a reset.
+//!
+//! The side that closes first disconnects, once the other's DisConn acknowledges its own: that is
+//! what OFED expects. Between our own peers, a socket that is closed altogether does not wait for
+//! that. It disconnects as soon as its DisConn has arrived, and the other side goes on as a TCP
+//! socket does whose peer has closed: it reads to the end, and a write brings the reset.
+
+use super::error::Failure;
+use super::time::Instant;
+use super::wire::Sequence;
+
+/// A connection's state, by the name and number that TCP would give it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// Both directions are open.
+    Established = 1,
+    /// We have finished sending, and the peer may not know.
+    FinWait1 = 4,
+    /// We have finished sending, and the peer knows.
+    FinWait2 = 5,
+    /// It is over.
+    Close = 7,
+    /// The peer has finished sending.
+    CloseWait = 8,
+    /// The peer finished and then we did, and it may not know.
+    LastAck = 9,
+    /// We finished and then the peer did, and it may not know.
+    Closing = 11,
+}
+
+/// Our direction of the stream.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Sending {
+    #[default]
+    Open,
+    /// DisConn follows whatever is queued.
+    Shut,
+    /// DisConn was sent with this number.
+    Ended(Sequence),
+}
+
+/// What is to become of the link.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Fate {
+    #[default]
+    Up,
+    /// The connection has failed, and what was sent before has a moment to arrive.
+    Aborting,
+    /// Nothing more is posted or polled.
+    Down,
+}
+
+#[derive(Default)]
+pub(super) struct Close {
+    pub(super) sending: Sending,
+    /// Whether our DisConn is known to have arrived.
+    pub(super) delivered: bool,
+    pub(super) peer_ended: bool,
+    pub(super) shut_first: bool,
+    pub(super) read_shut: bool,
+    /// Whether the socket is closed.
+    pub(super) orphan: bool,
+    /// Whether the peer must still be told that its DisConn arrived.
+    pub(super) owes_acknowledgement: bool,
+    pub(super) owes_abort: bool,
+    pub(super) failure: Option<Failure>,
+    pub(super) fate: Fate,
+    /// When the latest step towards the end was taken.
+    pub(super) since: Instant,
+}
+
+impl Close {
+    pub(super) fn is_write_shut(&self) -> bool {
+        self.sending != Sending::Open
+    }
+
+    pub(super) fn state(&self) -> State {
+        let delivered = self.delivered || self.fate == Fate::Down;
+        match (self.is_write_shut(), self.peer_ended) {
+            _ if self.failure.is_some() => State::Close,
+            (false, false) => State::Established,
+            (false, true) => State::CloseWait,
+            (true, false) if delivered => State::FinWait2,
+            (true, false) => State::FinWait1,
+            (true, true) if delivered => State::Close,
+            (true, true) if self.shut_first => State::Closing,
+            (true, true) => State::LastAck,
+        }
+    }
+}

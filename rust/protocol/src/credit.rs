@@ -1,0 +1,127 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Sequence numbers and credits: who may send how many more messages.
+//!
+//! A Send that finds no receive buffer is fatal, so each costs one credit. Payload needs three in
+//! hand, which leaves two for control messages while the reader is stalled. The last credit is
+//! kept for a message that grants new ones, or both sides could spend theirs and be stuck.
+//!
+//! An update itself costs a credit. If both readers are stalled, two sides that always restored
+//! each other's second credit would trade updates for ever, and two that never did could leave a
+//! control message stranded. So between our own peers the roles differ. The side that connected
+//! is *eager*: it always restores the other's second credit, and in return may spend its own last
+//! one on any control message. The other side answers a mere update only to restore the last
+//! credit. Towards OFED, which always answers, we take that second role.
+
+use super::error::Violation;
+use super::wire::{Header, Message, Sequence};
+
+/// The credits that must be in hand to send payload.
+pub(super) const PAYLOAD_CREDITS: u16 = 3;
+
+pub(super) struct Credits {
+    eager: bool,
+    /// Our latest message.
+    sent: Sequence,
+    /// The latest of ours that the peer has seen.
+    acknowledged: Sequence,
+    /// Messages that we may still send.
+    available: u16,
+    /// The peer's latest message.
+    received: Sequence,
+    /// Messages that the peer may still send, once it has seen all of ours.
+    granted: u16,
+    /// Whether anything but updates has arrived since we last sent.
+    heard_news: bool,
+}
+
+impl Credits {
+    pub(super) fn new(base: Sequence, granted: u16) -> Self {
+        Self {
+            eager: false,
+            sent: base,
+            acknowledged: base,
+            available: 0,
+            received: base,
+            granted,
+            heard_news: false,
+        }
+    }
+
+    pub(super) fn open(&mut self, available: u16, eager: bool) {
+        self.available = available;
+        self.eager = eager;
+    }
+
+    pub(super) fn available(&self) -> u16 {
+        self.available
+    }
+
+    pub(super) fn granted(&self) -> u16 {
+        self.granted
+    }
+
+    /// Whether the peer has seen one of our messages.
+    pub(super) fn is_acknowledged(&self, message: Sequence) -> bool {
+        self.acknowledged.covers(message)
+    }
+
+    /// Accounts for a message from the peer.
+    pub(super) fn receive(&mut self, header: &Header, message: &Message) -> Result<(), Violation> {
+        if header.sequence != self.received.next() {
+            return Err(Violation::Sequence);
+        }
+        let unseen = self.sent.since(header.acknowledged);
+        if unseen > self.sent.since(self.acknowledged) {
+            return Err(Violation::Acknowledgement);
+        }
+        if self.granted < if message.payload() > 0 { PAYLOAD_CREDITS } else { 1 } {
+            return Err(Violation::Credit);
+        }
+        self.received = header.sequence;
+        self.acknowledged = header.acknowledged;
+        self.available = header.credits.saturating_sub(unseen.try_into().unwrap_or(u16::MAX));
+        self.granted = self.granted.saturating_sub(1);
+        self.heard_news |= *message != Message::UPDATE;
+        Ok(())
+    }
+
+    pub(super) fn allows_payload(&self) -> bool {
+        self.available >= PAYLOAD_CREDITS
+    }
+
+    /// Whether a message without payload may go, given how many buffers we have posted.
+    pub(super) fn allows_control(&self, posted: u16) -> bool {
+        self.available > 1 || self.available == 1 && (self.eager || posted > self.granted)
+    }
+
+    /// Whether the peer needs credits badly enough to send a message just for that.
+    pub(super) fn owes_update(&self, posted: u16) -> bool {
+        if posted <= self.granted {
+            false
+        } else if posted >= PAYLOAD_CREDITS {
+            self.granted < PAYLOAD_CREDITS || self.granted <= posted / 2
+        } else {
+            self.granted == 0 || self.eager || self.heard_news
+        }
+    }
+
+    /// Spends a credit on the next message, and grants every posted buffer with it.
+    ///
+    /// `withheld` names a message that must not be acknowledged yet. The buffers used since then
+    /// are added to Bufs, because the peer will subtract them.
+    pub(super) fn spend(&mut self, posted: u16, withheld: Option<Sequence>) -> Header {
+        let acknowledged = withheld.map_or(self.received, Sequence::previous);
+        let hidden = self.received.since(acknowledged).try_into().unwrap_or(u16::MAX);
+        self.sent = self.sent.next();
+        self.available = self.available.saturating_sub(1);
+        self.granted = posted;
+        self.heard_news = false;
+        Header {
+            credits: posted.saturating_add(hidden),
+            sequence: self.sent,
+            acknowledged,
+            urgent_pending: false,
+        }
+    }
+}

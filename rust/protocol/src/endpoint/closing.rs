@@ -1,0 +1,161 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Shutdown, close and failure. The rules are in `close.rs`.
+
+use super::super::close::{Fate, Sending, State};
+use super::super::error::Failure;
+use super::super::link::{Event, Link};
+use super::super::wire::Message;
+use super::Endpoint;
+
+impl<L: Link> Endpoint<L> {
+    /// Makes receive calls return instead of waiting. As in TCP, data still arrives.
+    pub fn shut_read(&mut self) {
+        self.close.read_shut = true;
+    }
+
+    /// Ends the stream after the data that is queued.
+    pub fn shut_write(&mut self) {
+        if !self.close.is_write_shut() {
+            self.close.sending = Sending::Shut;
+            self.close.shut_first = !self.close.peer_ended;
+            self.close.since = self.now;
+            self.lender.withdraw(self.now);
+            self.push();
+        }
+    }
+
+    /// Lets the connection finish by itself, because its socket is closed. As in TCP, unread data
+    /// makes that a reset.
+    pub fn close(&mut self) {
+        if !self.rx.is_empty() || self.sink.has_unread() {
+            self.abort();
+        }
+        self.rx.clear();
+        (self.close.orphan, self.close.read_shut, self.close.since) = (true, true, self.now);
+        self.shut_write();
+        self.drive();
+    }
+
+    /// Resets the connection, after sending what the peer has room for.
+    pub fn abort(&mut self) {
+        self.push();
+        self.fail(Failure::Aborted);
+    }
+
+    /// Ends the connection at once. If the link still works, the peer sees a reset.
+    pub fn fail(&mut self, failure: Failure) {
+        if matches!(failure, Failure::TimedOut | Failure::DeviceRemoved) || !self.established {
+            return self.break_link(failure);
+        }
+        if self.close.fate == Fate::Up {
+            self.close.fate = Fate::Aborting;
+            // After DisConn, a disconnect alone would look orderly.
+            self.close.owes_abort = matches!(self.close.sending, Sending::Ended(_));
+        }
+        self.record(failure);
+        self.approach_end();
+    }
+
+    /// Ends a connection whose link can carry nothing more.
+    pub(super) fn break_link(&mut self, failure: Failure) {
+        self.close.fate = Fate::Down;
+        self.record(failure);
+    }
+
+    fn record(&mut self, failure: Failure) {
+        let (peer_ended, write_shut) = (self.close.peer_ended, self.close.is_write_shut());
+        // Once both streams are complete there is nothing left to go wrong.
+        if self.close.failure.is_some() || peer_ended && self.close.delivered {
+            return;
+        }
+        let failure = match failure {
+            Failure::Reset if peer_ended && !write_shut => Failure::BrokenPipe,
+            other => other,
+        };
+        self.close.failure = Some(failure);
+        self.close.since = self.now;
+        self.link.note(Event::Failed(failure));
+        self.tx.clear();
+        self.rx.hide(0);
+        self.lender.withdraw(self.now);
+    }
+
+    /// Takes the news that the peer has disconnected. [`Self::advance`] must have come first, for
+    /// the messages that it sent before.
+    pub fn peer_disconnected(&mut self) {
+        while self.news.backlog {
+            self.advance(self.now);
+        }
+        self.link_closed();
+    }
+
+    pub(super) fn link_closed(&mut self) {
+        if self.close.fate == Fate::Down {
+            return;
+        }
+        let all_arrived = self.tx.is_empty()
+            && !self.lender.is_offering()
+            && (self.tx.in_flight() == 0 || self.credits.is_acknowledged(self.last_payload));
+        let orderly =
+            matches!(self.close.sending, Sending::Ended(_)) || self.peer.marked && all_arrived;
+        if self.close.peer_ended && orderly {
+            self.close.fate = Fate::Down;
+            self.tx.clear();
+        } else {
+            self.break_link(Failure::Reset);
+        }
+    }
+
+    /// Takes the next step towards the end, if one is due.
+    pub(super) fn approach_end(&mut self) {
+        match (self.close.fate, self.close.sending) {
+            (Fate::Up, Sending::Ended(disconn)) => {
+                let acknowledged = self.credits.is_acknowledged(disconn);
+                self.close.delivered |= acknowledged || self.outstanding == 0 && !self.unconfirmed;
+                let finished = if self.close.peer_ended {
+                    acknowledged
+                } else {
+                    self.close.orphan && self.close.delivered && self.peer.marked
+                };
+                if finished {
+                    self.close.fate = Fate::Down;
+                }
+            }
+            (Fate::Aborting, _) if self.flush_abort() != Ok(false) => self.close.fate = Fate::Down,
+            // The peer has closed and gone, and this write is the one that learns it.
+            (Fate::Down, _) if !self.tx.is_empty() => self.record(Failure::Reset),
+            _ => {}
+        }
+    }
+
+    /// Sends AbortConn if that is owed and possible. Returns whether everything has arrived.
+    fn flush_abort(&mut self) -> Result<bool, Failure> {
+        if self.close.owes_abort && self.credits.available() > 0 && self.link.has_room() {
+            self.close.owes_abort = false;
+            self.post_control(Message::AbortConn)?;
+        }
+        if self.link.has_room() {
+            self.probe()?;
+        }
+        Ok(self.outstanding == 0)
+    }
+
+    /// Whether the link has no further use.
+    pub fn is_finished(&self) -> bool {
+        self.close.fate == Fate::Down
+    }
+
+    /// Takes the news that the queue pair is destroyed, and with it every key and every pin.
+    pub fn link_destroyed(&mut self) {
+        self.lender.released();
+        self.sink.abandon();
+        self.pool.clear();
+        self.outstanding = 0;
+    }
+
+    /// Whether a lingering close has anything to wait for.
+    pub fn is_flushing(&self) -> bool {
+        matches!(self.state(), State::FinWait1 | State::Closing | State::LastAck)
+    }
+}

@@ -1,0 +1,202 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Completions and the peer's messages, and the buffers that they arrive in.
+
+use super::super::close::{Fate, Sending};
+use super::super::credit::PAYLOAD_CREDITS;
+use super::super::error::{Failure, Violation};
+use super::super::link::{Completion, Event, Link, Path};
+use super::super::pool::Size;
+use super::super::resize::CONTROL_BUFFERS;
+use super::super::wire::{Header, Message};
+use super::Endpoint;
+use core::ops::Range;
+
+impl<L: Link> Endpoint<L> {
+    pub(super) fn complete(&mut self, completion: Completion<L::Buffer>) -> Result<(), Failure> {
+        match completion {
+            Completion::Received(buffer, len) => return self.receive(buffer, len),
+            Completion::Flushed => self.link_closed(),
+            Completion::Failed(failure) => self.break_link(failure),
+            Completion::Sent(buffer, payload) => {
+                self.retire(self.config.sends_are_acknowledged);
+                self.tx.completed(payload);
+                if let Some(buffer) = buffer {
+                    self.pool.put(buffer);
+                }
+            }
+            Completion::Probed => self.retire(true),
+            Completion::Revoked => {
+                self.retire(false);
+                self.lender.released();
+            }
+            Completion::Read => {
+                self.retire(true);
+                let count = self.sink.finished_direct();
+                self.count_in(Path::Direct, count as usize);
+            }
+            Completion::Staged(buffer, len) => {
+                self.retire(true);
+                self.sink.finished_staging(len as u32);
+                if let Some(spare) = self.enqueue(buffer, 0..len, Path::Staged)? {
+                    self.pool.put(spare);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Accounts for an operation of the send queue, whose completion may prove the peer `alive`.
+    fn retire(&mut self, alive: bool) {
+        self.outstanding = self.outstanding.saturating_sub(1);
+        self.clocks.completed = self.now;
+        if alive {
+            self.clocks.hear(self.now);
+        }
+    }
+
+    fn receive(&mut self, buffer: L::Buffer, len: usize) -> Result<(), Failure> {
+        self.posted.remove(Size::fitting(buffer.len(), &self.config));
+        if self.close.fate != Fate::Up {
+            return Ok(());
+        }
+        let (header, message) = Message::parse(buffer.get(..len).ok_or(Violation::Length)?)?;
+        self.link.note(Event::Received(header, message));
+        self.totals.messages_in = self.totals.messages_in.wrapping_add(1);
+        self.credits.receive(&header, &message)?;
+        self.clocks.hear(self.now);
+        self.news.urgent |= header.urgent_pending;
+        let spare = if message.payload() > 0 {
+            self.take_payload(message, buffer)?
+        } else {
+            self.take_control(&header, message)?;
+            Some(buffer)
+        };
+        match spare {
+            Some(buffer) => self.reuse(buffer),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns the buffer if the payload was copied out of it.
+    fn take_payload(
+        &mut self,
+        message: Message,
+        buffer: L::Buffer,
+    ) -> Result<Option<L::Buffer>, Failure> {
+        if self.close.peer_ended || self.sink.is_open() {
+            return Err(Violation::OutOfTurn.into());
+        }
+        // As in TCP, data for a socket that is shut both ways resets the connection.
+        if self.close.read_shut && self.close.is_write_shut() {
+            return Err(Failure::Reset);
+        }
+        if self.credits.granted() < PAYLOAD_CREDITS {
+            self.posted.ran_out(&self.config);
+        }
+        let spare =
+            self.enqueue(buffer, message.header_len()..message.wire_len(), Path::Buffered)?;
+        match message {
+            Message::Data { urgent: true, .. } => {
+                self.rx.mark_urgent(self.settings.urgent_inline, &mut self.pool);
+            }
+            Message::SrcAvail { buffer, payload } => {
+                self.sink.offered(buffer, payload)?;
+                // A reader that cannot wait is not woken for the first few bytes alone.
+                if self.sink.next_staged().is_some() {
+                    self.rx.hide(payload);
+                }
+            }
+            _ => {}
+        }
+        Ok(spare)
+    }
+
+    fn take_control(&mut self, header: &Header, message: Message) -> Result<(), Failure> {
+        match message {
+            Message::DisConn => self.take_disconn()?,
+            Message::AbortConn => self.break_link(Failure::Reset),
+            Message::SendSm => self.lender.declined(header.acknowledged, self.peer.marked)?,
+            Message::RdmaRdCompl(count) => {
+                self.lender.read(count, header.acknowledged, self.now)?;
+                self.count_out(Path::Direct, count as usize);
+            }
+            Message::SrcAvailCancel => {
+                self.sink.cancelled(header.sequence);
+                self.reveal();
+            }
+            Message::ChRcvBuf(size) => {
+                self.posted.resize(size, &self.config, self.settings.receive_buffer)?;
+            }
+            Message::ChRcvBufAck(size) => {
+                self.peer_buffers.answered(size, header.credits, &self.config, &self.peer)?;
+            }
+            Message::Data { .. } | Message::SrcAvail { .. } => {}
+        }
+        Ok(())
+    }
+
+    fn take_disconn(&mut self) -> Result<(), Violation> {
+        if self.close.peer_ended || self.sink.is_open() {
+            return Err(Violation::OutOfTurn);
+        }
+        self.close.peer_ended = true;
+        self.close.since = self.now;
+        // When two DisConns cross, neither acknowledges the other.
+        self.close.owes_acknowledgement = matches!(self.close.sending, Sending::Ended(ours) if !self.credits.is_acknowledged(ours));
+        Ok(())
+    }
+
+    fn enqueue(
+        &mut self,
+        buffer: L::Buffer,
+        part: Range<usize>,
+        path: Path,
+    ) -> Result<Option<L::Buffer>, Violation> {
+        let pressure = self.rx.memory() >= self.settings.receive_buffer / 4;
+        self.count_in(path, part.len());
+        self.news.readable = true;
+        self.rx.push(buffer, part, pressure)
+    }
+
+    /// Shows the reader the first bytes of an advertisement whose rest will not be staged.
+    pub(super) fn reveal(&mut self) {
+        self.news.readable |= self.rx.is_hiding();
+        self.rx.hide(0);
+    }
+
+    /// Reposts a buffer if control messages need it, so that they never wait for an allocation.
+    fn reuse(&mut self, buffer: L::Buffer) -> Result<(), Failure> {
+        if self.posted.count() >= CONTROL_BUFFERS || self.close.fate != Fate::Up {
+            self.pool.put(buffer);
+            return Ok(());
+        }
+        // While the size is changing, the old one would never be used up.
+        let stale = Size::fitting(buffer.len(), &self.config) != self.posted.size();
+        let fresh = stale.then(|| self.pool.take(&mut self.link, self.posted.size())).flatten();
+        self.post_receive(fresh.unwrap_or(buffer))
+    }
+
+    fn post_receive(&mut self, buffer: L::Buffer) -> Result<(), Failure> {
+        self.posted.add(Size::fitting(buffer.len(), &self.config));
+        self.link.post_receive(buffer)
+    }
+
+    pub(super) fn buffers_wanted(&self) -> u16 {
+        let slots = self.rx.free_slots().saturating_sub(self.sink.staging());
+        self.posted.wanted(&self.config, self.settings.receive_buffer, self.rx.memory(), slots)
+    }
+
+    /// Posts as many buffers as the reader has room for.
+    pub(super) fn replenish(&mut self) -> Result<(), Failure> {
+        for _ in self.posted.count()..self.buffers_wanted() {
+            let Some(buffer) = self.pool.take(&mut self.link, self.posted.size()) else {
+                self.clocks.short_of_memory.get_or_insert(self.now);
+                return Ok(());
+            };
+            self.post_receive(buffer)?;
+        }
+        self.clocks.short_of_memory = None;
+        Ok(())
+    }
+}

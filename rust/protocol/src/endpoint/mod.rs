@@ -1,0 +1,205 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! One end of a connection: the state that its parts share, and the order in which they run.
+
+mod closing;
+mod inbound;
+mod outbound;
+mod recv;
+mod send;
+mod status;
+mod timers;
+
+pub use status::{News, Readiness, Totals};
+
+use super::call::Turn;
+use super::close::{Close, Fate};
+use super::config::{Config, Peer, Settings};
+use super::credit::Credits;
+use super::link::Link;
+use super::pool::Pool;
+use super::resize::{PeerBuffers, Posted};
+use super::rx::ReceiveQueue;
+use super::time::{Instant, Span};
+use super::tx::SendQueue;
+use super::wire::{Greeting, Marker, Sequence};
+use super::zcopy::{Lender, Sink};
+use timers::Clocks;
+
+/// The most completions that one [`Endpoint::advance`] takes, so that a flood cannot hold a CPU.
+const COMPLETION_BUDGET: usize = 256;
+
+/// One end of a connection.
+///
+/// 1. [`new`](Self::new) posts the first buffers, and [`greeting`](Self::greeting) describes them.
+/// 2. [`establish`](Self::establish) takes what the peer answered.
+/// 3. From then on, whoever takes the connection's lock begins with [`advance`](Self::advance),
+///    which also tells the time. It may then make calls, or pass on what has happened:
+///    [`expire`](Self::expire), [`peer_disconnected`](Self::peer_disconnected) or
+///    [`fail`](Self::fail). Before it lets go, it acts on [`take_news`](Self::take_news),
+///    [`wake`](Self::wake) and [`deadline`](Self::deadline).
+/// 4. Once [`is_finished`](Self::is_finished), the owner disconnects, destroys the queue pair, and
+///    says so with [`link_destroyed`](Self::link_destroyed). Unread data can still be read.
+pub struct Endpoint<L: Link> {
+    link: L,
+    config: Config,
+    settings: Settings,
+    peer: Peer,
+    established: bool,
+    now: Instant,
+
+    credits: Credits,
+    pool: Pool<L>,
+    close: Close,
+    clocks: Clocks,
+    news: News,
+    totals: Totals,
+    /// Operations on the send queue that have not completed.
+    outstanding: usize,
+    /// Whether something was sent whose arrival only a probe can prove.
+    unconfirmed: bool,
+    owes_probe: bool,
+    owes_update: bool,
+
+    tx: SendQueue<L>,
+    peer_buffers: PeerBuffers,
+    lender: Lender<L::Pages>,
+    send_turn: Turn,
+    /// Whether the last, partly filled message is to go without waiting for more.
+    pushing: bool,
+    /// Whether the last send promised more.
+    more: bool,
+    /// Our latest message with payload.
+    last_payload: Sequence,
+
+    rx: ReceiveQueue<L>,
+    posted: Posted,
+    sink: Sink,
+    recv_turn: Turn,
+}
+
+impl<L: Link> Endpoint<L> {
+    /// Makes an endpoint and posts its first receive buffers. Fails for want of memory.
+    pub fn new(mut link: L, config: Config, settings: Settings, now: Instant) -> Option<Self> {
+        let base = Sequence(config.sequence_base);
+        let mut endpoint = Self {
+            pool: Pool::new(&mut link, config)?,
+            tx: SendQueue::new(&mut link)?,
+            rx: ReceiveQueue::new(&mut link)?,
+            link,
+            config,
+            settings,
+            peer: Peer {
+                credits: 0,
+                buffer_size: 0,
+                marked: false,
+                reads: false,
+                round_trip: Span(0),
+            },
+            established: false,
+            now,
+            credits: Credits::new(base, 0),
+            close: Close::default(),
+            clocks: Clocks::new(now),
+            news: News::default(),
+            totals: Totals::default(),
+            outstanding: 0,
+            unconfirmed: false,
+            owes_probe: false,
+            owes_update: false,
+            peer_buffers: PeerBuffers::new(0, &config),
+            lender: Lender::new(),
+            send_turn: Turn::Free,
+            pushing: false,
+            more: false,
+            last_payload: base,
+            posted: Posted::new(&config, settings.receive_buffer),
+            sink: Sink::default(),
+            recv_turn: Turn::Free,
+        };
+        endpoint.replenish().ok()?;
+        endpoint.credits = Credits::new(base, endpoint.posted.count());
+        endpoint.clocks.short_of_memory.is_none().then_some(endpoint)
+    }
+
+    /// Our half of the handshake.
+    pub fn greeting(&self, marker: Option<Marker>) -> Greeting {
+        let buffer_size = self.posted.size().bytes(&self.config) as u32;
+        Greeting { credits: self.posted.count(), buffer_size, marker }
+    }
+
+    /// Starts the connection, once the queue pair can send.
+    pub fn establish(&mut self, peer: Peer, now: Instant) {
+        (self.peer, self.established, self.clocks) = (peer, true, Clocks::new(now));
+        self.credits.open(peer.credits, peer.marked && self.config.active);
+        self.peer_buffers = PeerBuffers::new(peer.buffer_size, &self.config);
+        self.lender.measure(peer.round_trip);
+        self.advance(now);
+    }
+
+    /// Sends an empty message. On iWARP the side that connected must speak first.
+    pub fn announce(&mut self) {
+        self.owes_update = true;
+        self.drive();
+    }
+
+    /// Takes completions and sends whatever they allow. Returns how many there were.
+    pub fn advance(&mut self, now: Instant) -> usize {
+        self.now = now;
+        let mut count: usize = 0;
+        while self.is_running() && count < COMPLETION_BUDGET {
+            let Some(completion) = self.link.poll() else { break };
+            count = count.saturating_add(1);
+            if let Err(failure) = self.complete(completion) {
+                self.fail(failure);
+            }
+        }
+        self.news.backlog = count == COMPLETION_BUDGET;
+        self.drive();
+        count
+    }
+
+    fn is_running(&self) -> bool {
+        self.established && self.close.fate != Fate::Down
+    }
+
+    /// Posts whatever is due. Every change of state ends here.
+    fn drive(&mut self) {
+        if self.established && self.close.fate == Fate::Up {
+            if let Err(failure) = self.replenish().and_then(|()| self.transmit()) {
+                self.fail(failure);
+            }
+        }
+        self.approach_end();
+    }
+
+    /// Applies changed socket options.
+    pub fn configure(&mut self, settings: Settings) {
+        let old = core::mem::replace(&mut self.settings, settings);
+        if old.keepalive.is_none() && settings.keepalive.is_some() {
+            self.clocks.heard = self.now;
+        }
+        self.news.readable |= old.low_water != settings.low_water;
+        if old.cork && !settings.cork {
+            self.push();
+        }
+        self.drive();
+    }
+
+    /// Sends what is queued without waiting for more, even if corked.
+    pub fn push(&mut self) {
+        self.pushing = true;
+        self.more = false;
+        self.drive();
+    }
+
+    /// The link.
+    pub fn link(&self) -> &L {
+        &self.link
+    }
+
+    /// The link, for arming and for teardown.
+    pub fn link_mut(&mut self) -> &mut L {
+        &mut self.link
+    }
+}

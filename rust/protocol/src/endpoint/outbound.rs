@@ -1,0 +1,212 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! What to post next, and when.
+
+use super::super::close::Sending;
+use super::super::error::Failure;
+use super::super::link::{Event, Link, Path, Remote, COPY_MAX, COPY_MIN};
+use super::super::pool::Size;
+use super::super::wire::{Header, Message, SRC_AVAIL_LEN};
+use super::Endpoint;
+
+impl<L: Link> Endpoint<L> {
+    /// Posts until nothing is due or the send queue is full. Payload goes ahead of updates,
+    /// because it carries credits too.
+    pub(super) fn transmit(&mut self) -> Result<(), Failure> {
+        while self.link.has_room()
+            && (self.revoke()?
+                || self.stage()?
+                || self.send_control()?
+                || self.send_data()?
+                || self.advertise()?
+                || self.send_disconn()?
+                || self.send_update()?
+                || self.probe()?)
+        {}
+        self.pushing &= !self.tx.is_empty();
+        self.watch_queue();
+        Ok(())
+    }
+
+    /// Starts and stops the clocks of payload that waits.
+    fn watch_queue(&mut self) {
+        let waiting = !self.tx.is_empty();
+        if !waiting || self.credits.allows_payload() {
+            self.clocks.starved = None;
+        } else if self.clocks.starved.is_none() {
+            self.clocks.starved = Some(self.now);
+            self.link.note(Event::OutOfCredits);
+        }
+        let corked = waiting && self.is_corked() && !self.pushing;
+        self.clocks.corked = corked.then(|| self.clocks.corked.unwrap_or(self.now));
+    }
+
+    pub(super) fn is_corked(&self) -> bool {
+        self.settings.cork || self.more
+    }
+
+    /// Accounts for an operation that is about to be posted.
+    pub(super) fn begin_operation(&mut self) {
+        if self.outstanding == 0 {
+            self.clocks.completed = self.now;
+        }
+        self.outstanding = self.outstanding.saturating_add(1);
+    }
+
+    /// Numbers a message that is about to be posted, and writes its headers.
+    fn stamp(&mut self, message: Message, bytes: &mut [u8]) -> Header {
+        let mut header = self.credits.spend(self.posted.count(), self.sink.withheld());
+        header.urgent_pending = matches!(message, Message::Data { urgent: true, .. });
+        message.emit(&header, bytes);
+        self.link.note(Event::Sent(header, message));
+        self.totals.messages_out = self.totals.messages_out.wrapping_add(1);
+        (self.owes_update, self.close.owes_acknowledgement) = (false, false);
+        self.begin_operation();
+        if message.payload() > 0 {
+            self.last_payload = header.sequence;
+            self.tx.posted(message.payload());
+            self.count_out(Path::Buffered, message.payload());
+        }
+        if message.payload() > 0 || matches!(message, Message::DisConn | Message::AbortConn) {
+            self.unconfirmed = !self.config.sends_are_acknowledged;
+        }
+        header
+    }
+
+    /// Sends a message that has no payload.
+    pub(super) fn post_control(&mut self, message: Message) -> Result<Header, Failure> {
+        let mut bytes = [0; COPY_MIN];
+        let header = self.stamp(message, &mut bytes);
+        self.link.post_copy(bytes.get(..message.wire_len()).unwrap_or_default(), 0)?;
+        Ok(header)
+    }
+
+    fn allows_control(&self) -> bool {
+        self.credits.allows_control(self.posted.count())
+    }
+
+    fn send_control(&mut self) -> Result<bool, Failure> {
+        if !self.allows_control() {
+            return Ok(false);
+        }
+        let due = (self.sink.take_report())
+            .or_else(|| self.lender.take_cancel().then_some(Message::SrcAvailCancel))
+            .or_else(|| self.posted.take_answer(&self.config, &self.peer))
+            .or_else(|| self.peer_buffers.take_request(&self.config));
+        due.map_or(Ok(false), |message| self.post_control(message).map(|_| true))
+    }
+
+    /// The first small write goes at once. Later ones gather behind it until it completes.
+    fn send_data(&mut self) -> Result<bool, Failure> {
+        let ripe = self.tx.has_full_segment()
+            || self.pushing
+            || !self.is_corked() && self.tx.in_flight() == 0;
+        if !ripe || !self.credits.allows_payload() {
+            return Ok(false);
+        }
+        let Some(mut segment) = self.tx.pop() else { return Ok(false) };
+        let (len, payload) = (usize::from(segment.len), segment.payload());
+        self.stamp(Message::Data { payload, urgent: segment.urgent }, &mut segment.buffer);
+        self.lender.queue_moved(self.now);
+        (self.clocks.starved, self.clocks.corked) = (None, None);
+        if len <= self.config.copy_limit {
+            self.link.post_copy(segment.buffer.get(..len).unwrap_or_default(), payload)?;
+            self.pool.put(segment.buffer);
+        } else {
+            self.link.post_buffer(segment.buffer, len, payload)?;
+        }
+        Ok(true)
+    }
+
+    /// Sends SrcAvail, with as much payload as a copied message holds.
+    fn advertise(&mut self) -> Result<bool, Failure> {
+        if !self.lender.is_queued() || !self.tx.is_empty() || !self.credits.allows_payload() {
+            return Ok(false);
+        }
+        let Some(pages) = self.lender.take_pages() else { return Ok(false) };
+        let mut bytes = [0; COPY_MAX];
+        let limit = self.config.copy_limit.min(self.peer_buffers.size());
+        let head = bytes.get_mut(SRC_AVAIL_LEN..limit).unwrap_or_default();
+        self.clocks.untrimmed = true;
+        let Some(buffer) = self.link.expose(pages, head)? else {
+            self.lender.back_off();
+            return Ok(true);
+        };
+        let payload = head.len().min(buffer.len as usize);
+        let message = Message::SrcAvail { buffer, payload };
+        let header = self.stamp(message, &mut bytes);
+        self.lender.opened(buffer.len, payload, header.sequence, self.now);
+        self.link.post_copy(bytes.get(..message.wire_len()).unwrap_or_default(), payload)?;
+        Ok(true)
+    }
+
+    fn revoke(&mut self) -> Result<bool, Failure> {
+        let Some(cancelled) = self.lender.take_revocation() else { return Ok(false) };
+        self.begin_operation();
+        self.link.revoke(cancelled).map(|()| true)
+    }
+
+    /// Reads the next part of the peer's advertisement into a kernel buffer, if there is room.
+    fn stage(&mut self) -> Result<bool, Failure> {
+        let Some(offer) = self.sink.next_staged() else { return Ok(false) };
+        let size =
+            Size::fitting((offer.len as usize).min(self.settings.receive_buffer / 2), &self.config);
+        let bytes = size.bytes(&self.config);
+        let staging = self.sink.staging();
+        let memory =
+            self.rx.memory().saturating_add(bytes.saturating_mul(staging.saturating_add(1)));
+        let reader_is_dry = staging == 0 && self.rx.available() == 0;
+        let promised = staging.saturating_add(self.posted.count().into());
+        if self.rx.free_slots() <= promised
+            || memory > self.settings.receive_buffer && !reader_is_dry
+        {
+            return Ok(false);
+        }
+        match self.config.can_stage.then(|| self.pool.take(&mut self.link, size)).flatten() {
+            Some(buffer) => {
+                let len = offer.len.min(bytes as u32);
+                self.begin_operation();
+                self.sink.began_staging(len);
+                self.link.read_to_buffer(buffer, Remote { len, ..offer })?;
+            }
+            None => {
+                self.sink.decline();
+                self.reveal();
+            }
+        }
+        Ok(true)
+    }
+
+    fn send_disconn(&mut self) -> Result<bool, Failure> {
+        let drained = self.tx.is_empty() && !self.lender.is_offering();
+        if self.close.sending != Sending::Shut || !drained || !self.allows_control() {
+            return Ok(false);
+        }
+        self.close.sending = Sending::Ended(self.post_control(Message::DisConn)?.sequence);
+        self.close.since = self.now;
+        Ok(true)
+    }
+
+    fn send_update(&mut self) -> Result<bool, Failure> {
+        let owed = self.owes_update
+            || self.close.owes_acknowledgement
+            || self.credits.owes_update(self.posted.count());
+        let due = owed && self.allows_control()
+            || self.credits.allows_payload() && self.peer_buffers.take_filler();
+        if due {
+            self.post_control(Message::UPDATE)?;
+        }
+        Ok(due)
+    }
+
+    pub(super) fn probe(&mut self) -> Result<bool, Failure> {
+        let ending =
+            matches!(self.close.sending, Sending::Ended(_)) || self.close.failure.is_some();
+        if !(self.owes_probe || self.unconfirmed && ending) {
+            return Ok(false);
+        }
+        (self.owes_probe, self.unconfirmed) = (false, false);
+        self.begin_operation();
+        self.link.post_probe().map(|()| true)
+    }
+}

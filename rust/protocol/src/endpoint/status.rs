@@ -1,0 +1,177 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! What an endpoint tells its socket.
+
+use super::super::call::Turn;
+use super::super::close::{Fate, State};
+use super::super::config::Peer;
+use super::super::credit::PAYLOAD_CREDITS;
+use super::super::error::Failure;
+use super::super::link::{Event, Link, Path, Wake};
+use super::super::time::Instant;
+use super::super::wire::HEADER_LEN;
+use super::Endpoint;
+
+/// What `poll` reports.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Readiness {
+    /// Enough data waits.
+    pub readable: bool,
+    /// Enough room is free.
+    pub writable: bool,
+    /// An urgent byte waits.
+    pub urgent: bool,
+    /// A receive call would not wait for more.
+    pub read_shut: bool,
+    /// A send call would fail.
+    pub write_shut: bool,
+}
+
+/// What has happened that [`Readiness`] alone does not show.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct News {
+    /// More data has arrived, which is an edge even if some was there before.
+    pub readable: bool,
+    /// The owner is due SIGURG.
+    pub urgent: bool,
+    /// [`Endpoint::advance`] left completions for another round.
+    pub backlog: bool,
+}
+
+/// One connection's traffic.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    /// Bytes of the stream that have left.
+    pub bytes_out: u64,
+    /// Bytes of the stream that have arrived.
+    pub bytes_in: u64,
+    /// Messages sent, which wraps.
+    pub messages_out: u32,
+    /// Messages received, which wraps.
+    pub messages_in: u32,
+    /// When payload last left.
+    pub last_out: Instant,
+    /// When payload last arrived.
+    pub last_in: Instant,
+}
+
+impl<L: Link> Endpoint<L> {
+    pub(super) fn count_out(&mut self, path: Path, count: usize) {
+        self.totals.bytes_out = self.totals.bytes_out.wrapping_add(count as u64);
+        self.clocks.sent = self.now;
+        self.link.note(Event::BytesOut(path, count));
+    }
+
+    pub(super) fn count_in(&mut self, path: Path, count: usize) {
+        self.totals.bytes_in = self.totals.bytes_in.wrapping_add(count as u64);
+        self.clocks.received = self.now;
+        self.link.note(Event::BytesIn(path, count));
+    }
+
+    /// Takes the news since the last call.
+    pub fn take_news(&mut self) -> News {
+        core::mem::take(&mut self.news)
+    }
+
+    /// What `poll` reports.
+    pub fn readiness(&self) -> Readiness {
+        let failed = self.close.failure.is_some();
+        let skipped = usize::from(self.rx.is_at_mark() && !self.settings.urgent_inline);
+        let available = self.rx.available().saturating_sub(skipped);
+        // A low-water mark that the buffer cannot reach must not hold the reader for ever.
+        let full = || self.posted.count().max(self.buffers_wanted()) < PAYLOAD_CREDITS;
+        let enough = available >= self.settings.low_water.max(1)
+            || available > 0 && (self.sink.is_open() && !self.sink.is_reading() || full());
+        Readiness {
+            readable: enough && self.recv_turn != Turn::Remote,
+            writable: self.tx.is_writable(&self.settings) && self.send_turn != Turn::Remote,
+            urgent: self.rx.has_urgent(),
+            read_shut: self.close.read_shut || self.close.peer_ended || failed,
+            write_shut: self.close.is_write_shut() || failed,
+        }
+    }
+
+    /// Which completions must be attended to at once. A send that completes usually frees nothing
+    /// that anyone waits for, and then it should not cost a wake-up.
+    pub fn wake(&self) -> Wake {
+        let awaited = !self.tx.is_empty()
+            || !self.tx.is_writable(&self.settings)
+            || !self.link.has_room()
+            || self.lender.awaits_device()
+            || self.sink.is_reading()
+            || self.close.is_write_shut() && !self.close.delivered
+            || self.close.fate != Fate::Up;
+        if !self.peer.marked || awaited && self.outstanding > 0 {
+            Wake::Always
+        } else {
+            Wake::Solicited
+        }
+    }
+
+    /// The state, as TCP would name it.
+    pub fn state(&self) -> State {
+        self.close.state()
+    }
+
+    /// Why the connection failed, if it has.
+    pub fn failure(&self) -> Option<Failure> {
+        self.close.failure
+    }
+
+    /// Whether the peer ended its stream in good order, whatever happened afterwards.
+    pub fn peer_ended(&self) -> bool {
+        self.close.peer_ended
+    }
+
+    /// What the handshake revealed.
+    pub fn peer(&self) -> &Peer {
+        &self.peer
+    }
+
+    /// The connection's traffic so far.
+    pub fn totals(&self) -> Totals {
+        Totals { last_out: self.clocks.sent, last_in: self.clocks.received, ..self.totals }
+    }
+
+    /// `SIOCINQ`: the bytes that one receive call would return.
+    pub fn unread(&self) -> usize {
+        let mark = self.rx.distance_to_mark(self.rx.position());
+        mark.filter(|_| !self.settings.urgent_inline).unwrap_or(self.rx.available())
+    }
+
+    /// All the bytes that wait to be read, even behind an urgent one.
+    pub fn queued(&self) -> usize {
+        self.rx.available()
+    }
+
+    /// `SIOCATMARK`.
+    pub fn is_at_mark(&self) -> bool {
+        self.rx.is_at_mark()
+    }
+
+    /// `SIOCOUTQNSD`: the bytes that have not been posted.
+    pub fn unsent(&self) -> usize {
+        self.tx.unsent()
+    }
+
+    /// The bytes that are posted and not known to have arrived.
+    pub fn in_flight(&self) -> usize {
+        self.tx.in_flight()
+    }
+
+    /// The most payload that one of our messages carries.
+    pub fn segment_size(&self) -> usize {
+        self.peer_buffers.size().saturating_sub(HEADER_LEN)
+    }
+
+    /// The most payload that one of the peer's messages carries.
+    pub fn receive_segment_size(&self) -> usize {
+        self.posted.size().bytes(&self.config).saturating_sub(HEADER_LEN)
+    }
+
+    /// How many more messages with payload we may send, and how many the peer may.
+    pub fn windows(&self) -> (u16, u16) {
+        let usable = |credits: u16| credits.saturating_sub(PAYLOAD_CREDITS - 1);
+        (usable(self.credits.available()), usable(self.credits.granted()))
+    }
+}

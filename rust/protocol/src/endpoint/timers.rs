@@ -1,0 +1,196 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Everything that happens because time has passed. An idle connection has no deadline.
+
+use super::super::close::{Fate, Sending};
+use super::super::error::Failure;
+use super::super::link::{Event, Link};
+use super::super::time::{Instant, Span};
+use super::super::zcopy::Expiry;
+use super::Endpoint;
+
+/// How long a cork holds a partial message, as in TCP.
+const CORK_LIMIT: Span = Span::millis(200);
+/// How long the device may complete nothing. Some devices retry for ever.
+const SILENCE_LIMIT: Span = Span::seconds(60);
+/// How soon to look at completions that wake nobody, since one of them may be an error.
+const REAP_INTERVAL: Span = Span::seconds(1);
+/// How often to check on a peer that grants no credits.
+const STARVED_PROBE_INTERVAL: Span = Span::seconds(5);
+/// How long a closed socket's data may wait for a peer that reads none of it.
+const ORPHAN_STALL_LIMIT: Span = Span::seconds(300);
+/// How long to wait for the peer's part in closing, once ours is done.
+const CLOSE_LIMIT: Span = Span::seconds(60);
+/// How long a reset waits for what was sent before it.
+const ABORT_LIMIT: Span = Span::seconds(1);
+/// How long without traffic before memory is given back.
+const IDLE: Span = Span::seconds(2);
+/// How soon to try a failed allocation again.
+const MEMORY_RETRY: Span = Span::millis(50);
+
+/// When things last happened.
+pub(super) struct Clocks {
+    /// The peer last gave a sign of life.
+    pub(super) heard: Instant,
+    /// The send queue last completed something, or last ceased to be empty.
+    pub(super) completed: Instant,
+    /// Payload was last written or sent.
+    pub(super) sent: Instant,
+    /// Payload last arrived.
+    pub(super) received: Instant,
+    /// Timers last ran.
+    expired: Instant,
+    /// A probe was due, and nothing has been heard since.
+    probed: Option<Instant>,
+    /// Payload began to wait for credits.
+    pub(super) starved: Option<Instant>,
+    /// Payload began to wait behind a cork.
+    pub(super) corked: Option<Instant>,
+    /// A receive buffer could not be allocated.
+    pub(super) short_of_memory: Option<Instant>,
+    /// Whether the link may keep something that [`Link::trim`] would free.
+    pub(super) untrimmed: bool,
+}
+
+impl Clocks {
+    pub(super) fn new(now: Instant) -> Self {
+        Self {
+            heard: now,
+            completed: now,
+            sent: now,
+            received: now,
+            expired: now,
+            probed: None,
+            starved: None,
+            corked: None,
+            short_of_memory: None,
+            untrimmed: false,
+        }
+    }
+
+    pub(super) fn hear(&mut self, now: Instant) {
+        (self.heard, self.probed) = (now, None);
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Timer {
+    Cork,
+    Advertisement,
+    Reap,
+    Probe,
+    GiveUp,
+    Close,
+    Shrink,
+    Trim,
+    Memory,
+}
+
+const TIMERS: [Timer; 9] = {
+    use Timer::*;
+    [Cork, Advertisement, Reap, Probe, GiveUp, Close, Shrink, Trim, Memory]
+};
+
+fn earliest<const N: usize>(deadlines: [Option<Instant>; N]) -> Option<Instant> {
+    deadlines.into_iter().flatten().min()
+}
+
+impl<L: Link> Endpoint<L> {
+    /// When [`Self::expire`] should next be called. Calling it sooner does no harm.
+    pub fn deadline(&self) -> Option<Instant> {
+        match self.close.fate {
+            Fate::Up if self.established => earliest(TIMERS.map(|timer| self.due(timer))),
+            Fate::Aborting => Some(self.close.since.after(ABORT_LIMIT)),
+            _ => None,
+        }
+    }
+
+    /// Runs the timers that are due. [`Self::advance`] must have come first.
+    pub fn expire(&mut self) {
+        for timer in TIMERS {
+            let running = self.established && self.close.fate == Fate::Up;
+            if running && self.due(timer).is_some_and(|due| due <= self.now) {
+                self.fire(timer);
+            }
+        }
+        if self.close.fate == Fate::Aborting && self.close.since.after(ABORT_LIMIT) <= self.now {
+            self.close.fate = Fate::Down;
+        }
+        self.clocks.expired = self.now;
+        self.drive();
+    }
+
+    #[inline(always)]
+    fn due(&self, timer: Timer) -> Option<Instant> {
+        let clocks = &self.clocks;
+        match timer {
+            Timer::Cork => Some(clocks.corked?.after(CORK_LIMIT)),
+            Timer::Advertisement => self.lender.deadline(),
+            Timer::Reap => (self.outstanding > 0 || self.unconfirmed)
+                .then(|| clocks.completed.max(clocks.expired).after(REAP_INTERVAL)),
+            Timer::Probe => self.probe_due(),
+            Timer::GiveUp => self.give_up_due(),
+            Timer::Close => {
+                let waiting = self.close.delivered && (self.close.orphan || self.close.peer_ended);
+                waiting.then(|| self.close.since.after(CLOSE_LIMIT))
+            }
+            Timer::Shrink => (self.peer_buffers.is_inflated() && self.tx.is_empty())
+                .then(|| clocks.sent.after(IDLE)),
+            Timer::Trim => (clocks.untrimmed || !self.pool.is_empty())
+                .then(|| clocks.sent.max(clocks.received).after(IDLE)),
+            Timer::Memory => Some(clocks.short_of_memory?.after(MEMORY_RETRY)),
+        }
+    }
+
+    /// As in TCP, keepalive is for a connection with no data in flight.
+    fn keepalive(&self) -> Option<super::super::config::Keepalive> {
+        self.settings.keepalive.filter(|_| self.tx.in_flight() == 0 && !self.sink.is_reading())
+    }
+
+    fn probe_due(&self) -> Option<Instant> {
+        let clocks = &self.clocks;
+        earliest([
+            self.keepalive().map(|keepalive| clocks.heard.after(keepalive.idle)),
+            clocks.starved.map(|since| since.max(clocks.heard).after(STARVED_PROBE_INTERVAL)),
+        ])
+        .filter(|_| clocks.probed.is_none())
+    }
+
+    fn give_up_due(&self) -> Option<Instant> {
+        let (clocks, limit) = (&self.clocks, self.settings.user_timeout);
+        let unanswered =
+            self.keepalive().zip(clocks.probed).map(|(keepalive, probed)| match limit {
+                Some(limit) => clocks.heard.after(limit).max(probed.after(REAP_INTERVAL)),
+                None => probed.after(keepalive.patience),
+            });
+        let orphaned = self.close.orphan.then_some(ORPHAN_STALL_LIMIT);
+        let unsent_end = self.close.sending == Sending::Shut && self.tx.is_empty();
+        let stalled = clocks.starved.or(unsent_end.then(|| self.close.since.max(clocks.sent)));
+        earliest([
+            unanswered.or((self.outstanding > 0)
+                .then(|| clocks.completed.after(limit.unwrap_or(SILENCE_LIMIT)))),
+            stalled.zip(limit.or(orphaned)).map(|(since, limit)| since.after(limit)),
+        ])
+    }
+
+    fn fire(&mut self, timer: Timer) {
+        match timer {
+            Timer::Cork => self.pushing = true,
+            Timer::Advertisement => match self.lender.expire(self.now) {
+                Expiry::Withdrawn => self.link.note(Event::AdvertisementExpired),
+                Expiry::PeerIsStuck => self.fail(Failure::TimedOut),
+            },
+            Timer::Reap => self.owes_probe |= self.unconfirmed,
+            Timer::Probe => (self.owes_probe, self.clocks.probed) = (true, Some(self.now)),
+            Timer::GiveUp => self.fail(Failure::TimedOut),
+            Timer::Close => self.close.fate = Fate::Down,
+            Timer::Shrink => self.peer_buffers.shrink(),
+            Timer::Trim => {
+                self.pool.clear();
+                self.link.trim();
+                self.clocks.untrimmed = false;
+            }
+            Timer::Memory => self.clocks.short_of_memory = None,
+        }
+    }
+}

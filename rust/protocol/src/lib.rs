@@ -1,3 +1,0 @@
-//! The Sockets Direct Protocol as a state machine.
-
-#![no_std]

@@ -1,0 +1,40 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The protocol, without I/O, clock or allocation.
+//!
+//! These files are compiled twice: by cargo for simulation and fuzzing, and into `sdp.ko`. So they
+//! use no `crate::` paths. A panic there is a kernel BUG, hence the lints.
+
+#![forbid(unsafe_code)]
+#![deny(
+    clippy::arithmetic_side_effects,
+    clippy::expect_used,
+    clippy::indexing_slicing,
+    clippy::panic,
+    clippy::unreachable,
+    clippy::unwrap_used
+)]
+
+mod call;
+mod close;
+mod config;
+mod credit;
+mod endpoint;
+mod error;
+mod link;
+mod pool;
+mod resize;
+mod ring;
+mod rx;
+mod time;
+mod tx;
+pub mod wire;
+mod zcopy;
+
+pub use call::{Destination, Receiving, RecvOptions, SendOptions, Sending, Source, Step, Urgent};
+pub use close::State;
+pub use config::{Config, Keepalive, Peer, Settings, QUEUE_SLOTS};
+pub use endpoint::{Endpoint, News, Readiness, Totals};
+pub use error::{Failure, Violation};
+pub use link::{Completion, Event, Link, Path, Remote, Wake, COPY_MAX, COPY_MIN};
+pub use time::{Instant, Span};

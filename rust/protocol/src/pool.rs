@@ -1,0 +1,76 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Spare buffers, so that a busy connection allocates nothing.
+
+use super::config::Config;
+use super::link::Link;
+use super::ring::Ring;
+
+/// The most spares of each size.
+const SMALL_SPARES: usize = 16;
+const LARGE_SPARES: usize = 64;
+
+/// Buffers come in two sizes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Size {
+    Small,
+    Large,
+}
+
+impl Size {
+    pub(super) fn bytes(self, config: &Config) -> usize {
+        match self {
+            Self::Small => config.small_buffer,
+            Self::Large => config.large_buffer,
+        }
+    }
+
+    /// The smaller size that holds `bytes`, or else the larger.
+    pub(super) fn fitting(bytes: usize, config: &Config) -> Self {
+        if bytes <= config.small_buffer {
+            Self::Small
+        } else {
+            Self::Large
+        }
+    }
+}
+
+pub(super) struct Pool<L: Link> {
+    config: Config,
+    small: Ring<L, L::Buffer>,
+    large: Ring<L, L::Buffer>,
+}
+
+impl<L: Link> Pool<L> {
+    pub(super) fn new(link: &mut L, config: Config) -> Option<Self> {
+        let (small, large) = (Ring::new(link, SMALL_SPARES)?, Ring::new(link, LARGE_SPARES)?);
+        Some(Self { config, small, large })
+    }
+
+    fn spares(&mut self, size: Size) -> &mut Ring<L, L::Buffer> {
+        match size {
+            Size::Small => &mut self.small,
+            Size::Large => &mut self.large,
+        }
+    }
+
+    /// The spare used last, whose memory is likeliest to be cached, or else a new buffer.
+    pub(super) fn take(&mut self, link: &mut L, size: Size) -> Option<L::Buffer> {
+        self.spares(size).pop_back().or_else(|| link.allocate(size.bytes(&self.config)))
+    }
+
+    /// Keeps a buffer, or frees it if there are spares enough.
+    pub(super) fn put(&mut self, buffer: L::Buffer) {
+        let size = Size::fitting(buffer.len(), &self.config);
+        drop(self.spares(size).push(buffer));
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.small.is_empty() && self.large.is_empty()
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.small.clear();
+        self.large.clear();
+    }
+}

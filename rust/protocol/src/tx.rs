@@ -1,0 +1,143 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Payload that waits to be sent, already cut into messages.
+
+use super::call::Source;
+use super::config::{Settings, QUEUE_SLOTS};
+use super::link::Link;
+use super::ring::Ring;
+use super::wire::HEADER_LEN;
+
+/// One Data message in the making. Its header is written when it is sent.
+pub(super) struct Segment<B> {
+    pub(super) buffer: B,
+    /// The message's length so far.
+    pub(super) len: u16,
+    /// The length at which it is full.
+    limit: u16,
+    /// Whether it ends with an urgent byte, and so takes no more.
+    pub(super) urgent: bool,
+}
+
+impl<B> Segment<B> {
+    pub(super) fn payload(&self) -> usize {
+        usize::from(self.len).saturating_sub(HEADER_LEN)
+    }
+
+    fn room(&self) -> usize {
+        if self.urgent {
+            0
+        } else {
+            self.limit.saturating_sub(self.len).into()
+        }
+    }
+}
+
+pub(super) struct SendQueue<L: Link> {
+    segments: Ring<L, Segment<L::Buffer>>,
+    /// Payload in the segments.
+    unsent: usize,
+    /// The room that urgent segments leave unused, which counts against the socket's buffer.
+    wasted: usize,
+    /// Payload that is posted and not completed.
+    in_flight: usize,
+}
+
+impl<L: Link> SendQueue<L> {
+    pub(super) fn new(link: &mut L) -> Option<Self> {
+        Some(Self { segments: Ring::new(link, QUEUE_SLOTS)?, unsent: 0, wasted: 0, in_flight: 0 })
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.segments.is_empty()
+    }
+
+    pub(super) fn unsent(&self) -> usize {
+        self.unsent
+    }
+
+    pub(super) fn in_flight(&self) -> usize {
+        self.in_flight
+    }
+
+    fn used(&self) -> usize {
+        self.unsent.saturating_add(self.wasted).saturating_add(self.in_flight)
+    }
+
+    /// How many more bytes the socket's buffer takes.
+    pub(super) fn room(&self, settings: &Settings) -> usize {
+        let at_limit = self.unsent >= settings.unsent_limit.max(1);
+        if !self.has_open_segment() && (self.segments.room() == 0 || at_limit) {
+            return 0;
+        }
+        settings.send_buffer.saturating_sub(self.used())
+    }
+
+    /// As in TCP, a socket is writable while a third of its buffer is free.
+    pub(super) fn is_writable(&self, settings: &Settings) -> bool {
+        self.used().saturating_mul(3) <= settings.send_buffer.saturating_mul(2)
+            && self.segments.room() >= QUEUE_SLOTS / 3
+            && self.unsent.saturating_mul(2) < settings.unsent_limit.max(1)
+    }
+
+    pub(super) fn has_open_segment(&self) -> bool {
+        self.segments.back().is_some_and(|last| last.room() > 0)
+    }
+
+    /// Whether the first segment is complete, so that waiting could not add to it.
+    pub(super) fn has_full_segment(&self) -> bool {
+        self.segments.get(0).is_some_and(|first| first.room() == 0)
+    }
+
+    /// Starts a message of at most `limit` bytes. There must be [`Self::room`].
+    pub(super) fn open(&mut self, buffer: L::Buffer, limit: usize) {
+        let limit = limit.min(buffer.len()).try_into().unwrap_or(u16::MAX);
+        drop(self.segments.push(Segment { buffer, len: HEADER_LEN as u16, limit, urgent: false }));
+    }
+
+    /// Copies up to `most` bytes to the open segment. Returns how many, and whether that is all
+    /// that were tried.
+    pub(super) fn append(&mut self, source: &mut impl Source, most: usize) -> (usize, bool) {
+        let Some(last) = self.segments.back_mut() else { return (0, true) };
+        let (start, wanted) = (usize::from(last.len), last.room().min(most).min(source.left()));
+        let place = last.buffer.get_mut(start..start.saturating_add(wanted)).unwrap_or_default();
+        let copied = source.copy(place).min(wanted);
+        last.len = last.len.saturating_add(copied as u16);
+        self.unsent = self.unsent.saturating_add(copied);
+        if last.payload() == 0 {
+            self.segments.pop_back();
+        }
+        (copied, copied == wanted)
+    }
+
+    /// Makes the last byte urgent.
+    pub(super) fn mark_urgent(&mut self) {
+        if let Some(last) = self.segments.back_mut() {
+            self.wasted = self.wasted.saturating_add(last.room());
+            last.urgent = true;
+        }
+    }
+
+    pub(super) fn pop(&mut self) -> Option<Segment<L::Buffer>> {
+        let segment = self.segments.pop_front()?;
+        self.unsent = self.unsent.saturating_sub(segment.payload());
+        if segment.urgent {
+            self.wasted =
+                self.wasted.saturating_sub(segment.limit.saturating_sub(segment.len).into());
+        }
+        Some(segment)
+    }
+
+    pub(super) fn posted(&mut self, payload: usize) {
+        self.in_flight = self.in_flight.saturating_add(payload);
+    }
+
+    pub(super) fn completed(&mut self, payload: usize) {
+        self.in_flight = self.in_flight.saturating_sub(payload);
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.segments.clear();
+        (self.unsent, self.wasted, self.in_flight) = (0, 0, 0);
+    }
+}

@@ -1,0 +1,197 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The messages of an established connection. One Send carries one.
+
+use super::super::error::Violation;
+use super::super::link::Remote;
+use super::cursor::{Reader, Writer};
+
+/// The length of the header that begins every message, the BSDH.
+pub const HEADER_LEN: usize = 16;
+/// The length of a SrcAvail without its payload.
+pub const SRC_AVAIL_LEN: usize = 32;
+
+const OOB_PRESENT: u8 = 0x01;
+const OOB_PENDING: u8 = 0x02;
+const MAX_ADVERTISED: u32 = 1 << 31;
+
+/// An MSeq, which wraps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Sequence(pub u32);
+
+impl Sequence {
+    /// The number after this one.
+    pub const fn next(self) -> Self {
+        Self(self.0.wrapping_add(1))
+    }
+
+    /// The number before this one.
+    pub const fn previous(self) -> Self {
+        Self(self.0.wrapping_sub(1))
+    }
+
+    /// How many messages follow `earlier`, up to and including this one.
+    pub const fn since(self, earlier: Self) -> u32 {
+        self.0.wrapping_sub(earlier.0)
+    }
+
+    /// Whether this number is `other`, or less than half the space after it.
+    pub const fn covers(self, other: Self) -> bool {
+        self.since(other) < 1 << 31
+    }
+}
+
+/// The part of the BSDH that every message fills in the same way.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Header {
+    /// Bufs: receive buffers that the sender has posted and not used.
+    pub credits: u16,
+    /// MSeq: this message's number.
+    pub sequence: Sequence,
+    /// MSeqAck: the last message that the sender received.
+    pub acknowledged: Sequence,
+    /// OOB_PEND: an urgent byte is in this message or follows soon.
+    pub urgent_pending: bool,
+}
+
+/// A message's type and fields. Its payload, if any, follows [`Message::header_len`] bytes in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Message {
+    /// The end of the stream.
+    DisConn,
+    /// A reset, after DisConn.
+    AbortConn,
+    /// The sink will read no more of the advertisement: send the rest as Data.
+    SendSm,
+    /// The sink has read this many more bytes.
+    RdmaRdCompl(u32),
+    /// The source withdraws its advertisement.
+    SrcAvailCancel,
+    /// The source asks for receive buffers of this size.
+    ChRcvBuf(u32),
+    /// The sink's buffers now have this size.
+    ChRcvBufAck(u32),
+    /// The source advertises a buffer, whose first bytes are this message's payload.
+    SrcAvail {
+        /// The whole buffer.
+        buffer: Remote,
+        /// The length of the payload.
+        payload: usize,
+    },
+    /// Bytes of the stream or, without any, an update of credits.
+    Data {
+        /// The length of the payload.
+        payload: usize,
+        /// OOB_PRES: its last byte is urgent.
+        urgent: bool,
+    },
+}
+
+impl Message {
+    /// A message that only updates credits.
+    pub const UPDATE: Self = Self::Data { payload: 0, urgent: false };
+
+    /// The MID.
+    pub const fn id(&self) -> u8 {
+        match self {
+            Self::DisConn => 0x02,
+            Self::AbortConn => 0x03,
+            Self::SendSm => 0x04,
+            Self::RdmaRdCompl(_) => 0x06,
+            Self::SrcAvailCancel => 0x08,
+            Self::ChRcvBuf(_) => 0x0b,
+            Self::ChRcvBufAck(_) => 0x0c,
+            Self::SrcAvail { .. } => 0xfe,
+            Self::Data { .. } => 0xff,
+        }
+    }
+
+    /// The length of the BSDH and the type's own header together.
+    pub const fn header_len(&self) -> usize {
+        match self {
+            Self::RdmaRdCompl(_) | Self::ChRcvBuf(_) | Self::ChRcvBufAck(_) => HEADER_LEN + 4,
+            Self::SrcAvail { .. } => SRC_AVAIL_LEN,
+            _ => HEADER_LEN,
+        }
+    }
+
+    /// The number of the stream's bytes in the message.
+    pub const fn payload(&self) -> usize {
+        match *self {
+            Self::SrcAvail { payload, .. } | Self::Data { payload, .. } => payload,
+            _ => 0,
+        }
+    }
+
+    /// The length of the whole message.
+    pub const fn wire_len(&self) -> usize {
+        self.header_len().saturating_add(self.payload())
+    }
+
+    /// Checks and decodes a whole message.
+    pub fn parse(bytes: &[u8]) -> Result<(Header, Self), Violation> {
+        let mut reader = Reader(bytes);
+        let (id, flags, credits, len) = (reader.u8()?, reader.u8()?, reader.u16()?, reader.u32()?);
+        let header = Header {
+            credits,
+            sequence: Sequence(reader.u32()?),
+            acknowledged: Sequence(reader.u32()?),
+            urgent_pending: flags & OOB_PENDING != 0,
+        };
+        let message = match id {
+            0x02 => Self::DisConn,
+            0x03 => Self::AbortConn,
+            0x04 => Self::SendSm,
+            0x06 => Self::RdmaRdCompl(reader.u32()?),
+            0x08 => Self::SrcAvailCancel,
+            0x0b => Self::ChRcvBuf(reader.u32()?),
+            0x0c => Self::ChRcvBufAck(reader.u32()?),
+            0xfe => Self::parse_src_avail(reader)?,
+            0xff => Self::Data { payload: reader.0.len(), urgent: flags & OOB_PRESENT != 0 },
+            _ => return Err(Violation::Type),
+        };
+        if len as usize != bytes.len() || message.wire_len() != bytes.len() {
+            return Err(Violation::Length);
+        }
+        if message == (Self::Data { payload: 0, urgent: true }) {
+            return Err(Violation::Field);
+        }
+        Ok((header, message))
+    }
+
+    fn parse_src_avail(mut reader: Reader<'_>) -> Result<Self, Violation> {
+        let buffer = Remote { len: reader.u32()?, key: reader.u32()?, address: reader.u64()? };
+        let payload = reader.0.len();
+        let wraps = buffer.address.checked_add(u64::from(buffer.len)).is_none();
+        // Combined mode demands at least one byte of payload.
+        if payload == 0 || payload > buffer.len as usize || buffer.len > MAX_ADVERTISED || wraps {
+            return Err(Violation::Field);
+        }
+        Ok(Self::SrcAvail { buffer, payload })
+    }
+
+    /// Writes the headers to the start of `bytes`, and leaves the payload's place alone.
+    pub fn emit(&self, header: &Header, bytes: &mut [u8]) {
+        let present = if matches!(self, Self::Data { urgent: true, .. }) { OOB_PRESENT } else { 0 };
+        let pending = if header.urgent_pending { OOB_PENDING } else { 0 };
+        let mut writer = Writer(bytes);
+        writer
+            .put([self.id(), present | pending])
+            .put(header.credits.to_be_bytes())
+            .put((self.wire_len() as u32).to_be_bytes())
+            .put(header.sequence.0.to_be_bytes())
+            .put(header.acknowledged.0.to_be_bytes());
+        match self {
+            Self::RdmaRdCompl(value) | Self::ChRcvBuf(value) | Self::ChRcvBufAck(value) => {
+                writer.put(value.to_be_bytes());
+            }
+            Self::SrcAvail { buffer, .. } => {
+                writer
+                    .put(buffer.len.to_be_bytes())
+                    .put(buffer.key.to_be_bytes())
+                    .put(buffer.address.to_be_bytes());
+            }
+            _ => {}
+        }
+    }
+}

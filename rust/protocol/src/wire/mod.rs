@@ -1,0 +1,15 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Messages as OFED lays them out. Every integer is big-endian and nothing is padded.
+
+mod cursor;
+mod hello;
+mod message;
+
+pub use hello::{Capabilities, Greeting, Hello, Marker, Purpose, HELLO_ACK_LEN, HELLO_LEN};
+pub use message::{Header, Message, Sequence, HEADER_LEN, SRC_AVAIL_LEN};
+
+/// The connection manager's service ID for an SDP port.
+pub const fn service_id(port: u16) -> u64 {
+    0x1_0000 | port as u64
+}
