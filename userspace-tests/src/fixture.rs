@@ -6,6 +6,7 @@ mod machine;
 pub mod module;
 pub mod pattern;
 mod process;
+pub mod qperf;
 mod side;
 mod stats;
 pub(crate) mod sys;

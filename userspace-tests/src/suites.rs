@@ -3,8 +3,12 @@
 use crate::Registry;
 
 pub mod lab;
+pub mod native;
+pub mod programs;
 
 /// Adds the tests of every suite.
 pub fn register(tests: &mut Registry) {
     lab::register(tests);
+    native::register(tests);
+    programs::register(tests);
 }

@@ -27,7 +27,7 @@ pub fn checks() -> Registry {
 
 fn no_queue_pairs() {
     eventually_within(ORPHAN_LIMIT, "every connection to end", || {
-        Side::BOTH.iter().all(|side| side.stats()["connections"] == 0)
+        Side::BOTH.iter().all(|side| !side.exists() || side.stats()["connections"] == 0)
     });
     eventually("every queue pair but the devices' own to be destroyed", || {
         let pairs = output(Command::new("rdma").args(["resource", "show", "qp"]));

@@ -1,5 +1,6 @@
 //! Runs tests, several at once where they allow it, and prints a line for each.
 
+use std::process::ExitCode;
 use std::thread;
 use std::time::Duration;
 
@@ -14,6 +15,15 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 pub struct Tally {
     pub passed: usize,
     pub failed: Vec<String>,
+}
+
+impl Tally {
+    /// Prints the closing lines, and gives the status to exit with.
+    pub fn finish(self) -> ExitCode {
+        self.failed.iter().for_each(|name| println!("failed: {name}"));
+        println!("{} passed, {} failed", self.passed, self.failed.len());
+        ExitCode::from(u8::from(!self.failed.is_empty()))
+    }
 }
 
 /// Runs the tests that can share the guest, `jobs` at a time, and then the others one by one.

@@ -67,13 +67,13 @@ fn parse_options() -> Result<Options, lexopt::Error> {
     Ok(options)
 }
 
-fn run(options: &Options) -> Result<bool, String> {
+fn run(options: &Options) -> Result<ExitCode, String> {
     let mut registry = Registry::default();
     suites::register(&mut registry);
     let tests = registry.select(&options.selection);
     if options.list {
         tests.iter().for_each(|test| println!("{}", test.name()));
-        return Ok(true);
+        return Ok(ExitCode::SUCCESS);
     }
     if std::env::var_os("SDP_MODULE").is_none() {
         return Err("these tests run only in a guest: qemu/run -- sdp-test".into());
@@ -90,16 +90,13 @@ fn run(options: &Options) -> Result<bool, String> {
     if options.audit {
         harness::run(&audit::checks().all(), 1, options.verbose, &mut tally);
     }
-    tally.failed.iter().for_each(|name| println!("failed: {name}"));
-    println!("{} passed, {} failed", tally.passed, tally.failed.len());
-    Ok(tally.failed.is_empty())
+    Ok(tally.finish())
 }
 
 fn main() -> ExitCode {
     let options = parse_options().map_err(|error| format!("{error}\n\n{USAGE}"));
     match options.and_then(|options| run(&options)) {
-        Ok(true) => ExitCode::SUCCESS,
-        Ok(false) => ExitCode::FAILURE,
+        Ok(status) => status,
         Err(message) => {
             eprintln!("sdp-test: {message}");
             ExitCode::from(2)

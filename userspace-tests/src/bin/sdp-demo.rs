@@ -1,0 +1,112 @@
+//! `make demo`: loads the module, sends a file from `a` to `b` in both ways, and runs qperf.
+//!
+//! It fails unless the copies are exact and the module's counters bear out each path.
+
+use std::io::{Read, Write};
+use std::net::Shutdown;
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use sdp_tests::abi::SDP_ZCOPY_THRESH;
+use sdp_tests::fixture::qperf::Qperf;
+use sdp_tests::fixture::{module, output, pattern, set_int_option, Side, Stats, Transport};
+
+const MIB: usize = 1 << 20;
+const FILE_SIZE: usize = 64 * MIB;
+const ORIGINAL: &str = "/tmp/original";
+/// The least share of the second run that must go uncopied.
+const UNCOPIED_GOAL: f64 = 0.95;
+
+/// Prints a command as if typed, and then its output, which it also returns.
+fn show(command: &mut Command) -> String {
+    let words = [command.get_program()].into_iter().chain(command.get_args());
+    println!("$ {}", words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" "));
+    let said = output(command);
+    print!("{said}");
+    said
+}
+
+/// Sends the file over a new connection into the file `copy`, and says how long the sending took.
+fn send_file(copy: &str, zero_copy: bool) -> Duration {
+    let (mut sender, mut receiver) = Transport::Sdp.pair();
+    if !zero_copy {
+        set_int_option(&sender, libc::IPPROTO_TCP, SDP_ZCOPY_THRESH, 0).expect("SDP_ZCOPY_THRESH");
+    }
+    let contents = fs::read(ORIGINAL).expect(ORIGINAL);
+    // Not zeros, so that the pages exist before the clock starts.
+    let mut received = vec![1; FILE_SIZE];
+
+    let start = Instant::now();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            sender.write_all(&contents).expect("send");
+            sender.shutdown(Shutdown::Write).expect("shutdown");
+        });
+        receiver.read_exact(&mut received).expect("recv");
+    });
+    let elapsed = start.elapsed();
+    assert_eq!(receiver.read(&mut [0]).expect("recv"), 0, "more came than was sent");
+    fs::write(copy, received).expect(copy);
+    elapsed
+}
+
+fn print_paths(heading: &str, stats: &Stats, paths: &[(&str, &str)]) {
+    let paths = paths.iter().map(|(label, name)| format!("{:>8} {name}", stats[*label]));
+    println!("  {heading:<21}{}", paths.collect::<Vec<_>>().join(", "));
+}
+
+/// One run. Returns the share of the bytes that neither end of the module copied.
+fn run(copy: &str, zero_copy: bool) -> f64 {
+    Side::BOTH.into_iter().for_each(Side::clear_stats);
+    let seconds = send_file(copy, zero_copy).as_secs_f64();
+    let [a, b] = Side::BOTH.map(Side::stats);
+    assert_eq!([a["tx_bytes"], b["rx_bytes"]], [FILE_SIZE as u64; 2], "SDP carried other bytes");
+
+    let mebibytes = (FILE_SIZE / MIB) as f64;
+    let uncopied = a["tx_zcopy_bytes"].min(b["rx_zcopy_bytes"]) as f64 / FILE_SIZE as f64;
+    println!("  {mebibytes} MiB in {seconds:.2} s: {:.1} MiB/s", mebibytes / seconds);
+    print_paths(
+        "bytes sent by a:",
+        &a,
+        &[("tx_bcopy_bytes", "copied"), ("tx_zcopy_bytes", "zero-copy")],
+    );
+    print_paths(
+        "bytes received by b:",
+        &b,
+        &[
+            ("rx_bcopy_bytes", "copied"),
+            ("rx_zcopy_bytes", "zero-copy"),
+            ("rx_staged_bytes", "through kernel pages"),
+        ],
+    );
+    println!("  never copied by the module: {:.1}%", 100.0 * uncopied);
+    uncopied
+}
+
+fn main() {
+    println!("== The kernel, its software RDMA devices in namespaces a and b, and the module");
+    show(Command::new("uname").arg("-sr"));
+    show(Command::new("rdma").arg("link"));
+    let directory = module::path().parent().expect("the path is absolute").to_owned();
+    show(Command::new("insmod").arg("sdp.ko").current_dir(directory));
+    fs::write(ORIGINAL, pattern::bytes(27, FILE_SIZE)).expect(ORIGINAL);
+
+    println!("\n== A file from a to b over socket(AF_INET_SDP, SOCK_STREAM, 0), buffered");
+    assert_eq!(run("/tmp/buffered", false), 0.0, "zero copy was turned off");
+    println!("\n== The same, zero-copy: b reads a's memory by RDMA, straight into its own");
+    let uncopied = run("/tmp/zero-copy", true);
+
+    println!("\n== Checksums");
+    let files = [ORIGINAL, "/tmp/buffered", "/tmp/zero-copy"];
+    let sums = show(Command::new("b2sum").args(["-l", "256"]).args(files));
+    let sums: Vec<_> = sums.lines().filter_map(|line| line.split(' ').next()).collect();
+    assert_eq!(sums, [sums[0]; 3], "the copies differ");
+    println!("All three are equal.");
+    files.into_iter().for_each(|file| fs::remove_file(file).expect(file));
+    assert!(uncopied >= UNCOPIED_GOAL, "too much of the second run was copied");
+
+    println!("\n== Debian's qperf, unmodified");
+    show(Qperf::start().client().args(["sdp_lat", "sdp_bw"]));
+    println!("\nThe RDMA devices are software, so these rates say nothing about a real card.");
+}
