@@ -1,0 +1,33 @@
+//! The tests that need no kernel. The long ones are those marked `#[ignore]`.
+
+use crate::report::Report;
+use crate::shell::{command, follow};
+use crate::Plan;
+
+pub fn run(plan: &Plan, report: &Report) {
+    let mut cargo = command(["cargo", "test", "--quiet", "--locked", "--workspace"]);
+    cargo.args(["--no-fail-fast", "--", "--format=pretty"]).args(&plan.filters);
+    cargo.args(plan.soak.then_some("--ignored"));
+
+    let mut failures = 0;
+    let status = follow(&mut cargo, |line| {
+        match line.strip_prefix("test ").and_then(|line| line.rsplit_once(" ... ")) {
+            Some((name, "ok")) => {
+                println!("[cargo] ok   {name}");
+                report.pass();
+            }
+            Some((name, "FAILED")) => {
+                println!("[cargo] FAIL {name}");
+                report.fail(format!("[cargo] {name}"));
+                failures += 1;
+            }
+            Some((_, verdict)) if verdict.starts_with("ignored") => {}
+            _ if line.is_empty() || line.starts_with("running ") => {}
+            _ if line.starts_with("test result: ") => {}
+            _ => println!("[cargo] {line}"),
+        }
+    });
+    if failures == 0 && !status.as_ref().is_ok_and(|status| status.success()) {
+        report.complain("cargo test", &format!("{status:?}"));
+    }
+}

@@ -1,0 +1,109 @@
+//! The guests that run the suites of `userspace-tests`.
+
+use std::process::Command;
+use std::thread;
+
+use crate::report::{ensure, Report, Verdict};
+use crate::shell::{command, follow, output, scratch};
+use crate::{Job, Plan};
+
+/// Each kernel and provider that the suites run on, the slowest first.
+const GUESTS: [(&str, &str); 3] = [("debug", "rxe"), ("debug", "siw"), ("stock", "rxe")];
+/// How many seconds one guest may take for `make test`, and for `make soak`.
+const TEST_LIMIT: &str = "2400";
+const SOAK_LIMIT: &str = "10800";
+/// The same for each of two guests that are cabled together.
+const PAIR_LIMIT: &str = "600";
+
+/// Builds the module and the guest programs for every kernel, and says whether that worked.
+pub fn build(plan: &Plan, report: &Report) -> bool {
+    plan.kernels.iter().all(|kernel| {
+        println!("building for the {kernel} kernel");
+        let result = output(&mut command(["qemu/build", kernel]));
+        result.inspect_err(|said| report.complain(&format!("build::{kernel}"), said)).is_ok()
+    })
+}
+
+/// `qemu/boot`, still open to more options.
+pub fn boot(kernel: &str, seconds: &str) -> Command {
+    command(["qemu/boot", "--kernel", kernel, "--timeout", seconds])
+}
+
+pub fn jobs<'a>(plan: &'a Plan, report: &'a Report) -> Vec<Job<'a>> {
+    let mut jobs: Vec<Job> = Vec::new();
+    for (kernel, provider) in GUESTS.into_iter().filter(|(kernel, _)| plan.has_kernel(kernel)) {
+        jobs.push(Box::new(move || {
+            let label = format!("{kernel} {provider}");
+            if let Err(complaint) = suites(plan, report, &label, kernel, provider) {
+                report.complain(&format!("[{label}] the guest"), &complaint);
+            }
+        }));
+    }
+    if plan.wants("two_guests::") || plan.filters.iter().any(|f| f.starts_with("two_guests::")) {
+        jobs.push(Box::new(|| {
+            if let Err(complaint) = two_guests(plan, report) {
+                report.complain("two_guests", &complaint);
+            }
+        }));
+    }
+    jobs
+}
+
+fn suites(plan: &Plan, report: &Report, label: &str, kernel: &str, provider: &str) -> Verdict {
+    let mut selection = vec!["--provider", provider];
+    selection.extend(plan.soak.then_some("--soak"));
+    selection.extend(plan.filters.iter().map(String::as_str));
+
+    let mut list = command(["/out/target/guest/sdp-test", "--list"]);
+    if output(list.args(&selection).env("SDP_KERNEL", kernel))?.is_empty() {
+        return Ok(());
+    }
+    println!("[{label}] booting");
+    let mut guest = boot(kernel, if plan.soak { SOAK_LIMIT } else { TEST_LIMIT });
+    count(guest.args(["--", "sdp-test", "--audit"]).args(selection), label, report)
+}
+
+/// Runs a guest, and counts the results that it prints. The error is for any other trouble.
+fn count(guest: &mut Command, label: &str, report: &Report) -> Verdict {
+    let (mut failures, mut finished) = (0, false);
+    let status = follow(guest, |line| {
+        if line.starts_with("ok   ") {
+            report.pass();
+        } else if let Some(result) = line.strip_prefix("FAIL ") {
+            let name = result.rsplit_once(" (").map_or(result, |(name, _)| name);
+            report.fail(format!("[{label}] {name}"));
+            failures += 1;
+        } else if line.starts_with(char::is_numeric) && line.ends_with(" failed") {
+            finished = true;
+            return;
+        } else if line.starts_with("failed: ") {
+            return;
+        }
+        println!("[{label}] {line}");
+    })?;
+    let expected = i32::from(failures != 0);
+    ensure(finished && status.code() == Some(expected), format!("qemu/boot: {status}"))
+}
+
+/// One guest loses its power under another's connections. See `sdp-two-guests`.
+fn two_guests(plan: &Plan, report: &Report) -> Verdict {
+    let share = scratch("two-guests")?;
+    let side = |kernel, side| {
+        let mut guest = boot(kernel, PAIR_LIMIT);
+        guest.args(["--share", &share, "--side", side]);
+        guest
+    };
+    let survivor_kernel = if plan.has_kernel("debug") { "debug" } else { &plan.kernels[0] };
+    let mut survivor = side(survivor_kernel, "a");
+    let mut victim = side(&plan.kernels[0], "b");
+    survivor.args(["--", "sdp-two-guests", "survivor"]);
+    victim.args(["--no-module", "--", "sdp-two-guests", "victim"]);
+
+    thread::scope(|scope| {
+        let victim = scope.spawn(|| output(&mut victim));
+        let survived = count(&mut survivor, "two guests", report);
+        let said = victim.join().expect("output does not panic").unwrap_or_else(|said| said);
+        let died = said.contains("sysrq: Resetting") && said.contains("the guest stopped");
+        ensure(died, format!("the victim did not die as planned:\n{said}")).and(survived)
+    })
+}

@@ -1,0 +1,97 @@
+//! The program behind `make test` and `make soak`. It runs in the lab tree, outside the guests.
+
+#![forbid(unsafe_code)]
+
+mod cargo;
+mod guests;
+mod lab;
+mod lint;
+mod report;
+mod shell;
+
+use std::num::NonZeroUsize;
+use std::process::ExitCode;
+use std::sync::Mutex;
+use std::thread;
+
+use lexopt::prelude::*;
+use report::Report;
+
+const USAGE: &str = "usage: sdp-runner test|soak [--kernel stock|debug]... [--jobs N] [FILTER]...";
+
+/// What to run.
+struct Plan {
+    soak: bool,
+    kernels: Vec<String>,
+    /// How many guests may run at once.
+    jobs: usize,
+    filters: Vec<String>,
+}
+
+impl Plan {
+    fn parse() -> Result<Self, lexopt::Error> {
+        let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        let mut plan =
+            Self { soak: false, kernels: Vec::new(), jobs: cores.div_ceil(2), filters: Vec::new() };
+        let mut parser = lexopt::Parser::from_env();
+        plan.soak = match parser.value()?.string()?.as_str() {
+            "test" => false,
+            "soak" => true,
+            other => return Err(format!("cannot run '{other}'").into()),
+        };
+        while let Some(argument) = parser.next()? {
+            match argument {
+                Long("kernel") => plan.kernels.push(parser.value()?.string()?),
+                Long("jobs") => plan.jobs = parser.value()?.parse::<NonZeroUsize>()?.get(),
+                Value(filter) => plan.filters.push(filter.string()?),
+                _ => return Err(argument.unexpected()),
+            }
+        }
+        if plan.kernels.is_empty() {
+            return Err("name a kernel".into());
+        }
+        Ok(plan)
+    }
+
+    /// Whether to run one of the runner's own tests, none of which is a long one.
+    fn wants(&self, name: &str) -> bool {
+        !self.soak && (self.filters.is_empty() || self.filters.iter().any(|f| name.contains(f)))
+    }
+
+    fn has_kernel(&self, name: &str) -> bool {
+        self.kernels.iter().any(|kernel| kernel == name)
+    }
+}
+
+/// Work that boots a guest, and can run beside other such work.
+type Job<'a> = Box<dyn FnOnce() + Send + 'a>;
+
+fn run_jobs(jobs: Vec<Job>, at_once: usize) {
+    let queue = Mutex::new(jobs.into_iter());
+    let next = || queue.lock().expect("nothing panics under this lock").next();
+    thread::scope(|scope| {
+        for _ in 0..at_once {
+            scope.spawn(|| std::iter::from_fn(next).for_each(|job| job()));
+        }
+    });
+}
+
+fn main() -> ExitCode {
+    let plan = match Plan::parse() {
+        Ok(plan) => plan,
+        Err(error) => {
+            eprintln!("sdp-runner: {error}\n{USAGE}");
+            return ExitCode::from(2);
+        }
+    };
+    let report = Report::default();
+    let built = guests::build(&plan, &report);
+    lint::run(&plan, &report);
+    cargo::run(&plan, &report);
+    if built {
+        let mut jobs = guests::jobs(&plan, &report);
+        jobs.extend(lab::jobs(&plan, &report));
+        run_jobs(jobs, plan.jobs);
+    }
+    report.finish()
+}

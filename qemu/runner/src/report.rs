@@ -1,0 +1,63 @@
+//! The count of what has passed and failed.
+
+use std::process::ExitCode;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::Mutex;
+use std::time::Instant;
+
+/// A test's result. The error says what went wrong.
+pub type Verdict = Result<(), String>;
+
+/// Fails with `complaint` unless a condition holds.
+pub fn ensure(condition: bool, complaint: impl Into<String>) -> Verdict {
+    condition.then_some(()).ok_or_else(|| complaint.into())
+}
+
+#[derive(Default)]
+pub struct Report {
+    passed: AtomicUsize,
+    failed: Mutex<Vec<String>>,
+}
+
+impl Report {
+    /// Counts a pass that has been printed already.
+    pub fn pass(&self) {
+        self.passed.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// Counts a failure that has been printed already.
+    pub fn fail(&self, name: String) {
+        self.failed.lock().expect("nothing panics under this lock").push(name);
+    }
+
+    /// Prints and counts a failure.
+    pub fn complain(&self, name: &str, complaint: &str) {
+        println!("FAIL {name}\n     | {}", complaint.trim_end().replace('\n', "\n     | "));
+        self.fail(name.into());
+    }
+
+    /// Runs, prints and counts one test.
+    pub fn test(&self, name: &str, test: impl FnOnce() -> Verdict) {
+        let start = Instant::now();
+        match test() {
+            Ok(()) => {
+                println!("ok   {name} ({:.1} s)", start.elapsed().as_secs_f64());
+                self.pass();
+            }
+            Err(complaint) => self.complain(name, &complaint),
+        }
+    }
+
+    /// Prints the closing lines. To have run nothing is a failure.
+    pub fn finish(self) -> ExitCode {
+        let passed = self.passed.into_inner();
+        let failed = self.failed.into_inner().expect("nothing panics under this lock");
+        println!();
+        failed.iter().for_each(|name| println!("failed: {name}"));
+        if passed + failed.len() == 0 {
+            println!("no test has such a name");
+        }
+        println!("{passed} passed, {} failed", failed.len());
+        ExitCode::from(u8::from(passed == 0 || !failed.is_empty()))
+    }
+}
