@@ -1,0 +1,113 @@
+//! TCP is the oracle: each case runs over TCP and then over another transport, and whatever the two
+//! runs observe must agree. Documentation/differences.md lists the exceptions.
+//!
+//! A case is a function of a [`Run`]. The run over TCP writes a transcript of every call's result and,
+//! once the network is quiet after each call, of every socket's state. The second run must get the
+//! same results, and waits after each call until its sockets show the same state. So a case needs no
+//! sleeps, and takes each step from the same state on both transports, however slow the machine is.
+//!
+//! With SDP_TRANSCRIPT set, a case prints its transcript.
+
+mod cases;
+mod differences;
+mod quiet;
+mod random;
+mod run;
+mod setup;
+mod socket;
+pub(super) mod sys;
+mod transcript;
+
+pub(super) use run::{compare, Call, Run, PATIENCE};
+pub(super) use setup::{clogged, counting, file_with, keep_alive, small_buffers, CutLink, CLOG};
+pub(super) use socket::Sock;
+
+use crate::fixture::Transport;
+use crate::Registry;
+
+/// What is compared with TCP. TCP itself is among them, to prove that the cases are deterministic.
+const CANDIDATES: [(&str, Transport); 2] = [("sdp", Transport::Sdp), ("tcp", Transport::Tcp)];
+
+/// What a case needs of the guest.
+#[derive(Clone, Copy)]
+pub(super) struct Needs {
+    /// It changes links or parameters, or counts exactly.
+    pub exclusive: bool,
+    pub rxe: bool,
+    pub stock: bool,
+    pub debug: bool,
+    pub soak: bool,
+    /// Seconds, if the default is too few.
+    pub timeout: Option<u64>,
+}
+
+impl Needs {
+    pub const NOTHING: Self = Self {
+        exclusive: false,
+        rxe: false,
+        stock: false,
+        debug: false,
+        soak: false,
+        timeout: None,
+    };
+}
+
+/// Registers cases under a common name, once for each candidate.
+pub(super) struct Group<'a> {
+    pub tests: &'a mut Registry,
+    pub suite: &'static str,
+    pub prefix: &'static str,
+}
+
+impl Group<'_> {
+    pub fn add(&mut self, name: &str, case: impl Fn(&Run) + Copy + 'static) {
+        self.add_with(name, Needs::NOTHING, case);
+    }
+
+    pub fn add_with(&mut self, name: &str, needs: Needs, case: impl Fn(&Run) + Copy + 'static) {
+        self.add_test(name, needs, move |candidate| compare(candidate, case));
+    }
+
+    /// Adds a test that makes its own comparisons.
+    pub fn add_test(
+        &mut self,
+        name: &str,
+        needs: Needs,
+        test: impl Fn(Transport) + Copy + 'static,
+    ) {
+        for (label, candidate) in CANDIDATES {
+            let name = format!("{}::{label}::{}{name}", self.suite, self.prefix);
+            let test = self.tests.add(name, move || test(candidate));
+            if let Some(seconds) = needs.timeout {
+                test.timeout(seconds);
+            }
+            if needs.exclusive {
+                test.exclusive();
+            }
+            if needs.rxe {
+                test.rxe_only();
+            }
+            if needs.stock {
+                test.stock_only();
+            }
+            if needs.debug {
+                test.debug_only();
+            }
+            if needs.soak || candidate == Transport::Tcp {
+                test.soak();
+            }
+        }
+    }
+}
+
+/// Adds functions to a group, each under its own name.
+macro_rules! add_cases {
+    ($group:expr; $($case:ident),+ $(,)?) => { $($group.add(stringify!($case), $case);)+ };
+}
+pub(super) use add_cases;
+
+pub fn register(tests: &mut Registry) {
+    cases::register(tests);
+    random::register(&mut Group { tests, suite: "differential", prefix: "random::" });
+    differences::register(tests);
+}

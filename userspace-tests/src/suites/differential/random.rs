@@ -1,0 +1,146 @@
+//! Seeded random sequences of calls on a listener and its connections. No call blocks.
+//! With SDP_SEED set, only that seed runs.
+
+use std::net::{Shutdown, SocketAddr};
+use std::ops::Range;
+use std::{env, thread};
+
+use fastrand::Rng;
+use libc::*;
+
+use super::sys::opt;
+use super::{compare, counting, Group, Needs, Run, Sock};
+use crate::fixture::{Side, Transport};
+
+const STEPS: usize = 40;
+/// The most connected sockets that are open at once.
+const MOST_SOCKETS: usize = 5;
+/// All the sends of a sequence fit in any socket's buffers.
+const LONGEST_SEND: usize = 5000;
+
+pub fn register(group: &mut Group) {
+    let mut add = |first: u64, count: u64, needs| {
+        let name = format!("seeds_{first}_to_{}", first + count - 1);
+        group.add_test(&name, needs, move |candidate| try_seeds(candidate, first..first + count));
+    };
+    add(0, 10, Needs::NOTHING);
+    add(10, 30, Needs { stock: true, ..Needs::NOTHING });
+    for first in (40..1040).step_by(100) {
+        add(first, 100, Needs { soak: true, timeout: Some(1200), ..Needs::NOTHING });
+    }
+}
+
+/// Names the seed of a sequence that fails.
+struct Seed(u64);
+
+impl Drop for Seed {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            eprintln!("to repeat this sequence alone, set SDP_SEED={}", self.0);
+        }
+    }
+}
+
+fn try_seeds(candidate: Transport, seeds: Range<u64>) {
+    let chosen = env::var("SDP_SEED").ok().map(|seed| seed.parse().expect("SDP_SEED"));
+    for seed in chosen.map_or(seeds, |seed| seed..seed + 1).map(Seed) {
+        compare(candidate, |run| Sequence::new(run, seed.0).play());
+    }
+}
+
+struct Sequence<'a> {
+    run: &'a Run,
+    random: Rng,
+    listener: Sock<'a>,
+    address: SocketAddr,
+    /// Each socket, and whether it is a client.
+    sockets: Vec<(Sock<'a>, bool)>,
+    made: usize,
+}
+
+impl<'a> Sequence<'a> {
+    fn new(run: &'a Run, seed: u64) -> Self {
+        let mut random = Rng::with_seed(seed);
+        let ipv6 = random.u8(..4) == 0;
+        let ip = if ipv6 { Side::B.ipv6().into() } else { Side::B.ipv4().into() };
+        let address = SocketAddr::new(ip, run.private_port());
+        let listener = run.adopt("listener", run.transport.socket(Side::B, ipv6)).nonblocking();
+        listener.raw().set_reuse_address(true).unwrap();
+        listener.bind(address);
+        // The backlog never fills: when TCP then admits a client depends on its timers.
+        listener.listen(STEPS as i32);
+        Self { run, random, listener, address, sockets: Vec::new(), made: 0 }
+    }
+
+    fn play(mut self) {
+        self.connect();
+        self.accept();
+        for _ in 0..STEPS {
+            match self.random.u8(..100) {
+                _ if self.sockets.is_empty() => self.connect(),
+                0..5 if self.sockets.len() < MOST_SOCKETS => self.connect(),
+                5..13 if self.sockets.len() < MOST_SOCKETS => self.accept(),
+                13 => self.listener.shutdown(self.random.choice(WAYS).unwrap()),
+                14..17 => self.listener.listen(STEPS as i32),
+                _ => self.use_a_socket(),
+            }
+        }
+        // TCP would keep the port for a minute after an orderly close.
+        for (socket, _) in &self.sockets {
+            socket.raw().set_linger(Some(std::time::Duration::ZERO)).unwrap();
+        }
+    }
+
+    fn name(&mut self, kind: &str) -> String {
+        self.made += 1;
+        format!("{kind}{}", self.made)
+    }
+
+    fn connect(&mut self) {
+        let socket = self.run.transport.socket(Side::A, self.address.is_ipv6());
+        let client = self.run.adopt(&self.name("client"), socket).nonblocking();
+        client.connect(self.address);
+        self.sockets.push((client, true));
+    }
+
+    fn accept(&mut self) {
+        let name = self.name("server");
+        self.sockets.extend(self.listener.try_accept(&name).map(|s| (s.nonblocking(), false)));
+    }
+
+    fn length(&mut self) -> usize {
+        match self.random.u8(..12) {
+            0 => 0,
+            1 => self.random.usize(..=LONGEST_SEND),
+            _ => self.random.usize(1..12),
+        }
+    }
+
+    fn use_a_socket(&mut self) {
+        let (index, length) = (self.random.usize(..self.sockets.len()), self.length());
+        let (random, (socket, is_client)) = (&mut self.random, &self.sockets[index]);
+        let data = &counting(length + 100)[random.usize(..100)..][..length];
+        match random.u8(..100) {
+            0..28 => socket.send(data),
+            28..35 => socket.send_with(data, MSG_OOB | MSG_NOSIGNAL),
+            35..55 => socket.recv(length),
+            55..70 => {
+                let flags = [MSG_PEEK, MSG_WAITALL, MSG_TRUNC, MSG_OOB, MSG_OOB | MSG_PEEK];
+                socket.recv_with(length, random.choice(flags).unwrap());
+            }
+            70..78 => socket.shutdown(random.choice(WAYS).unwrap()),
+            78..81 => socket.error(),
+            81..84 => socket.set(opt!(SOL_SOCKET, SO_OOBINLINE), random.i32(0..2)),
+            84..87 => socket.set(opt!(SOL_SOCKET, SO_RCVLOWAT), random.i32(0..10)),
+            87..89 => socket.set(opt!(SOL_TCP, TCP_NODELAY), random.i32(0..2)),
+            89..91 => drop(socket.ask("getpeername", |socket| socket.peer_addr().map(drop))),
+            91..94 if *is_client => socket.connect(self.address),
+            94 if *is_client => socket.disconnect(),
+            95..97 => self.sockets.remove(index).0.reset(),
+            97.. => self.sockets.remove(index).0.close(),
+            _ => socket.recv(LONGEST_SEND),
+        }
+    }
+}
+
+const WAYS: [Shutdown; 4] = [Shutdown::Write, Shutdown::Write, Shutdown::Read, Shutdown::Both];
