@@ -4,8 +4,9 @@
 //!
 //! The side that closes first disconnects, once the other's DisConn acknowledges its own: that is
 //! what OFED expects. Between our own peers, a socket that is closed altogether does not wait for
-//! that. It disconnects as soon as its DisConn has arrived, and the other side goes on as a TCP
-//! socket does whose peer has closed: it reads to the end, and a write brings the reset.
+//! that. It disconnects as soon as its DisConn and its last acknowledgement have arrived, and the
+//! other side goes on as a TCP socket does whose peer has closed: it reads to the end, and a write
+//! brings the reset.
 
 use super::error::Failure;
 use super::time::Instant;
@@ -62,7 +63,7 @@ pub(super) struct Close {
     pub(super) read_shut: bool,
     /// Whether the socket is closed.
     pub(super) orphan: bool,
-    /// Whether the peer must still be told that its DisConn arrived.
+    /// Whether the peer must still be told that its DisConn or its last payload arrived.
     pub(super) owes_acknowledgement: bool,
     pub(super) owes_abort: bool,
     pub(super) failure: Option<Failure>,

@@ -61,6 +61,10 @@ impl Credits {
         self.granted
     }
 
+    pub(super) fn has_heard_news(&self) -> bool {
+        self.heard_news
+    }
+
     /// Whether the peer has seen one of our messages.
     pub(super) fn is_acknowledged(&self, message: Sequence) -> bool {
         self.acknowledged.covers(message)

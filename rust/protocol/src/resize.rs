@@ -157,7 +157,8 @@ impl PeerBuffers {
 
     /// Notes that payload did not fit in one message.
     pub(super) fn grow(&mut self, config: &Config, peer: &Peer) {
-        if self.request == Request::None && !self.refused && self.size <= config.small_buffer {
+        let small = self.size == self.resting_size && self.size < config.large_buffer;
+        if small && self.request == Request::None && !self.refused {
             self.request = Request::Due(Size::Large);
             // Only our own peers shrink again.
             self.inflated = peer.marked;
@@ -182,7 +183,9 @@ impl PeerBuffers {
     pub(super) fn take_request(&mut self, config: &Config) -> Option<Message> {
         let Request::Due(size) = self.request else { return None };
         self.request = Request::Sent(size);
-        Some(Message::ChRcvBuf(size.bytes(config) as u32))
+        // The peer's idea of small need not be ours.
+        let bytes = if size == Size::Small { self.resting_size } else { config.large_buffer };
+        Some(Message::ChRcvBuf(bytes as u32))
     }
 
     /// Takes the peer's ChRcvBufAck, which came with `posted` buffers.

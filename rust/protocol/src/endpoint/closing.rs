@@ -32,6 +32,11 @@ impl<L: Link> Endpoint<L> {
             self.abort();
         }
         self.rx.clear();
+        if matches!(self.close.sending, Sending::Ended(_)) {
+            // The DisConn is too old to tell the peer that its latest bytes were read.
+            self.close.owes_acknowledgement |= self.credits.has_heard_news();
+            self.unconfirmed = !self.config.sends_are_acknowledged;
+        }
         (self.close.orphan, self.close.read_shut, self.close.since) = (true, true, self.now);
         self.shut_write();
         self.drive();
@@ -90,15 +95,19 @@ impl<L: Link> Endpoint<L> {
         self.link_closed();
     }
 
+    /// Whether the peer has every byte that was written.
+    pub(super) fn has_all_arrived(&self) -> bool {
+        self.tx.is_empty()
+            && !self.lender.is_offering()
+            && (self.tx.in_flight() == 0 || self.credits.is_acknowledged(self.last_payload))
+    }
+
     pub(super) fn link_closed(&mut self) {
         if self.close.fate == Fate::Down {
             return;
         }
-        let all_arrived = self.tx.is_empty()
-            && !self.lender.is_offering()
-            && (self.tx.in_flight() == 0 || self.credits.is_acknowledged(self.last_payload));
-        let orderly =
-            matches!(self.close.sending, Sending::Ended(_)) || self.peer.marked && all_arrived;
+        let orderly = matches!(self.close.sending, Sending::Ended(_))
+            || self.peer.marked && self.has_all_arrived();
         if self.close.peer_ended && orderly {
             self.close.fate = Fate::Down;
             self.tx.clear();
@@ -112,19 +121,27 @@ impl<L: Link> Endpoint<L> {
         match (self.close.fate, self.close.sending) {
             (Fate::Up, Sending::Ended(disconn)) => {
                 let acknowledged = self.credits.is_acknowledged(disconn);
-                self.close.delivered |= acknowledged || self.outstanding == 0 && !self.unconfirmed;
+                let flushed = self.outstanding == 0 && !self.unconfirmed;
+                self.close.delivered |= acknowledged || flushed;
                 let finished = if self.close.peer_ended {
                     acknowledged
                 } else {
-                    self.close.orphan && self.close.delivered && self.peer.marked
+                    let owing = self.close.owes_acknowledgement || self.sink.is_open();
+                    self.close.orphan && self.peer.marked && flushed && !owing
                 };
                 if finished {
                     self.close.fate = Fate::Down;
                 }
             }
             (Fate::Aborting, _) if self.flush_abort() != Ok(false) => self.close.fate = Fate::Down,
-            // The peer has closed and gone, and this write is the one that learns it.
-            (Fate::Down, _) if !self.tx.is_empty() => self.record(Failure::Reset),
+            (Fate::Down, _) => {
+                // No timer is left to free the buffers that the reader empties.
+                self.pool.clear();
+                // The peer has closed and gone, and this write is the one that learns it.
+                if !self.tx.is_empty() {
+                    self.record(Failure::Reset);
+                }
+            }
             _ => {}
         }
     }

@@ -17,6 +17,8 @@ impl<L: Link> Endpoint<L> {
         match completion {
             Completion::Received(buffer, len) => return self.receive(buffer, len),
             Completion::Flushed => self.link_closed(),
+            // An update for a peer that has closed and gone can fail before its disconnect is here.
+            Completion::Failed(Failure::Reset) if self.has_all_arrived() => self.link_closed(),
             Completion::Failed(failure) => self.break_link(failure),
             Completion::Sent(buffer, payload) => {
                 self.retire(self.config.sends_are_acknowledged);
@@ -38,6 +40,10 @@ impl<L: Link> Endpoint<L> {
             Completion::Staged(buffer, len) => {
                 self.retire(true);
                 self.sink.finished_staging(len as u32);
+                // Nothing arrives after a failure, which the reader may have been told already.
+                if self.close.fate != Fate::Up {
+                    return Ok(());
+                }
                 if let Some(spare) = self.enqueue(buffer, 0..len, Path::Staged)? {
                     self.pool.put(spare);
                 }

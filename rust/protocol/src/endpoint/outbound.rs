@@ -67,7 +67,9 @@ impl<L: Link> Endpoint<L> {
             self.tx.posted(message.payload());
             self.count_out(Path::Buffered, message.payload());
         }
-        if message.payload() > 0 || matches!(message, Message::DisConn | Message::AbortConn) {
+        let last_word =
+            self.close.orphan || matches!(message, Message::DisConn | Message::AbortConn);
+        if message.payload() > 0 || last_word {
             self.unconfirmed = !self.config.sends_are_acknowledged;
         }
         header

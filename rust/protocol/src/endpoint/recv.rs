@@ -27,8 +27,9 @@ impl<L: Link> Endpoint<L> {
         self.pushing |= step == Step::Blocked && call.options.blocking && !self.is_corked();
         let hiding = self.rx.is_hiding();
         self.drive();
-        // Posting may have declined the advertisement, and nothing else would say so.
-        if step == Step::Blocked && hiding && !self.rx.is_hiding() {
+        // Posting may have failed or declined the advertisement, and nothing else would say so.
+        let changed = hiding && !self.rx.is_hiding() || self.close.failure.is_some();
+        if step == Step::Blocked && changed {
             return self.recv(call, to);
         }
         step

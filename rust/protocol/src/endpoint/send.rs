@@ -23,11 +23,13 @@ impl<L: Link> Endpoint<L> {
             _ => {}
         }
         self.drive();
-        // Posting may have freed a queued advertisement's pages, and nothing else would say so.
-        if step == Step::Lent && self.lender.is_returned() {
-            return self.send(call, source);
+        // Posting may have failed or freed a queued advertisement's pages, and nothing else would
+        // say so.
+        match step {
+            Step::Lent if self.lender.is_returned() => self.send(call, source),
+            Step::Blocked if !self.can_send() => Step::Closed,
+            _ => step,
         }
-        step
     }
 
     /// Ends a call whose last step was not [`Step::Lent`], and returns its count.

@@ -100,6 +100,7 @@ impl<L: Link> Endpoint<L> {
             || self.lender.awaits_device()
             || self.sink.is_reading()
             || self.close.is_write_shut() && !self.close.delivered
+            || self.close.orphan
             || self.close.fate != Fate::Up;
         if !self.peer.marked || awaited && self.outstanding > 0 {
             Wake::Always
