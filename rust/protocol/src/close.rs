@@ -2,11 +2,13 @@
 
 //! How a connection ends. DisConn plays the part of FIN, and a disconnect without it is a reset.
 //!
-//! The side that closes first disconnects, once the other's DisConn acknowledges its own: that is
-//! what OFED expects. Between our own peers, a socket that is closed altogether does not wait for
-//! that. It disconnects as soon as its DisConn and its last acknowledgement have arrived, and the
-//! other side goes on as a TCP socket does whose peer has closed: it reads to the end, and a write
-//! brings the reset.
+//! The side that closes first disconnects, once the other's DisConn acknowledges its own. That is
+//! what OFED expects: if it closed first, it takes an earlier disconnect than its own for an error.
+//!
+//! Between our own peers either side disconnects once both DisConns are known to have arrived, and
+//! a socket that is closed altogether does not wait for that. It disconnects as soon as its DisConn
+//! and its last acknowledgement have arrived, and the other side goes on as a TCP socket does whose
+//! peer has closed: it reads to the end, and a write brings the reset.
 
 use super::error::Failure;
 use super::time::Instant;
@@ -59,6 +61,8 @@ pub(super) struct Close {
     /// Whether our DisConn is known to have arrived.
     pub(super) delivered: bool,
     pub(super) peer_ended: bool,
+    /// Whether the peer's DisConn acknowledged ours.
+    pub(super) answered: bool,
     pub(super) shut_first: bool,
     pub(super) read_shut: bool,
     /// Whether the socket is closed.

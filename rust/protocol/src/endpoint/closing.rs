@@ -124,7 +124,7 @@ impl<L: Link> Endpoint<L> {
                 let flushed = self.outstanding == 0 && !self.unconfirmed;
                 self.close.delivered |= acknowledged || flushed;
                 let finished = if self.close.peer_ended {
-                    acknowledged
+                    self.close.answered || acknowledged && self.peer.marked
                 } else {
                     let owing = self.close.owes_acknowledgement || self.sink.is_open();
                     self.close.orphan && self.peer.marked && flushed && !owing

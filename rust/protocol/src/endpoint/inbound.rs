@@ -148,8 +148,11 @@ impl<L: Link> Endpoint<L> {
         }
         self.close.peer_ended = true;
         self.close.since = self.now;
-        // When two DisConns cross, neither acknowledges the other.
-        self.close.owes_acknowledgement = matches!(self.close.sending, Sending::Ended(ours) if !self.credits.is_acknowledged(ours));
+        if let Sending::Ended(ours) = self.close.sending {
+            self.close.answered = self.credits.is_acknowledged(ours);
+            // When two DisConns cross, neither acknowledges the other.
+            self.close.owes_acknowledgement = !self.close.answered;
+        }
         Ok(())
     }
 

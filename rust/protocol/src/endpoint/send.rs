@@ -97,8 +97,10 @@ impl<L: Link> Endpoint<L> {
         }
         if !self.tx.has_open_segment() {
             let limit = self.peer_buffers.size();
-            let Some(buffer) = self.pool.take(&mut self.link, Size::fitting(limit, &self.config))
-            else {
+            // Shorter messages are better than large buffers that stay half empty.
+            let wasteful = limit <= self.config.large_buffer / 2;
+            let size = if wasteful { Size::Small } else { Size::fitting(limit, &self.config) };
+            let Some(buffer) = self.pool.take(&mut self.link, size) else {
                 return Some(Step::NoMemory);
             };
             self.tx.open(buffer, limit);
