@@ -1,0 +1,149 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! `sendmsg`, `recvmsg` and `poll`, as the kernel builds them from an endpoint's steps.
+
+use crate::host::Host;
+use crate::random::{delay, one_in, up_to};
+use crate::scheduler::{earlier, now, sleep, trace};
+use crate::stream::{Pages, UserBuffer};
+use sdp_protocol::{Instant, Readiness, Receiving, RecvOptions, SendOptions, Sending, Span, Step};
+use std::cell::Cell;
+
+/// The pause after a failed allocation.
+const MEMORY_PAUSE: Span = Span::millis(5);
+
+/// A send or a receive call.
+enum Call {
+    Send(Sending<Pages>),
+    Recv(Receiving<Pages>),
+}
+
+impl Call {
+    fn count(&self) -> usize {
+        match self {
+            Self::Send(call) => call.count(),
+            Self::Recv(call) => call.count(),
+        }
+    }
+
+    fn pinned(&mut self, pages: Option<Pages>) {
+        match self {
+            Self::Send(call) => call.pinned(pages),
+            Self::Recv(call) => call.pinned(pages),
+        }
+    }
+
+    fn interrupt(&mut self) {
+        match self {
+            Self::Send(call) => call.interrupt(),
+            Self::Recv(call) => call.interrupt(),
+        }
+    }
+}
+
+fn waits(step: Step) -> bool {
+    matches!(step, Step::Blocked | Step::Busy | Step::Lent)
+}
+
+fn holds_turn(step: Step) -> bool {
+    matches!(step, Step::Fault | Step::Pin(_) | Step::Lent)
+}
+
+impl Host {
+    /// Returns the count and the last step. The call waits until it has sent `enough`.
+    pub async fn send(
+        &self,
+        from: UserBuffer,
+        options: SendOptions,
+        enough: usize,
+    ) -> (usize, Step) {
+        trace!("{} calls send, {options:?}", self.nic.name);
+        self.call(Call::Send(Sending::new(options)), from, enough).await
+    }
+
+    /// Returns the count and the last step. The call waits until it has received `enough`.
+    pub async fn recv(&self, to: UserBuffer, options: RecvOptions, enough: usize) -> (usize, Step) {
+        trace!("{} calls recv for {enough}, {options:?}", self.nic.name);
+        self.call(Call::Recv(Receiving::new(options)), to, enough).await
+    }
+
+    async fn call(&self, mut call: Call, mut buffer: UserBuffer, enough: usize) -> (usize, Step) {
+        let machine = &self.machine;
+        let signal = machine.signals.happens().then(|| now().after(delay(Span::millis(30))));
+        let (mut last, mut uncalled, mut interrupted) = (None, false, false);
+        let step = loop {
+            if !interrupted && (self.killed.get() || signal.is_some_and(|time| time <= now())) {
+                call.interrupt();
+                (interrupted, uncalled) = (true, false);
+            }
+            let step = self.attempt(&mut call, &mut buffer, last, uncalled);
+            (last, uncalled) = (Some(step), false);
+            match step {
+                Step::Done | Step::Closed => break step,
+                Step::Blocked | Step::NoMemory if interrupted || call.count() >= enough => {
+                    break step
+                }
+                Step::Blocked | Step::Busy | Step::Lent => {
+                    uncalled = self.block(signal.filter(|_| !interrupted)).await;
+                }
+                Step::NoMemory => sleep(MEMORY_PAUSE).await,
+                Step::Fault if one_in(8) => break step,
+                Step::Fault => sleep(delay(machine.latency)).await,
+                Step::Pin(len) => {
+                    sleep(delay(machine.latency)).await;
+                    let len = if one_in(4) { up_to(len) } else { len };
+                    call.pinned((!machine.failed_pins.happens()).then(|| buffer.pin(len)));
+                }
+            }
+        };
+        let count = self.locked(|endpoint| match call {
+            Call::Send(call) => endpoint.end_send(call),
+            Call::Recv(call) => endpoint.end_recv(call),
+        });
+        if holds_turn(step) {
+            self.wake_calls();
+        }
+        assert!(!buffer.is_pinned(), "a call of {} returns with pages pinned", self.nic.name);
+        (count, step)
+    }
+
+    /// Takes one step. A call that nothing has woken since its `last` must get no further.
+    fn attempt(
+        &self,
+        call: &mut Call,
+        buffer: &mut UserBuffer,
+        last: Option<Step>,
+        uncalled: bool,
+    ) -> Step {
+        let (name, before) = (self.nic.name, call.count());
+        let step = self.locked(|endpoint| match call {
+            Call::Send(call) => endpoint.send(call, buffer),
+            Call::Recv(call) => endpoint.recv(call, buffer),
+        });
+        let kind = if matches!(call, Call::Send(_)) { "send" } else { "recv" };
+        trace!("{name} {kind}: {step:?} after {}", call.count());
+        let moved = call.count() != before;
+        assert!(!uncalled || !moved && last == Some(step), "{name} missed a wake-up in {last:?}");
+        if moved || !waits(step) || last.is_some_and(holds_turn) && last != Some(step) {
+            self.wake_calls();
+        }
+        step
+    }
+
+    /// Sleeps until woken or signalled. Returns true if it ended for no reason instead.
+    async fn block(&self, signal: Option<Instant>) -> bool {
+        let doubts = self.machine.spurious_wakes.happens();
+        let doubt = doubts.then(|| now().after(delay(Span::millis(100))));
+        let wakes = self.wakes.get();
+        self.calls.wait(earlier(signal, doubt)).await;
+        self.wakes.get() == wakes && !self.is_called_for()
+    }
+
+    /// Waits until `ready`, and with `edge` until epoll would have been told so again.
+    pub async fn poll(&self, ready: fn(Readiness) -> bool, edge: Option<&Cell<bool>>) {
+        trace!("{} polls in {:?}", self.nic.name, self.readiness.get());
+        while !(edge.is_none_or(Cell::take) && ready(self.readiness.get()) || self.killed.get()) {
+            self.pollers.wait(None).await;
+        }
+    }
+}

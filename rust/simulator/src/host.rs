@@ -1,0 +1,192 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The kernel's part: the connection's lock, its worker, and who is woken when.
+//!
+//! Nobody is woken without one of the reasons that `Endpoint` documents. A wake-up that is missed
+//! would often be made good by the next timer, so it is also caught in the act: whoever looks at
+//! the connection without having been called must find nothing to do.
+
+use crate::fabric::Fabric;
+use crate::nic::{Device, Nic, SimLink};
+use crate::random::{delay, Chance};
+use crate::scenario::{memory_limit, Machine};
+use crate::scheduler::{earlier, now, sleep, trace, Bell};
+use sdp_protocol::{Endpoint, Failure, Instant, Readiness, Settings, Span};
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+pub struct Host {
+    pub machine: Machine,
+    pub nic: Rc<Nic>,
+    pub endpoint: RefCell<Endpoint<SimLink>>,
+    pub settings: Cell<Settings>,
+    /// Where blocked calls wait, and how often they have been woken.
+    pub calls: Bell,
+    pub wakes: Cell<u64>,
+    /// Where `poll` waits, what it reports, and whether epoll has an edge for either direction.
+    pub pollers: Bell,
+    pub readiness: Cell<Readiness>,
+    pub read_edge: Cell<bool>,
+    pub write_edge: Cell<bool>,
+    /// Whether a fatal signal is pending for every thread.
+    pub killed: Cell<bool>,
+    pub destroyed: Cell<bool>,
+    deadline: Cell<Option<Instant>>,
+    /// The memory of the connection before any traffic.
+    resting_memory: usize,
+}
+
+impl Host {
+    pub fn new(machine: Machine, nic: Rc<Nic>) -> Rc<Self> {
+        let device = nic.device.get();
+        nic.device.set(Device { failed_allocations: Chance::NEVER, ..device });
+        let endpoint = Endpoint::new(SimLink(nic.clone()), machine.config, machine.settings, now());
+        nic.device.set(device);
+        Rc::new(Self {
+            endpoint: RefCell::new(endpoint.expect("an endpoint")),
+            settings: Cell::new(machine.settings),
+            calls: Bell::default(),
+            wakes: Cell::new(0),
+            pollers: Bell::default(),
+            readiness: Cell::default(),
+            read_edge: Cell::new(false),
+            write_edge: Cell::new(false),
+            killed: Cell::new(false),
+            destroyed: Cell::new(false),
+            deadline: Cell::new(None),
+            resting_memory: nic.memory.get(),
+            machine,
+            nic,
+        })
+    }
+
+    /// Runs `action` under the connection's lock.
+    pub fn locked<T>(&self, action: impl FnOnce(&mut Endpoint<SimLink>) -> T) -> T {
+        let endpoint = &mut *self.endpoint.borrow_mut();
+        let observe = |endpoint: &Endpoint<SimLink>| {
+            let (posted, readiness) = (self.nic.sends.borrow().len(), endpoint.readiness());
+            (posted, readiness, endpoint.state(), endpoint.is_finished())
+        };
+        let before = (!self.is_called_for()).then(|| observe(endpoint));
+        self.nic.interrupted.set(false);
+        if endpoint.advance(now()) > 0 {
+            self.wake_calls();
+        }
+        // An allocation that succeeds at last is news without a cause.
+        if self.nic.device.get().failed_allocations == Chance::NEVER {
+            let unchanged = before.is_none_or(|before| before == observe(endpoint));
+            assert!(unchanged, "{} slept on {before:?}, {:?}", self.nic.name, observe(endpoint));
+        }
+        let result = action(endpoint);
+        self.publish(endpoint);
+        result
+    }
+
+    /// Runs a call that never waits, and that may matter to those who do.
+    pub fn change(&self, what: &str, action: impl FnOnce(&mut Endpoint<SimLink>)) {
+        trace!("{} {what}", self.nic.name);
+        self.locked(action);
+        self.wake_calls();
+    }
+
+    pub fn configure(&self, change: impl FnOnce(&mut Settings)) {
+        let mut settings = self.settings.get();
+        change(&mut settings);
+        if self.settings.replace(settings) != settings {
+            trace!("{} {settings:?}", self.nic.name);
+            self.change("configures", |endpoint| endpoint.configure(settings));
+        }
+    }
+
+    /// Whether the worker is on its way. An error need not interrupt: a timer looks for those.
+    pub fn is_called_for(&self) -> bool {
+        self.nic.interrupted.get() || self.nic.down.get()
+    }
+
+    pub fn wake_calls(&self) {
+        self.wakes.set(self.wakes.get() + 1);
+        self.calls.ring(self.machine.latency);
+    }
+
+    pub fn kill(&self) {
+        self.killed.set(true);
+        self.wake_calls();
+        self.pollers.ring(self.machine.latency);
+    }
+
+    /// Does what must be done before the lock is let go.
+    fn publish(&self, endpoint: &mut Endpoint<SimLink>) {
+        let (news, new) = (endpoint.take_news(), endpoint.readiness());
+        let old = self.readiness.replace(new);
+        let rose = |flag: fn(Readiness) -> bool| flag(new) && !flag(old);
+        let read_edge = news.readable || rose(|r| r.readable) || rose(|r| r.read_shut);
+        let write_edge = rose(|r| r.writable) || rose(|r| r.write_shut);
+        self.read_edge.set(self.read_edge.get() || read_edge);
+        self.write_edge.set(self.write_edge.get() || write_edge);
+        if read_edge || write_edge || rose(|r| r.urgent) {
+            self.pollers.ring(self.machine.latency);
+        }
+        if news.readable || old != new {
+            self.wake_calls();
+        }
+        self.nic.armed.set(endpoint.wake());
+        self.nic.interrupted.set(news.backlog);
+        let deadline = endpoint.deadline();
+        let sooner = earlier(self.deadline.get(), deadline) != self.deadline.replace(deadline);
+        if sooner || news.backlog || endpoint.is_finished() {
+            self.nic.attention.ring(Span(0));
+        }
+        self.check_bounds();
+    }
+
+    fn check_bounds(&self) {
+        let (name, config) = (self.nic.name, &self.machine.config);
+        let posted = self.nic.receives.borrow().len();
+        assert!(posted <= config.max_posted.into(), "the receive queue of {name} overflows");
+        let limit = memory_limit(config, &self.machine.settings, &self.machine.device);
+        let memory = self.nic.memory.get();
+        assert!(memory <= limit, "{name} holds {memory} bytes, more than {limit}");
+    }
+
+    /// Checks that a connection without traffic costs nothing but its first buffers.
+    pub fn check_idle(&self, peer_is_marked: bool) {
+        let name = self.nic.name;
+        if self.settings.get().keepalive.is_none() {
+            assert_eq!(self.endpoint.borrow().deadline(), None, "{name} is idle, with a deadline");
+        }
+        assert!(!self.nic.keeps_registrations.get(), "{name} is idle, and keeps registrations");
+        let posted: usize = self.nic.receives.borrow().iter().map(|buffer| buffer.len()).sum();
+        let allowed = if peer_is_marked { self.resting_memory } else { posted };
+        let memory = self.nic.memory.get();
+        assert!(memory <= allowed, "{name} is idle with {memory} bytes, more than {allowed}");
+    }
+
+    pub fn failure(&self) -> Option<Failure> {
+        self.endpoint.borrow().failure()
+    }
+
+    /// Serves interrupts, timers and the connection manager, and then tears the link down.
+    pub async fn work(self: Rc<Self>, fabric: Rc<Fabric>, peer: Rc<Nic>) {
+        let is_due = || self.deadline.get().is_some_and(|deadline| deadline <= now());
+        while !self.endpoint.borrow().is_finished() {
+            if !self.nic.interrupted.get() && !self.nic.disconnected.get() && !is_due() {
+                self.nic.attention.wait(self.deadline.get()).await;
+                continue;
+            }
+            sleep(delay(self.machine.latency)).await;
+            if self.nic.disconnected.get() {
+                self.change("is disconnected", Endpoint::peer_disconnected);
+            } else if is_due() {
+                self.change("runs its timers", Endpoint::expire);
+            } else {
+                self.locked(|_| ());
+            }
+        }
+        sleep(delay(self.machine.latency)).await;
+        fabric.disconnect(&self.nic, &peer);
+        sleep(delay(self.machine.latency)).await;
+        self.nic.destroy();
+        self.change("destroys its link", Endpoint::link_destroyed);
+        self.destroyed.set(true);
+    }
+}

@@ -1,0 +1,314 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The old peers' half of the protocol: buffers, credits, messages and states.
+
+use crate::nic::SimLink;
+use crate::scheduler::{now, trace};
+use crate::stream::{Pages, URGENT};
+use sdp_protocol::{Completion, Instant, Link, Remote, Span};
+use std::collections::VecDeque;
+
+const DISCONN: u8 = 0x02;
+const ABORT_CONN: u8 = 0x03;
+const SEND_SM: u8 = 0x04;
+const RDMA_RD_COMPL: u8 = 0x06;
+const SRC_AVAIL_CANCEL: u8 = 0x08;
+const CH_RCV_BUF: u8 = 0x0b;
+const CH_RCV_BUF_ACK: u8 = 0x0c;
+const SRC_AVAIL: u8 = 0xfe;
+const DATA: u8 = 0xff;
+
+const BSDH: usize = 16;
+const MAX_POSTED: usize = 64;
+const NAGLE_LIMIT: Span = Span::millis(100);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flavour {
+    LateOfed,
+    /// It starts with small buffers, and asks for large ones.
+    EarlyOfed,
+    FreeBsd,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum State {
+    #[default]
+    Established,
+    FinWait1,
+    CloseWait,
+    LastAck,
+    TimeWait,
+}
+
+/// Our own SrcAvail.
+#[derive(Default)]
+pub struct Advertisement {
+    sequence: Option<u32>,
+    pub len: usize,
+    pub taken: usize,
+    pub declined: bool,
+}
+
+#[derive(Default)]
+struct Credits {
+    available: usize,
+    /// R: the last Bufs sent, less the messages received since.
+    granted: usize,
+    posted: usize,
+    sent: u32,
+    received: u32,
+    acknowledged: u32,
+}
+
+/// What changes as the connection runs.
+#[derive(Default)]
+pub struct Session {
+    credits: Credits,
+    pub state: State,
+    /// Messages that need three credits, as their MID and what follows the BSDH.
+    pub queue: VecDeque<(u8, Vec<u8>)>,
+    /// Messages that need two.
+    control: VecDeque<(u8, Vec<u8>)>,
+    /// The partly filled message that holds back the next one, and until when.
+    pub nagle: Option<(u32, Instant)>,
+    pub unread: VecDeque<u8>,
+    pub advertisement: Option<Advertisement>,
+    /// The rest of the peer's SrcAvail.
+    pub offer: Option<Remote>,
+    offer_cancelled: bool,
+    /// The length of the Read in flight.
+    pub reading: Option<u32>,
+    /// The buffers of the old size that must be used before ChRcvBufAck.
+    resizing: Option<usize>,
+    asked_to_grow: bool,
+    pub owes_disconn: bool,
+    /// Whether our DisConn left before the peer's arrived, which makes the disconnect ours to send.
+    pub closed_first: bool,
+    pub disconn_arrived: Option<Instant>,
+    pub broken: bool,
+}
+
+pub struct Engine {
+    pub link: SimLink,
+    pub flavour: Flavour,
+    /// The payload that one of our buffers holds, and the most that it grows to.
+    pub capacity: usize,
+    pub max_capacity: usize,
+    pub receive_buffer: usize,
+    /// The payload that one of the peer's buffers holds.
+    pub peer_capacity: usize,
+    pub no_delay: bool,
+    pub session: Session,
+}
+
+fn word(bytes: &[u8], offset: usize) -> u32 {
+    u32::from_be_bytes(bytes[offset..offset + 4].try_into().expect("four bytes"))
+}
+
+impl Engine {
+    /// Posts the first buffers and takes the peer's credits. Returns the credits for the peer.
+    pub fn open(&mut self, credits: u16) -> u16 {
+        self.replenish();
+        let own = &mut self.session.credits;
+        (own.available, own.granted) = (credits.into(), own.posted);
+        own.posted as u16
+    }
+
+    /// Takes completions, and posts what is due.
+    pub fn advance(&mut self) {
+        while let Some(completion) = self.link.poll() {
+            match completion {
+                Completion::Received(buffer, len) => self.receive(&buffer[..len]),
+                Completion::Read => self.finish_read(),
+                Completion::Failed(_) => self.session.broken = true,
+                _ => {}
+            }
+        }
+        if self.session.state != State::TimeWait && !self.session.broken {
+            self.replenish();
+            while self.link.has_room() && self.send_next() {}
+        }
+    }
+
+    fn replenish(&mut self) {
+        let (posted, unread) = (&mut self.session.credits.posted, self.session.unread.len());
+        while *posted < 2
+            || *posted < MAX_POSTED && unread + (*posted - 2) * self.capacity < self.receive_buffer
+        {
+            let buffer = self.link.allocate(BSDH + self.capacity).expect("memory");
+            self.link.post_receive(buffer).expect("a working link");
+            *posted += 1;
+        }
+    }
+
+    fn receive(&mut self, message: &[u8]) {
+        let session = &mut self.session;
+        if message[0] == ABORT_CONN {
+            session.broken = true;
+            return;
+        }
+        let credits = &mut session.credits;
+        assert_eq!(word(message, 4) as usize, message.len(), "Len");
+        assert_eq!(word(message, 8), credits.received + 1, "MSeq");
+        (credits.received, credits.acknowledged) = (word(message, 8), word(message, 12));
+        let unseen = credits.sent - credits.acknowledged;
+        credits.available = ((word(message, 0) & 0xffff) - unseen) as usize;
+        (credits.granted, credits.posted) = (credits.granted - 1, credits.posted - 1);
+        session.resizing = session.resizing.map(|old| old.saturating_sub(1));
+        let acknowledged = credits.acknowledged;
+        let covered = |own: &&mut Advertisement| own.sequence.is_some_and(|n| n <= acknowledged);
+        let advertisement = session.advertisement.as_mut().filter(covered);
+        match message[0] {
+            DATA => {
+                assert!(session.offer.is_none() || message.len() == BSDH, "Data in mid-transfer");
+                session.unread.extend(&message[BSDH..]);
+            }
+            DISCONN => session.disconn_arrived = Some(now()),
+            CH_RCV_BUF => {
+                let wanted = (word(message, 16) as usize).min(self.max_capacity);
+                session.resizing = Some(if wanted > self.capacity { credits.posted } else { 0 });
+                self.capacity = self.capacity.max(wanted);
+            }
+            // The trap: no room is left for the BSDH.
+            CH_RCV_BUF_ACK => self.peer_capacity = word(message, 16) as usize,
+            id if self.flavour == Flavour::FreeBsd => {
+                panic!("MID {id:#x} corrupts FreeBSD's stream")
+            }
+            SRC_AVAIL => {
+                assert!(session.offer.is_none(), "two advertisements at once");
+                let inline = (message.len() - 32) as u32;
+                let address = (u64::from(word(message, 24)) << 32) | u64::from(word(message, 28));
+                let (key, len) = (word(message, 20), word(message, 16) - inline);
+                let rest = Remote { key, address: address + u64::from(inline), len };
+                (session.offer, session.offer_cancelled) = ((len > 0).then_some(rest), false);
+                session.unread.extend(&message[32..]);
+            }
+            SRC_AVAIL_CANCEL if session.reading.is_some() => session.offer_cancelled = true,
+            SRC_AVAIL_CANCEL => self.decline(),
+            SEND_SM => advertisement.into_iter().for_each(|own| own.declined = true),
+            RDMA_RD_COMPL => advertisement.into_iter().for_each(|own| {
+                own.taken += word(message, 16) as usize;
+                assert!(own.taken <= own.len, "more is read than was advertised");
+            }),
+            id => panic!("OFED does not handle MID {id:#x}"),
+        }
+    }
+
+    /// Answers the peer's SrcAvail, if one is open, with SendSm.
+    pub fn decline(&mut self) {
+        if self.session.offer.take().is_some() {
+            self.session.control.push_back((SEND_SM, Vec::new()));
+        }
+    }
+
+    pub fn read(&mut self, pages: Pages) {
+        let offer = self.session.offer.as_mut().expect("an offer");
+        let len = self.link.read_to_pages(pages, *offer).expect("a working link");
+        (offer.address, offer.len) = (offer.address + u64::from(len), offer.len - len);
+        self.session.reading = Some(len);
+    }
+
+    fn finish_read(&mut self) {
+        let session = &mut self.session;
+        let len = session.reading.take().expect("a Read");
+        session.control.push_back((RDMA_RD_COMPL, len.to_be_bytes().into()));
+        session.offer = session.offer.filter(|offer| offer.len > 0);
+        if session.offer_cancelled {
+            self.decline();
+        }
+    }
+
+    /// Queues bytes as Data, behind those of the last message while they fit.
+    pub fn write(&mut self, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            let open = |(id, body): &(u8, Vec<u8>)| *id == DATA && self.takes_more(body);
+            if !self.session.queue.back().is_some_and(open) {
+                self.session.queue.push_back((DATA, Vec::new()));
+            }
+            let (_, body) = self.session.queue.back_mut().expect("a message");
+            let (head, rest) = bytes.split_at(bytes.len().min(self.peer_capacity - body.len()));
+            body.extend(head);
+            bytes = rest;
+        }
+    }
+
+    fn takes_more(&self, payload: &[u8]) -> bool {
+        payload.len() < self.peer_capacity && payload.last() != Some(&URGENT)
+    }
+
+    /// Queues a SrcAvail whose payload runs to the end of a page, `inline` bytes away.
+    pub fn advertise(&mut self, pages: Pages, inline: usize) {
+        let mut head = vec![0; inline.min(pages.len).min(self.peer_capacity - 16)];
+        let range = self.link.expose(pages, &mut head).ok().flatten().expect("a registration");
+        let fields = [&range.len.to_be_bytes()[..], &range.key.to_be_bytes()].concat();
+        let body = [&fields, &range.address.to_be_bytes()[..], &head].concat();
+        self.session.queue.push_back((SRC_AVAIL, body));
+        let (len, taken) = (range.len as usize, head.len());
+        self.session.advertisement = Some(Advertisement { len, taken, ..Default::default() });
+    }
+
+    pub fn cancel(&mut self) {
+        self.session.queue.push_back((SRC_AVAIL_CANCEL, Vec::new()));
+    }
+
+    fn send_next(&mut self) -> bool {
+        let Some((id, body)) = self.next_message() else { return false };
+        let partial = id == DATA && !body.is_empty() && self.takes_more(&body);
+        let session = &mut self.session;
+        let credits = &mut session.credits;
+        credits.sent += 1;
+        (credits.available, credits.granted) = (credits.available - 1, credits.posted);
+        match (id, &mut session.advertisement) {
+            (SRC_AVAIL, Some(own)) => own.sequence = Some(credits.sent),
+            (DISCONN, _) => session.closed_first = session.disconn_arrived.is_none(),
+            _ if partial => session.nagle = Some((credits.sent, now().after(NAGLE_LIMIT))),
+            _ => {}
+        }
+        trace!("{:?} sends #{} MID {id:#x} + {}", self.flavour, credits.sent, body.len());
+        let flags = if id == DATA && body.last() == Some(&URGENT) { 0x03 } else { 0 };
+        let first = u32::from_be_bytes([id, flags, 0, credits.posted as u8]);
+        let header = [first, (BSDH + body.len()) as u32, credits.sent, credits.received];
+        let mut buffer = self.link.allocate(BSDH + body.len()).expect("memory");
+        buffer[..BSDH].copy_from_slice(header.map(u32::to_be_bytes).as_flattened());
+        buffer[BSDH..].copy_from_slice(&body);
+        self.link.post_buffer(buffer, BSDH + body.len(), 0).expect("a working link");
+        true
+    }
+
+    fn next_message(&mut self) -> Option<(u8, Vec<u8>)> {
+        let gathers = match self.session.queue.len() {
+            1 => matches!(&self.session.queue[0], (DATA, body) if self.takes_more(body)),
+            _ => false,
+        };
+        let session = &mut self.session;
+        let Credits { available, granted, posted, sent, acknowledged, .. } = session.credits;
+        session.nagle = session.nagle.filter(|&(held, until)| acknowledged < held && now() < until);
+        if session.resizing.take_if(|old| *old == 0).is_some() {
+            session
+                .control
+                .push_back((CH_RCV_BUF_ACK, (self.capacity as u32).to_be_bytes().into()));
+        }
+        let cramped =
+            self.flavour == Flavour::EarlyOfed && BSDH + self.peer_capacity < self.max_capacity;
+        if cramped && available == 2 && sent > 16 && !session.asked_to_grow {
+            session.asked_to_grow = true;
+            session
+                .control
+                .push_back((CH_RCV_BUF, (self.max_capacity as u32).to_be_bytes().into()));
+        }
+        let held = gathers && session.nagle.is_some() && !self.no_delay;
+        let listening = self.flavour != Flavour::LateOfed
+            || matches!(session.state, State::Established | State::FinWait1);
+        let short = if granted > 2 { granted + granted / 2 } else { granted } < posted;
+        if available >= 2 && !session.control.is_empty() {
+            session.control.pop_front()
+        } else if available >= 3 && !session.queue.is_empty() && !held {
+            session.queue.pop_front()
+        } else if available >= 2 && session.owes_disconn && session.queue.is_empty() {
+            session.owes_disconn = false;
+            Some((DISCONN, Vec::new()))
+        } else {
+            (available >= 1 && short && listening).then(|| (DATA, Vec::new()))
+        }
+    }
+}

@@ -1,0 +1,291 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The old peers' socket calls and closing, and a program that makes them.
+
+use super::engine::{Engine, Flavour, Session, State};
+use crate::fabric::Fabric;
+use crate::nic::{Nic, SimLink};
+use crate::program::Plan;
+use crate::random::{delay, one_in, pick, up_to};
+use crate::run::Pairing;
+use crate::scenario::{Ending, Habits, Machine};
+use crate::scheduler::{earlier, now, sleep, spawn, trace, Bell};
+use crate::stream::UserBuffer;
+use sdp_protocol::wire::Greeting;
+use sdp_protocol::{Destination, Instant, Link, Source, Span};
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+/// How long an advertisement waits before it is cancelled.
+const PATIENCE: Span = Span::seconds(1);
+/// How long a connection lives after its first DisConn, whatever the traffic.
+const CLOSE_LIMIT: Span = Span::seconds(60);
+const PAGE: usize = 4096;
+/// The messages that may wait in the send buffer.
+const SEND_QUEUE: usize = 8;
+
+/// The program on side 1.
+pub struct LegacyProgram {
+    engine: RefCell<Engine>,
+    nic: Rc<Nic>,
+    machine: Machine,
+    habits: Habits,
+    plan: Rc<Plan>,
+    changed: Bell,
+    close_deadline: Cell<Option<Instant>>,
+    threads: Cell<usize>,
+    /// Whether a disconnect came that makes the original report an error.
+    pub wronged: Cell<bool>,
+}
+
+impl LegacyProgram {
+    /// Answers our endpoint's greeting. The machine's sizes stand for the original's.
+    pub fn new(
+        pairing: Pairing,
+        (machine, habits): (Machine, Habits),
+        nic: Rc<Nic>,
+        plan: Rc<Plan>,
+        peer: &Greeting,
+    ) -> (Rc<Self>, Greeting) {
+        let (small, large) = (machine.config.small_buffer, machine.config.large_buffer);
+        let (flavour, capacity) = match pairing {
+            Pairing::FreeBsd => (Flavour::FreeBsd, large - 16),
+            _ if one_in(4) => (Flavour::EarlyOfed, small),
+            _ => (Flavour::LateOfed, large),
+        };
+        let mut engine = Engine {
+            link: SimLink(nic.clone()),
+            flavour,
+            capacity,
+            max_capacity: large,
+            receive_buffer: large * pick(&[2, 7, 7, 100]),
+            peer_capacity: peer.buffer_size as usize - 16,
+            no_delay: one_in(2),
+            session: Session::default(),
+        };
+        let credits = engine.open(peer.credits);
+        plan.flows[1].has_urgent.set(habits.urgent.0 > 0);
+        let (changed, close_deadline, wronged) = Default::default();
+        let (engine, threads) = (RefCell::new(engine), Cell::new(2));
+        let program =
+            Self { engine, nic, machine, habits, plan, changed, close_deadline, threads, wronged };
+        (Rc::new(program), Greeting { credits, buffer_size: capacity as u32 + 16, marker: None })
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.threads.get() == 0 && self.is_over()
+    }
+
+    /// Disconnects without DisConn, as a close with `SO_LINGER` of zero does.
+    pub fn abort(&self) {
+        self.act(|engine| engine.session.state = State::TimeWait);
+    }
+
+    fn is_over(&self) -> bool {
+        self.engine.borrow().session.state == State::TimeWait
+    }
+
+    fn act<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> T {
+        let result = action(&mut self.engine.borrow_mut());
+        self.nic.attention.ring(Span(0));
+        result
+    }
+
+    /// Returns false if the connection ends first, or the time does.
+    async fn until(&self, limit: Option<Instant>, condition: impl Fn(&Engine) -> bool) -> bool {
+        while !self.is_over() && limit.is_none_or(|limit| now() < limit) {
+            if condition(&self.engine.borrow()) {
+                return true;
+            }
+            self.changed.wait(limit).await;
+        }
+        false
+    }
+
+    /// Starts the program, and serves the connection until it is over.
+    pub async fn run(self: Rc<Self>, fabric: Rc<Fabric>, peer: Rc<Nic>) {
+        spawn(self.clone().writer());
+        spawn(self.clone().reader());
+        while !self.is_over() {
+            self.serve();
+            self.changed.ring(self.machine.latency);
+            let nagle = self.engine.borrow().session.nagle.map(|(_, until)| until);
+            if !self.is_over() {
+                let nagle = nagle.filter(|&until| until > now());
+                self.nic.attention.wait(earlier(nagle, self.close_deadline.get())).await;
+                sleep(delay(self.machine.latency)).await;
+            }
+        }
+        fabric.disconnect(&self.nic, &peer);
+        self.changed.ring(Span(0));
+        self.plan.changed.ring(Span(0));
+    }
+
+    fn serve(&self) {
+        let engine = &mut *self.engine.borrow_mut();
+        engine.advance();
+        let session = &mut engine.session;
+        let waited = |since| now().since(since) >= CLOSE_LIMIT;
+        if self.close_deadline.get().is_some_and(|deadline| deadline <= now()) {
+            trace!("the old peer's close times out");
+            self.plan.troubled.set(true);
+        } else if self.nic.disconnected.get() || session.broken {
+            let answered = self.close_deadline.get().is_some() && !session.owes_disconn;
+            let expected = answered && !session.closed_first && session.disconn_arrived.is_some();
+            self.wronged.set(!expected && !session.disconn_arrived.is_some_and(waited));
+        } else {
+            return;
+        }
+        session.state = State::TimeWait;
+    }
+
+    async fn writer(self: Rc<Self>) {
+        let (flow, plan) = (&self.plan.flows[1], &self.plan);
+        loop {
+            plan.until(|| flow.unclaimed.get() > 0 || flow.last.get() || self.is_over()).await;
+            let len = up_to(self.habits.writers.largest).min(flow.unclaimed.get());
+            if len == 0 || !self.until(None, |engine| engine.session.queue.len() < SEND_QUEUE).await
+            {
+                break;
+            }
+            flow.unclaimed.set(flow.unclaimed.get() - len);
+            let urgent = self.habits.urgent.happens() && flow.unclaimed.get() > 0;
+            self.send(
+                UserBuffer::new(&flow.stream, len + usize::from(urgent)).urgent(urgent),
+                urgent,
+            )
+            .await;
+            plan.think(&self.habits.writers).await;
+        }
+        let incoming = &plan.flows[0];
+        match self.habits.ending {
+            Ending::Follow => {
+                self.until(None, |engine| engine.session.state == State::CloseWait).await;
+            }
+            Ending::Close => {
+                plan.until(|| incoming.is_read() || self.threads.get() == 1 || self.is_over())
+                    .await;
+            }
+            Ending::Shutdown | Ending::ShutdownThenClose => {}
+        }
+        self.shut_write();
+        self.threads.set(self.threads.get() - 1);
+    }
+
+    async fn send(&self, mut from: UserBuffer, urgent: bool) {
+        let len = Source::left(&from);
+        let lends = {
+            let engine = self.engine.borrow();
+            engine.flavour == Flavour::LateOfed && engine.session.offer.is_none()
+        };
+        if lends && !urgent && self.habits.lend_above.is_some_and(|above| len > above) {
+            self.lend(&mut from).await;
+        }
+        if !self.is_over() {
+            let mut rest = vec![0; Source::left(&from)];
+            Source::copy(&mut from, &mut rest);
+            self.act(|engine| engine.write(&rest));
+        }
+    }
+
+    async fn lend(&self, from: &mut UserBuffer) {
+        self.act(|engine| engine.advertise(from.pin(Source::left(from)), up_to(PAGE)));
+        let settled = |engine: &Engine| {
+            let own = engine.session.advertisement.as_ref();
+            own.is_some_and(|own| own.declined || own.taken == own.len)
+                && engine.session.queue.is_empty()
+        };
+        let patience = if self.machine.signals.happens() { delay(PATIENCE) } else { PATIENCE };
+        let crossed = |engine: &Engine| engine.session.offer.is_some();
+        self.until(Some(now().after(patience)), |engine| settled(engine) || crossed(engine)).await;
+        if !settled(&self.engine.borrow()) {
+            self.act(Engine::cancel);
+        }
+        if self.until(None, |engine| settled(engine) && engine.link.has_room()).await {
+            self.act(|engine| engine.link.revoke(false)).expect("a working link");
+            if self.until(None, |_| !from.is_pinned()).await {
+                let own = self.act(|engine| engine.session.advertisement.take());
+                Source::skip(from, own.expect("an advertisement").taken);
+            }
+        }
+    }
+
+    fn shut_write(&self) {
+        self.act(|engine| {
+            engine.session.state = match engine.session.state {
+                State::Established => State::FinWait1,
+                State::CloseWait => State::LastAck,
+                _ => return,
+            };
+            engine.session.owes_disconn = true;
+            self.plan.flows[1].stream.ended.set(true);
+            self.close_deadline.set(Some(now().after(CLOSE_LIMIT)));
+        });
+    }
+
+    /// Data that has arrived can be read even after a disconnect.
+    async fn reader(self: Rc<Self>) {
+        let stream = &self.plan.flows[0].stream;
+        loop {
+            let has_news = |Engine { session, .. }: &Engine| {
+                !session.unread.is_empty()
+                    || session.offer.is_some()
+                    || session.disconn_arrived.is_some()
+            };
+            let alive = self.until(None, has_news).await;
+            let len = up_to(self.habits.readers.largest).max(up_to(self.habits.readers.largest));
+            let bytes: Vec<u8> = self.act(|Engine { session, .. }| {
+                session.unread.drain(..len.min(session.unread.len())).collect()
+            });
+            if !bytes.is_empty() {
+                stream.consume(&bytes);
+            } else if alive && self.engine.borrow().session.offer.is_some() {
+                self.read_directly(UserBuffer::new(stream, len), len).await;
+            } else {
+                break;
+            }
+            self.plan.think(&self.habits.readers).await;
+        }
+        self.reach_disconn().await;
+        self.threads.set(self.threads.get() - 1);
+        self.plan.changed.ring(Span(0));
+    }
+
+    async fn read_directly(&self, mut to: UserBuffer, len: usize) {
+        let refuses = self.habits.peeks.happens() || self.machine.failed_pins.happens();
+        if refuses || !self.engine.borrow().link.has_room() {
+            return self.act(Engine::decline);
+        }
+        let count = self.act(|engine| {
+            engine.read(to.pin(len));
+            engine.session.reading.expect("a Read")
+        });
+        if self.until(None, |engine| engine.session.reading.is_none()).await {
+            Destination::skip(&mut to, count as usize);
+        } else {
+            // The bytes of the Read are lost, so those behind them cannot be checked.
+            self.act(|Engine { session, .. }| {
+                (session.unread, session.disconn_arrived) = Default::default()
+            });
+        }
+    }
+
+    /// A DisConn changes the state only when the reader comes to it.
+    async fn reach_disconn(&self) {
+        let stream = &self.plan.flows[0].stream;
+        if self.engine.borrow().session.disconn_arrived.is_none() {
+            return;
+        }
+        assert!(stream.ended.get(), "the old peer sees an end of file for a reset");
+        stream.end_seen.set(Some(stream.read.get()));
+        if self.engine.borrow().session.state == State::Established {
+            return self.act(|engine| engine.session.state = State::CloseWait);
+        }
+        // The description does not say what becomes of unsent data here, so none is lost.
+        self.until(None, |engine| {
+            !engine.session.owes_disconn && self.nic.sends.borrow().is_empty()
+        })
+        .await;
+        self.abort();
+    }
+}

@@ -1,0 +1,214 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! What one direction of a connection should carry, and programs' buffers that check it.
+//!
+//! A byte's value follows from its position in the stream, so a buffer needs no memory, and any
+//! number of threads can share a direction. Urgent bytes have a value of their own and no position.
+
+use crate::random::{up_to, Chance};
+use sdp_protocol::{Destination, Source};
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::LazyLock;
+
+pub const URGENT: u8 = 0xff;
+/// A prime, so that no buffer size hides a misplaced message.
+const PERIOD: usize = 65537;
+
+static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let mut generator = fastrand::Rng::with_seed(0);
+    (0..PERIOD).map(|_| generator.u8(..URGENT)).collect()
+});
+
+/// Writes the stream's bytes from a position on.
+pub fn fill(position: usize, place: &mut [u8]) {
+    let pattern = &PATTERN[position % PERIOD..];
+    let (head, rest) = place.split_at_mut(pattern.len().min(place.len()));
+    head.copy_from_slice(&pattern[..head.len()]);
+    if !rest.is_empty() {
+        fill(0, rest);
+    }
+}
+
+fn matches(position: usize, bytes: &[u8]) -> bool {
+    let pattern = &PATTERN[position % PERIOD..];
+    let (head, rest) = bytes.split_at(pattern.len().min(bytes.len()));
+    pattern.starts_with(head) && (rest.is_empty() || matches(0, rest))
+}
+
+#[derive(Debug, Default)]
+pub struct Stream {
+    /// The ordinary bytes that send calls have given.
+    pub written: Cell<usize>,
+    /// Those that receive calls have taken.
+    pub read: Cell<usize>,
+    /// How many ordinary bytes preceded each urgent one that has not been read in band.
+    pub urgent: RefCell<Vec<usize>>,
+    /// Whether the writer ended the stream in good order.
+    pub ended: Cell<bool>,
+    /// Where a reader was told that it ends.
+    pub end_seen: Cell<Option<usize>>,
+}
+
+impl Stream {
+    /// Checks bytes that were read at a position, and returns the position after them.
+    fn check(&self, mut position: usize, bytes: &[u8], consume: bool) -> usize {
+        if matches(position, bytes) {
+            return position + bytes.len();
+        }
+        for (index, run) in bytes.split(|&byte| byte == URGENT).enumerate() {
+            if index > 0 {
+                let mut urgent = self.urgent.borrow_mut();
+                let known = urgent.iter().position(|&place| place == position);
+                let known = known.unwrap_or_else(|| panic!("a stray urgent byte at {position}"));
+                if consume {
+                    urgent.remove(known);
+                }
+            }
+            assert!(matches(position, run), "wrong bytes among {} at {position}", run.len());
+            position += run.len();
+        }
+        position
+    }
+
+    /// Checks and counts the next bytes that were read.
+    pub fn consume(&self, bytes: &[u8]) {
+        self.read.set(self.check(self.read.get(), bytes, true));
+    }
+}
+
+/// The position and length of what an RDMA Read brought.
+type Landing = Rc<Cell<Option<(usize, usize)>>>;
+
+/// Pinned pages of a call's buffer.
+#[derive(Debug)]
+pub struct Pages {
+    /// The stream position of a sender's first byte.
+    pub position: usize,
+    pub len: usize,
+    pub landing: Landing,
+}
+
+/// The buffer of one call, to send from or to receive into.
+pub struct UserBuffer {
+    stream: Rc<Stream>,
+    left: usize,
+    /// The size of its iovec elements.
+    element: usize,
+    faults: Chance,
+    /// Whether its last byte is urgent.
+    urgent: bool,
+    /// The position that a peek has reached.
+    peek: Option<usize>,
+    discard: bool,
+    landing: Landing,
+}
+
+impl UserBuffer {
+    pub fn new(stream: &Rc<Stream>, len: usize) -> Self {
+        Self {
+            stream: stream.clone(),
+            left: len,
+            element: usize::MAX,
+            faults: Chance::NEVER,
+            urgent: false,
+            peek: None,
+            discard: false,
+            landing: Landing::default(),
+        }
+    }
+
+    pub fn scattered(self, element: usize, faults: Chance) -> Self {
+        Self { element, faults, ..self }
+    }
+
+    pub fn urgent(self, urgent: bool) -> Self {
+        Self { urgent, ..self }
+    }
+
+    /// Makes it the buffer of a call with `MSG_PEEK` at an offset, or with `MSG_TRUNC`.
+    pub fn reading(self, peek: Option<usize>, discard: bool) -> Self {
+        Self { peek: peek.map(|offset| self.stream.read.get() + offset), discard, ..self }
+    }
+
+    pub fn pin(&self, len: usize) -> Pages {
+        assert!((1..=self.run()).contains(&len), "asked to pin {len} of {} bytes", self.run());
+        Pages { position: self.stream.written.get(), len, landing: self.landing.clone() }
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        Rc::strong_count(&self.landing) > 1
+    }
+
+    /// What is left of the current iovec element.
+    fn run(&self) -> usize {
+        self.left.checked_sub(1).map_or(0, |last| last % self.element + 1)
+    }
+
+    /// Uses up `wanted` bytes, or fewer if a page is missing.
+    fn reach(&mut self, wanted: usize) -> usize {
+        assert!(wanted <= self.left, "a copy overruns the program's buffer");
+        let count = if self.faults.happens() { up_to(wanted) - 1 } else { wanted };
+        self.left -= count;
+        count
+    }
+}
+
+impl Source for UserBuffer {
+    fn left(&self) -> usize {
+        self.left
+    }
+
+    fn contiguous(&self) -> usize {
+        self.run()
+    }
+
+    fn copy(&mut self, place: &mut [u8]) -> usize {
+        let count = self.reach(place.len());
+        let urgent = self.urgent && self.left == 0 && count > 0;
+        let (ordinary, written) = (count - usize::from(urgent), &self.stream.written);
+        fill(written.get(), &mut place[..ordinary]);
+        written.set(written.get() + ordinary);
+        if urgent {
+            place[ordinary] = URGENT;
+            self.stream.urgent.borrow_mut().push(written.get());
+        }
+        count
+    }
+
+    fn skip(&mut self, count: usize) {
+        assert!(!self.is_pinned(), "bytes are counted as sent while their pages are lent");
+        self.left -= count;
+        self.stream.written.set(self.stream.written.get() + count);
+    }
+}
+
+impl Destination for UserBuffer {
+    fn left(&self) -> usize {
+        self.left
+    }
+
+    fn contiguous(&self) -> usize {
+        self.run()
+    }
+
+    fn copy(&mut self, bytes: &[u8]) -> usize {
+        let bytes = &bytes[..self.reach(bytes.len())];
+        match &mut self.peek {
+            Some(peek) => {
+                *peek = self.stream.check(self.stream.read.get().max(*peek), bytes, false)
+            }
+            None => self.stream.consume(bytes),
+        }
+        bytes.len()
+    }
+
+    fn skip(&mut self, count: usize) {
+        let position = self.stream.read.get();
+        if !self.discard && count > 0 {
+            assert_eq!(self.landing.take(), Some((position, count)), "a Read brought other bytes");
+        }
+        self.left -= count;
+        self.stream.read.set(position + count);
+    }
+}

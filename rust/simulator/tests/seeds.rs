@@ -1,0 +1,77 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Plays thousands of seeds.
+//!
+//! `SDP_SEED=N` plays only that one and prints every step. `SDP_SEEDS=COUNT` or
+//! `SDP_SEEDS=FIRST..END` plays others than the usual.
+
+use sdp_protocol::Path;
+use sdp_simulator::{run, Pairing, Tally};
+use std::env;
+use std::ops::Range;
+use std::panic::{catch_unwind, AssertUnwindSafe};
+use std::rc::Rc;
+
+/// A test stops after this many failed seeds.
+const MAX_FAILURES: usize = 10;
+
+fn number(text: &str) -> u64 {
+    text.parse().unwrap_or_else(|_| panic!("{text:?} is not a number"))
+}
+
+fn seeds(usual: u64) -> Range<u64> {
+    let Ok(chosen) = env::var("SDP_SEEDS") else { return 0..usual };
+    let (first, end) = chosen.split_once("..").unwrap_or(("0", &chosen));
+    number(first)..number(end)
+}
+
+/// Returns what the seeds did, unless a single one was replayed.
+fn play(pairing: Pairing, usual: u64) -> Option<Tally> {
+    let tally = Rc::default();
+    if let Ok(seed) = env::var("SDP_SEED") {
+        run(number(&seed), pairing, true, &tally);
+        return None;
+    }
+    let fails = |&seed: &u64| {
+        let failed = catch_unwind(AssertUnwindSafe(|| run(seed, pairing, false, &tally))).is_err();
+        if failed {
+            eprintln!("to replay that: SDP_SEED={seed}");
+        }
+        failed
+    };
+    let failed: Vec<_> = seeds(usual).filter(fails).take(MAX_FAILURES).collect();
+    assert!(failed.is_empty(), "seeds {failed:?} fail");
+    Some(tally.take())
+}
+
+/// Passing means little unless the seeds did all that there is to do.
+fn assert_covers(what: &str, counts: &[u64], wanted: &[usize]) {
+    let missing: Vec<_> = wanted.iter().filter(|&&index| counts[index] == 0).collect();
+    assert!(missing.is_empty(), "no seed has {what} {missing:#x?}");
+}
+
+const PATHS: [usize; 3] = [Path::Buffered as usize, Path::Direct as usize, Path::Staged as usize];
+const EVERY_MID: [usize; 9] = [0x02, 0x03, 0x04, 0x06, 0x08, 0x0b, 0x0c, 0xfe, 0xff];
+
+#[test]
+fn ours() {
+    let Some(tally) = play(Pairing::Ours, 8000) else { return };
+    assert_covers("received MID", &tally.received, &EVERY_MID);
+    assert_covers("received by path", &tally.bytes_in, &PATHS);
+}
+
+#[test]
+fn ofed() {
+    let Some(tally) = play(Pairing::Ofed, 2000) else { return };
+    assert_covers("sent MID", &tally.sent, &EVERY_MID);
+    assert_covers("received MID", &tally.received, &EVERY_MID[2..]);
+    assert_covers("received by path", &tally.bytes_in, &PATHS);
+    assert_covers("sent by path", &tally.bytes_out, &PATHS[..2]);
+}
+
+#[test]
+fn freebsd() {
+    let Some(tally) = play(Pairing::FreeBsd, 1000) else { return };
+    assert_covers("received by path", &tally.bytes_in, &PATHS[..1]);
+    assert_covers("sent by path", &tally.bytes_out, &PATHS[..1]);
+}
