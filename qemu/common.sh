@@ -18,11 +18,9 @@ die() {
 
 # Runs a command as root: really so, or inside a user namespace.
 as_root() {
-	if [ "$(id -u)" = 0 ]; then
-		unshare --mount "$@"
-	else
-		unshare --map-root-user --map-auto --mount "$@"
-	fi
+	local user=()
+	[ "$(id -u)" = 0 ] || user=(--map-root-user --map-auto)
+	setpriv --pdeathsig KILL unshare "${user[@]}" --mount "$@"
 }
 
 # Runs a command in the tree, which sees the checkout at /src, the kernels at /kernels, build
