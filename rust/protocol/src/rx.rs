@@ -82,6 +82,11 @@ impl<L: Link> ReceiveQueue<L> {
         (self.arrived.wrapping_sub(self.read) as usize).saturating_sub(self.hidden)
     }
 
+    /// Whether a reader has no reason to come: there is nothing for it but an urgent byte.
+    pub(super) fn is_dry(&self) -> bool {
+        self.available() <= self.is_at_mark().into()
+    }
+
     /// Queues part of a buffer. Little of it, or any under `pressure`, is copied behind the last
     /// segment if it fits there, and the buffer is handed back.
     pub(super) fn push(

@@ -193,7 +193,9 @@ impl<L: Link> Endpoint<L> {
 
     pub(super) fn buffers_wanted(&self) -> u16 {
         let slots = self.rx.free_slots().saturating_sub(self.sink.staging());
-        self.posted.wanted(&self.config, self.settings.receive_buffer, self.rx.memory(), slots)
+        // Memory that no reader will come to free must not keep the window shut.
+        let held = if self.rx.is_dry() { 0 } else { self.rx.memory() };
+        self.posted.wanted(&self.config, self.settings.receive_buffer, held, slots)
     }
 
     /// Posts as many buffers as the reader has room for.

@@ -157,7 +157,7 @@ impl<L: Link> Endpoint<L> {
         let staging = self.sink.staging();
         let memory =
             self.rx.memory().saturating_add(bytes.saturating_mul(staging.saturating_add(1)));
-        let reader_is_dry = staging == 0 && self.rx.available() == 0;
+        let reader_is_dry = staging == 0 && self.rx.is_dry();
         let promised = staging.saturating_add(self.posted.count().into());
         if self.rx.free_slots() <= promised
             || memory > self.settings.receive_buffer && !reader_is_dry
