@@ -4,11 +4,14 @@
 //!
 //! [`run`] plays one seed: a random scenario in which two hosts, each with a real `Endpoint` and
 //! several threads, talk over a simulated fabric in virtual time. Any broken promise is a panic.
+//! One of the two may be a model of OFED or FreeBSD instead. [`script`] plays single exchanges by
+//! hand, and [`fuzz`] lets arbitrary bytes play them.
 
 #![forbid(unsafe_code)]
 
 mod calls;
 mod fabric;
+pub mod fuzz;
 mod host;
 mod legacy;
 mod nic;
@@ -17,7 +20,10 @@ mod random;
 mod run;
 mod scenario;
 mod scheduler;
+pub mod script;
 mod stream;
 
-pub use nic::Tally;
+pub use nic::{Device, Tally};
+pub use random::Chance;
 pub use run::{run, Pairing};
+pub use stream::{Pages, URGENT};

@@ -101,6 +101,7 @@ pub struct UserBuffer {
     /// The position that a peek has reached.
     peek: Option<usize>,
     discard: bool,
+    checked: bool,
     landing: Landing,
 }
 
@@ -114,6 +115,7 @@ impl UserBuffer {
             urgent: false,
             peek: None,
             discard: false,
+            checked: true,
             landing: Landing::default(),
         }
     }
@@ -129,6 +131,11 @@ impl UserBuffer {
     /// Makes it the buffer of a call with `MSG_PEEK` at an offset, or with `MSG_TRUNC`.
     pub fn reading(self, peek: Option<usize>, discard: bool) -> Self {
         Self { peek: peek.map(|offset| self.stream.read.get() + offset), discard, ..self }
+    }
+
+    /// Makes it take any bytes.
+    pub fn unchecked(self) -> Self {
+        Self { checked: false, ..self }
     }
 
     pub fn pin(&self, len: usize) -> Pages {
@@ -195,6 +202,7 @@ impl Destination for UserBuffer {
     fn copy(&mut self, bytes: &[u8]) -> usize {
         let bytes = &bytes[..self.reach(bytes.len())];
         match &mut self.peek {
+            _ if !self.checked => {}
             Some(peek) => {
                 *peek = self.stream.check(self.stream.read.get().max(*peek), bytes, false)
             }
@@ -205,7 +213,7 @@ impl Destination for UserBuffer {
 
     fn skip(&mut self, count: usize) {
         let position = self.stream.read.get();
-        if !self.discard && count > 0 {
+        if self.checked && !self.discard && count > 0 {
             assert_eq!(self.landing.take(), Some((position, count)), "a Read brought other bytes");
         }
         self.left -= count;

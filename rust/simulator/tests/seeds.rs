@@ -12,6 +12,7 @@ use std::ops::Range;
 use std::panic::{catch_unwind, AssertUnwindSafe};
 use std::rc::Rc;
 
+const REPLAY: &str = "qemu/lab exec cargo test -p sdp-simulator --test seeds -- --nocapture";
 /// A test stops after this many failed seeds.
 const MAX_FAILURES: usize = 10;
 
@@ -35,7 +36,8 @@ fn play(pairing: Pairing, usual: u64) -> Option<Tally> {
     let fails = |&seed: &u64| {
         let failed = catch_unwind(AssertUnwindSafe(|| run(seed, pairing, false, &tally))).is_err();
         if failed {
-            eprintln!("to replay that: SDP_SEED={seed}");
+            let test = format!("{pairing:?}").to_lowercase();
+            eprintln!("to replay that: SDP_SEED={seed} {REPLAY} {test}");
         }
         failed
     };
@@ -67,6 +69,14 @@ fn ofed() {
     assert_covers("received MID", &tally.received, &EVERY_MID[2..]);
     assert_covers("received by path", &tally.bytes_in, &PATHS);
     assert_covers("sent by path", &tally.bytes_out, &PATHS[..2]);
+}
+
+#[test]
+#[ignore = "a soak test"]
+fn many_more() {
+    for (pairing, count) in [(Pairing::Ours, 200_000), (Pairing::Ofed, 100_000)] {
+        play(pairing, count);
+    }
 }
 
 #[test]

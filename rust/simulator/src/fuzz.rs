@@ -1,0 +1,298 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The bodies of the fuzz targets. `cargo test` replays the corpus through the same functions.
+
+use crate::nic::Device;
+use crate::random::Chance;
+use crate::scenario::memory_limit;
+use crate::script::{Call, Script, Setup};
+use crate::stream::Pages;
+use sdp_protocol::wire::{Greeting, Hello, Message, Sequence};
+use sdp_protocol::{Failure, Keepalive, Receiving, RecvOptions, SendOptions, Sending, Span, Step};
+
+/// The most actions of one input.
+const MAX_ACTIONS: usize = 1000;
+/// The calls of each kind that may be in progress at once.
+const THREADS: usize = 2;
+/// Longer than all the timers that may run one after another when a closed socket's peer is mute.
+const LONGEST_END: Span = Span::seconds(600);
+
+/// Decodes bytes as each kind of message. What is accepted must encode to the same meaning.
+pub fn decode(bytes: &[u8]) {
+    if let Ok((header, message)) = Message::parse(bytes) {
+        assert_eq!(message.wire_len(), bytes.len());
+        let mut again = vec![0; bytes.len()];
+        message.emit(&header, &mut again);
+        assert_eq!(Message::parse(&again), Ok((header, message)));
+        // Only flags may be ignored.
+        assert_eq!(again[2..message.header_len()], bytes[2..message.header_len()]);
+    }
+    if let Ok(hello) = Hello::parse(bytes) {
+        assert_eq!(Hello::parse(&hello.emit()), Ok(hello));
+    }
+    if let Ok(greeting) = Greeting::parse_ack(bytes) {
+        assert_eq!(Greeting::parse_ack(&greeting.emit_ack()), Ok(greeting));
+    }
+}
+
+/// Takes bytes as a list of what a hostile peer, the device, the clock and a program do.
+///
+/// Whatever that is, the endpoint must not panic, overrun a queue or its memory, send a malformed
+/// message, keep a call's pages or outlive its socket for long.
+pub fn endpoint(bytes: &[u8]) {
+    fastrand::seed(0);
+    let mut input = Input(bytes);
+    let setup = input.setup();
+    let (sends, recvs) = Default::default();
+    let mut session = Session { script: Script::new(setup), setup, input, sends, recvs };
+    for _ in 0..MAX_ACTIONS {
+        if session.input.0.is_empty() {
+            break;
+        }
+        session.act();
+        session.check();
+    }
+    session.end();
+}
+
+/// What is left of the input. Past its end it reads as zeros.
+struct Input<'a>(&'a [u8]);
+
+impl Input<'_> {
+    fn byte(&mut self) -> u8 {
+        let (&first, rest) = self.0.split_first().unwrap_or((&0, &[]));
+        self.0 = rest;
+        first
+    }
+
+    fn flags(&mut self) -> [bool; 8] {
+        let byte = self.byte();
+        std::array::from_fn(|bit| byte & (1 << bit) != 0)
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[usize::from(self.byte()) % choices.len()]
+    }
+
+    /// A number below 2^19, in floating point.
+    fn size(&mut self) -> usize {
+        let byte = usize::from(self.byte());
+        (byte & 0xf) << (byte >> 4)
+    }
+
+    fn word(&mut self) -> u32 {
+        let size = self.size() as u32;
+        self.pick(&[size, size, size + 1, 1 << 31, u32::MAX - size])
+    }
+
+    fn setup(&mut self) -> Setup {
+        let Setup { mut config, mut settings, mut peer, mut device } = Setup::default();
+        let [active, start_large, fixed, iwarp, unmarked, unread, wraps, tiny] = self.flags();
+        (config.active, config.start_large, config.can_register) = (active, start_large, !fixed);
+        (config.can_stage, config.sends_are_acknowledged) = (!iwarp, !iwarp);
+        config.sequence_base = if wraps { u32::MAX - 3 } else { 0 };
+        if tiny {
+            (config.small_buffer, config.large_buffer, config.copy_limit) = (64, 512, 64);
+        }
+        (peer.marked, peer.reads) = (!unmarked, !unread);
+        peer.credits = self.pick(&[8, 3, 4, 64, u16::MAX]);
+        peer.buffer_size = self.pick(&[config.small_buffer, 37, 32784, u32::MAX as usize]);
+        settings.send_buffer = self.pick(&[32, 1, 4]) * config.large_buffer;
+        settings.receive_buffer = self.pick(&[32, 1, 8]) * config.large_buffer;
+        device.send_depth = self.pick(&[64, 1, 4]);
+        Setup { config, settings, peer, device }
+    }
+}
+
+struct Session<'a> {
+    script: Script,
+    setup: Setup,
+    input: Input<'a>,
+    sends: [Option<Call<Sending<Pages>>>; THREADS],
+    recvs: [Option<Call<Receiving<Pages>>>; THREADS],
+}
+
+impl Session<'_> {
+    fn act(&mut self) {
+        let (script, input) = (&mut self.script, &mut self.input);
+        match input.byte() % 16 {
+            0..=4 => self.speak(),
+            5 => drop(script.posted()),
+            6 => script.complete(input.byte().into()),
+            7 => drop(script.settle()),
+            8 => script.wait(Span::millis(input.size() as u64)),
+            9 | 10 => self.send(),
+            11 | 12 => self.recv(),
+            13 => self.configure(),
+            14 => {
+                let [allocations, registrations, posts, ..] = input.flags();
+                let chance = |fails| Chance(if fails { 60 } else { 0 });
+                script.nic.device.set(Device {
+                    failed_allocations: chance(allocations),
+                    failed_registrations: chance(registrations),
+                    failed_posts: chance(posts),
+                    ..self.setup.device
+                });
+            }
+            _ => match input.byte() % 12 {
+                0 => script.endpoint.shut_read(),
+                1 | 2 => script.endpoint.shut_write(),
+                3 => script.endpoint.abort(),
+                4 => script.endpoint.peer_disconnected(),
+                5 => script.break_link(),
+                6 => script.endpoint.fail(Failure::DeviceRemoved),
+                7 => script.endpoint.want_all_queued(),
+                8 => script.endpoint.announce(),
+                9 => script.endpoint.push(),
+                peek => _ = script.endpoint.recv_urgent(peek == 10),
+            },
+        }
+    }
+
+    /// Delivers a message that is in order unless the input says otherwise.
+    fn speak(&mut self) {
+        let (script, input) = (&mut self.script, &mut self.input);
+        let Some(room) = script.nic.receives.borrow().front().map(|buffer| buffer.len()) else {
+            return;
+        };
+        let [urgent, pending, grants, lags, damaged, ..] = input.flags();
+        let payload = input.size().min(room - 32);
+        let message = match input.byte() % 12 {
+            0..=2 => Message::Data { payload, urgent },
+            3 | 4 => script.offer(input.word(), payload),
+            5 => Message::RdmaRdCompl(input.word()),
+            6 => Message::ChRcvBuf(input.word()),
+            7 => Message::ChRcvBufAck(input.word()),
+            8 => Message::SendSm,
+            9 => Message::SrcAvailCancel,
+            10 => Message::DisConn,
+            _ => Message::AbortConn,
+        };
+        script.next.urgent_pending = pending;
+        if grants {
+            script.next.credits = input.word() as u16;
+        }
+        if lags {
+            script.next.acknowledged = Sequence::previous(script.next.acknowledged);
+        }
+        let mut bytes = script.encode(message);
+        if damaged {
+            let place = usize::from(input.byte()) % message.header_len();
+            bytes[place] = input.byte();
+            bytes.truncate(bytes.len().saturating_sub(input.size()));
+        }
+        script.receive_bytes(&bytes);
+    }
+
+    /// Begins or continues a send call. A thread may be away at any step.
+    fn send(&mut self) {
+        let [second, lends, more, urgent, interrupted, unpinnable, returns, _] = self.input.flags();
+        let options = SendOptions { lend_above: lends.then_some(0), more, urgent };
+        let slot = &mut self.sends[usize::from(second)];
+        let Call(mut call, mut buffer) =
+            slot.take().unwrap_or_else(|| self.script.begin_send(self.input.size(), options));
+        if interrupted {
+            call.interrupt();
+        }
+        let step = self.script.endpoint.send(&mut call, &mut buffer);
+        if let Step::Pin(len) = step {
+            call.pinned((!unpinnable).then(|| buffer.pin(len)));
+        }
+        if is_last(step, returns) {
+            self.script.endpoint.end_send(call);
+            assert!(!buffer.is_pinned(), "a send returns with pages pinned");
+        } else {
+            *slot = Some(Call(call, buffer));
+        }
+    }
+
+    /// The same for a receive call. What a hostile peer's bytes should be is not known.
+    fn recv(&mut self) {
+        let [second, blocking, peeks, discard, interrupted, unpinnable, returns, _] =
+            self.input.flags();
+        let slot = &mut self.recvs[usize::from(second)];
+        let Call(mut call, buffer) = slot.take().unwrap_or_else(|| {
+            let options = RecvOptions { blocking, peek: peeks.then(|| self.input.size()), discard };
+            self.script.begin_recv(self.input.size(), options)
+        });
+        let mut buffer = buffer.unchecked();
+        if interrupted {
+            call.interrupt();
+        }
+        let step = self.script.endpoint.recv(&mut call, &mut buffer);
+        if let Step::Pin(len) = step {
+            call.pinned((!unpinnable).then(|| buffer.pin(len)));
+        }
+        if is_last(step, returns) {
+            self.script.endpoint.end_recv(call);
+            assert!(!buffer.is_pinned(), "a receive returns with pages pinned");
+        } else {
+            *slot = Some(Call(call, buffer));
+        }
+    }
+
+    fn configure(&mut self) {
+        let [cork, urgent_inline, keepalive, timeout, small_send, small_receive, low, unsent] =
+            self.input.flags();
+        let (mut settings, size) = (self.setup.settings, self.input.size());
+        (settings.cork, settings.urgent_inline) = (cork, urgent_inline);
+        let (idle, patience) = (Span::seconds(size as u64 % 8 + 1), Span::seconds(3));
+        settings.keepalive = keepalive.then_some(Keepalive { idle, patience });
+        settings.user_timeout = timeout.then_some(Span::millis(size as u64 % 100_000 + 1));
+        for (chosen, setting) in [
+            (small_send, &mut settings.send_buffer),
+            (small_receive, &mut settings.receive_buffer),
+            (unsent, &mut settings.unsent_limit),
+        ] {
+            *setting = if chosen { size.min(*setting) } else { *setting };
+        }
+        settings.low_water = if low { size } else { 1 };
+        self.script.endpoint.configure(settings);
+    }
+
+    fn check(&mut self) {
+        let Setup { config, settings, device, .. } = &self.setup;
+        let Script { endpoint, nic, .. } = &mut self.script;
+        assert!(nic.receives.borrow().len() <= config.max_posted.into());
+        // A peer that takes tiny messages can leave each slot of the send queue nearly empty.
+        let slack = sdp_protocol::QUEUE_SLOTS * config.small_buffer;
+        assert!(nic.memory.get() <= memory_limit(config, settings, device) + slack);
+        assert!(endpoint.unread() <= endpoint.queued());
+        assert!(endpoint.queued() as u64 <= endpoint.totals().bytes_in);
+        let _ = (endpoint.take_news(), endpoint.readiness(), endpoint.wake(), endpoint.windows());
+        if endpoint.is_finished() {
+            self.script.tear_down();
+        }
+    }
+
+    /// Kills the program while the peer and the device fall silent.
+    fn end(mut self) {
+        // With this input, `send` and `recv` interrupt the first thread and then the second.
+        const KILL: &[u8] = &[0x50, 0x51];
+        for is_last_chance in [false, true] {
+            for thread in 0..THREADS {
+                if self.sends[thread].is_some() {
+                    self.input = Input(&KILL[thread..]);
+                    self.send();
+                }
+                if self.recvs[thread].is_some() {
+                    self.input = Input(&KILL[thread..]);
+                    self.recv();
+                }
+            }
+            let lent =
+                self.sends.iter().any(Option::is_some) || self.recvs.iter().any(Option::is_some);
+            assert!(!(lent && is_last_chance), "a killed call never returns");
+            self.script.wait(if lent { LONGEST_END } else { Span(0) });
+            self.check();
+        }
+        self.script.endpoint.close();
+        self.script.wait(LONGEST_END);
+        self.script.tear_down();
+        assert_eq!(self.script.nic.memory.get(), 0);
+    }
+}
+
+fn is_last(step: Step, returns: bool) -> bool {
+    matches!(step, Step::Done | Step::Closed) || returns && step != Step::Lent
+}

@@ -1,0 +1,260 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! One endpoint, whose peer, device and clock are moved by hand.
+
+use crate::nic::{Device, Nic, SimLink, Work};
+use crate::stream::{self, Pages, Stream, UserBuffer, URGENT};
+use sdp_protocol::wire::{Header, Message, Sequence};
+use sdp_protocol::{
+    Completion, Config, Endpoint, Failure, Instant, Peer, Receiving, RecvOptions, Remote,
+    SendOptions, Sending, Settings, Span, Step,
+};
+use std::rc::Rc;
+
+/// The most rounds of posting and completing that one event may set off.
+const SETTLE_LIMIT: usize = 1000;
+
+/// An operation that the endpoint posted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Posted {
+    /// Any message but SrcAvail.
+    Send(Message),
+    /// A SrcAvail, with its length and that of its payload.
+    Advertise(u32, usize),
+    Probe,
+    Revoke,
+    ReadDirect(u32),
+    ReadStaged(u32),
+}
+
+/// How a script begins. The default is the side that accepted one of our own peers.
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    pub config: Config,
+    pub settings: Settings,
+    pub peer: Peer,
+    pub device: Device,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        Self {
+            config: Config {
+                active: false,
+                small_buffer: 4096,
+                large_buffer: 32768,
+                start_large: false,
+                initial_posted: 8,
+                max_posted: 64,
+                copy_limit: 256,
+                can_register: true,
+                can_stage: true,
+                sends_are_acknowledged: true,
+                sequence_base: 0,
+            },
+            settings: Settings::default(),
+            peer: Peer {
+                credits: 8,
+                buffer_size: 4096,
+                marked: true,
+                reads: true,
+                round_trip: Span(0),
+            },
+            device: Device::SOUND,
+        }
+    }
+}
+
+/// A call that has not returned, with its buffer.
+pub struct Call<C>(pub C, pub UserBuffer);
+
+pub struct Script {
+    pub endpoint: Endpoint<SimLink>,
+    pub nic: Rc<Nic>,
+    pub now: Instant,
+    /// The header of the peer's next message. It acknowledges all that [`Self::posted`] has shown.
+    pub next: Header,
+    /// The header of the endpoint's latest message that was shown.
+    pub last: Header,
+    /// How many entries of the send queue have been shown.
+    shown: usize,
+    outgoing: Rc<Stream>,
+    incoming: Rc<Stream>,
+}
+
+impl Script {
+    pub fn new(Setup { config, settings, peer, device }: Setup) -> Self {
+        let (nic, now) = (Nic::new("script", device, Rc::default()), Instant(0));
+        let endpoint = Endpoint::new(SimLink(nic.clone()), config, settings, now);
+        let mut endpoint = endpoint.expect("an endpoint");
+        endpoint.establish(peer, now);
+        let base = Sequence(config.sequence_base);
+        let last = Header { sequence: base, acknowledged: base, ..Header::default() };
+        let next = Header { credits: peer.credits, sequence: base.next(), ..last };
+        let (outgoing, incoming) = Default::default();
+        Self { endpoint, nic, now, next, last, shown: 0, outgoing, incoming }
+    }
+
+    /// Encodes the peer's next message, with the next bytes of its stream as payload.
+    pub fn encode(&mut self, message: Message) -> Vec<u8> {
+        let mut bytes = vec![0; message.wire_len()];
+        message.emit(&self.next, &mut bytes);
+        self.next.sequence = self.next.sequence.next();
+        let urgent = matches!(message, Message::Data { urgent: true, payload: 1.. });
+        let (written, end) = (&self.incoming.written, bytes.len() - usize::from(urgent));
+        stream::fill(written.get(), &mut bytes[message.header_len()..end]);
+        written.set(written.get() + end - message.header_len());
+        if urgent {
+            bytes[end] = URGENT;
+            self.incoming.urgent.borrow_mut().push(written.get());
+        }
+        bytes
+    }
+
+    pub fn receive_bytes(&mut self, bytes: &[u8]) {
+        self.nic.deliver(bytes, true);
+        self.endpoint.advance(self.now);
+    }
+
+    pub fn receive(&mut self, message: Message) {
+        let bytes = self.encode(message);
+        self.receive_bytes(&bytes);
+    }
+
+    /// A SrcAvail for the peer's next bytes, whose address is their position.
+    pub fn offer(&self, len: u32, payload: usize) -> Message {
+        let buffer = Remote { key: 1, address: self.incoming.written.get() as u64, len };
+        Message::SrcAvail { buffer, payload }
+    }
+
+    /// What has been posted since the last call. It has not completed.
+    pub fn posted(&mut self) -> Vec<Posted> {
+        let sends = self.nic.sends.borrow();
+        let fresh = sends.iter().skip(std::mem::replace(&mut self.shown, sends.len()));
+        let show = |work: &Work| match work {
+            Work::Send { message, .. } => {
+                let (header, message) = Message::parse(message).expect("a well-formed message");
+                assert_eq!(header.sequence, self.last.sequence.next());
+                (self.last, self.next.acknowledged) = (header, header.sequence);
+                match message {
+                    Message::SrcAvail { buffer, payload } => Posted::Advertise(buffer.len, payload),
+                    other => Posted::Send(other),
+                }
+            }
+            Work::Probe => Posted::Probe,
+            Work::Revoke(_) => Posted::Revoke,
+            Work::ReadToPages(_, from) => Posted::ReadDirect(from.len),
+            Work::ReadToBuffer(_, from) => Posted::ReadStaged(from.len),
+        };
+        fresh.map(show).collect()
+    }
+
+    /// Completes up to `count` of the operations that have been shown.
+    pub fn complete(&mut self, count: usize) {
+        for _ in 0..count.min(self.shown) {
+            let position = match self.nic.sends.borrow()[0] {
+                Work::ReadToPages(_, from) | Work::ReadToBuffer(_, from) => {
+                    self.incoming.written.set(self.incoming.written.get() + from.len as usize);
+                    from.address as usize
+                }
+                _ => 0,
+            };
+            self.nic.finish_work(position);
+            self.shown -= 1;
+        }
+        self.endpoint.advance(self.now);
+    }
+
+    /// Completes everything until nothing more is posted, and returns what was.
+    pub fn settle(&mut self) -> Vec<Posted> {
+        let mut all = Vec::new();
+        for _ in 0..SETTLE_LIMIT {
+            all.extend(self.posted());
+            if self.shown == 0 {
+                return all;
+            }
+            self.complete(usize::MAX);
+        }
+        panic!("the endpoint posts without end");
+    }
+
+    /// Fails the oldest operation, and with it the link.
+    pub fn break_link(&mut self) {
+        self.nic.complete(Completion::Failed(Failure::Reset), None, false);
+        self.endpoint.advance(self.now);
+    }
+
+    /// Lets time pass, and runs each timer at its deadline.
+    pub fn wait(&mut self, span: Span) {
+        let end = self.now.after(span);
+        while let Some(deadline) = self.endpoint.deadline().filter(|&deadline| deadline <= end) {
+            self.now = self.now.max(deadline);
+            for _ in 0..SETTLE_LIMIT {
+                if self.endpoint.deadline().is_none_or(|deadline| deadline > self.now) {
+                    break;
+                }
+                self.endpoint.advance(self.now);
+                self.endpoint.expire();
+            }
+            let cleared = self.endpoint.deadline().is_none_or(|deadline| deadline > self.now);
+            assert!(cleared, "a timer is due again and again");
+        }
+        self.now = end;
+        self.endpoint.advance(end);
+    }
+
+    /// Destroys the link, as its owner does once the endpoint is finished.
+    pub fn tear_down(&mut self) {
+        assert!(self.endpoint.is_finished());
+        self.nic.destroy();
+        self.shown = 0;
+        self.endpoint.link_destroyed();
+    }
+
+    pub fn begin_send(&self, len: usize, options: SendOptions) -> Call<Sending<Pages>> {
+        Call(Sending::new(options), UserBuffer::new(&self.outgoing, len).urgent(options.urgent))
+    }
+
+    pub fn begin_recv(&self, len: usize, options: RecvOptions) -> Call<Receiving<Pages>> {
+        let buffer = UserBuffer::new(&self.incoming, len).reading(options.peek, options.discard);
+        Call(Receiving::new(options), buffer)
+    }
+
+    /// Takes a send call as far as it goes without waiting, pinning what it asks for.
+    pub fn resume_send(&mut self, Call(call, buffer): &mut Call<Sending<Pages>>) -> Step {
+        loop {
+            match self.endpoint.send(call, buffer) {
+                Step::Pin(len) => call.pinned(Some(buffer.pin(len))),
+                step => return step,
+            }
+        }
+    }
+
+    /// The same for a receive call.
+    pub fn resume_recv(&mut self, Call(call, buffer): &mut Call<Receiving<Pages>>) -> Step {
+        loop {
+            match self.endpoint.recv(call, buffer) {
+                Step::Pin(len) => call.pinned(Some(buffer.pin(len))),
+                step => return step,
+            }
+        }
+    }
+
+    /// A whole send call that does not block.
+    pub fn write_with(&mut self, len: usize, options: SendOptions) -> (usize, Step) {
+        let mut call = self.begin_send(len, options);
+        let step = self.resume_send(&mut call);
+        (self.endpoint.end_send(call.0), step)
+    }
+
+    pub fn write(&mut self, len: usize) -> (usize, Step) {
+        self.write_with(len, SendOptions::default())
+    }
+
+    /// A whole receive call that does not block. The bytes are checked.
+    pub fn read(&mut self, len: usize) -> (usize, Step) {
+        let mut call = self.begin_recv(len, RecvOptions::default());
+        let step = self.resume_recv(&mut call);
+        (self.endpoint.end_recv(call.0), step)
+    }
+}
