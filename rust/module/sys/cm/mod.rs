@@ -1,0 +1,134 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The connection managers.
+//!
+//! rdma_cm no longer knows SDP's service IDs. So on InfiniBand and RoCE it only resolves the route,
+//! and ib_cm connects. On iWARP it does both. [`Channel`] hides which.
+//!
+//! Destroying an identifier waits for its callbacks, so no lock that one takes may be held then.
+
+mod ib;
+mod rdma;
+
+pub(crate) use ib::IbListener;
+pub(crate) use rdma::{IwarpListener, Resolver};
+
+use super::net::Interface;
+use super::verbs::QueuePair;
+use core::net::{IpAddr, SocketAddr};
+use kernel::prelude::*;
+use kernel::sync::{Arc, ArcBorrow};
+
+/// Something that happened to a connection.
+pub(crate) enum Event<'a> {
+    AddressResolved,
+    RouteResolved,
+    /// Either of those failed.
+    Unresolved(Error),
+    /// The peer accepted, with this private data.
+    Accepted(&'a [u8]),
+    /// The peer has seen our acceptance.
+    Established,
+    /// The peer refused. There is private data unless nothing listens there.
+    Rejected(Option<&'a [u8]>),
+    /// The peer did not answer.
+    Unanswered,
+    /// The peer has disconnected, or has answered our disconnect, or never will.
+    Disconnected,
+    DeviceRemoved,
+    Failed,
+}
+
+/// Who is told of a connection's events.
+pub(crate) trait Handler: Send + Sync + Sized + 'static {
+    /// Runs in process context, and may only record and wake.
+    fn event(this: ArcBorrow<'_, Self>, event: Event<'_>);
+}
+
+/// One connection's identifier. Dropping it refuses or disconnects, without retransmitting that.
+pub(crate) trait Channel: Send {
+    /// Makes a new queue pair ready for receive buffers.
+    fn prepare(&mut self, pair: &QueuePair) -> Result;
+    /// Asks for a connection.
+    fn request(&mut self, pair: &QueuePair, private: &[u8], retries: u8) -> Result;
+    /// Completes the connection, after [`Event::Accepted`].
+    fn confirm(&mut self, pair: &QueuePair) -> Result;
+    /// Accepts a request.
+    fn accept(&mut self, pair: &QueuePair, private: &[u8]) -> Result;
+    /// Says that data has overtaken [`Event::Established`].
+    fn saw_data(&mut self);
+    /// Disconnects. Returns whether to keep the channel until [`Event::Disconnected`], so that the
+    /// message is repeated if it is lost. If not, it must be dropped before the queue pair.
+    fn disconnect(&mut self) -> bool;
+}
+
+/// What the transport itself knows of a request.
+pub(crate) struct Request<'a> {
+    /// The [`Device::id`](super::verbs::Device::id) that it came in on.
+    pub(crate) device: usize,
+    /// The port that it asks for.
+    pub(crate) port: u16,
+    pub(crate) private: &'a [u8],
+    /// The addresses of its sender and of us, unless the fabric is InfiniBand, which has none.
+    pub(crate) addresses: Option<(IpAddr, IpAddr)>,
+    /// Whether it comes from the port that it is for.
+    pub(crate) is_looped: bool,
+    arrival: Arrival<'a>,
+}
+
+enum Arrival<'a> {
+    Ib(ib::Arrival<'a>),
+    Iwarp(rdma::Arrival<'a>),
+}
+
+/// What becomes of a request that was not adopted.
+pub(crate) enum Refusal {
+    /// The peer is told, with this private data.
+    Reject([u8; 4]),
+    /// The peer is left to ask again, where the transport allows.
+    Ignore,
+}
+
+impl Request<'_> {
+    /// The interface that it came in on. InfiniBand finds that by the address that was asked for.
+    pub(crate) fn interface(&self, destination: SocketAddr) -> Option<Interface> {
+        match &self.arrival {
+            Arrival::Ib(arrival) => arrival.interface(destination),
+            Arrival::Iwarp(arrival) => arrival.interface(),
+        }
+    }
+
+    /// Takes the request's identifier over, with its events going to `handler`. After this, any
+    /// [`Refusal`] is ignored. The channel must not be dropped until the listener's callback has
+    /// returned, or by another thread.
+    pub(crate) fn adopt<H: Handler>(
+        &mut self,
+        handler: Arc<H>,
+        device: &super::verbs::Device,
+    ) -> Result<KBox<dyn Channel>> {
+        if device.id() != self.device {
+            return Err(ENODEV);
+        }
+        match &mut self.arrival {
+            Arrival::Ib(arrival) => arrival.adopt(handler, device),
+            Arrival::Iwarp(arrival) => arrival.adopt(handler),
+        }
+    }
+}
+
+/// Who is given requests.
+pub(crate) trait Acceptor: 'static {
+    /// Runs in process context. Dropping a listener waits for it.
+    fn request(request: &mut Request<'_>) -> Result<(), Refusal>;
+}
+
+/// # Safety
+///
+/// `data` is null, or readable for `len` bytes and `'a`.
+unsafe fn private_data<'a>(data: *const c_void, len: usize) -> &'a [u8] {
+    if data.is_null() {
+        return &[];
+    }
+    // SAFETY: The caller vouches for it.
+    unsafe { core::slice::from_raw_parts(data.cast(), len) }
+}

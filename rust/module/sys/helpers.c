@@ -1,0 +1,247 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * The kernel's inline functions, macros and configuration-dependent fields, as functions that Rust
+ * can call. Nothing is decided here. This file is also bindgen's input.
+ */
+#include <asm/ioctls.h>
+#include <linux/inetdevice.h>
+#include <linux/memcontrol.h>
+#include <linux/module.h>
+#include <linux/proc_fs.h>
+#include <linux/sched/mm.h>
+#include <linux/seq_file_net.h>
+#include <net/addrconf.h>
+#include <net/inet_common.h>
+#include <net/ip6_route.h>
+#include <net/netns/generic.h>
+#include <net/tcp.h>
+#include <rdma/ib_cache.h>
+#include <rdma/ib_cm.h>
+#include <rdma/rdma_cm.h>
+#include <rdma/sdp_socket.h>
+
+#ifndef __BINDGEN__
+#define CREATE_TRACE_POINTS
+#endif
+#include "trace.h"
+
+#define GET(object, type, name, value) \
+	type sdp_##object##_##name(struct object *it) { return value; }
+#define SET(object, type, name, effect) \
+	void sdp_##object##_set_##name(struct object *it, type value) { effect; }
+#define FIELD(object, type, name, field) \
+	GET(object, type, name, READ_ONCE(field)) SET(object, type, name, WRITE_ONCE(field, value))
+#define BITFIELD(object, type, name, field) \
+	GET(object, type, name, field) SET(object, type, name, field = value)
+#define DO(object, name, effect) \
+	void sdp_##object##_##name(struct object *it) { effect; }
+
+enum {
+	SDP_SOCK_SIZE = sizeof(struct sock),
+	SDP_GFP_KERNEL = (__force unsigned int)GFP_KERNEL,
+	SDP_SLAB_ACCOUNT = (__force unsigned int)SLAB_ACCOUNT,
+};
+
+/* Tasks, time and work. */
+bool sdp_fatal_signal_pending(void) { return fatal_signal_pending(current); }
+bool sdp_task_is_exiting(void) { return current->flags & PF_EXITING; }
+bool sdp_need_resched(void) { return need_resched(); }
+unsigned int sdp_online_cpus(void) { return num_online_cpus(); }
+unsigned long sdp_usecs_to_jiffies(unsigned int us) { return usecs_to_jiffies(us); }
+void sdp_init_wait(struct wait_queue_entry *entry) { init_wait(entry); }
+void sdp_init_waitqueue(struct wait_queue_head *queue) { init_waitqueue_head(queue); }
+void sdp_wake_all(struct wait_queue_head *queue) { if (wq_has_sleeper(queue)) wake_up_all(queue); }
+struct workqueue_struct *sdp_alloc_workqueue(void) { return alloc_workqueue("sdp", WQ_UNBOUND, 0); }
+void sdp_init_work(struct delayed_work *work, work_func_t func) { INIT_DELAYED_WORK(work, func); }
+bool sdp_queue_work(struct workqueue_struct *queue, struct delayed_work *work) { return queue_delayed_work(queue, work, 0); }
+bool sdp_move_work(struct workqueue_struct *queue, struct delayed_work *work, unsigned long delay) { return mod_delayed_work(queue, work, delay); }
+void sdp_swap_module(struct module *old, struct module *new) { __module_get(new); module_put(old); }
+
+/* Memory. */
+struct mem_cgroup *sdp_set_active_memcg(struct mem_cgroup *memcg) { return set_active_memcg(memcg); }
+void sdp_memcg_put(struct mem_cgroup *memcg) { mem_cgroup_put(memcg); }
+struct mem_cgroup *sdp_current_memcg(void) { return get_mem_cgroup_from_mm(current->mm); }
+u64 *sdp_counters_alloc(size_t count) { return (u64 *)(__force unsigned long)__alloc_percpu(count * sizeof(u64), 8); }
+void sdp_counters_free(u64 *counters) { free_percpu((u64 __percpu *)(unsigned long)counters); }
+void sdp_counter_add(u64 *counter, u64 value) { this_cpu_add(*(u64 __percpu *)(unsigned long)counter, value); }
+u64 sdp_counter_sum(u64 *counter)
+{
+	u64 sum = 0;
+	int cpu;
+
+	for_each_possible_cpu(cpu)
+		sum += READ_ONCE(*per_cpu_ptr((u64 __percpu *)(unsigned long)counter, cpu));
+	return sum;
+}
+void sdp_copy_from_page(void *to, struct page *page, size_t offset, size_t len) { memcpy_from_page(to, page, offset, len); }
+void sdp_sg_set_page(struct scatterlist *sg, struct page *page, u32 len, u32 offset) { sg_set_page(sg, page, len, offset); }
+
+/* Messages. */
+GET(msghdr, struct iov_iter *, iter, &it->msg_iter)
+GET(msghdr, size_t, left, msg_data_left(it))
+GET(msghdr, size_t, user_segment, user_backed_iter(&it->msg_iter) ? iov_iter_single_seg_count(&it->msg_iter) : 0)
+GET(msghdr, bool, wants_inq, it->msg_get_inq)
+GET(msghdr, bool, has_ubuf, it->msg_ubuf)
+SET(msghdr, int, inq, it->msg_inq = value)
+FIELD(msghdr, unsigned int, flags, it->msg_flags)
+size_t sdp_copy_from_msg(struct msghdr *msg, void *to, size_t len) { guard(pagefault)(); return copy_from_iter(to, len, &msg->msg_iter); }
+size_t sdp_copy_to_msg(struct msghdr *msg, const void *from, size_t len) { guard(pagefault)(); return copy_to_iter(from, len, &msg->msg_iter); }
+int sdp_check_cmsgs(struct sock *sk, struct msghdr *msg) { struct sockcm_cookie cookie = {}; return msg->msg_controllen ? sock_cmsg_send(sk, msg, &cookie) : 0; }
+int sdp_copy_from_sockptr(void *to, const sockptr_t *from, size_t len) { return copy_from_sockptr(to, *from, len); }
+struct ubuf_info *sdp_zerocopy_begin(struct sock *sk, size_t len) { return msg_zerocopy_realloc(sk, len, NULL, false); }
+void sdp_zerocopy_copied(struct ubuf_info *ubuf) { uarg_to_msgzc(ubuf)->zerocopy = 0; net_zcopy_put(ubuf); }
+void sdp_zerocopy_abort(struct ubuf_info *ubuf) { net_zcopy_put_abort(ubuf, true); }
+
+/* Sockets. */
+FIELD(socket, struct sock *, sock, it->sk)
+GET(socket, short, type, it->type)
+GET(socket, struct wait_queue_head *, wait_queue, &it->wq.wait)
+FIELD(socket, const struct proto_ops *, ops, it->ops)
+DO(socket, want_space, set_bit(SOCKWQ_ASYNC_NOSPACE, &it->wq.flags))
+DO(socket, claim_options, set_bit(SOCK_CUSTOM_SOCKOPT, &it->flags); set_bit(SOCK_SUPPORT_ZC, &it->flags))
+void sdp_poll_wait(struct file *file, struct socket *sock, poll_table *table) { sock_poll_wait(file, sock, table); }
+DO(sock, hold, sock_hold(it))
+DO(sock, put, sock_put(it))
+DO(sock, orphan, sock_orphan(it); skb_queue_purge(&it->sk_error_queue))
+DO(sock, lock, lock_sock(it))
+DO(sock, unlock, release_sock(it))
+DO(sock, data_ready, READ_ONCE(it->sk_data_ready)(it))
+DO(sock, write_space, READ_ONCE(it->sk_write_space)(it))
+DO(sock, state_change, READ_ONCE(it->sk_state_change)(it))
+DO(sock, error_report, sk_error_report(it))
+DO(sock, send_sigurg, read_lock_bh(&it->sk_callback_lock); sk_send_sigurg(it); read_unlock_bh(&it->sk_callback_lock))
+GET(sock, struct net *, net, sock_net(it))
+GET(sock, int, take_error, sock_error(it))
+GET(sock, bool, has_queued_error, !skb_queue_empty_lockless(&it->sk_error_queue))
+GET(sock, u32, uid, __kuid_val(sk_uid(it)))
+GET(sock, u32, shown_uid, from_kuid_munged(current_user_ns(), sk_uid(it)))
+GET(sock, u64, inode, sock_i_ino(it))
+GET(sock, u16, family, it->sk_family)
+SET(sock, u16, protocol, it->sk_protocol = value)
+FIELD(sock, int, error, it->sk_err)
+FIELD(sock, u8, state, it->sk_state)
+FIELD(sock, int, send_buffer, it->sk_sndbuf)
+FIELD(sock, int, receive_buffer, it->sk_rcvbuf)
+FIELD(sock, int, low_water, it->sk_rcvlowat)
+FIELD(sock, int, peek_offset, it->sk_peek_off)
+FIELD(sock, long, send_timeout, it->sk_sndtimeo)
+FIELD(sock, long, receive_timeout, it->sk_rcvtimeo)
+FIELD(sock, unsigned long, linger_time, it->sk_lingertime)
+FIELD(sock, int, bound_device, it->sk_bound_dev_if)
+FIELD(sock, u32, mark, it->sk_mark)
+BITFIELD(sock, u8, user_locks, it->sk_userlocks)
+BITFIELD(sock, bool, reuse_address, it->sk_reuse)
+BITFIELD(sock, bool, reuse_port, it->sk_reuseport)
+bool sdp_sock_flag(struct sock *sk, enum sock_flags flag) { return sock_flag(sk, flag); }
+void sdp_sock_set_flag(struct sock *sk, enum sock_flags flag, bool value) { sock_valbool_flag(sk, flag, value); }
+
+/* Namespaces and routes. */
+DO(net, get, get_net(it))
+DO(net, put, put_net(it))
+GET(net, struct proc_dir_entry *, proc, it->proc_net)
+GET(net, bool, is_initial, net_eq(it, &init_net))
+GET(net, u32, port_range, READ_ONCE(it->ipv4.ip_local_ports.range))
+GET(net, bool, binds_v6_only, READ_ONCE(it->ipv6.sysctl.bindv6only))
+GET(net, bool, binds_foreign_v4, READ_ONCE(it->ipv4.sysctl_ip_nonlocal_bind))
+GET(net, bool, binds_foreign_v6, READ_ONCE(it->ipv6.sysctl.ip_nonlocal_bind))
+GET(net, int, keepalive_idle, READ_ONCE(it->ipv4.sysctl_tcp_keepalive_time) / HZ)
+GET(net, int, keepalive_interval, READ_ONCE(it->ipv4.sysctl_tcp_keepalive_intvl) / HZ)
+GET(net, int, keepalive_count, READ_ONCE(it->ipv4.sysctl_tcp_keepalive_probes))
+GET(net, int, default_ttl, READ_ONCE(it->ipv4.sysctl_ip_default_ttl))
+bool sdp_net_port_is_reserved(struct net *net, u16 port) { return inet_is_local_reserved_port(net, port); }
+bool sdp_net_port_is_privileged(struct net *net, u16 port) { return inet_port_requires_bind_service(net, port); }
+bool sdp_net_capable(struct net *net, int capability) { return ns_capable(net->user_ns, capability); }
+void *sdp_net_generic(struct net *net, unsigned int id) { return net_generic(net, id); }
+struct net *sdp_seq_net(struct seq_file *seq) { return seq_file_single_net(seq); }
+void *sdp_seq_data(struct seq_file *seq) { return pde_data(file_inode(seq->file)); }
+GET(file, struct seq_file *, seq, it->private_data)
+struct net_device *sdp_net_next_device(struct net *net, unsigned long index)
+{
+	struct net_device *dev;
+
+	guard(rcu)();
+	dev = xa_find(&net->dev_by_index, &index, INT_MAX, XA_PRESENT);
+	dev_hold(dev);
+	return dev;
+}
+DO(net_device, put, dev_put(it))
+GET(net_device, int, index, it->ifindex)
+GET(net_device, bool, is_usable, (READ_ONCE(it->flags) & (IFF_UP | IFF_LOOPBACK)) == IFF_UP)
+struct net *sdp_net_device_net(struct net_device *dev) { guard(rcu)(); return maybe_get_net(dev_net_rcu(dev)); }
+__be32 sdp_net_device_ipv4(struct net_device *dev) { return inet_select_addr(dev, 0, RT_SCOPE_LINK); }
+int sdp_net_device_ipv6(struct net_device *dev, const struct in6_addr *like, struct in6_addr *found)
+{
+	return ipv6_dev_get_saddr(dev_net(dev), dev, like, 0, found);
+}
+/* These return the type of the route, and fill in the source if it is unspecified. */
+int sdp_route_v4(struct sock *sk, __be32 to, __be32 *from, int device)
+{
+	struct flowi4 flow = { .flowi4_oif = device, .flowi4_mark = READ_ONCE(sk->sk_mark),
+			       .flowi4_uid = sk_uid(sk), .daddr = to, .saddr = *from };
+	struct rtable *route = ip_route_output_key(sock_net(sk), &flow);
+	int type;
+
+	if (IS_ERR(route))
+		return PTR_ERR(route);
+	*from = flow.saddr;
+	type = route->rt_type;
+	ip_rt_put(route);
+	return type;
+}
+int sdp_route_v6(struct sock *sk, const struct in6_addr *to, struct in6_addr *from, int device)
+{
+	struct flowi6 flow = { .flowi6_oif = device, .flowi6_mark = READ_ONCE(sk->sk_mark),
+			       .flowi6_uid = sk_uid(sk), .daddr = *to, .saddr = *from };
+	struct dst_entry *route = ip6_dst_lookup_flow(sock_net(sk), NULL, &flow, NULL);
+	int type;
+
+	if (IS_ERR(route))
+		return PTR_ERR(route);
+	*from = flow.saddr;
+	type = dst_rt6_info(route)->rt6i_flags & RTF_LOCAL ? RTN_LOCAL : RTN_UNICAST;
+	dst_release(route);
+	return type;
+}
+
+/* Verbs. */
+GET(ib_device, const struct ib_device_attr *, attr, &it->attrs)
+GET(ib_device, int, vectors, it->num_comp_vectors)
+GET(ib_device, bool, is_iwarp, it->node_type == RDMA_NODE_RNIC)
+GET(ib_device, bool, is_siw, it->ops.driver_id == RDMA_DRIVER_SIW)
+GET(ib_pd, u32, local_key, it->local_dma_lkey)
+GET(ib_qp, u32, number, it->qp_num)
+DO(ib_pd, destroy, ib_dealloc_pd(it))
+DO(ib_cq, destroy, ib_destroy_cq(it))
+DO(ib_qp, destroy, ib_destroy_qp(it))
+DO(ib_mr, destroy, ib_dereg_mr(it))
+DO(ib_mr, next_key, ib_update_fast_reg_key(it, ib_inc_rkey(it->rkey)))
+bool sdp_port_is_roce(struct ib_device *device, u32 port) { return rdma_protocol_roce(device, port); }
+bool sdp_port_is_ib(struct ib_device *device, u32 port) { return rdma_protocol_ib(device, port); }
+int sdp_poll_cq(struct ib_cq *cq, struct ib_wc *wc) { return ib_poll_cq(cq, 1, wc); }
+int sdp_arm_cq(struct ib_cq *cq, enum ib_cq_notify_flags flags) { return ib_req_notify_cq(cq, flags); }
+int sdp_post_send(struct ib_qp *qp, const struct ib_send_wr *wr) { return ib_post_send(qp, wr, NULL); }
+int sdp_post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr) { return ib_post_recv(qp, wr, NULL); }
+int sdp_dma_map(struct ib_device *device, void *bytes, size_t len, enum dma_data_direction direction, u64 *address)
+{
+	*address = ib_dma_map_single(device, bytes, len, direction);
+	return ib_dma_mapping_error(device, *address);
+}
+void sdp_dma_unmap(struct ib_device *device, u64 address, size_t len, enum dma_data_direction direction) { ib_dma_unmap_single(device, address, len, direction); }
+int sdp_dma_map_sg(struct ib_device *device, struct scatterlist *sg, int count, enum dma_data_direction direction) { return ib_dma_map_sg(device, sg, count, direction); }
+void sdp_dma_unmap_sg(struct ib_device *device, struct scatterlist *sg, int count, enum dma_data_direction direction) { ib_dma_unmap_sg(device, sg, count, direction); }
+struct net_device *sdp_gid_device(const struct ib_gid_attr *gid)
+{
+	struct net_device *dev;
+
+	guard(rcu)();
+	dev = rdma_read_gid_attr_ndev_rcu(gid);
+	if (IS_ERR(dev))
+		return NULL;
+	dev_hold(dev);
+	return dev;
+}
+
+/* Tracepoints. */
+void sdp_trace_send(u64 id, const char *name, u32 len, u16 bufs, u32 mseq, u32 ack) { trace_sdp_send(id, name, len, bufs, mseq, ack); }
+void sdp_trace_receive(u64 id, const char *name, u32 len, u16 bufs, u32 mseq, u32 ack) { trace_sdp_receive(id, name, len, bufs, mseq, ack); }
+void sdp_trace_state(u64 id, const char *from, const char *to, int error) { trace_sdp_state(id, from, to, error); }

@@ -1,0 +1,106 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Safe wrappers over the kernel. All of the module's unsafe code is here.
+
+#![allow(unsafe_code)]
+#![deny(clippy::multiple_unsafe_ops_per_block)]
+
+#[allow(clippy::all, clippy::pedantic, clippy::restriction, clippy::nursery, warnings)]
+#[allow(unsafe_op_in_unsafe_fn)]
+mod bindings {
+    include!(env!("SDP_BINDINGS"));
+}
+
+/// Declares a Rust type for a C object that is only ever borrowed.
+macro_rules! borrowed_type {
+    ($(#[$doc:meta])* $name:ident = $c:ident) => {
+        $(#[$doc])*
+        #[repr(transparent)]
+        pub(crate) struct $name(kernel::types::Opaque<bindings::$c>);
+
+        impl $name {
+            /// # Safety
+            ///
+            /// `pointer` must be valid, and the type's invariants hold, for `'a`.
+            pub(in crate::sys) unsafe fn from_raw<'a>(pointer: *const bindings::$c) -> &'a Self {
+                // SAFETY: The type is transparent, and the caller vouches for the pointer.
+                unsafe { &*pointer.cast() }
+            }
+
+            pub(in crate::sys) fn raw(&self) -> *mut bindings::$c {
+                self.0.get()
+            }
+        }
+    };
+}
+
+/// Declares methods that pass `self.raw()` and plain values to a C function which is safe to call,
+/// from any thread, with any such values, on any valid object.
+macro_rules! accessors {
+    ($($(#[$doc:meta])* $vis:vis fn $name:ident($($arg:ident: $ty:ty),*) $(-> $ret:ty)? = $c:ident;)*) => {
+        $(
+            $(#[$doc])*
+            $vis fn $name(&self, $($arg: $ty),*) $(-> $ret)? {
+                // SAFETY: The object is valid while it is borrowed, which is all that the
+                // functions listed in this macro need.
+                unsafe { bindings::$c(self.raw(), $($arg),*) }
+            }
+        )*
+    };
+}
+
+pub(crate) mod address;
+pub(crate) mod cm;
+pub(crate) mod counters;
+pub(crate) mod global;
+pub(crate) mod memcg;
+pub(crate) mod net;
+pub(crate) mod pages;
+pub(crate) mod param;
+pub(crate) mod pernet;
+pub(crate) mod socket;
+pub(crate) mod task;
+pub(crate) mod trace;
+pub(crate) mod verbs;
+pub(crate) mod work;
+
+/// The numbers that programs use, from the kernel's headers and from ours.
+pub(crate) mod abi {
+    pub(crate) use super::bindings::{
+        tcp_info, AF_INET, AF_INET6, AF_INET6_SDP, AF_INET_SDP, AF_UNSPEC,
+    };
+    pub(crate) use super::bindings::{
+        IPV6_FREEBIND, IPV6_RECVERR, IPV6_TCLASS, IPV6_UNICAST_HOPS, IPV6_V6ONLY,
+        IP_BIND_ADDRESS_NO_PORT, IP_FREEBIND, IP_MTU_DISCOVER, IP_RECVERR, IP_TOS, IP_TTL,
+    };
+    pub(crate) use super::bindings::{
+        MSG_DONTWAIT, MSG_ERRQUEUE, MSG_MORE, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL,
+    };
+    pub(crate) use super::bindings::{
+        SDP_LAST_BIND_ERR, SDP_ZCOPY_THRESH, SDP_ZCOPY_THRESH_MAX, SDP_ZCOPY_THRESH_MIN,
+    };
+    pub(crate) use super::bindings::{SIOCATMARK, SIOCINQ, SIOCOUTQ, SIOCOUTQNSD};
+    pub(crate) use super::bindings::{
+        SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_TCP, SO_KEEPALIVE, SO_REUSEPORT, SO_ZEROCOPY,
+    };
+    pub(crate) use super::bindings::{
+        TCP_CORK, TCP_DEFER_ACCEPT, TCP_FASTOPEN, TCP_INFO, TCP_INQ, TCP_KEEPCNT, TCP_KEEPIDLE,
+        TCP_KEEPINTVL, TCP_LINGER2, TCP_MAXSEG, TCP_NODELAY, TCP_NOTSENT_LOWAT, TCP_QUICKACK,
+        TCP_SYNCNT, TCP_THIN_LINEAR_TIMEOUTS, TCP_USER_TIMEOUT, TCP_WINDOW_CLAMP,
+    };
+}
+
+/// This module, as the owner of tables of operations.
+const fn this_module() -> *mut bindings::module {
+    kernel::module::this_module::<crate::LocalModule>().as_ptr().cast()
+}
+
+/// A C structure with every field zero or null.
+///
+/// # Safety
+///
+/// That must be a valid `T`.
+const unsafe fn zeroed<T>() -> T {
+    // SAFETY: The caller vouches for it.
+    unsafe { core::mem::MaybeUninit::zeroed().assume_init() }
+}

@@ -1,0 +1,173 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Network namespaces, their interfaces and their addresses.
+
+use super::bindings;
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use core::ops::RangeInclusive;
+use core::ptr::{self, NonNull};
+use kernel::prelude::*;
+use kernel::sync::aref::{ARef, AlwaysRefCounted};
+
+/// The index of the loopback interface, in every namespace.
+pub(crate) const LOOPBACK_INDEX: i32 = 1;
+
+borrowed_type! {
+    /// A network namespace.
+    ///
+    /// # Invariants
+    ///
+    /// Its reference count is not zero.
+    Net = net
+}
+
+// SAFETY: A namespace belongs to no thread.
+unsafe impl Send for Net {}
+// SAFETY: Its methods only read values that others change with `WRITE_ONCE`, or take locks.
+unsafe impl Sync for Net {}
+
+// SAFETY: A counted reference keeps the namespace alive.
+unsafe impl AlwaysRefCounted for Net {
+    fn inc_ref(&self) {
+        // SAFETY: The count is not zero.
+        unsafe { bindings::sdp_net_get(self.raw()) };
+    }
+
+    unsafe fn dec_ref(net: NonNull<Self>) {
+        // SAFETY: The caller gives up a reference.
+        unsafe { bindings::sdp_net_put(net.as_ptr().cast()) };
+    }
+}
+
+impl Net {
+    accessors! {
+        pub(crate) fn is_initial() -> bool = sdp_net_is_initial;
+        /// The sysctl `bindv6only`.
+        pub(crate) fn binds_v6_only() -> bool = sdp_net_binds_v6_only;
+        /// The sysctls `tcp_keepalive_*`, with times in seconds.
+        pub(crate) fn keepalive_idle() -> i32 = sdp_net_keepalive_idle;
+        pub(crate) fn keepalive_interval() -> i32 = sdp_net_keepalive_interval;
+        pub(crate) fn keepalive_count() -> i32 = sdp_net_keepalive_count;
+        pub(crate) fn default_ttl() -> i32 = sdp_net_default_ttl;
+        pub(crate) fn port_is_reserved(port: u16) -> bool = sdp_net_port_is_reserved;
+        fn port_is_privileged(port: u16) -> bool = sdp_net_port_is_privileged;
+        fn port_range() -> u32 = sdp_net_port_range;
+        fn binds_foreign_v4() -> bool = sdp_net_binds_foreign_v4;
+        fn binds_foreign_v6() -> bool = sdp_net_binds_foreign_v6;
+        fn type_of_v4(address: u32) -> u32 = inet_addr_type;
+    }
+
+    /// The sysctl `ip_local_port_range`.
+    pub(crate) fn ephemeral_ports(&self) -> RangeInclusive<u16> {
+        let range = self.port_range();
+        range as u16..=(range >> 16) as u16
+    }
+
+    /// Whether the calling task may bind a port.
+    pub(crate) fn may_bind_port(&self, port: u16) -> bool {
+        let capability = bindings::CAP_NET_BIND_SERVICE as c_int;
+        // SAFETY: The namespace is valid, and so is the capability's number.
+        port == 0
+            || !self.port_is_privileged(port)
+            || unsafe { bindings::sdp_net_capable(self.raw(), capability) }
+    }
+
+    /// Whether an address is one of this namespace's.
+    pub(crate) fn has_address(&self, address: IpAddr) -> bool {
+        match address {
+            IpAddr::V4(address) => self.type_of_v4(raw_v4(address)) == bindings::RTN_LOCAL,
+            // SAFETY: The address is readable for the call, and null stands for any device.
+            IpAddr::V6(address) => unsafe {
+                bindings::ipv6_chk_addr(self.raw(), &raw_v6(address), ptr::null(), 0) != 0
+            },
+        }
+    }
+
+    /// Whether TCP could bind an address without `IP_FREEBIND`.
+    pub(crate) fn may_bind_address(&self, address: IpAddr) -> bool {
+        let foreign = match address {
+            IpAddr::V4(address) => {
+                self.binds_foreign_v4() || self.type_of_v4(raw_v4(address)) != bindings::RTN_UNICAST
+            }
+            IpAddr::V6(_) => self.binds_foreign_v6(),
+        };
+        foreign || address.is_unspecified() || self.has_address(address)
+    }
+
+    /// The first interface whose index is at least this.
+    fn interface_from(&self, index: i32) -> Option<Interface> {
+        // SAFETY: The namespace is valid. The result is null or a counted reference.
+        NonNull::new(unsafe { bindings::sdp_net_next_device(self.raw(), index as usize) })
+            .map(Interface)
+    }
+
+    pub(crate) fn interface(&self, index: i32) -> Option<Interface> {
+        self.interface_from(index).filter(|found| found.index() == index)
+    }
+
+    /// The interfaces, in the order of their indices.
+    pub(crate) fn interfaces(&self) -> impl Iterator<Item = Interface> + '_ {
+        core::iter::successors(self.interface_from(0), |last| {
+            self.interface_from(last.index().checked_add(1)?)
+        })
+    }
+}
+
+pub(super) fn raw_v4(address: Ipv4Addr) -> u32 {
+    u32::from_ne_bytes(address.octets())
+}
+
+pub(super) fn raw_v6(address: Ipv6Addr) -> bindings::in6_addr {
+    bindings::in6_addr { in6_u: bindings::in6_addr__bindgen_ty_1 { u6_addr8: address.octets() } }
+}
+
+pub(super) fn from_raw_v6(address: &bindings::in6_addr) -> Ipv6Addr {
+    // SAFETY: Every member of the union is sixteen plain bytes.
+    unsafe { address.in6_u.u6_addr8 }.into()
+}
+
+/// A network interface. Holding it delays the interface's removal, so it is held briefly.
+///
+/// # Invariants
+///
+/// The pointer is a counted reference.
+pub(crate) struct Interface(pub(super) NonNull<bindings::net_device>);
+
+impl Interface {
+    fn raw(&self) -> *mut bindings::net_device {
+        self.0.as_ptr()
+    }
+
+    accessors! {
+        pub(crate) fn index() -> i32 = sdp_net_device_index;
+        /// Whether it is up, and not the loopback interface.
+        pub(crate) fn is_usable() -> bool = sdp_net_device_is_usable;
+        fn raw_ipv4() -> u32 = sdp_net_device_ipv4;
+        fn raw_net() -> *mut bindings::net = sdp_net_device_net;
+    }
+
+    /// Its namespace, unless that is being dismantled.
+    pub(crate) fn net(&self) -> Option<ARef<Net>> {
+        // SAFETY: The helper returns null or a counted reference.
+        NonNull::new(self.raw_net()).map(|net| unsafe { ARef::from_raw(net.cast()) })
+    }
+
+    /// The IPv4 and IPv6 addresses that it would send from.
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let v4 = Ipv4Addr::from(self.raw_ipv4().to_ne_bytes());
+        let (global, mut found) =
+            (raw_v6(Ipv6Addr::new(0x2000, 0, 0, 0, 0, 0, 0, 0)), raw_v6(Ipv6Addr::UNSPECIFIED));
+        // SAFETY: The device is held, and both addresses are valid for the call.
+        unsafe { bindings::sdp_net_device_ipv6(self.raw(), &global, &mut found) };
+        [IpAddr::from(v4), from_raw_v6(&found).into()]
+            .into_iter()
+            .filter(|address| !address.is_unspecified())
+    }
+}
+
+impl Drop for Interface {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant.
+        unsafe { bindings::sdp_net_device_put(self.raw()) };
+    }
+}

@@ -1,0 +1,186 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! State and `/proc/net` files for each network namespace.
+
+use super::bindings;
+use super::net::Net;
+use core::marker::PhantomData;
+use core::ptr;
+use core::sync::atomic::{AtomicU32, Ordering};
+use kernel::error::{from_result, to_result};
+use kernel::prelude::*;
+use kernel::seq_file::SeqFile;
+use kernel::sync::{Arc, ArcBorrow};
+
+/// A file in `/proc/net`.
+pub(crate) struct ProcFile<T> {
+    pub(crate) name: &'static CStr,
+    pub(crate) show: fn(&T, &SeqFile),
+    /// What any write by root does.
+    pub(crate) write: Option<fn(&T)>,
+}
+
+/// The kernel's index for the pointers to `T`, or 0 while it is not registered.
+pub(crate) struct Key<T>(AtomicU32, PhantomData<fn() -> T>);
+
+/// What the module keeps for each namespace.
+pub(crate) trait PerNet: Sized + Send + Sync + 'static {
+    const FILES: &'static [ProcFile<Self>];
+
+    fn key() -> &'static Key<Self>;
+
+    fn new() -> Result<Arc<Self>>;
+}
+
+impl<T: PerNet> Key<T> {
+    pub(crate) const fn new() -> Self {
+        Self(AtomicU32::new(0), PhantomData)
+    }
+
+    /// # Safety
+    ///
+    /// `T` is registered, and the kernel has not finished its `exit` for this namespace.
+    unsafe fn slot(net: *mut bindings::net) -> *mut *const T {
+        // SAFETY: The caller vouches that the namespace has this index.
+        unsafe { bindings::sdp_net_generic(net, T::key().0.load(Ordering::Relaxed)) }.cast()
+    }
+
+    /// A namespace's state. The module registers `T` before anything that could ask for it.
+    pub(crate) fn get<'a>(&self, net: &'a Net) -> ArcBorrow<'a, T> {
+        // SAFETY: `T` is registered, and a namespace with references has not begun to exit.
+        let slot = unsafe { Self::slot(net.raw()) };
+        // SAFETY: `init` wrote the slot, and nothing writes it again.
+        let state = unsafe { slot.read() };
+        // SAFETY: The slot holds a reference until `exit`, which the borrow of `net` holds off.
+        unsafe { ArcBorrow::from_raw(state) }
+    }
+}
+
+/// Keeps `T` registered.
+pub(crate) struct Registration<T: PerNet>(KBox<bindings::pernet_operations>, PhantomData<T>);
+
+// SAFETY: The table is only handed to the kernel, from any thread.
+unsafe impl<T: PerNet> Send for Registration<T> {}
+// SAFETY: It has no methods that take `&self`.
+unsafe impl<T: PerNet> Sync for Registration<T> {}
+
+impl<T: PerNet> Registration<T> {
+    pub(crate) fn new() -> Result<Self> {
+        let table = bindings::pernet_operations {
+            init: Some(Self::init),
+            exit: Some(Self::exit),
+            id: T::key().0.as_ptr(),
+            size: size_of::<*const T>(),
+            ..Default::default()
+        };
+        let mut table = KBox::new(table, GFP_KERNEL)?;
+        // SAFETY: The table stays in its box until `drop` has unregistered it.
+        to_result(unsafe { bindings::register_pernet_subsys(&mut *table) })?;
+        Ok(Self(table, PhantomData))
+    }
+
+    /// # Safety
+    ///
+    /// Only the kernel calls this, for a namespace that is being set up or is alive.
+    unsafe extern "C" fn init(net: *mut bindings::net) -> c_int {
+        from_result(|| {
+            // SAFETY: The kernel made the slot before this call.
+            let slot = unsafe { Key::<T>::slot(net) };
+            let state = Arc::into_raw(T::new()?);
+            // SAFETY: Nothing else uses the slot yet.
+            unsafe { slot.write(state) };
+            // SAFETY: The namespace is valid.
+            let folder = unsafe { bindings::sdp_net_proc(net) };
+            for (made, file) in T::FILES.iter().enumerate() {
+                let (name, data) = (file.name.as_char_ptr(), ptr::from_ref(file).cast_mut().cast());
+                let mode = if file.write.is_some() { 0o644 } else { 0o444 };
+                // SAFETY: The name and the data are static, and `undo` removes the file.
+                let entry = unsafe {
+                    bindings::proc_create_net_single_write(
+                        name,
+                        mode,
+                        folder,
+                        Some(Self::show),
+                        Some(Self::write),
+                        data,
+                    )
+                };
+                if entry.is_null() {
+                    // SAFETY: The slot is filled, and so many files exist.
+                    unsafe { Self::undo(net, made) };
+                    return Err(ENOMEM);
+                }
+            }
+            Ok(0)
+        })
+    }
+
+    /// # Safety
+    ///
+    /// Only the kernel calls this, once after `init` has succeeded.
+    unsafe extern "C" fn exit(net: *mut bindings::net) {
+        // SAFETY: `init` filled the slot and made all the files.
+        unsafe { Self::undo(net, T::FILES.len()) };
+    }
+
+    /// # Safety
+    ///
+    /// The namespace's slot is filled and never used again, and its first `files` files exist.
+    unsafe fn undo(net: *mut bindings::net, files: usize) {
+        // SAFETY: The namespace is valid.
+        let folder = unsafe { bindings::sdp_net_proc(net) };
+        for file in T::FILES.iter().take(files) {
+            // SAFETY: The file exists. This waits for its readers.
+            unsafe { bindings::remove_proc_entry(file.name.as_char_ptr(), folder) };
+        }
+        // SAFETY: The caller vouches for the slot.
+        let slot = unsafe { Key::<T>::slot(net) };
+        // SAFETY: As above.
+        let state = unsafe { slot.read() };
+        // SAFETY: The slot's reference is ours now.
+        drop(unsafe { Arc::from_raw(state) });
+    }
+
+    /// # Safety
+    ///
+    /// `seq` is an open file that `init` made, for `'a`.
+    unsafe fn opened<'a>(seq: *mut bindings::seq_file) -> (&'a ProcFile<T>, ArcBorrow<'a, T>) {
+        // SAFETY: The caller vouches for the file.
+        let data = unsafe { bindings::sdp_seq_data(seq) };
+        // SAFETY: As above.
+        let net = unsafe { bindings::sdp_seq_net(seq) };
+        // SAFETY: An open file holds a reference to its namespace.
+        let net = unsafe { Net::from_raw(net) };
+        // SAFETY: `init` made the data a pointer into `T::FILES`.
+        (unsafe { &*data.cast() }, T::key().get(net))
+    }
+
+    /// # Safety
+    ///
+    /// Only procfs calls this.
+    unsafe extern "C" fn show(seq: *mut bindings::seq_file, _: *mut c_void) -> c_int {
+        // SAFETY: procfs passes one of our files.
+        let (file, state) = unsafe { Self::opened(seq) };
+        // SAFETY: A `show` function has the file to itself.
+        (file.show)(&state, unsafe { SeqFile::from_raw(seq.cast()) });
+        0
+    }
+
+    /// # Safety
+    ///
+    /// Only procfs calls this.
+    unsafe extern "C" fn write(file: *mut bindings::file, _: *mut c_char, _: usize) -> c_int {
+        // SAFETY: procfs passes an open file.
+        let seq = unsafe { bindings::sdp_file_seq(file) };
+        // SAFETY: It is one of ours.
+        let (file, state) = unsafe { Self::opened(seq) };
+        from_result(|| file.write.map(|write| write(&state)).map(|()| 0).ok_or(EACCES))
+    }
+}
+
+impl<T: PerNet> Drop for Registration<T> {
+    fn drop(&mut self) {
+        // SAFETY: `new` registered this table.
+        unsafe { bindings::unregister_pernet_subsys(&mut *self.0) };
+    }
+}

@@ -1,0 +1,59 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `struct socket`: the half of a socket that its file sees.
+
+use super::super::bindings;
+use super::super::task::WaitQueue;
+use super::{OptionIn, Sock};
+use kernel::error::to_result;
+use kernel::prelude::*;
+
+borrowed_type! {
+    /// A socket on which a call is being made.
+    ///
+    /// # Invariants
+    ///
+    /// It has a `struct sock`, and is not released while it is borrowed.
+    Socket = socket
+}
+
+/// The arguments of `poll`.
+pub(crate) struct PollTable {
+    pub(super) file: *mut bindings::file,
+    pub(super) table: *mut bindings::poll_table,
+}
+
+impl Socket {
+    accessors! {
+        /// Asks for SIGIO when there is room to send.
+        pub(crate) fn want_space() = sdp_socket_want_space;
+        pub(super) fn raw_sock() -> *mut bindings::sock = sdp_socket_sock;
+        fn raw_wait_queue() -> *mut bindings::wait_queue_head = sdp_socket_wait_queue;
+    }
+
+    pub(crate) fn sock(&self) -> &Sock {
+        // SAFETY: By the invariant.
+        unsafe { Sock::from_raw(self.raw_sock()) }
+    }
+
+    /// The queue that `poll` waits on, and that the wake-ups of [`Sock`] reach.
+    pub(crate) fn wait_queue(&self) -> &WaitQueue {
+        // SAFETY: It is part of the socket.
+        unsafe { WaitQueue::from_raw(self.raw_wait_queue()) }
+    }
+
+    /// Adds the poller to that queue.
+    pub(crate) fn poll_wait(&self, poll: &PollTable) {
+        // SAFETY: A `PollTable` exists only during the call that it was passed to.
+        unsafe { bindings::sdp_poll_wait(poll.file, self.raw(), poll.table) };
+    }
+
+    /// Sets an option of level `SOL_SOCKET` as the kernel does for any socket.
+    pub(crate) fn set_generic_option(&self, name: u32, value: &OptionIn) -> Result {
+        let (level, name) = (bindings::SOL_SOCKET as c_int, name as c_int);
+        // SAFETY: The socket is valid, and the value is as the caller of `setsockopt` gave it.
+        to_result(unsafe {
+            bindings::sock_setsockopt(self.raw(), level, name, value.pointer, value.len)
+        })
+    }
+}

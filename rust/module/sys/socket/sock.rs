@@ -1,0 +1,286 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `struct sock`: what the kernel's generic code keeps for any socket.
+
+use super::super::bindings;
+use super::super::net::{from_raw_v6, raw_v4, raw_v6, Net};
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use core::ptr::NonNull;
+use kernel::error::to_result;
+use kernel::prelude::*;
+use kernel::sync::aref::AlwaysRefCounted;
+
+borrowed_type! {
+    /// A socket's protocol half, which may outlive its file.
+    ///
+    /// # Invariants
+    ///
+    /// It is a full socket whose reference count is not zero. While a reference is held, so is one
+    /// to its namespace, by the socket or by the kernel code that made it.
+    Sock = sock
+}
+
+// SAFETY: A socket belongs to no thread.
+unsafe impl Send for Sock {}
+// SAFETY: Its fields are read and written once, or under its lock.
+unsafe impl Sync for Sock {}
+
+// SAFETY: A counted reference keeps the socket alive.
+unsafe impl AlwaysRefCounted for Sock {
+    fn inc_ref(&self) {
+        // SAFETY: The count is not zero.
+        unsafe { bindings::sdp_sock_hold(self.raw()) };
+    }
+
+    unsafe fn dec_ref(sock: NonNull<Self>) {
+        // SAFETY: The caller gives up a reference.
+        unsafe { bindings::sdp_sock_put(sock.as_ptr().cast()) };
+    }
+}
+
+/// The options of level `SOL_SOCKET` that are one bit of the socket's flags.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub(crate) enum Flag {
+    Keepalive = bindings::SOCK_KEEPOPEN,
+    Linger = bindings::SOCK_LINGER,
+    UrgentInline = bindings::SOCK_URGINLINE,
+    ZeroCopy = bindings::SOCK_ZEROCOPY,
+    Broadcast = bindings::SOCK_BROADCAST,
+    DontRoute = bindings::SOCK_LOCALROUTE,
+}
+
+const FLAGS: [Flag; 6] = [
+    Flag::Keepalive,
+    Flag::Linger,
+    Flag::UrgentInline,
+    Flag::ZeroCopy,
+    Flag::Broadcast,
+    Flag::DontRoute,
+];
+
+/// The options of level `SOL_SOCKET` that an accepted socket inherits.
+#[derive(Clone, Copy)]
+pub(crate) struct SockOptions {
+    flags: [bool; FLAGS.len()],
+    buffers: (i32, i32),
+    timeouts: (isize, isize),
+    reuse: (bool, bool),
+    user_locks: u8,
+    low_water: i32,
+    peek_offset: i32,
+    linger_time: usize,
+    bound_device: i32,
+    mark: u32,
+}
+
+/// Where packets for a destination would go.
+pub(crate) struct Route {
+    pub(crate) source: IpAddr,
+    /// Whether the destination is this namespace.
+    pub(crate) is_local: bool,
+}
+
+/// A socket's lock, held.
+pub(crate) struct Locked<'a>(&'a Sock, kernel::types::NotThreadSafe);
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        // SAFETY: This thread locked it.
+        unsafe { bindings::sdp_sock_unlock(self.0.raw()) };
+    }
+}
+
+impl Sock {
+    accessors! {
+        /// Wakes those who wait for data, for room, for any change, or for an error.
+        pub(crate) fn data_ready() = sdp_sock_data_ready;
+        pub(crate) fn write_space() = sdp_sock_write_space;
+        pub(crate) fn state_change() = sdp_sock_state_change;
+        pub(crate) fn error_report() = sdp_sock_error_report;
+        pub(crate) fn send_sigurg() = sdp_sock_send_sigurg;
+        /// Whether the error queue holds anything.
+        pub(crate) fn has_queued_error() -> bool = sdp_sock_has_queued_error;
+        /// The owner, as the kernel numbers it and as the calling task's namespace does.
+        pub(crate) fn uid() -> u32 = sdp_sock_uid;
+        pub(crate) fn shown_uid() -> u32 = sdp_sock_shown_uid;
+        pub(crate) fn inode() -> u64 = sdp_sock_inode;
+        pub(crate) fn family() -> u16 = sdp_sock_family;
+        pub(crate) fn low_water() -> i32 = sdp_sock_low_water;
+        pub(crate) fn peek_offset() -> i32 = sdp_sock_peek_offset;
+        pub(crate) fn set_peek_offset(offset: i32) = sdp_sock_set_peek_offset;
+        /// `SO_SNDTIMEO` and `SO_RCVTIMEO`, in jiffies.
+        pub(crate) fn send_timeout() -> isize = sdp_sock_send_timeout;
+        pub(crate) fn receive_timeout() -> isize = sdp_sock_receive_timeout;
+        pub(crate) fn bound_device() -> i32 = sdp_sock_bound_device;
+        pub(crate) fn set_bound_device(index: i32) = sdp_sock_set_bound_device;
+        pub(crate) fn reuse_address() -> bool = sdp_sock_reuse_address;
+        pub(crate) fn reuse_port() -> bool = sdp_sock_reuse_port;
+        pub(super) fn set_send_buffer(size: i32) = sdp_sock_set_send_buffer;
+        pub(super) fn set_receive_buffer(size: i32) = sdp_sock_set_receive_buffer;
+        fn send_buffer() -> i32 = sdp_sock_send_buffer;
+        fn receive_buffer() -> i32 = sdp_sock_receive_buffer;
+        fn set_low_water(count: i32) = sdp_sock_set_low_water;
+        fn set_send_timeout(jiffies: isize) = sdp_sock_set_send_timeout;
+        fn set_receive_timeout(jiffies: isize) = sdp_sock_set_receive_timeout;
+        fn linger_time() -> usize = sdp_sock_linger_time;
+        fn set_linger_time(jiffies: usize) = sdp_sock_set_linger_time;
+        fn mark() -> u32 = sdp_sock_mark;
+        fn set_mark(mark: u32) = sdp_sock_set_mark;
+        fn user_locks() -> u8 = sdp_sock_user_locks;
+        fn raw_error() -> i32 = sdp_sock_error;
+        fn set_raw_error(errno: i32) = sdp_sock_set_error;
+        fn take_raw_error() -> i32 = sdp_sock_take_error;
+        fn raw_net() -> *mut bindings::net = sdp_sock_net;
+        fn raw_flag(flag: u32) -> bool = sdp_sock_flag;
+        fn set_raw_state(state: u8) = sdp_sock_set_state;
+    }
+
+    pub(crate) fn net(&self) -> &Net {
+        // SAFETY: By the invariant.
+        unsafe { Net::from_raw(self.raw_net()) }
+    }
+
+    pub(crate) fn lock(&self) -> Locked<'_> {
+        // SAFETY: The socket is valid, and the guard unlocks it on this thread.
+        unsafe { bindings::sdp_sock_lock(self.raw()) };
+        Locked(self, kernel::types::NotThreadSafe)
+    }
+
+    /// Whether it is of one of our families, and not TCP's.
+    pub(crate) fn is_native(&self) -> bool {
+        matches!(self.family().into(), bindings::AF_INET_SDP | bindings::AF_INET6_SDP)
+    }
+
+    /// Sets the state of a native socket. TCP's states are its own business.
+    pub(crate) fn set_state(&self, state: u8) {
+        if self.is_native() {
+            self.set_raw_state(state);
+        }
+    }
+
+    pub(crate) fn flag(&self, flag: Flag) -> bool {
+        self.raw_flag(flag as u32)
+    }
+
+    pub(crate) fn has_error(&self) -> bool {
+        self.raw_error() != 0
+    }
+
+    /// Returns the pending error, and clears it.
+    pub(crate) fn take_error(&self) -> Result {
+        to_result(self.take_raw_error())
+    }
+
+    pub(crate) fn set_error(&self, error: Option<Error>) {
+        self.set_raw_error(error.map_or(0, |error| error.to_errno().saturating_neg()));
+    }
+
+    /// What a send fails with when the stream is shut: the pending error, or else `EPIPE`, and
+    /// with that SIGPIPE unless `flags` forbid it.
+    pub(crate) fn broken_pipe(&self, flags: u32) -> Error {
+        // SAFETY: The socket is valid. It returns a negative errno, as it was given one.
+        Error::from_errno(unsafe {
+            bindings::sk_stream_error(self.raw(), flags as c_int, EPIPE.to_errno())
+        })
+    }
+
+    /// `SO_LINGER`, in jiffies, if it is on.
+    pub(crate) fn linger(&self) -> Option<isize> {
+        self.flag(Flag::Linger).then(|| self.linger_time().try_into().unwrap_or(isize::MAX))
+    }
+
+    /// `SO_SNDBUF` and `SO_RCVBUF`, each only if the program has set it.
+    pub(crate) fn chosen_buffers(&self) -> (Option<usize>, Option<usize>) {
+        let chosen = |lock: u32, size: i32| {
+            (u32::from(self.user_locks()) & lock != 0).then_some(size as usize)
+        };
+        (
+            chosen(bindings::SOCK_SNDBUF_LOCK, self.send_buffer()),
+            chosen(bindings::SOCK_RCVBUF_LOCK, self.receive_buffer()),
+        )
+    }
+
+    pub(crate) fn options(&self) -> SockOptions {
+        SockOptions {
+            flags: FLAGS.map(|flag| self.flag(flag)),
+            buffers: (self.send_buffer(), self.receive_buffer()),
+            timeouts: (self.send_timeout(), self.receive_timeout()),
+            reuse: (self.reuse_address(), self.reuse_port()),
+            user_locks: self.user_locks()
+                & (bindings::SOCK_SNDBUF_LOCK | bindings::SOCK_RCVBUF_LOCK) as u8,
+            low_water: self.low_water(),
+            peek_offset: self.peek_offset(),
+            linger_time: self.linger_time(),
+            bound_device: self.bound_device(),
+            mark: self.mark(),
+        }
+    }
+
+    /// Looks up the route to an address, from the given source or else from the best one.
+    pub(crate) fn route(&self, to: IpAddr, from: Option<IpAddr>, device: i32) -> Result<Route> {
+        let (kind, source) = match (to, from) {
+            (IpAddr::V4(to), None | Some(IpAddr::V4(_))) => {
+                let mut from = if let Some(IpAddr::V4(from)) = from { raw_v4(from) } else { 0 };
+                // SAFETY: The socket is valid, and `from` is writable.
+                let kind =
+                    unsafe { bindings::sdp_route_v4(self.raw(), raw_v4(to), &mut from, device) };
+                (kind, Ipv4Addr::from(from.to_ne_bytes()).into())
+            }
+            (IpAddr::V6(to), None | Some(IpAddr::V6(_))) if !to.is_multicast() => {
+                let mut from = raw_v6(if let Some(IpAddr::V6(from)) = from {
+                    from
+                } else {
+                    Ipv6Addr::UNSPECIFIED
+                });
+                // SAFETY: The socket and both addresses are valid for the call.
+                let kind =
+                    unsafe { bindings::sdp_route_v6(self.raw(), &raw_v6(to), &mut from, device) };
+                (kind, from_raw_v6(&from).into())
+            }
+            _ => return Err(ENETUNREACH),
+        };
+        to_result(kind)?;
+        match kind as u32 {
+            bindings::RTN_UNICAST => Ok(Route { source, is_local: false }),
+            bindings::RTN_LOCAL => Ok(Route { source, is_local: true }),
+            _ => Err(ENETUNREACH),
+        }
+    }
+}
+
+impl Locked<'_> {
+    pub(crate) fn set_flag(&self, flag: Flag, value: bool) {
+        // SAFETY: The lock guards the word that holds the flags.
+        unsafe { bindings::sdp_sock_set_flag(self.0.raw(), flag as u32, value) };
+    }
+
+    pub(crate) fn set_reuse_port(&self, value: bool) {
+        // SAFETY: The lock guards the byte that holds this bit.
+        unsafe { bindings::sdp_sock_set_reuse_port(self.0.raw(), value) };
+    }
+
+    /// Takes a listener's options. Buffer sizes that its program did not choose are left alone.
+    pub(crate) fn inherit(&self, options: &SockOptions) {
+        let sock = self.0;
+        FLAGS.into_iter().zip(options.flags).for_each(|(flag, value)| self.set_flag(flag, value));
+        if u32::from(options.user_locks) & bindings::SOCK_SNDBUF_LOCK != 0 {
+            sock.set_send_buffer(options.buffers.0);
+        }
+        if u32::from(options.user_locks) & bindings::SOCK_RCVBUF_LOCK != 0 {
+            sock.set_receive_buffer(options.buffers.1);
+        }
+        sock.set_send_timeout(options.timeouts.0);
+        sock.set_receive_timeout(options.timeouts.1);
+        sock.set_low_water(options.low_water);
+        sock.set_peek_offset(options.peek_offset);
+        sock.set_linger_time(options.linger_time);
+        sock.set_bound_device(options.bound_device);
+        sock.set_mark(options.mark);
+        self.set_reuse_port(options.reuse.1);
+        // SAFETY: The lock guards the byte that holds this bit.
+        unsafe { bindings::sdp_sock_set_reuse_address(sock.raw(), options.reuse.0) };
+        // SAFETY: As above.
+        unsafe { bindings::sdp_sock_set_user_locks(sock.raw(), options.user_locks) };
+    }
+}

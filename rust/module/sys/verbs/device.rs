@@ -1,0 +1,154 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! RDMA devices, as they come and go.
+
+use super::super::bindings;
+use core::marker::PhantomData;
+use core::ptr::NonNull;
+use kernel::error::{from_result, to_result};
+use kernel::prelude::*;
+use kernel::sync::{Arc, Completion};
+
+/// # Invariants
+///
+/// The device is registered: its removal waits for `released`.
+struct Handle {
+    device: NonNull<bindings::ib_device>,
+    released: Arc<Completion>,
+}
+
+// SAFETY: A device may be used on any thread.
+unsafe impl Send for Handle {}
+// SAFETY: As above.
+unsafe impl Sync for Handle {}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.released.complete_all();
+    }
+}
+
+/// An RDMA device. It cannot be removed while a clone of this exists, and everything that is made
+/// on it holds one.
+#[derive(Clone)]
+pub(crate) struct Device(Arc<Handle>);
+
+impl Device {
+    pub(in crate::sys) fn raw(&self) -> *mut bindings::ib_device {
+        self.0.device.as_ptr()
+    }
+
+    accessors! {
+        pub(crate) fn is_iwarp() -> bool = sdp_ib_device_is_iwarp;
+        pub(crate) fn is_soft_iwarp() -> bool = sdp_ib_device_is_siw;
+        pub(super) fn vectors() -> i32 = sdp_ib_device_vectors;
+        fn raw_attributes() -> *const bindings::ib_device_attr = sdp_ib_device_attr;
+    }
+
+    /// A number that no other present device has.
+    pub(crate) fn id(&self) -> usize {
+        self.raw().addr()
+    }
+
+    pub(super) fn attributes(&self) -> &bindings::ib_device_attr {
+        // SAFETY: They are part of the device, and fixed once it is registered.
+        unsafe { &*self.raw_attributes() }
+    }
+
+    /// The most pages in one fast registration: 0 if it has none.
+    pub(crate) fn registration_pages(&self) -> usize {
+        let attributes = self.attributes();
+        let able = attributes.device_cap_flags & bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64 != 0;
+        if able {
+            attributes.max_fast_reg_page_list_len as usize
+        } else {
+            0
+        }
+    }
+
+    /// How many RDMA Reads it can serve at once, and how many it can make, up to OFED's four.
+    pub(in crate::sys) fn read_depths(&self) -> (u8, u8) {
+        let attributes = self.attributes();
+        (attributes.max_qp_rd_atom.min(4) as u8, attributes.max_qp_init_rd_atom.min(4) as u8)
+    }
+}
+
+/// A user of RDMA devices.
+pub(crate) trait Client: 'static {
+    fn add(device: Device) -> Result;
+
+    /// Must bring about, without waiting for any program, the drop of every clone of the device.
+    fn remove(device: &Device);
+}
+
+/// Keeps a client registered.
+pub(crate) struct Registration<C>(NonNull<bindings::ib_client>, PhantomData<C>);
+
+// SAFETY: The client is only handed to the kernel, from any thread.
+unsafe impl<C> Send for Registration<C> {}
+// SAFETY: It has no methods that take `&self`.
+unsafe impl<C> Sync for Registration<C> {}
+
+/// The client's structure, which its callbacks need too.
+static CLIENT: core::sync::atomic::AtomicPtr<bindings::ib_client> =
+    core::sync::atomic::AtomicPtr::new(core::ptr::null_mut());
+
+impl<C: Client> Registration<C> {
+    pub(crate) fn new() -> Result<Self> {
+        let client = bindings::ib_client {
+            name: c"sdp".as_char_ptr(),
+            add: Some(Self::add),
+            remove: Some(Self::remove),
+            ..Default::default()
+        };
+        let client = NonNull::from(KBox::leak(KBox::new(client, GFP_KERNEL)?));
+        CLIENT.store(client.as_ptr(), core::sync::atomic::Ordering::Release);
+        // SAFETY: The client stays allocated until `drop` has unregistered it.
+        to_result(unsafe { bindings::ib_register_client(client.as_ptr()) }).inspect_err(|_| {
+            // SAFETY: It was leaked above, and the kernel has not kept it.
+            drop(unsafe { KBox::from_raw(client.as_ptr()) });
+        })?;
+        Ok(Self(client, PhantomData))
+    }
+
+    /// # Safety
+    ///
+    /// Only the kernel calls this, as `ib_client::add`.
+    unsafe extern "C" fn add(raw: *mut bindings::ib_device) -> c_int {
+        from_result(|| {
+            let released = Arc::pin_init(Completion::new(), GFP_KERNEL)?;
+            // INVARIANT: `remove` waits, and a `C::add` that fails keeps no clone.
+            let device = Device(Arc::new(
+                Handle { device: NonNull::new(raw).ok_or(ENODEV)?, released },
+                GFP_KERNEL,
+            )?);
+            C::add(device.clone())?;
+            let (client, data) =
+                (CLIENT.load(core::sync::atomic::Ordering::Acquire), Arc::into_raw(device.0));
+            // SAFETY: This is the client's `add`, where it may be called.
+            unsafe { bindings::ib_set_client_data(raw, client, data.cast_mut().cast()) };
+            Ok(0)
+        })
+    }
+
+    /// # Safety
+    ///
+    /// Only the kernel calls this, as `ib_client::remove`.
+    unsafe extern "C" fn remove(_: *mut bindings::ib_device, data: *mut c_void) {
+        // SAFETY: `add` stored this reference, and the kernel hands it back once.
+        let device = Device(unsafe { Arc::from_raw(data.cast()) });
+        let released = device.0.released.clone();
+        C::remove(&device);
+        drop(device);
+        released.wait_for_completion();
+    }
+}
+
+impl<C> Drop for Registration<C> {
+    fn drop(&mut self) {
+        // SAFETY: `new` registered it.
+        unsafe { bindings::ib_unregister_client(self.0.as_ptr()) };
+        // SAFETY: `new` leaked it, and the kernel has finished with it.
+        drop(unsafe { KBox::from_raw(self.0.as_ptr()) });
+    }
+}

@@ -1,0 +1,62 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Kernel memory that a device may be given.
+
+use super::super::bindings;
+use super::Device;
+use kernel::error::to_result;
+use kernel::prelude::*;
+
+/// Memory from `kmalloc`, which can be mapped for DMA where the stack and `vmalloc` cannot.
+pub(crate) type Buffer = KVec<u8>;
+
+/// The first bytes of a buffer, mapped for a device. The CPU cannot reach them meanwhile.
+///
+/// Its holder calls [`Mapped::unmap`] once the device has finished. Merely dropping it would leak
+/// the mapping.
+pub(super) struct Mapped {
+    buffer: Buffer,
+    address: u64,
+    len: usize,
+    direction: bindings::dma_data_direction,
+}
+
+impl Mapped {
+    pub(super) fn new(
+        device: &Device,
+        mut buffer: Buffer,
+        len: usize,
+        direction: bindings::dma_data_direction,
+    ) -> Result<Self> {
+        let bytes = buffer.get_mut(..len).filter(|bytes| !bytes.is_empty()).ok_or(EINVAL)?;
+        let mut address = 0;
+        // SAFETY: The bytes are from `kmalloc`, and `Self` keeps them until they are unmapped.
+        to_result(unsafe {
+            bindings::sdp_dma_map(
+                device.raw(),
+                bytes.as_mut_ptr().cast(),
+                len,
+                direction,
+                &mut address,
+            )
+        })?;
+        Ok(Self { buffer, address, len, direction })
+    }
+
+    pub(super) fn entry(&self, lkey: u32) -> bindings::ib_sge {
+        bindings::ib_sge { addr: self.address, length: self.len as u32, lkey }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// # Safety
+    ///
+    /// It was mapped for this device, which has finished with it.
+    pub(super) unsafe fn unmap(self, device: &Device) -> Buffer {
+        // SAFETY: These are the arguments that it was mapped with.
+        unsafe { bindings::sdp_dma_unmap(device.raw(), self.address, self.len, self.direction) };
+        self.buffer
+    }
+}

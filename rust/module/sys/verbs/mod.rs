@@ -1,0 +1,17 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! RDMA devices and their verbs.
+//!
+//! Soft devices forgive a missing DMA mapping, a wrong inline address and an ignored limit; cards
+//! do not. So nothing here takes an address: operations take memory, and keep it until they end.
+
+mod device;
+mod dma;
+mod queue_pair;
+mod queues;
+mod window;
+
+pub(crate) use device::{Client, Device, Registration};
+pub(crate) use dma::Buffer;
+pub(crate) use queue_pair::{Done, QueuePair, RemoteRange, SHORT_MESSAGE};
+pub(crate) use queues::{Notify, RECEIVE_DEPTH};

@@ -1,0 +1,462 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The operations of one connection, each holding its memory until it completes.
+
+use super::super::bindings::{self, ib_rdma_wr, ib_send_wr, ib_sge};
+use super::super::pages::Pages;
+use super::dma::Mapped;
+use super::queues::{Notify, Queues, RECEIVE_DEPTH, SEND_DEPTH};
+use super::window::Window;
+use super::{Buffer, Device};
+use core::ptr;
+use kernel::prelude::*;
+use kernel::sync::Arc;
+
+/// The longest message that [`QueuePair::send_copy`] takes on a device without inline sends.
+pub(crate) const SHORT_MESSAGE: usize = 64;
+/// The most requests that one operation posts.
+const LONGEST_CHAIN: usize = 3;
+const FLAGS: kernel::alloc::Flags = GFP_KERNEL_ACCOUNT;
+
+/// What a completion's identifier says of it. Unsignalled requests complete only in error.
+const UNSIGNALLED: u64 = 0;
+const SIGNALLED: u64 = 1;
+const RECEIVE: u64 = 2;
+
+/// Memory as the other side of the connection names it.
+#[derive(Clone, Copy)]
+pub(crate) struct RemoteRange {
+    pub(crate) key: u32,
+    pub(crate) address: u64,
+    pub(crate) len: u32,
+}
+
+/// An operation that has ended, with the memory that it held.
+pub(crate) enum Done {
+    Received(Buffer, usize),
+    /// With the tag that the Send was given.
+    Sent(Option<Buffer>, usize),
+    Probed,
+    ReadToBuffer(Buffer, usize),
+    ReadToPages,
+    Revoked,
+    /// The queue pair is in error, for no fault of this operation.
+    Flushed,
+    /// The peer's device did not answer.
+    Unanswered,
+    Failed,
+}
+
+/// An operation on the send queue.
+enum Operation {
+    Inline { tag: usize },
+    Send { memory: Mapped, tag: usize, is_scratch: bool },
+    Probe,
+    ReadToBuffer(Mapped),
+    ReadToPages,
+    Revoke { destroy: bool },
+}
+
+/// Things that were posted, oldest first.
+struct Posted<T> {
+    slots: KVec<Option<T>>,
+    oldest: usize,
+    count: usize,
+}
+
+impl<T> Posted<T> {
+    fn new(depth: usize) -> Result<Self> {
+        let mut slots = KVec::with_capacity(depth, FLAGS)?;
+        while slots.len() < depth && slots.push_within_capacity(None).is_ok() {}
+        Ok(Self { slots, oldest: 0, count: 0 })
+    }
+
+    fn wrap(&self, index: usize) -> usize {
+        index.checked_sub(self.slots.len()).unwrap_or(index)
+    }
+
+    /// The place for the next one, which the caller fills.
+    fn reserve(&mut self) -> Result<&mut Option<T>> {
+        let index = self.wrap(self.oldest.saturating_add(self.count));
+        let slot = self.slots.get_mut(index).filter(|slot| slot.is_none()).ok_or(ENOSPC)?;
+        self.count = self.count.saturating_add(1);
+        Ok(slot)
+    }
+
+    fn pop(&mut self) -> Option<T> {
+        let oldest = self.slots.get_mut(self.oldest)?.take()?;
+        self.oldest = self.wrap(self.oldest.saturating_add(1));
+        self.count = self.count.saturating_sub(1);
+        Some(oldest)
+    }
+}
+
+/// A queue pair, and all the memory that its device may touch.
+///
+/// # Invariants
+///
+/// Whatever a posted request names is in `receives`, `sends`, `source` or `sink`, and leaves only
+/// on that request's successful completion or after the queue pair is destroyed. Completions are
+/// matched by order, so after any error `broken` stops both posting and matching.
+pub(crate) struct QueuePair {
+    receives: Posted<Mapped>,
+    /// Each with the number of requests that its completion frees.
+    sends: Posted<(Operation, usize)>,
+    /// Requests on the send queue, and those of them that no signalled one follows yet.
+    requests: usize,
+    trailing: usize,
+    broken: bool,
+    /// The window that the peer reads, and the one that we read into.
+    source: Option<Window>,
+    sink: Option<Window>,
+    /// Short buffers, for a device that cannot send inline.
+    scratch: KVec<Buffer>,
+    queues: Queues,
+}
+
+// SAFETY: Verbs objects belong to no thread, and every method that uses them takes `&mut self`.
+unsafe impl Send for QueuePair {}
+
+fn request(opcode: bindings::ib_wr_opcode, id: u64, flags: c_int) -> ib_send_wr {
+    let signal = if id == SIGNALLED { bindings::IB_SEND_SIGNALED } else { 0 };
+    let mut request = ib_send_wr { opcode, send_flags: flags | signal, ..Default::default() };
+    request.__bindgen_anon_1.wr_id = id;
+    request
+}
+
+fn with_entry(request: ib_send_wr, entry: &mut ib_sge) -> ib_send_wr {
+    ib_send_wr { sg_list: entry, num_sge: 1, ..request }
+}
+
+fn read(id: u64, into: &mut ib_sge, from: RemoteRange) -> ib_rdma_wr {
+    let wr = with_entry(request(bindings::IB_WR_RDMA_READ, id, 0), into);
+    ib_rdma_wr { wr, remote_addr: from.address, rkey: from.key }
+}
+
+fn invalidate(key: u32, flags: c_int) -> ib_send_wr {
+    let mut request = request(bindings::IB_WR_LOCAL_INV, SIGNALLED, flags);
+    request.ex.invalidate_rkey = key;
+    request
+}
+
+impl QueuePair {
+    pub(crate) fn new<N: Notify>(
+        device: &Device,
+        notified: Arc<N>,
+        max_inline: u32,
+    ) -> Result<Self> {
+        let queues = Queues::new(device, notified, max_inline)?;
+        let mut scratch = KVec::new();
+        for _ in 0..if queues.max_inline < SHORT_MESSAGE { SEND_DEPTH } else { 0 } {
+            scratch.push(Buffer::zeroed(SHORT_MESSAGE, FLAGS)?, FLAGS)?;
+        }
+        let (receives, sends) = (Posted::new(RECEIVE_DEPTH)?, Posted::new(SEND_DEPTH)?);
+        Ok(Self {
+            receives,
+            sends,
+            requests: 0,
+            trailing: 0,
+            broken: false,
+            source: None,
+            sink: None,
+            scratch,
+            queues,
+        })
+    }
+
+    pub(in crate::sys) fn queues(&self) -> &Queues {
+        &self.queues
+    }
+
+    pub(crate) fn number(&self) -> u32 {
+        self.queues.number
+    }
+
+    /// The longest message that is sent inline.
+    pub(crate) fn max_inline(&self) -> usize {
+        self.queues.max_inline
+    }
+
+    /// Whether any one operation can be posted, and then a Send.
+    pub(crate) fn has_room(&self) -> bool {
+        self.requests < SEND_DEPTH - LONGEST_CHAIN
+    }
+
+    /// Asks for one notification. Returns whether completions may have been missed.
+    pub(crate) fn arm(&mut self, solicited_only: bool) -> bool {
+        self.queues.arm(solicited_only)
+    }
+
+    fn check(&self) -> Result {
+        if self.broken || self.requests.saturating_add(LONGEST_CHAIN) > SEND_DEPTH {
+            return Err(ENOSPC);
+        }
+        Ok(())
+    }
+
+    /// Posts `count` chained requests. Unless `operation` is `None`, the last is signalled.
+    ///
+    /// # Safety
+    ///
+    /// [`Self::check`] has passed, the chain is well formed, and whatever it names is inline, in
+    /// `operation`, or in one of the windows.
+    unsafe fn post(
+        &mut self,
+        chain: *const ib_send_wr,
+        count: usize,
+        operation: Option<Operation>,
+    ) -> Result {
+        self.requests = self.requests.saturating_add(count);
+        self.trailing = self.trailing.saturating_add(count);
+        if let Some(operation) = operation {
+            // There is a slot, because each operation takes a request and those are not used up.
+            *self.sends.reserve()? = Some((operation, core::mem::take(&mut self.trailing)));
+        }
+        // SAFETY: The caller vouches for the chain, and the invariant keeps what it names.
+        unsafe { self.queues.post_send(chain) }.inspect_err(|_| self.broken = true)
+    }
+
+    pub(crate) fn receive(&mut self, buffer: Buffer) -> Result {
+        if self.broken || self.receives.count == RECEIVE_DEPTH {
+            return Err(ENOSPC);
+        }
+        let len = buffer.len();
+        let memory = Mapped::new(&self.queues.device, buffer, len, bindings::DMA_FROM_DEVICE)?;
+        let mut entry = memory.entry(self.queues.local_key);
+        *self.receives.reserve()? = Some(memory);
+        let mut request =
+            bindings::ib_recv_wr { sg_list: &mut entry, num_sge: 1, ..Default::default() };
+        request.__bindgen_anon_1.wr_id = RECEIVE;
+        // SAFETY: The entry describes a mapped buffer that `receives` holds.
+        unsafe { self.queues.post_receive(&request) }.inspect_err(|_| self.broken = true)
+    }
+
+    /// Sends a message of at most [`Self::max_inline`] or [`SHORT_MESSAGE`] bytes, copying it now.
+    pub(crate) fn send_copy(&mut self, message: &[u8], tag: usize) -> Result {
+        self.check()?;
+        if message.len() > self.queues.max_inline {
+            let mut buffer = self.scratch.pop().ok_or(EMSGSIZE)?;
+            buffer.get_mut(..message.len()).ok_or(EMSGSIZE)?.copy_from_slice(message);
+            return self.send_mapped(buffer, message.len(), tag, true);
+        }
+        // An inline entry holds a CPU address, which the driver reads while it posts.
+        let mut entry = ib_sge {
+            addr: message.as_ptr().expose_provenance() as u64,
+            length: message.len() as u32,
+            lkey: self.queues.local_key,
+        };
+        let flags = bindings::IB_SEND_INLINE | bindings::IB_SEND_SOLICITED;
+        let send = with_entry(request(bindings::IB_WR_SEND, SIGNALLED, flags), &mut entry);
+        // SAFETY: There is room, and the message is inline.
+        unsafe { self.post(&send, 1, Some(Operation::Inline { tag })) }
+    }
+
+    /// Sends the first `len` bytes of a buffer.
+    pub(crate) fn send(&mut self, buffer: Buffer, len: usize, tag: usize) -> Result {
+        self.check()?;
+        self.send_mapped(buffer, len, tag, false)
+    }
+
+    fn send_mapped(&mut self, buffer: Buffer, len: usize, tag: usize, is_scratch: bool) -> Result {
+        let memory = Mapped::new(&self.queues.device, buffer, len, bindings::DMA_TO_DEVICE)?;
+        let mut entry = memory.entry(self.queues.local_key);
+        let send = with_entry(
+            request(bindings::IB_WR_SEND, SIGNALLED, bindings::IB_SEND_SOLICITED),
+            &mut entry,
+        );
+        // SAFETY: Both callers have checked for room, and the operation holds the buffer.
+        unsafe { self.post(&send, 1, Some(Operation::Send { memory, tag, is_scratch })) }
+    }
+
+    /// Posts an empty RDMA Write, as OFED does. On iWARP that would complete without the peer, so
+    /// there it is an empty Read, with the key 1 that iWARP's own handshake uses for one.
+    pub(crate) fn probe(&mut self) -> Result {
+        self.check()?;
+        let mut entry = ib_sge { addr: 0, length: 0, lkey: self.queues.local_key };
+        let probe = if self.queues.device.is_iwarp() {
+            read(SIGNALLED, &mut entry, RemoteRange { key: 1, address: 0, len: 0 })
+        } else {
+            ib_rdma_wr {
+                wr: request(bindings::IB_WR_RDMA_WRITE, SIGNALLED, 0),
+                remote_addr: 0,
+                rkey: 0,
+            }
+        };
+        // SAFETY: There is room, and the request names no memory.
+        unsafe { self.post(ptr::from_ref(&probe).cast(), 1, Some(Operation::Probe)) }
+    }
+
+    /// Reads all of `from` into a buffer. An iWARP device cannot.
+    pub(crate) fn read_to_buffer(&mut self, buffer: Buffer, from: RemoteRange) -> Result {
+        self.check()?;
+        let memory =
+            Mapped::new(&self.queues.device, buffer, from.len as usize, bindings::DMA_FROM_DEVICE)?;
+        let mut entry = memory.entry(self.queues.local_key);
+        let read = read(SIGNALLED, &mut entry, from);
+        // SAFETY: There is room, and the operation holds the buffer.
+        unsafe { self.post(ptr::from_ref(&read).cast(), 1, Some(Operation::ReadToBuffer(memory))) }
+    }
+
+    fn load(
+        window: &mut Option<Window>,
+        queues: &Queues,
+        pages: Pages,
+        access: u32,
+    ) -> Option<(bindings::ib_reg_wr, ib_sge)> {
+        if window.is_none() {
+            *window = Window::new(queues).ok();
+        }
+        window.as_mut()?.load(pages, access).ok()
+    }
+
+    /// Reads as much of `from` as fits into writable pages, and returns how much that is: 0 if
+    /// they cannot be registered.
+    pub(crate) fn read_to_pages(&mut self, pages: Pages, from: RemoteRange) -> Result<u32> {
+        self.check()?;
+        if !pages.is_writable() {
+            return Err(EINVAL);
+        }
+        // On iWARP the answer to a Read is a write by the peer.
+        let remote =
+            if self.queues.device.is_iwarp() { bindings::IB_ACCESS_REMOTE_WRITE } else { 0 };
+        let access = bindings::IB_ACCESS_LOCAL_WRITE | remote;
+        let Some((mut register, mut entry)) =
+            Self::load(&mut self.sink, &self.queues, pages, access)
+        else {
+            return Ok(0);
+        };
+        entry.length = entry.length.min(from.len);
+        let len = entry.length;
+        let mut invalidate = invalidate(register.key, bindings::IB_SEND_FENCE);
+        let mut read = read(UNSIGNALLED, &mut entry, from);
+        read.wr.next = &mut invalidate;
+        register.wr.next = ptr::from_mut(&mut read).cast();
+        // SAFETY: There is room, the three requests outlive the call, and `sink` holds the pages.
+        unsafe {
+            self.post(ptr::from_ref(&register).cast(), LONGEST_CHAIN, Some(Operation::ReadToPages))
+        }
+        .map(|()| len)
+    }
+
+    /// Lets the peer read pages, or the first part of them, from the next Send on. Returns `None`
+    /// if they cannot be registered.
+    pub(crate) fn expose(&mut self, pages: Pages) -> Result<Option<RemoteRange>> {
+        self.check()?;
+        let access = bindings::IB_ACCESS_REMOTE_READ;
+        let Some((register, range)) = Self::load(&mut self.source, &self.queues, pages, access)
+        else {
+            return Ok(None);
+        };
+        // SAFETY: There is room, and `source` holds the pages.
+        unsafe { self.post(ptr::from_ref(&register).cast(), 1, None) }?;
+        Ok(Some(RemoteRange { key: register.key, address: range.addr, len: range.length }))
+    }
+
+    /// Kills the key of [`Self::expose`]. Soft-RoCE's invalidation does not wait for a copy that is
+    /// under way, so if one may be, `destroy` has the region destroyed too, which does.
+    pub(crate) fn revoke(&mut self, destroy: bool) -> Result {
+        self.check()?;
+        let invalidate = invalidate(self.source.as_ref().and_then(Window::key).ok_or(EINVAL)?, 0);
+        // SAFETY: There is room, and the request names only the key of `source`.
+        unsafe { self.post(&invalidate, 1, Some(Operation::Revoke { destroy })) }
+    }
+
+    /// Destroys the regions that hold no pages.
+    pub(crate) fn trim(&mut self) {
+        self.source.take_if(|window| !window.is_loaded());
+        self.sink.take_if(|window| !window.is_loaded());
+    }
+
+    /// Takes the next completion.
+    pub(crate) fn poll(&mut self) -> Option<Done> {
+        let completion = self.queues.poll()?;
+        // SAFETY: Every request was given the integer, and any bits are a valid one.
+        let id = unsafe { completion.__bindgen_anon_1.wr_id };
+        let done = match (completion.status, id) {
+            (bindings::IB_WC_WR_FLUSH_ERR, _) => Done::Flushed,
+            (bindings::IB_WC_RETRY_EXC_ERR | bindings::IB_WC_RESP_TIMEOUT_ERR, _) => {
+                Done::Unanswered
+            }
+            (bindings::IB_WC_SUCCESS, RECEIVE) if !self.broken => self.received(&completion),
+            (bindings::IB_WC_SUCCESS, SIGNALLED) if !self.broken => self.sent(),
+            _ => Done::Failed,
+        };
+        self.broken |= matches!(done, Done::Flushed | Done::Unanswered | Done::Failed);
+        Some(done)
+    }
+
+    fn received(&mut self, completion: &bindings::ib_wc) -> Done {
+        // A Send with Invalidate would kill a key behind our back, and a Write with Immediate
+        // uses a buffer without filling it.
+        let plain = completion.opcode == bindings::IB_WC_RECV
+            && completion.wc_flags as u32 & bindings::IB_WC_WITH_INVALIDATE == 0;
+        match plain.then(|| self.receives.pop()).flatten() {
+            // SAFETY: Receives complete in order, so the device has finished with the oldest.
+            Some(memory) => Done::Received(
+                unsafe { memory.unmap(&self.queues.device) },
+                completion.byte_len as usize,
+            ),
+            None => Done::Failed,
+        }
+    }
+
+    fn sent(&mut self) -> Done {
+        let Some((operation, requests)) = self.sends.pop() else { return Done::Failed };
+        self.requests = self.requests.saturating_sub(requests);
+        // SAFETY: Signalled requests complete in order, so this is the operation that has.
+        unsafe { self.finish(operation) }
+    }
+
+    /// # Safety
+    ///
+    /// The operation has completed successfully, or the queue pair is destroyed and so are the
+    /// windows.
+    unsafe fn finish(&mut self, operation: Operation) -> Done {
+        // SAFETY: The caller vouches that the device has finished.
+        let unmap = |memory: Mapped| unsafe { memory.unmap(&self.queues.device) };
+        // SAFETY: The operation ended by invalidating the window's key.
+        let unload = |window: &mut Option<Window>| {
+            window.iter_mut().for_each(|window| unsafe { window.unload() })
+        };
+        match operation {
+            Operation::Inline { tag } => Done::Sent(None, tag),
+            Operation::Send { memory, tag, is_scratch: false } => {
+                Done::Sent(Some(unmap(memory)), tag)
+            }
+            Operation::Send { memory, tag, is_scratch: true } => {
+                drop(self.scratch.push_within_capacity(unmap(memory)));
+                Done::Sent(None, tag)
+            }
+            Operation::Probe => Done::Probed,
+            Operation::ReadToBuffer(memory) => {
+                let len = memory.len();
+                Done::ReadToBuffer(unmap(memory), len)
+            }
+            Operation::ReadToPages => {
+                unload(&mut self.sink);
+                Done::ReadToPages
+            }
+            Operation::Revoke { destroy } => {
+                self.source.take_if(|_| destroy);
+                unload(&mut self.source);
+                Done::Revoked
+            }
+        }
+    }
+}
+
+impl Drop for QueuePair {
+    /// The order is the point: stop the device, kill the keys, and only then give memory up.
+    fn drop(&mut self) {
+        self.queues.stop();
+        (self.source, self.sink) = (None, None);
+        while let Some((operation, _)) = self.sends.pop() {
+            // SAFETY: The queue pair and the windows are destroyed.
+            unsafe { self.finish(operation) };
+        }
+        while let Some(memory) = self.receives.pop() {
+            // SAFETY: The queue pair is destroyed.
+            unsafe { memory.unmap(&self.queues.device) };
+        }
+    }
+}

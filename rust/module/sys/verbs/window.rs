@@ -1,0 +1,148 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A fast-registration memory region, and the pinned pages behind it.
+
+use super::super::bindings;
+use super::super::pages::{Pages, MAX_PAGES};
+use super::queues::{Owned, Queues};
+use super::Device;
+use kernel::page::PAGE_SIZE;
+use kernel::prelude::*;
+
+/// A region that is reused for one range after another.
+///
+/// # Invariants
+///
+/// While `loaded` is set, the first `entries` of `list` describe its pages and are mapped for the
+/// device. The pages are given up only when the key is dead: by [`Window::unload`], or by `drop`
+/// after the region has been destroyed.
+pub(super) struct Window {
+    region: Option<Owned<bindings::ib_mr>>,
+    list: KVec<bindings::scatterlist>,
+    loaded: Option<Loaded>,
+    device: Device,
+}
+
+struct Loaded {
+    pages: Pages,
+    entries: c_int,
+}
+
+impl Loaded {
+    fn direction(&self) -> bindings::dma_data_direction {
+        direction(&self.pages)
+    }
+}
+
+fn direction(pages: &Pages) -> bindings::dma_data_direction {
+    if pages.is_writable() {
+        bindings::DMA_FROM_DEVICE
+    } else {
+        bindings::DMA_TO_DEVICE
+    }
+}
+
+impl Window {
+    /// Its owner drops it before the queues' protection domain, and not while a request that names
+    /// it is on a live queue pair.
+    pub(super) fn new(queues: &Queues) -> Result<Self> {
+        let pages = queues.device.registration_pages().min(MAX_PAGES);
+        let list = KVec::from_elem(Default::default(), pages, GFP_KERNEL_ACCOUNT | __GFP_NOWARN)?;
+        // SAFETY: The domain is valid.
+        let region = unsafe {
+            bindings::ib_alloc_mr(queues.domain.raw(), bindings::IB_MR_TYPE_MEM_REG, pages as u32)
+        };
+        // SAFETY: Nothing is made on a region.
+        let region = unsafe { Owned::new(region, bindings::sdp_ib_mr_destroy) }?;
+        Ok(Self { region: Some(region), list, loaded: None, device: queues.device.clone() })
+    }
+
+    pub(super) fn is_loaded(&self) -> bool {
+        self.loaded.is_some()
+    }
+
+    /// Maps as much of the pages as the region holds, under a new key. Returns the request that
+    /// makes the key valid, and the range.
+    pub(super) fn load(
+        &mut self,
+        pages: Pages,
+        access: u32,
+    ) -> Result<(bindings::ib_reg_wr, bindings::ib_sge)> {
+        let region = self.region.as_ref().filter(|_| self.loaded.is_none()).ok_or(EBUSY)?.raw();
+        let count = pages.parts().len().min(self.list.len());
+        if count == 0 {
+            return Err(EINVAL);
+        }
+        // SAFETY: The list has at least this many entries, which is not none.
+        unsafe { bindings::sg_init_table(self.list.as_mut_ptr(), count as u32) };
+        for (entry, (page, offset, len)) in self.list.iter_mut().zip(pages.parts()) {
+            // SAFETY: The entry is initialised, and the page is pinned.
+            unsafe { bindings::sdp_sg_set_page(entry, page, len as u32, offset as u32) };
+        }
+        let (list, entries) = (self.list.as_mut_ptr(), count as c_int);
+        // SAFETY: The list describes pinned pages, which `loaded` keeps until they are unmapped.
+        let mapped = unsafe {
+            bindings::sdp_dma_map_sg(self.device.raw(), list, entries, direction(&pages))
+        };
+        if mapped <= 0 {
+            return Err(ENOMEM);
+        }
+        self.loaded = Some(Loaded { pages, entries });
+        // SAFETY: The region is valid and its key is dead, and so many entries are mapped.
+        if unsafe {
+            bindings::ib_map_mr_sg(region, list, mapped, core::ptr::null_mut(), PAGE_SIZE as u32)
+        } <= 0
+        {
+            // SAFETY: No key was made valid.
+            unsafe { self.unload() };
+            return Err(EINVAL);
+        }
+        // SAFETY: The region is valid, and no request names it.
+        unsafe { bindings::sdp_ib_mr_next_key(region) };
+        // SAFETY: As above, so it is ours alone.
+        let fields = unsafe { &mut *region };
+        // The address defaults to the DMA address, which a peer has no business knowing.
+        fields.iova &= (PAGE_SIZE - 1) as u64;
+        let range =
+            bindings::ib_sge { addr: fields.iova, length: fields.length as u32, lkey: fields.lkey };
+        let wr = bindings::ib_send_wr { opcode: bindings::IB_WR_REG_MR, ..Default::default() };
+        Ok((
+            bindings::ib_reg_wr { wr, mr: region, key: fields.rkey, access: access as c_int },
+            range,
+        ))
+    }
+
+    /// The key that the pages were loaded under.
+    pub(super) fn key(&self) -> Option<u32> {
+        let region = self.region.as_ref().filter(|_| self.is_loaded())?;
+        // SAFETY: The region is valid, and only `load` changes its key.
+        Some(unsafe { (*region.raw()).rkey })
+    }
+
+    /// Releases the pages.
+    ///
+    /// # Safety
+    ///
+    /// The key is dead, and the device has finished with them.
+    pub(super) unsafe fn unload(&mut self) {
+        if let Some(loaded) = self.loaded.take() {
+            // SAFETY: By the invariant, these are the arguments that the list was mapped with.
+            unsafe {
+                bindings::sdp_dma_unmap_sg(
+                    self.device.raw(),
+                    self.list.as_mut_ptr(),
+                    loaded.entries,
+                    loaded.direction(),
+                )
+            };
+        }
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        self.region = None;
+        // SAFETY: Destroying the region has killed its key, and waited for copies under way.
+        unsafe { self.unload() };
+    }
+}
