@@ -1,0 +1,126 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Deciding whose a request is. The peer chose every byte of its Hello, and programs trust the
+//! addresses that they are given, so those are checked against what the transport knows.
+
+use crate::namespace::Namespace;
+use crate::protocol::wire::{Greeting, Hello, Marker, Purpose};
+use crate::stats::Counter;
+use crate::sys::cm::{Acceptor, Refusal, Request};
+use crate::sys::net::Net;
+use core::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
+
+/// Why we refuse a request, as our peers are told.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Rejection {
+    /// Nothing here wants it.
+    Unwanted = 1,
+    /// We lack the memory or the queue pair.
+    NoResources = 2,
+}
+
+impl Rejection {
+    const MAGIC: [u8; 3] = *b"SDP";
+
+    /// Reads a refusal's private data. Any other peer's says only that it refused.
+    pub(crate) fn parse(private: &[u8]) -> Self {
+        match private.strip_prefix(&Self::MAGIC) {
+            Some([2, ..]) => Self::NoResources,
+            _ => Self::Unwanted,
+        }
+    }
+}
+
+impl From<Rejection> for Refusal {
+    fn from(rejection: Rejection) -> Self {
+        let [a, b, c] = Rejection::MAGIC;
+        Self::Reject([a, b, c, rejection as u8])
+    }
+}
+
+/// A request's sender, once it is believed.
+pub(crate) struct Caller {
+    pub(crate) greeting: Greeting,
+    pub(crate) local: SocketAddr,
+    pub(crate) peer: SocketAddr,
+    /// The index of the interface that the request counts as having come in on.
+    pub(crate) interface: i32,
+}
+
+/// Takes every request, for any port and namespace.
+pub(super) struct Gate;
+
+impl Acceptor for Gate {
+    fn request(request: &mut Request<'_>) -> Result<(), Refusal> {
+        let hello = Hello::parse(request.private);
+        let wanted = hello.map_or(Ipv4Addr::UNSPECIFIED.into(), |hello| hello.destination);
+        let interface =
+            request.interface(SocketAddr::new(wanted, request.port)).ok_or(Rejection::Unwanted)?;
+        let (net, index) = (interface.net().ok_or(Rejection::Unwanted)?, interface.index());
+        drop(interface);
+        let namespace = Namespace::of(&net);
+        let outcome = match hello {
+            Ok(hello) => admit(request, &hello, &net, &namespace, index),
+            Err(_) => {
+                namespace.stats.count(Counter::ProtocolErrors);
+                Err(Rejection::Unwanted.into())
+            }
+        };
+        outcome.inspect_err(|refusal| {
+            namespace.stats.count(match refusal {
+                Refusal::Reject(_) => Counter::RejectedRequests,
+                Refusal::Ignore => Counter::DroppedRequests,
+            })
+        })
+    }
+}
+
+fn admit(
+    request: &mut Request<'_>,
+    hello: &Hello,
+    net: &Net,
+    namespace: &Namespace,
+    interface: i32,
+) -> Result<(), Refusal> {
+    let (believed, interface) = match hello.greeting.marker {
+        Some(Marker { purpose: Purpose::Local, proof, .. }) => {
+            let ticket = namespace.ports.ticket(&proof).filter(|_| request.is_looped);
+            (ticket.is_some(), ticket.unwrap_or(0))
+        }
+        _ => (is_plausible(request, hello, net), interface),
+    };
+    let caller = Caller {
+        greeting: hello.greeting,
+        local: scoped(SocketAddr::new(hello.destination, request.port), interface),
+        peer: scoped(hello.source, interface),
+        interface,
+    };
+    let listener =
+        namespace.ports.listener(&caller).filter(|_| believed).ok_or(Rejection::Unwanted)?;
+    listener.offer(request, caller)
+}
+
+/// Whether a Hello from the fabric has the addresses that its request travelled between. InfiniBand
+/// has none to compare, and only found the interface by the destination.
+fn is_plausible(request: &Request<'_>, hello: &Hello, net: &Net) -> bool {
+    let (source, destination) = (hello.source.ip(), hello.destination);
+    let is_unicast = |ip: IpAddr| !(ip.is_loopback() || ip.is_unspecified() || ip.is_multicast());
+    is_unicast(source)
+        && is_unicast(destination)
+        && request.addresses.is_none_or(|addresses| addresses == (source, destination))
+        // Link-local addresses need be unique only on their link.
+        && (request.is_looped || is_link_local(source) || !net.has_address(source))
+}
+
+fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
+fn scoped(address: SocketAddr, interface: i32) -> SocketAddr {
+    match address {
+        SocketAddr::V6(v6) if is_link_local(address.ip()) => {
+            SocketAddrV6::new(*v6.ip(), v6.port(), 0, interface as u32).into()
+        }
+        _ => address,
+    }
+}

@@ -1,0 +1,128 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Listening for a port on every device, including those that are added later.
+
+use super::request::Gate;
+use crate::protocol::wire::service_id;
+use crate::sys::cm::{IbListener, IwarpListener};
+use crate::sys::global::{Global, Owner};
+use crate::sys::net::Net;
+use crate::sys::verbs::Device;
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use kernel::prelude::*;
+use kernel::rbtree::RBTree;
+use kernel::sync::aref::ARef;
+use kernel::sync::{new_mutex, Mutex};
+
+/// A port, and the address of its namespace.
+type Key = (u16, usize);
+
+/// The listens for one port of one namespace, whatever addresses its sockets are bound to.
+struct Listens {
+    net: ARef<Net>,
+    port: u16,
+    users: usize,
+    ib: KVec<IbListener>,
+    /// For IPv4 and IPv6. They take a port of rdma_cm's and of TCP's, so they are made only once
+    /// there is an iWARP device.
+    iwarp: Option<(IwarpListener, Option<IwarpListener>)>,
+}
+
+impl Listens {
+    fn extend(&mut self, device: &Device) -> Result {
+        if !device.is_iwarp() {
+            self.ib.push(
+                IbListener::new::<Gate>(device, service_id(self.port))?,
+                GFP_KERNEL_ACCOUNT,
+            )?;
+        } else if self.iwarp.is_none() {
+            let listen = |any: IpAddr| {
+                IwarpListener::new::<Gate>(&self.net, SocketAddr::new(any, self.port))
+            };
+            let v4 = listen(Ipv4Addr::UNSPECIFIED.into())?;
+            let v6 = match listen(Ipv6Addr::UNSPECIFIED.into()) {
+                Err(EAFNOSUPPORT) => None,
+                other => Some(other?),
+            };
+            self.iwarp = Some((v4, v6));
+        }
+        Ok(())
+    }
+}
+
+struct Table {
+    devices: KVec<Device>,
+    listens: RBTree<Key, Listens>,
+}
+
+/// Listeners are destroyed under this lock, so their callbacks must not take it.
+#[pin_data]
+pub(crate) struct Services {
+    #[pin]
+    table: Mutex<Table>,
+}
+
+static SERVICES: Global<Services> = Global::new();
+
+impl Services {
+    pub(crate) fn init() -> Result<Owner<Self>> {
+        SERVICES.init(try_pin_init!(Self { table <- new_mutex!(Table { devices: KVec::new(), listens: RBTree::new() }) }))
+    }
+
+    pub(crate) fn get() -> Result<&'static Self> {
+        SERVICES.get()
+    }
+
+    pub(crate) fn add_device(&self, device: &Device) -> Result {
+        let mut table = self.table.lock();
+        table.devices.push(device.clone(), GFP_KERNEL)?;
+        for listens in table.listens.values_mut() {
+            if let Err(error) = listens.extend(device) {
+                pr_notice!(
+                    "port {} cannot be reached through a new device: {:?}\n",
+                    listens.port,
+                    error
+                );
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn remove_device(&self, device: &Device) {
+        let mut table = self.table.lock();
+        table.devices.retain(|other| other.id() != device.id());
+        for listens in table.listens.values_mut() {
+            listens.ib.retain(|listener| listener.device().id() != device.id());
+        }
+    }
+}
+
+/// Keeps requests for a port coming in.
+pub(crate) struct Service(Key);
+
+impl Service {
+    pub(crate) fn new(net: &Net, port: u16) -> Result<Self> {
+        let key = (port, core::ptr::from_ref(net).addr());
+        let mut table = Services::get()?.table.lock();
+        if let Some(listens) = table.listens.get_mut(&key) {
+            listens.users = listens.users.saturating_add(1);
+            return Ok(Self(key));
+        }
+        let mut listens = Listens { net: net.into(), port, users: 1, ib: KVec::new(), iwarp: None };
+        table.devices.iter().try_for_each(|device| listens.extend(device))?;
+        table.listens.try_create_and_insert(key, listens, GFP_KERNEL_ACCOUNT)?;
+        Ok(Self(key))
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        let Ok(services) = Services::get() else { return };
+        let mut table = services.table.lock();
+        let Some(listens) = table.listens.get_mut(&self.0) else { return };
+        listens.users = listens.users.saturating_sub(1);
+        if listens.users == 0 {
+            table.listens.remove(&self.0);
+        }
+    }
+}

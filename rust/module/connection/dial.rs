@@ -1,0 +1,138 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Starting a connection, from either side, and the ways in which that fails.
+
+use super::life::{Life, Stage};
+use super::{Connection, CONNECTIONS};
+use crate::cm::Rejection;
+use crate::device::{Devices, Seat};
+use crate::native::Ticket;
+use crate::params;
+use crate::protocol::wire::Greeting;
+use crate::stats::Counter;
+use crate::sys::cm::{Request, Resolver};
+use crate::sys::net::Net;
+use core::net::{IpAddr, SocketAddr, SocketAddrV6};
+use core::sync::atomic::Ordering;
+use kernel::prelude::*;
+use kernel::sync::Arc;
+
+/// The most interfaces that are searched for a device to carry a local connection.
+const MAX_CARRIERS: usize = 256;
+
+/// Why a handshake failed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Setback {
+    /// The address or the route could not be resolved.
+    Unresolved(Error),
+    /// The peer refused, and said why unless nothing listens there.
+    Refused(Option<Rejection>),
+    Silent,
+    /// The peer's HelloAck is not one.
+    Malformed,
+    /// Something failed on this side.
+    Broken(Error),
+    Aborted,
+    DeviceRemoved,
+}
+
+impl Setback {
+    pub(crate) fn error(self) -> Error {
+        match self {
+            // As for TCP, when ARP gets no answer.
+            Self::Unresolved(ETIMEDOUT | ENODATA) => EHOSTUNREACH,
+            Self::Unresolved(error) | Self::Broken(error) => error,
+            Self::Refused(_) => ECONNREFUSED,
+            Self::Silent => ETIMEDOUT,
+            Self::Malformed | Self::Aborted => ECONNRESET,
+            Self::DeviceRemoved => ENETRESET,
+        }
+    }
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        Self::Broken(error)
+    }
+}
+
+/// Whom to connect to.
+pub(crate) struct Dial {
+    /// The addresses that the Hello names.
+    pub(crate) source: SocketAddr,
+    pub(crate) destination: SocketAddr,
+    /// The interface that link-local addresses belong to.
+    pub(crate) interface: i32,
+    pub(crate) traffic_class: u8,
+    /// Present if the destination is this namespace.
+    pub(crate) ticket: Option<Ticket>,
+}
+
+/// An address for rdma_cm, which wants a scope with link-local ones.
+fn with_scope(ip: IpAddr, port: u16, interface: i32) -> SocketAddr {
+    match ip {
+        IpAddr::V6(ip) if ip.is_unicast_link_local() => {
+            SocketAddrV6::new(ip, port, 0, interface as u32).into()
+        }
+        _ => SocketAddr::new(ip, port),
+    }
+}
+
+impl Connection {
+    /// Starts connecting. Fails with `ENODEV` if no RDMA device has the source address.
+    pub(crate) fn dial(self: &Arc<Self>, net: &Net, dial: Dial) -> Result {
+        let (mut resolver, target) = self.find_device(net, &dial)?;
+        if params::INFINIBAND_ONLY.get() != 0 && !resolver.is_infiniband() {
+            return Err(ENETUNREACH);
+        }
+        let seat = Devices::join(resolver.device(), self)?;
+        // Soft-iWARP makes its TCP socket in the namespace of the thread that connects.
+        if seat.device.is_soft_iwarp() && !net.is_initial() {
+            return Err(ENODEV);
+        }
+        resolver.configure(dial.traffic_class, params::ACK_TIMEOUT.get().clamp(8, 24) as u8);
+        self.count(Counter::Connects);
+        self.start(seat, Stage::Bound { resolver, dial, target });
+        Ok(())
+    }
+
+    /// Binds a resolver, and returns it with the address that it is to resolve. A local connection
+    /// goes from some device's own address to the same, since loopback belongs to no device.
+    fn find_device(
+        self: &Arc<Self>,
+        net: &Net,
+        dial: &Dial,
+    ) -> Result<(Resolver<Self>, SocketAddr)> {
+        let bind = |from: IpAddr, to: IpAddr, interface: i32| {
+            let resolver = Resolver::new(net, self.clone(), with_scope(from, 0, interface))?;
+            Ok((resolver, with_scope(to, dial.destination.port(), interface)))
+        };
+        if dial.ticket.is_none() {
+            return bind(dial.source.ip(), dial.destination.ip(), dial.interface);
+        }
+        let interfaces =
+            net.interfaces().filter(|interface| interface.is_usable()).take(MAX_CARRIERS);
+        let carriers = interfaces.flat_map(|interface| {
+            let index = interface.index();
+            interface.addresses().map(move |ip| (ip, index))
+        });
+        let mut attempts = carriers.map(|(ip, interface)| bind(ip, ip, interface));
+        attempts
+            .find(|attempt| !matches!(attempt, Err(ENODEV | EADDRNOTAVAIL)))
+            .unwrap_or(Err(ENODEV))
+    }
+
+    /// Takes a request over. It waits, without a queue pair, for [`Connection::admit`].
+    pub(crate) fn answer(self: &Arc<Self>, request: &mut Request<'_>, peer: Greeting) -> Result {
+        let seat = Devices::join(request.device, self)?;
+        let channel = request.adopt(self.clone(), &seat.device)?;
+        self.start(seat, Stage::Parked { channel, peer });
+        Ok(())
+    }
+
+    fn start(self: &Arc<Self>, seat: Seat, stage: Stage) {
+        CONNECTIONS.fetch_add(1, Ordering::Relaxed);
+        self.count(Counter::Connections);
+        self.mail(|mail| mail.start = Some(Life { stage, seat: Some(seat) }));
+    }
+}

@@ -1,0 +1,408 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The work item: a connection's handshake and its teardown.
+//!
+//! Both sleep, and wait for callbacks to return, so neither is done under the connection's lock or
+//! in a `Drop` that an interrupt can reach. One sequence serves close, reset and device removal.
+
+use super::inbox::{Mail, Note, Notes};
+use super::{now, Connection, Dial, Endpoint, Setback, CONNECTIONS, ORPHANS};
+use crate::device::Seat;
+use crate::link::{self, Link};
+use crate::params;
+use crate::protocol::wire::{service_id, Capabilities, Greeting, Hello, Marker, Purpose};
+use crate::protocol::{Failure, Instant, Peer, Span};
+use crate::stats::Counter;
+use crate::sys::cm::{Channel, Resolver};
+use crate::sys::verbs::{Device, QueuePair};
+use crate::sys::work::{Job, Work};
+use core::net::SocketAddr;
+use core::sync::atomic::{AtomicU32, Ordering};
+use kernel::prelude::*;
+use kernel::sync::Arc;
+
+/// How long a request may wait for room in a backlog, which is how long TCP repeats its SYN.
+const BACKLOG_LIMIT: Span = Span::seconds(127);
+/// How long to wait for any other word from the peer's connection manager.
+const ANSWER_LIMIT: Span = Span::seconds(10);
+/// After this, a handshake no longer holds a place in its listener's backlog.
+const STALL: Span = Span::seconds(1);
+
+/// A connection whose handshake is under way. The channel is dropped before the queue pair.
+pub(super) struct Handshake {
+    channel: KBox<dyn Channel>,
+    endpoint: KBox<Endpoint>,
+    began: Instant,
+    _pair: PairCount,
+}
+
+#[derive(Default)]
+pub(super) enum Stage {
+    /// Not begun, or over.
+    #[default]
+    None,
+    Bound {
+        resolver: Resolver<Connection>,
+        dial: Dial,
+        target: SocketAddr,
+    },
+    Resolving {
+        resolver: Resolver<Connection>,
+        dial: Dial,
+    },
+    /// Our Hello is sent.
+    Requested {
+        handshake: Handshake,
+        _dial: Dial,
+    },
+    /// The peer's Hello waits for room in the backlog.
+    Parked {
+        channel: KBox<dyn Channel>,
+        peer: Greeting,
+    },
+    /// Our HelloAck is sent.
+    Accepted {
+        handshake: Handshake,
+        peer: Greeting,
+    },
+    Open {
+        channel: KBox<dyn Channel>,
+        _pair: PairCount,
+    },
+    /// The queue pair is gone, and the peer has yet to answer our disconnect.
+    Disconnecting {
+        _channel: KBox<dyn Channel>,
+    },
+}
+
+#[derive(Default)]
+pub(super) struct Life {
+    pub(super) stage: Stage,
+    /// `None` before the connection has started, and after it has ended.
+    pub(super) seat: Option<Seat>,
+}
+
+/// Counts a queue pair against `max_connections`.
+pub(super) struct PairCount;
+
+static PAIRS: AtomicU32 = AtomicU32::new(0);
+
+impl PairCount {
+    fn new() -> Result<Self> {
+        let (others, counted) = (PAIRS.fetch_add(1, Ordering::Relaxed), Self);
+        (others < params::MAX_CONNECTIONS.get()).then_some(counted).ok_or(ENOBUFS)
+    }
+}
+
+impl Drop for PairCount {
+    fn drop(&mut self) {
+        PAIRS.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl Handshake {
+    /// Runs an operation of the channel on the queue pair.
+    fn with_pair<T>(
+        &mut self,
+        operation: impl FnOnce(&mut dyn Channel, &mut QueuePair) -> Result<T>,
+    ) -> Result<T> {
+        operation(&mut *self.channel, self.endpoint.link_mut().pair.as_mut().ok_or(ENOTCONN)?)
+    }
+
+    fn greeting(&self, purpose: Purpose, proof: [u8; 16]) -> Greeting {
+        self.endpoint.greeting(Some(Marker { purpose, capabilities: Capabilities::READS, proof }))
+    }
+}
+
+/// The job that does everything but timers.
+pub(super) struct Step;
+
+impl Job for Step {
+    type Owner = Connection;
+
+    fn work(connection: &Connection) -> &Work<Self> {
+        &connection.work
+    }
+
+    fn run(connection: Arc<Connection>) {
+        let mut life = connection.life.lock();
+        let notes = connection.inbox.take_notes();
+        if notes.is_empty() {
+            // Entering and leaving polls the completion queue, which is all that was wanted.
+            drop(connection.session());
+            return;
+        }
+        if life.seat.is_none() {
+            let Some(start) = connection.inbox.take_start() else {
+                return connection.inbox.restore(notes);
+            };
+            *life = start;
+            connection.set_patience(BACKLOG_LIMIT);
+        }
+        let Life { stage, seat: Some(seat) } = &mut *life else { return };
+        *stage = connection.step(core::mem::take(stage), &seat.device, notes);
+        if matches!(stage, Stage::None) {
+            life.seat = None;
+            connection.end();
+        }
+    }
+}
+
+impl Connection {
+    fn set_patience(self: &Arc<Self>, limit: Span) {
+        self.session().state().patience = Some(now().after(limit));
+    }
+
+    fn step(self: &Arc<Self>, stage: Stage, device: &Device, notes: Notes) -> Stage {
+        let mail = self.inbox.take_mail();
+        match stage {
+            Stage::Open { .. } => self.serve(stage, notes, mail.setback.is_some()),
+            Stage::Disconnecting { .. } => {
+                let over = [Note::Disconnected, Note::Expired, Note::DeviceRemoved]
+                    .into_iter()
+                    .any(|note| notes.has(note));
+                if over {
+                    Stage::None
+                } else {
+                    stage
+                }
+            }
+            _ => match self.shake_hands(stage, device, notes, &mail) {
+                Ok(open @ Stage::Open { .. }) => self.serve(open, notes, mail.setback.is_some()),
+                Ok(stage) => stage,
+                Err(setback) => {
+                    if setback == Setback::Malformed {
+                        self.count(Counter::ProtocolErrors);
+                    }
+                    self.count(Counter::ConnectFailures);
+                    self.session().give_up(setback);
+                    Stage::None
+                }
+            },
+        }
+    }
+
+    fn shake_hands(
+        self: &Arc<Self>,
+        stage: Stage,
+        device: &Device,
+        notes: Notes,
+        mail: &Mail,
+    ) -> Result<Stage, Setback> {
+        let removed = notes.has(Note::DeviceRemoved).then_some(Setback::DeviceRemoved);
+        let aborted = notes.has(Note::Abort).then_some(Setback::Aborted);
+        let given_up = self.session().setback();
+        if let Some(setback) =
+            given_up.or(removed).or(aborted).or(mail.setback.filter(|_| mail.answer.is_none()))
+        {
+            return Err(setback);
+        }
+        Ok(match (stage, mail.answer) {
+            (Stage::Bound { mut resolver, dial, target }, _) => {
+                resolver.resolve_address(target).map_err(Setback::Unresolved)?;
+                Stage::Resolving { resolver, dial }
+            }
+            (Stage::Resolving { mut resolver, dial }, _) if notes.has(Note::AddressResolved) => {
+                resolver.resolve_route().map_err(Setback::Unresolved)?;
+                Stage::Resolving { resolver, dial }
+            }
+            (Stage::Resolving { resolver, dial }, _) if notes.has(Note::RouteResolved) => {
+                self.request(resolver, dial, device)?
+            }
+            (Stage::Requested { mut handshake, .. }, Some(peer)) => {
+                handshake.with_pair(|channel, pair| channel.confirm(pair))?;
+                self.open(handshake, &peer, device.is_iwarp())?
+            }
+            (Stage::Parked { channel, peer }, _) if notes.has(Note::Admitted) => {
+                self.accept(channel, peer, device)?
+            }
+            (Stage::Accepted { mut handshake, peer }, _) => {
+                // On iWARP, this side may not send before it has received.
+                let established = notes.has(Note::Established) && !device.is_iwarp();
+                if !(established || notes.has(Note::EarlyData) || notes.has(Note::Disconnected)) {
+                    return Ok(Stage::Accepted { handshake, peer });
+                }
+                if !established {
+                    handshake.channel.saw_data();
+                }
+                self.count(Counter::Accepts);
+                self.open(handshake, &peer, false)?
+            }
+            _ if notes.has(Note::Disconnected) => return Err(Setback::Refused(None)),
+            (waiting, _) => waiting,
+        })
+    }
+
+    /// Makes the queue pair, and posts the first receive buffers.
+    fn prepare(
+        self: &Arc<Self>,
+        mut channel: KBox<dyn Channel>,
+        device: &Device,
+        active: bool,
+    ) -> Result<Handshake> {
+        let counted = PairCount::new()?;
+        let settings = self.session().tuning().settings;
+        self.cgroup.charge(|| {
+            let pair = KBox::new(
+                QueuePair::new(device, self.clone(), params::INLINE_THRESHOLD.get())?,
+                GFP_KERNEL_ACCOUNT,
+            )?;
+            channel.prepare(&pair)?;
+            let config = link::config(device, &pair, active);
+            let link = Link::new(pair, self.id, self.namespace.clone(), self.cgroup.clone());
+            let endpoint = KBox::new(
+                Endpoint::new(link, config, settings, now()).ok_or(ENOMEM)?,
+                GFP_KERNEL_ACCOUNT,
+            )?;
+            Ok(Handshake { channel, endpoint, began: now(), _pair: counted })
+        })
+    }
+
+    fn request(
+        self: &Arc<Self>,
+        resolver: Resolver<Self>,
+        dial: Dial,
+        device: &Device,
+    ) -> Result<Stage> {
+        let channel = resolver.into_channel(device, service_id(dial.destination.port()))?;
+        let mut handshake = self.prepare(channel, device, true)?;
+        let greeting = match &dial.ticket {
+            Some(ticket) => handshake.greeting(Purpose::Local, ticket.proof()),
+            None => handshake.greeting(Purpose::Native, [0; 16]),
+        };
+        let hello =
+            Hello { greeting, source: dial.source, destination: dial.destination.ip() }.emit();
+        // Elsewhere the connection manager tells a silent peer from one that asks us to wait.
+        if device.is_iwarp() {
+            self.set_patience(ANSWER_LIMIT);
+        }
+        let retries = params::RETRY_COUNT.get().min(7) as u8;
+        handshake.with_pair(|channel, pair| channel.request(pair, &hello, retries))?;
+        Ok(Stage::Requested { handshake, _dial: dial })
+    }
+
+    fn accept(
+        self: &Arc<Self>,
+        channel: KBox<dyn Channel>,
+        peer: Greeting,
+        device: &Device,
+    ) -> Result<Stage> {
+        let mut handshake = self.prepare(channel, device, false)?;
+        let answer = handshake.greeting(Purpose::Native, [0; 16]).emit_ack();
+        handshake.with_pair(|channel, pair| {
+            pair.arm(false);
+            channel.accept(pair, &answer)
+        })?;
+        let mut session = self.session();
+        let state = session.state();
+        (state.patience, state.stalls) =
+            (Some(now().after(ANSWER_LIMIT)), Some(now().after(STALL)));
+        Ok(Stage::Accepted { handshake, peer })
+    }
+
+    /// Hands the endpoint to the socket's calls.
+    fn open(
+        self: &Arc<Self>,
+        handshake: Handshake,
+        peer: &Greeting,
+        speak_first: bool,
+    ) -> Result<Stage, Setback> {
+        let peer = Peer::new(peer, params::OFED_PEERS.get() != 0, now().since(handshake.began));
+        let mut session = self.session();
+        if let Some(setback) = session.setback() {
+            drop(session);
+            return Err(setback);
+        }
+        let Handshake { channel, endpoint, _pair, .. } = handshake;
+        let state = session.state();
+        let settings = state.tuning.settings;
+        (state.endpoint, state.patience, state.stalls) = (Some(endpoint), None, None);
+        session.apply(|endpoint| {
+            endpoint.configure(settings);
+            endpoint.establish(peer, now());
+            if speak_first {
+                endpoint.announce();
+            }
+        });
+        Ok(Stage::Open { channel, _pair })
+    }
+
+    /// Passes events on to an open connection, and tears it down once it has finished.
+    fn serve(self: &Arc<Self>, stage: Stage, notes: Notes, rejected: bool) -> Stage {
+        let Stage::Open { mut channel, _pair } = stage else { return stage };
+        let disconnected = rejected || notes.has(Note::Disconnected);
+        let mut session = self.session();
+        session.apply(|endpoint| {
+            if disconnected {
+                endpoint.peer_disconnected();
+            }
+            if notes.has(Note::DeviceRemoved) {
+                endpoint.fail(Failure::DeviceRemoved);
+            }
+            if notes.has(Note::Abort) {
+                endpoint.abort();
+            }
+        });
+        let Some(endpoint) = session.endpoint().filter(|endpoint| endpoint.is_finished()) else {
+            return Stage::Open { channel, _pair };
+        };
+        let pair = endpoint.link_mut().pair.take();
+        drop(session);
+
+        // 1. Tell the peer.
+        let must_repeat = channel.disconnect() && !notes.has(Note::DeviceRemoved);
+        let channel = must_repeat.then_some(channel);
+        // 2. Stop the device, kill the keys, and release the pages and buffers.
+        drop((pair, _pair));
+        // 3. Only now may a call whose pages were lent return.
+        self.session().apply(Endpoint::link_destroyed);
+        // 4. Repeat the disconnect until it is answered.
+        channel.map_or(Stage::None, |_channel| {
+            self.set_patience(ANSWER_LIMIT);
+            Stage::Disconnecting { _channel }
+        })
+    }
+
+    /// Nothing of the connection is left but its unread data.
+    fn end(self: &Arc<Self>) {
+        let mut session = self.session();
+        let state = session.state();
+        state.has_ended = true;
+        if core::mem::take(&mut state.is_orphan) {
+            ORPHANS.fetch_sub(1, Ordering::Relaxed);
+            self.namespace.stats.uncount(Counter::Orphans);
+        }
+        Work::<Timer>::cancel(self);
+        self.namespace.stats.uncount(Counter::Connections);
+        CONNECTIONS.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+/// The job that runs when time has passed. It is apart from [`Step`] so that a call times out even
+/// while that is asleep in a driver.
+pub(super) struct Timer;
+
+impl Job for Timer {
+    type Owner = Connection;
+
+    fn work(connection: &Connection) -> &Work<Self> {
+        &connection.timer
+    }
+
+    fn run(connection: Arc<Connection>) {
+        let mut session = connection.session();
+        let (state, now) = (session.state(), now());
+        state.timer = None;
+        if state.stalls.take_if(|due| *due <= now).is_some() {
+            state.publish(&connection, true);
+        }
+        if state.patience.take_if(|due| *due <= now).is_some() {
+            session.give_up(Setback::Silent);
+            connection.post(Note::Expired);
+        }
+        if connection.inbox.peek().has(Note::DeviceRemoved) {
+            session.give_up(Setback::DeviceRemoved);
+        }
+        session.apply(Endpoint::expire);
+    }
+}

@@ -1,0 +1,178 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A connection: one lock, one function that advances it, and one owner of set-up and teardown.
+//!
+//! It does not live in its socket, and outlives that while it delivers the last data.
+//!
+//! Whoever holds [`State`]'s lock polls the completion queue: a calling thread when there is one,
+//! and the work item otherwise (`session.rs`). Only the work item makes and destroys RDMA objects
+//! (`life.rs`). Callbacks from the device and the connection manager record and wake (`inbox.rs`).
+//!
+//! Lock order: `life`, then `state`, then whatever a [`Host`] takes, then the inbox.
+
+mod dial;
+mod inbox;
+mod life;
+mod session;
+mod state;
+mod status;
+
+pub(crate) use dial::{Dial, Setback};
+pub(crate) use session::{Session, Wait};
+pub(crate) use state::Tuning;
+pub(crate) use status::Status;
+
+use crate::namespace::Namespace;
+use crate::params;
+use crate::protocol::Instant;
+use crate::stats::Counter;
+use crate::sys::memcg::Cgroup;
+use crate::sys::socket::Sock;
+use crate::sys::task::{self, Until, WaitQueue};
+use crate::sys::work::Work;
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use inbox::{Inbox, Note};
+use kernel::prelude::*;
+use kernel::sync::{new_mutex, Arc, Mutex};
+use life::{Life, Step, Timer};
+use state::State;
+
+pub(crate) type Endpoint = crate::protocol::Endpoint<crate::link::Link>;
+
+/// How long unloading waits for closed sockets to deliver their data.
+const UNLOAD_GRACE_MS: u32 = 5000;
+
+/// What a connection serves: a socket, or the listener whose socket has yet to accept it.
+pub(crate) trait Host: Send + Sync {
+    /// The socket whose pollers are to be woken.
+    fn sock(&self) -> Option<&Sock>;
+
+    /// The connection has reached another stage, or has failed with `error`. It is locked, so this
+    /// must not wait for anything that waits for it. Pollers see `status` only afterwards.
+    fn changed(&self, connection: &Connection, status: Status, error: Option<Error>);
+}
+
+#[pin_data]
+pub(crate) struct Connection {
+    id: u64,
+    namespace: Arc<Namespace>,
+    cgroup: Cgroup,
+    #[pin]
+    state: Mutex<State>,
+    #[pin]
+    life: Mutex<Life>,
+    #[pin]
+    inbox: Inbox,
+    /// A [`Status`], for `poll` to read without the lock.
+    status: AtomicU32,
+    /// The threads that will poll the completion queue before they leave.
+    attendants: AtomicU32,
+    /// Where those threads sleep.
+    #[pin]
+    sleepers: WaitQueue,
+    /// Whether the completion queue has signalled since it was last polled.
+    signalled: AtomicBool,
+    #[pin]
+    work: Work<Step>,
+    #[pin]
+    timer: Work<Timer>,
+}
+
+/// The connections that are not torn down, and those of them whose socket is closed.
+static CONNECTIONS: AtomicU32 = AtomicU32::new(0);
+static ORPHANS: AtomicU32 = AtomicU32::new(0);
+
+fn now() -> Instant {
+    Instant(task::micros())
+}
+
+impl Connection {
+    /// A connection that does nothing until it is dialled or answered.
+    pub(crate) fn new(
+        namespace: Arc<Namespace>,
+        cgroup: Cgroup,
+        host: Arc<dyn Host>,
+        tuning: Tuning,
+        active: bool,
+    ) -> Result<Arc<Self>> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let status = Status::connecting(active);
+        let charged = cgroup.clone();
+        let connection = pin_init!(Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            namespace,
+            cgroup,
+            state <- new_mutex!(State::new(host, tuning, status)),
+            life <- new_mutex!(Life::default()),
+            inbox <- Inbox::new(),
+            status: AtomicU32::new(status.0),
+            attendants: AtomicU32::new(0),
+            sleepers <- WaitQueue::new(),
+            signalled: AtomicBool::new(false),
+            work <- Work::new(),
+            timer <- Work::new(),
+        });
+        charged.charge(|| Arc::pin_init(connection, GFP_KERNEL_ACCOUNT))
+    }
+
+    pub(crate) fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub(crate) fn status(&self) -> Status {
+        Status(self.status.load(Ordering::Acquire))
+    }
+
+    pub(crate) fn count(&self, counter: Counter) {
+        self.namespace.stats.count(counter);
+    }
+
+    /// Locks the connection and brings it up to date.
+    pub(crate) fn session(self: &Arc<Self>) -> Session<'_> {
+        Session::enter(self)
+    }
+
+    /// Lets a request that was waiting for room in the backlog go ahead.
+    pub(crate) fn admit(self: &Arc<Self>) {
+        self.post(Note::Admitted);
+    }
+
+    /// Resets the connection soon. It may be called in any context.
+    pub(crate) fn abort_later(self: &Arc<Self>) {
+        self.post(Note::Abort);
+    }
+
+    pub(crate) fn device_removed(self: &Arc<Self>) {
+        self.post(Note::DeviceRemoved);
+        // The work item may be stuck in soft-iWARP's connect, and callers need not wait for it.
+        Work::<Timer>::schedule_in(self, 0);
+    }
+
+    /// Lets go of the socket, which is being closed. The connection delivers what is queued and
+    /// then ends by itself. `linger` is `SO_LINGER`, in jiffies.
+    pub(crate) fn close(self: &Arc<Self>, linger: Option<isize>) {
+        let mut session = self.session();
+        session.detach();
+        match session.endpoint().filter(|_| linger != Some(0)) {
+            Some(endpoint) => endpoint.close(),
+            None => session.abort(),
+        }
+        let mut wait = Wait::new(linger.filter(|_| !task::is_exiting()).unwrap_or(0));
+        while session.endpoint().is_some_and(|endpoint| endpoint.is_flushing())
+            && session.wait(&mut wait).is_ok()
+        {}
+        if session.orphan() > params::MAX_ORPHANS.get() {
+            self.count(Counter::OrphansReset);
+            session.abort();
+        }
+    }
+}
+
+/// Gives the connections of closed sockets a moment to end in good order.
+pub(crate) fn wait_for_orphans() {
+    const STEP_MS: u32 = 10;
+    for _ in (0..UNLOAD_GRACE_MS / STEP_MS).take_while(|_| CONNECTIONS.load(Ordering::Relaxed) > 0)
+    {
+        task::sleep([None, None], Until::Woken, task::jiffies(u64::from(STEP_MS * 1000)), || false);
+    }
+}

@@ -1,0 +1,322 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Holding a connection's lock, and the duties that come with it.
+//!
+//! A thread in a session is an *attendant*: completions wake it instead of the work item, so a
+//! blocked call is served without a detour. In return it polls before it sleeps and before it
+//! leaves, and it stops attending before it does anything that could take long.
+
+use super::inbox::Note;
+use super::life::{Step, Timer};
+use super::state::State;
+use super::{now, Connection, Endpoint, Host, Setback, Tuning, ORPHANS};
+use crate::params;
+use crate::protocol::{Instant, Span, Wake};
+use crate::stats::Counter;
+use crate::sys::task::{self, Until, WaitQueue, FOREVER};
+use crate::sys::work::Work;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use kernel::prelude::*;
+use kernel::sync::{Arc, MutexGuard};
+
+/// How often to poll again because completions came in while the queue was being armed.
+const ARM_ROUNDS: usize = 4;
+const MAX_SPIN_MICROS: u32 = 1000;
+
+/// How long a call may still wait.
+pub(crate) struct Wait {
+    jiffies: isize,
+}
+
+impl Wait {
+    /// `jiffies` is a socket's timeout, or 0 for a call that does not block.
+    pub(crate) fn new(jiffies: isize) -> Self {
+        Self { jiffies }
+    }
+
+    /// The error of a call that may not wait any longer, as TCP chooses it.
+    pub(crate) fn check(&self) -> Result {
+        match self.jiffies {
+            0 => Err(EAGAIN),
+            _ if !task::signal_pending() => Ok(()),
+            FOREVER => Err(ERESTARTSYS),
+            _ => Err(EINTR),
+        }
+    }
+
+    /// Sleeps for up to `most` jiffies of the time that is left.
+    pub(crate) fn sleep(
+        &mut self,
+        queues: [Option<&WaitQueue>; 2],
+        most: isize,
+        is_ready: impl FnOnce() -> bool,
+    ) {
+        let allowed = self.jiffies.min(most);
+        let left = task::sleep(queues, Until::Signalled, allowed, is_ready);
+        if self.jiffies != FOREVER {
+            self.jiffies = self.jiffies.saturating_sub(allowed.saturating_sub(left));
+        }
+    }
+}
+
+pub(crate) struct Session<'a> {
+    connection: &'a Arc<Connection>,
+    /// `None` only while the thread sleeps.
+    state: Option<MutexGuard<'a, State>>,
+    /// Whether other attendants may have something new to look at.
+    changed: bool,
+}
+
+impl<'a> Session<'a> {
+    pub(super) fn enter(connection: &'a Arc<Connection>) -> Self {
+        connection.attendants.fetch_add(1, SeqCst);
+        let mut session = Self { connection, state: None, changed: false };
+        session.advance();
+        session
+    }
+
+    pub(super) fn state(&mut self) -> &mut State {
+        self.state.get_or_insert_with(|| self.connection.state.lock())
+    }
+
+    /// The endpoint, unless the handshake is unfinished or has failed.
+    pub(crate) fn endpoint(&mut self) -> Option<&mut Endpoint> {
+        self.state().endpoint.as_deref_mut()
+    }
+
+    /// Why the handshake failed, if it has.
+    pub(crate) fn setback(&mut self) -> Option<Setback> {
+        self.state().setback
+    }
+
+    pub(crate) fn tuning(&mut self) -> &Tuning {
+        &self.state().tuning
+    }
+
+    /// Says that other blocked calls should look again.
+    pub(crate) fn touch(&mut self) {
+        self.changed = true;
+    }
+
+    /// Runs an operation on the endpoint, if there is one, and has other blocked calls look again.
+    pub(crate) fn apply(&mut self, operation: impl FnOnce(&mut Endpoint)) {
+        self.endpoint().map(operation);
+        self.touch();
+    }
+
+    pub(crate) fn tune(&mut self, tuning: Tuning) {
+        self.state().tuning = tuning;
+        self.apply(|endpoint| endpoint.configure(tuning.settings));
+    }
+
+    /// Resets the connection, or gives up its handshake.
+    pub(crate) fn abort(&mut self) {
+        self.give_up(Setback::Aborted);
+        self.apply(Endpoint::abort);
+    }
+
+    /// Fails the handshake, unless it is over.
+    pub(super) fn give_up(&mut self, setback: Setback) {
+        let state = self.state();
+        if state.endpoint.is_none() && state.setback.is_none() {
+            state.setback = Some(setback);
+            self.touch();
+        }
+    }
+
+    /// Hands the connection to another host, which is told where it stands.
+    pub(crate) fn attach(&mut self, host: Arc<dyn Host>) {
+        self.settle();
+        let (connection, state) = (self.connection, self.state());
+        host.changed(connection, state.published, state.error());
+        state.host = Some(host);
+    }
+
+    /// Lets go of the host, after telling it the latest.
+    pub(crate) fn detach(&mut self) {
+        self.settle();
+        self.state().host = None;
+    }
+
+    /// Counts the connection as an orphan if it still has work to do. Returns how many there are.
+    pub(super) fn orphan(&mut self) -> u32 {
+        let state = self.state();
+        if state.error().is_some() || state.is_finished() {
+            return 0;
+        }
+        state.is_orphan = true;
+        self.connection.count(Counter::Orphans);
+        ORPHANS.fetch_add(1, Relaxed).saturating_add(1)
+    }
+
+    /// Polls the completion queue. Returns whether there was anything in it.
+    fn advance(&mut self) -> bool {
+        let (connection, state) = (self.connection, self.state());
+        if connection.signalled.load(SeqCst) {
+            connection.signalled.store(false, SeqCst);
+            state.armed = None;
+        }
+        let progressed =
+            state.endpoint.as_mut().is_some_and(|endpoint| endpoint.advance(now()) > 0);
+        self.changed |= progressed;
+        progressed
+    }
+
+    /// Arms the completion queue. Returns whether completions may have slipped past.
+    fn arm(&mut self) -> bool {
+        let (connection, state) = (self.connection, self.state());
+        let Some(endpoint) = state.endpoint.as_mut().filter(|endpoint| !endpoint.is_finished())
+        else {
+            return false;
+        };
+        let wake = endpoint.wake();
+        if state.armed >= Some(wake) {
+            return false;
+        }
+        state.armed = Some(wake);
+        connection.count(Counter::Arms);
+        endpoint.link_mut().pair.as_mut().is_some_and(|pair| pair.arm(wake == Wake::Solicited))
+    }
+
+    /// Does everything that must be done before the lock is let go. Returns whether the connection
+    /// moved on meanwhile, so that the caller must not sleep.
+    fn settle(&mut self) -> bool {
+        let mut moved = false;
+        let mut unsettled = true;
+        for _ in 0..ARM_ROUNDS {
+            unsettled = self.arm();
+            if !unsettled {
+                break;
+            }
+            moved |= self.advance();
+        }
+        let (connection, state) = (self.connection, self.state());
+        let (news, published) = state.publish(connection, false);
+        let must_end = state.is_finished() && !core::mem::replace(&mut state.is_ending, true);
+        set_timer(connection, state);
+        if must_end || unsettled || news.backlog {
+            connection.post(Note::Attention);
+        }
+        if (core::mem::take(&mut self.changed) || published)
+            && connection.attendants.load(Relaxed) > 1
+        {
+            connection.sleepers.wake_all();
+        }
+        moved
+    }
+
+    /// Polls for a moment, in place of a sleep. Each spin in vain doubles the number of waits that
+    /// go without one, so a connection on which it does not pay all but stops.
+    fn spin(&mut self) -> bool {
+        let (connection, state) = (self.connection, self.state());
+        let budget = params::RECV_POLL.get().min(MAX_SPIN_MICROS);
+        if budget == 0 || state.endpoint.is_none() || task::should_yield() {
+            return false;
+        }
+        if let Some(skips) = state.spin_skips.checked_sub(1) {
+            state.spin_skips = skips;
+            return false;
+        }
+        let end = now().after(Span(budget.into()));
+        while now() < end && !task::should_yield() && connection.attendants.load(Relaxed) == 1 {
+            if self.advance() {
+                self.state().spin_penalty = 0;
+                return true;
+            }
+            core::hint::spin_loop();
+        }
+        let state = self.state();
+        state.spin_penalty = state.spin_penalty.saturating_mul(2).saturating_add(1);
+        state.spin_skips = state.spin_penalty;
+        false
+    }
+
+    /// Lets go of the lock inside `sleep`, which gets the queue and a check to make once on it.
+    fn doze(&mut self, sleep: impl FnOnce(&WaitQueue, &mut dyn FnMut() -> bool)) {
+        if self.spin() || self.settle() {
+            return;
+        }
+        let (connection, state) = (self.connection, &mut self.state);
+        sleep(&connection.sleepers, &mut || {
+            *state = None;
+            connection.signalled.load(SeqCst)
+        });
+        self.advance();
+    }
+
+    /// Waits for a change. Fails at once if the call may not wait, or a signal is pending.
+    pub(crate) fn wait(&mut self, wait: &mut Wait) -> Result {
+        self.wait_with(wait, None, FOREVER, || false)
+    }
+
+    /// The same for at most so many jiffies, and also until another queue is woken or `is_ready`.
+    pub(crate) fn wait_with(
+        &mut self,
+        wait: &mut Wait,
+        other: Option<&WaitQueue>,
+        most: isize,
+        is_ready: impl FnOnce() -> bool,
+    ) -> Result {
+        wait.check()?;
+        self.doze(|queue, signalled| {
+            wait.sleep([Some(queue), other], most, || signalled() || is_ready())
+        });
+        Ok(())
+    }
+
+    /// Waits for a change that a call cannot return without. Returns the jiffies that are left.
+    pub(crate) fn wait_regardless(&mut self, until: Until, mut jiffies: isize) -> isize {
+        self.doze(|queue, signalled| {
+            jiffies = task::sleep([Some(queue), None], until, jiffies, signalled)
+        });
+        jiffies
+    }
+
+    /// Does something that could take long, with the connection left to the work item.
+    pub(crate) fn away<T>(&mut self, errand: impl FnOnce() -> T) -> T {
+        self.leave();
+        let result = errand();
+        self.connection.attendants.fetch_add(1, SeqCst);
+        self.advance();
+        result
+    }
+
+    fn leave(&mut self) {
+        self.settle();
+        self.state = None;
+        self.connection.attendants.fetch_sub(1, SeqCst);
+        // The callback may have counted on this thread.
+        if self.connection.signalled.load(SeqCst) {
+            self.connection.rouse();
+        }
+    }
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}
+
+impl Connection {
+    /// Has somebody poll the completion queue. It may be called in any context.
+    pub(super) fn rouse(self: &Arc<Self>) {
+        if self.attendants.load(SeqCst) > 0 {
+            self.sleepers.wake_all();
+        } else {
+            Work::<Step>::schedule(self);
+        }
+    }
+}
+
+/// Brings the timer forward if need be. One that runs early costs less than moving it each time.
+fn set_timer(connection: &Arc<Connection>, state: &mut State) {
+    let endpoint = state.endpoint.as_ref().and_then(|endpoint| endpoint.deadline());
+    let due: Option<Instant> = [endpoint, state.patience, state.stalls].into_iter().flatten().min();
+    if let Some(due) =
+        due.filter(|&due| !state.has_ended && state.timer.is_none_or(|set| due < set))
+    {
+        state.timer = Some(due);
+        Work::<Timer>::schedule_in(connection, task::jiffies(due.since(now()).0).max(1));
+    }
+}

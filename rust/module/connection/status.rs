@@ -1,0 +1,94 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A connection's state and readiness, in one word that can be read without its lock.
+
+use crate::protocol::{Readiness, State};
+use kernel::prelude::*;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Status(pub(super) u32);
+
+impl Status {
+    /// The low byte is the state, by TCP's numbers.
+    const STATE: u32 = 0xff;
+    const SYN_SENT: u8 = 2;
+    const SYN_RECV: u8 = 3;
+    pub(crate) const CLOSE: u8 = State::Close as u8;
+    pub(crate) const LISTEN: u8 = 10;
+
+    pub(crate) const READABLE: u32 = 1 << 8;
+    pub(crate) const WRITABLE: u32 = 1 << 9;
+    pub(crate) const URGENT: u32 = 1 << 10;
+    pub(crate) const READ_SHUT: u32 = 1 << 11;
+    pub(crate) const WRITE_SHUT: u32 = 1 << 12;
+    /// The handshake was completed, whatever has happened since.
+    pub(crate) const OPENED: u32 = 1 << 13;
+    pub(crate) const FAILED: u32 = 1 << 14;
+    /// The peer is slow to complete the handshake.
+    pub(crate) const STALLED: u32 = 1 << 15;
+
+    /// The bits whose changes a host is told of.
+    pub(super) const STAGE: u32 = Self::STATE | Self::OPENED | Self::FAILED | Self::STALLED;
+
+    pub(super) fn connecting(active: bool) -> Self {
+        Self(if active { Self::SYN_SENT } else { Self::SYN_RECV }.into())
+    }
+
+    /// A connection that failed before it was open.
+    pub(super) fn stillborn() -> Self {
+        Self(u32::from(Self::CLOSE) | Self::READ_SHUT | Self::WRITE_SHUT | Self::FAILED)
+    }
+
+    /// A socket without a connection.
+    pub(crate) fn unconnected(read_shut: bool, write_shut: bool) -> Self {
+        Self(u32::from(Self::CLOSE) | Self::WRITABLE)
+            .with(Self::READ_SHUT, read_shut)
+            .with(Self::WRITE_SHUT, write_shut)
+    }
+
+    pub(super) fn open(state: State, readiness: Readiness, failed: bool) -> Self {
+        Self(state as u32 | Self::OPENED)
+            .with(Self::READABLE, readiness.readable)
+            .with(Self::WRITABLE, readiness.writable)
+            .with(Self::URGENT, readiness.urgent)
+            .with(Self::READ_SHUT, readiness.read_shut)
+            .with(Self::WRITE_SHUT, readiness.write_shut)
+            .with(Self::FAILED, failed)
+    }
+
+    pub(super) fn with(self, flag: u32, set: bool) -> Self {
+        Self(if set { self.0 | flag } else { self.0 })
+    }
+
+    /// Whether any of the flags is set.
+    pub(crate) fn has(self, flags: u32) -> bool {
+        self.0 & flags != 0
+    }
+
+    pub(crate) fn state(self) -> u8 {
+        self.0 as u8
+    }
+
+    pub(crate) fn is_connecting(self) -> bool {
+        matches!(self.state(), Self::SYN_SENT | Self::SYN_RECV)
+    }
+
+    /// The name that TCP gives a state.
+    pub(crate) fn state_name(state: u8) -> &'static CStr {
+        const NAMES: [&CStr; 12] = [
+            c"",
+            c"ESTABLISHED",
+            c"SYN_SENT",
+            c"SYN_RECV",
+            c"FIN_WAIT1",
+            c"FIN_WAIT2",
+            c"TIME_WAIT",
+            c"CLOSE",
+            c"CLOSE_WAIT",
+            c"LAST_ACK",
+            c"LISTEN",
+            c"CLOSING",
+        ];
+        NAMES.get(usize::from(state)).copied().unwrap_or(c"UNKNOWN")
+    }
+}

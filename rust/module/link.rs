@@ -1,0 +1,232 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The protocol's [`Link`](protocol::Link), on a real queue pair.
+
+use crate::namespace::Namespace;
+use crate::params;
+use crate::protocol::wire::Message;
+use crate::protocol::{self, Completion, Config, Event, Failure, Path, Remote, COPY_MAX};
+use crate::stats::{self, Counter};
+use crate::sys::memcg::Cgroup;
+use crate::sys::pages::Pages;
+use crate::sys::trace;
+use crate::sys::verbs::{
+    Buffer, Device, Done, QueuePair, RemoteRange, RECEIVE_DEPTH, SHORT_MESSAGE,
+};
+use kernel::prelude::*;
+use kernel::sync::Arc;
+
+/// One page, so that eight of them and the queue pair keep an idle connection under 128 KiB.
+const SMALL_BUFFER: usize = 4096;
+/// The largest that the page allocator does not count as costly, and so does not fail to find.
+const LARGE_BUFFER: usize = 32768;
+
+/// One connection's bytes, by the path that they took.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Paths {
+    pub(crate) buffered_out: u64,
+    pub(crate) buffered_in: u64,
+    pub(crate) direct_out: u64,
+    pub(crate) direct_in: u64,
+    pub(crate) staged_in: u64,
+}
+
+pub(crate) struct Link {
+    /// `None` while the handshake or the teardown has it.
+    pub(crate) pair: Option<KBox<QueuePair>>,
+    pub(crate) paths: Paths,
+    connection: u64,
+    namespace: Arc<Namespace>,
+    cgroup: Cgroup,
+}
+
+/// What the protocol may assume of a queue pair.
+pub(crate) fn config(device: &Device, pair: &QueuePair, active: bool) -> Config {
+    Config {
+        active,
+        small_buffer: SMALL_BUFFER,
+        large_buffer: LARGE_BUFFER,
+        start_large: params::INITIAL_BUFFER_SIZE.get() as usize > SMALL_BUFFER,
+        initial_posted: 8,
+        max_posted: RECEIVE_DEPTH as u16,
+        copy_limit: pair.max_inline().clamp(SHORT_MESSAGE, COPY_MAX),
+        can_register: device.registration_pages() > 0 && params::REGISTRATIONS.get() > 0,
+        can_stage: !device.is_iwarp(),
+        sends_are_acknowledged: !device.is_iwarp(),
+        sequence_base: 0,
+    }
+}
+
+fn range(remote: Remote) -> RemoteRange {
+    RemoteRange { key: remote.key, address: remote.address, len: remote.len }
+}
+
+impl Link {
+    pub(crate) fn new(
+        pair: KBox<QueuePair>,
+        connection: u64,
+        namespace: Arc<Namespace>,
+        cgroup: Cgroup,
+    ) -> Self {
+        Self { pair: Some(pair), paths: Paths::default(), connection, namespace, cgroup }
+    }
+
+    fn post<T>(&mut self, post: impl FnOnce(&mut QueuePair) -> Result<T>) -> Result<T, Failure> {
+        self.pair.as_deref_mut().and_then(|pair| post(pair).ok()).ok_or(Failure::Reset)
+    }
+
+    /// Posts an operation that may have to allocate a memory region.
+    fn register<T>(
+        &mut self,
+        post: impl FnOnce(&mut QueuePair) -> Result<T>,
+    ) -> Result<T, Failure> {
+        self.namespace.stats.count(Counter::Registrations);
+        let pair = self.pair.as_deref_mut().ok_or(Failure::Reset)?;
+        self.cgroup.charge(|| post(pair)).map_err(|_| Failure::Reset)
+    }
+
+    fn note_bytes(
+        &mut self,
+        counters: [Counter; 2],
+        total: fn(&mut Paths) -> &mut u64,
+        count: usize,
+    ) {
+        counters.into_iter().for_each(|counter| self.namespace.stats.add(counter, count));
+        let total = total(&mut self.paths);
+        *total = total.wrapping_add(count as u64);
+    }
+
+    fn note_message(&self, sent: bool, header: &protocol::wire::Header, message: &Message) {
+        self.namespace.stats.count_message(sent, message);
+        let fields =
+            (message.wire_len() as u32, header.credits, header.sequence.0, header.acknowledged.0);
+        trace::message(self.connection, sent, stats::message_name(message), fields);
+    }
+}
+
+impl protocol::Link for Link {
+    type Buffer = Buffer;
+    type Pages = Pages;
+    type Slots<T> = KVec<Option<T>>;
+
+    fn slots<T>(&mut self, count: usize) -> Option<KVec<Option<T>>> {
+        let mut slots = self
+            .cgroup
+            .charge(|| KVec::with_capacity(count, GFP_KERNEL_ACCOUNT | __GFP_NOWARN))
+            .ok()?;
+        while slots.len() < count && slots.push_within_capacity(None).is_ok() {}
+        Some(slots)
+    }
+
+    fn allocate(&mut self, size: usize) -> Option<Buffer> {
+        let buffer =
+            self.cgroup.charge(|| Buffer::zeroed(size, GFP_KERNEL_ACCOUNT | __GFP_NOWARN)).ok();
+        self.namespace.stats.count(if buffer.is_some() {
+            Counter::Allocations
+        } else {
+            Counter::AllocationFailures
+        });
+        buffer
+    }
+
+    fn poll(&mut self) -> Option<Completion<Buffer>> {
+        let done = self.pair.as_mut()?.poll()?;
+        self.namespace.stats.count(Counter::Completions);
+        Some(match done {
+            Done::Received(buffer, len) => Completion::Received(buffer, len),
+            Done::Sent(buffer, payload) => Completion::Sent(buffer, payload),
+            Done::Probed => Completion::Probed,
+            Done::ReadToBuffer(buffer, len) => Completion::Staged(buffer, len),
+            Done::ReadToPages => Completion::Read,
+            Done::Revoked => Completion::Revoked,
+            Done::Flushed => Completion::Flushed,
+            Done::Unanswered => Completion::Failed(Failure::TimedOut),
+            Done::Failed => Completion::Failed(Failure::Reset),
+        })
+    }
+
+    fn post_receive(&mut self, buffer: Buffer) -> Result<(), Failure> {
+        self.namespace.stats.count(Counter::PostedReceives);
+        self.post(|pair| pair.receive(buffer))
+    }
+
+    fn has_room(&self) -> bool {
+        self.pair.as_ref().is_some_and(|pair| pair.has_room())
+    }
+
+    fn post_copy(&mut self, message: &[u8], payload: usize) -> Result<(), Failure> {
+        if self.pair.as_ref().is_some_and(|pair| message.len() <= pair.max_inline()) {
+            self.namespace.stats.count(Counter::InlineSends);
+        }
+        self.post(|pair| pair.send_copy(message, payload))
+    }
+
+    fn post_buffer(&mut self, buffer: Buffer, len: usize, payload: usize) -> Result<(), Failure> {
+        self.post(|pair| pair.send(buffer, len, payload))
+    }
+
+    fn post_probe(&mut self) -> Result<(), Failure> {
+        self.namespace.stats.count(Counter::Probes);
+        self.post(QueuePair::probe)
+    }
+
+    fn expose(&mut self, pages: Pages, head: &mut [u8]) -> Result<Option<Remote>, Failure> {
+        pages.copy_head(head);
+        let exposed = self.register(|pair| pair.expose(pages))?;
+        Ok(exposed.map(|range| Remote { key: range.key, address: range.address, len: range.len }))
+    }
+
+    fn revoke(&mut self, cancelled: bool) -> Result<(), Failure> {
+        self.post(|pair| pair.revoke(cancelled))
+    }
+
+    fn read_to_pages(&mut self, pages: Pages, from: Remote) -> Result<u32, Failure> {
+        self.register(|pair| pair.read_to_pages(pages, range(from)))
+    }
+
+    fn read_to_buffer(&mut self, buffer: Buffer, from: Remote) -> Result<(), Failure> {
+        self.post(|pair| pair.read_to_buffer(buffer, range(from)))
+    }
+
+    fn trim(&mut self) {
+        self.pair.iter_mut().for_each(|pair| pair.trim());
+    }
+
+    #[inline(always)]
+    fn note(&mut self, event: Event) {
+        use Counter::*;
+        let stats = &self.namespace.stats;
+        match event {
+            Event::Sent(header, message) => {
+                match message {
+                    Message::Data { payload: 0, .. } => stats.count(CreditUpdates),
+                    Message::Data { .. } => stats.count(BufferedSegments),
+                    Message::SrcAvail { .. } => stats.count(DirectSegments),
+                    _ => {}
+                }
+                self.note_message(true, &header, &message);
+            }
+            Event::Received(header, message) => self.note_message(false, &header, &message),
+            Event::BytesOut(Path::Buffered, count) => {
+                self.note_bytes([TxBytes, TxBuffered], |paths| &mut paths.buffered_out, count)
+            }
+            Event::BytesOut(_, count) => {
+                self.note_bytes([TxBytes, TxDirect], |paths| &mut paths.direct_out, count)
+            }
+            Event::BytesIn(Path::Buffered, count) => {
+                self.note_bytes([RxBytes, RxBuffered], |paths| &mut paths.buffered_in, count)
+            }
+            Event::BytesIn(Path::Direct, count) => {
+                self.note_bytes([RxBytes, RxDirect], |paths| &mut paths.direct_in, count)
+            }
+            Event::BytesIn(Path::Staged, count) => {
+                self.note_bytes([RxBytes, RxStaged], |paths| &mut paths.staged_in, count)
+            }
+            Event::OutOfCredits => stats.count(OutOfCredits),
+            Event::AdvertisementExpired => stats.count(ExpiredAdvertisements),
+            Event::Failed(Failure::Protocol(_)) => stats.count(ProtocolErrors),
+            Event::Failed(Failure::TimedOut) => stats.count(Timeouts),
+            Event::Failed(_) => stats.count(Resets),
+        }
+    }
+}

@@ -1,0 +1,131 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the module keeps for each network namespace, and the files that show it.
+
+use crate::native::Ports;
+use crate::stats::Stats;
+use crate::sys::net::Net;
+use crate::sys::pernet::{Key, PerNet, ProcFile};
+use core::fmt::Write;
+use core::net::{IpAddr, SocketAddr};
+use kernel::prelude::*;
+use kernel::rbtree::RBTree;
+use kernel::seq_file::SeqFile;
+use kernel::seq_print;
+use kernel::sync::{new_mutex, Arc, Mutex};
+
+/// A socket, as the status files show it.
+pub(crate) struct Row {
+    pub(crate) local: SocketAddr,
+    pub(crate) peer: SocketAddr,
+    pub(crate) uid: u32,
+    pub(crate) inode: u64,
+    pub(crate) unread: usize,
+    pub(crate) unsent: usize,
+    /// By TCP's numbers.
+    pub(crate) state: u8,
+}
+
+/// A socket that the status files list.
+pub(crate) trait Listed: Send + Sync {
+    /// `None` for a socket that neither listens nor has a connection.
+    fn row(&self) -> Option<Row>;
+}
+
+#[pin_data]
+pub(crate) struct Namespace {
+    pub(crate) stats: Stats,
+    #[pin]
+    pub(crate) ports: Ports,
+    /// The open sockets, by the addresses of their Rust halves. It is locked before any of them.
+    #[pin]
+    sockets: Mutex<RBTree<usize, Arc<dyn Listed>>>,
+}
+
+static KEY: Key<Namespace> = Key::new();
+
+impl PerNet for Namespace {
+    const FILES: &'static [ProcFile<Self>] = &[
+        ProcFile { name: c"sdp", show: Self::show_sockets, write: None },
+        ProcFile {
+            name: c"sdpstats",
+            show: |namespace, file| namespace.stats.show(file),
+            write: Some(|namespace| namespace.stats.clear()),
+        },
+    ];
+
+    fn key() -> &'static Key<Self> {
+        &KEY
+    }
+
+    fn new() -> Result<Arc<Self>> {
+        let namespace = try_pin_init!(Self {
+            stats: Stats::new()?,
+            ports <- Ports::new(),
+            sockets <- new_mutex!(RBTree::new()),
+        });
+        Arc::pin_init(namespace, GFP_KERNEL)
+    }
+}
+
+impl Namespace {
+    pub(crate) fn of(net: &Net) -> Arc<Self> {
+        KEY.get(net).into()
+    }
+
+    pub(crate) fn list(&self, socket: Arc<dyn Listed>) -> Result {
+        let key = Arc::as_ptr(&socket).addr();
+        self.sockets.lock().try_create_and_insert(key, socket, GFP_KERNEL_ACCOUNT).map(drop)
+    }
+
+    pub(crate) fn unlist<T: Listed>(&self, socket: &T) {
+        let removed = self.sockets.lock().remove(&core::ptr::from_ref(socket).addr());
+        drop(removed);
+    }
+
+    /// `/proc/net/sdp`, as OFED printed it.
+    fn show_sockets(&self, file: &SeqFile) {
+        let heading = "  sl  local_address rem_address        uid inode   rx_queue tx_queue state";
+        seq_print!(file, "{:<149}\n", heading);
+        for (number, row) in
+            self.sockets.lock().values().filter_map(|socket| socket.row()).enumerate()
+        {
+            let mut line = Line { file, len: 0 };
+            let (local, peer) = (Hex(row.local), Hex(row.peer));
+            let _ = write!(line, "{number:4}: {local} {peer} {:5} {}\t", row.uid, row.inode);
+            let _ = write!(line, "{:08X}:{:08X} {:X}", row.unread, row.unsent, row.state);
+            file.call_printf(format_args!("{:1$}\n", "", 149usize.saturating_sub(line.len)));
+        }
+    }
+}
+
+/// A line whose length is counted as it is written.
+struct Line<'a> {
+    file: &'a SeqFile,
+    len: usize,
+}
+
+impl Write for Line<'_> {
+    fn write_str(&mut self, text: &str) -> core::fmt::Result {
+        seq_print!(self.file, "{}", text);
+        self.len = self.len.saturating_add(text.len());
+        Ok(())
+    }
+}
+
+/// An address as `/proc/net/tcp` prints it: each 32 bits in the machine's byte order.
+struct Hex(SocketAddr);
+
+impl core::fmt::Display for Hex {
+    fn fmt(&self, out: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        let mut words = |octets: &[u8]| {
+            let mut words = octets.chunks(4).filter_map(<[u8]>::first_chunk);
+            words.try_for_each(|word| write!(out, "{:08X}", u32::from_ne_bytes(*word)))
+        };
+        match self.0.ip() {
+            IpAddr::V4(ip) => words(&ip.octets())?,
+            IpAddr::V6(ip) => words(&ip.octets())?,
+        }
+        write!(out, ":{:04X}", self.0.port())
+    }
+}

@@ -1,0 +1,177 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! connect and shutdown, as `inet_stream_connect` and `inet_shutdown` do them.
+
+use super::{address, Control, Native, Role, Ticket, IDLE};
+use crate::connection::{Connection, Dial, Status, Wait};
+use crate::stats::Counter;
+use crate::sys::abi::AF_UNSPEC;
+use crate::sys::address::family;
+use crate::sys::memcg::Cgroup;
+use crate::sys::net::LOOPBACK_INDEX;
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use kernel::prelude::*;
+use kernel::sync::Arc;
+
+impl Native {
+    pub(super) fn connect_to(self: &Arc<Self>, bytes: &[u8], blocking: bool) -> Result {
+        let mut control = self.control.lock();
+        if family(bytes)? == AF_UNSPEC {
+            self.disconnect(&mut control);
+            return Ok(());
+        }
+        let (connection, unfinished) = match self.role() {
+            Role::Stream(connection) if control.connecting => (connection, EALREADY),
+            Role::Stream(_) | Role::Listening(_) => return Err(EISCONN),
+            Role::Idle { .. } => {
+                let destination = address::parse(bytes, self.ipv6)?;
+                let started = self.start_connecting(&mut control, destination);
+                let started = started
+                    .inspect_err(|_| self.namespace.stats.count(Counter::ConnectFailures))?;
+                // TCP's answer never comes within the call either.
+                if !blocking {
+                    return Err(EINPROGRESS);
+                }
+                (started, EINPROGRESS)
+            }
+        };
+        drop(control);
+
+        let mut wait = Wait::new(if blocking { self.sock.send_timeout() } else { 0 });
+        let mut session = connection.session();
+        while session.endpoint().is_none() && session.setback().is_none() {
+            session
+                .wait(&mut wait)
+                .map_err(|error| if error == EAGAIN { unfinished } else { error })?;
+        }
+        drop(session);
+
+        let mut control = self.control.lock();
+        if !self.connection().is_some_and(|current| Arc::ptr_eq(&current, &connection)) {
+            return Err(EPIPE);
+        }
+        control.connecting = false;
+        // A connection that was made and then reset before this thread ran was still made.
+        if connection.status().has(Status::OPENED)
+            && (unfinished == EINPROGRESS || connection.status().state() != Status::CLOSE)
+        {
+            return Ok(());
+        }
+        let error = self.sock.take_error().and(Err(ECONNABORTED));
+        self.disconnect(&mut control);
+        error
+    }
+
+    fn start_connecting(
+        self: &Arc<Self>,
+        control: &mut Control,
+        mut destination: SocketAddr,
+    ) -> Result<Arc<Connection>> {
+        if destination.is_ipv4() && self.ipv6 && control.options.v6_only != 0 {
+            return Err(ENETUNREACH);
+        }
+        let bound = Some(control.local.ip()).filter(|ip| !ip.is_unspecified());
+        if destination.ip().is_unspecified() {
+            let loopback: IpAddr = if destination.is_ipv4() {
+                Ipv4Addr::LOCALHOST.into()
+            } else {
+                Ipv6Addr::LOCALHOST.into()
+            };
+            destination.set_ip(bound.filter(IpAddr::is_ipv4).unwrap_or(loopback));
+        }
+        let interface = address::resolve_scope(&mut destination, self.sock.bound_device())?;
+        let route = self.sock.route(destination.ip(), bound, interface)?;
+        self.sock.set_bound_device(interface);
+        control.local = SocketAddr::new(route.source, control.local.port());
+        let started = address::resolve_scope(&mut control.local, interface).and_then(|_| {
+            let binding = self.take_port(control).map_err(|error| {
+                if error == EADDRINUSE {
+                    EADDRNOTAVAIL
+                } else {
+                    error
+                }
+            })?;
+            binding.update(self.claim(control));
+            self.dial(control, destination, route.is_local)
+        });
+        let connection = started.inspect_err(|_| self.release_port(control))?;
+        (control.peer, control.connecting) = (Some(destination), true);
+        self.set_role(control, Role::Stream(connection.clone()));
+        Ok(connection)
+    }
+
+    fn dial(
+        self: &Arc<Self>,
+        control: &Control,
+        destination: SocketAddr,
+        is_local: bool,
+    ) -> Result<Arc<Connection>> {
+        let (net, interface) = (self.sock.net(), self.sock.bound_device());
+        let arrives_on = if interface == 0 { LOOPBACK_INDEX } else { interface };
+        let ticket = is_local.then(|| Ticket::new(&self.namespace, arrives_on)).transpose()?;
+        let tuning = control.options.tuning(&self.sock);
+        let connection = Connection::new(
+            self.namespace.clone(),
+            Cgroup::current()?,
+            self.clone(),
+            tuning,
+            true,
+        )?;
+        let traffic_class = control.options.traffic_class(destination.is_ipv6());
+        self.sock.set_error(None);
+        self.sock.set_state(connection.status().state());
+        let dial = Dial { source: control.local, destination, interface, traffic_class, ticket };
+        connection.dial(net, dial).inspect_err(|_| self.sock.set_state(Status::CLOSE))?;
+        Ok(connection)
+    }
+
+    /// Makes the socket as good as new, but for its options and what the program bound.
+    fn disconnect(&self, control: &mut Control) {
+        self.stop_listening(control);
+        if let Role::Stream(connection) = self.set_role(control, IDLE) {
+            let mut session = connection.session();
+            session.abort();
+            session.detach();
+            drop(session);
+            connection.close(Some(0));
+            self.release_port(control);
+        }
+        (control.peer, control.connecting) = (None, false);
+        self.sock.set_state(Status::CLOSE);
+        self.sock.set_peek_offset(-1);
+        self.sock.error_report();
+    }
+
+    pub(super) fn shut(&self, read: bool, write: bool) -> Result {
+        let control = &mut *self.control.lock();
+        let result = match self.role() {
+            Role::Idle { read_shut, write_shut } => {
+                self.set_role(
+                    control,
+                    Role::Idle { read_shut: read_shut || read, write_shut: write_shut || write },
+                );
+                Err(ENOTCONN)
+            }
+            Role::Listening(_) if !read => Ok(()),
+            Role::Stream(connection) if !connection.status().is_connecting() => {
+                let was_closed = connection.status().state() == Status::CLOSE;
+                control.connecting &= was_closed;
+                connection.session().apply(|endpoint| {
+                    if read {
+                        endpoint.shut_read();
+                    }
+                    if write {
+                        endpoint.shut_write();
+                    }
+                });
+                was_closed.then_some(ENOTCONN).map_or(Ok(()), Err)
+            }
+            Role::Listening(_) | Role::Stream(_) => {
+                self.disconnect(control);
+                Ok(())
+            }
+        };
+        self.sock.state_change();
+        result
+    }
+}

@@ -1,0 +1,233 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A listening socket's queue of connections.
+//!
+//! TCP drops a SYN that finds the backlog full, and the client repeats it. Here such a request is
+//! parked instead, which costs no queue pair, and goes ahead as soon as there is room.
+
+use super::options::Options;
+use crate::cm::{Caller, Rejection};
+use crate::connection::{Connection, Host, Status, Tuning};
+use crate::namespace::Namespace;
+use crate::params;
+use crate::sys::cm::{Refusal, Request};
+use crate::sys::memcg::Cgroup;
+use crate::sys::socket::{Sock, SockOptions};
+use core::net::SocketAddr;
+use core::sync::atomic::{AtomicBool, Ordering};
+use kernel::prelude::*;
+use kernel::sync::aref::ARef;
+use kernel::sync::{new_mutex, Arc, Mutex};
+
+/// What an accepted socket inherits. As in TCP, that is fixed when its request arrives.
+#[derive(Clone, Copy)]
+pub(super) struct Heritage {
+    pub(super) sock: SockOptions,
+    pub(super) options: Options,
+    pub(super) tuning: Tuning,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Parked,
+    Handshaking,
+    /// Its peer is slow to complete the handshake, so it no longer keeps others waiting.
+    Stalled,
+    Ready,
+}
+
+/// A connection that has not been accepted.
+pub(super) struct Child {
+    pub(super) connection: Arc<Connection>,
+    pub(super) local: SocketAddr,
+    pub(super) peer: SocketAddr,
+    pub(super) heritage: Heritage,
+    stage: Stage,
+}
+
+struct Queue {
+    /// Oldest first.
+    children: KVVec<KBox<Child>>,
+    backlog: usize,
+    heritage: Heritage,
+    is_closed: bool,
+}
+
+impl Queue {
+    fn count(&self, stage: Stage) -> usize {
+        self.children.iter().filter(|child| child.stage == stage).count()
+    }
+
+    fn take(&mut self, wanted: impl Fn(&Child) -> bool) -> Option<KBox<Child>> {
+        self.children.remove(self.children.iter().position(|child| wanted(child))?).ok()
+    }
+
+    /// Lets parked requests go ahead while there is room. As in TCP, a backlog of n holds n + 1.
+    /// At the limit on handshakes, the oldest stalled one makes way.
+    fn admit(&mut self) {
+        let (mut handshaking, mut stalled) =
+            (self.count(Stage::Handshaking), self.count(Stage::Stalled));
+        let occupied = handshaking.saturating_add(self.count(Stage::Ready));
+        for _ in (occupied..=self.backlog).take(self.count(Stage::Parked)) {
+            if handshaking.saturating_add(stalled) >= params::MAX_HANDSHAKES.get().max(1) as usize {
+                let Some(evicted) = self.take(|child| child.stage == Stage::Stalled) else {
+                    return;
+                };
+                evicted.connection.abort_later();
+                stalled = stalled.saturating_sub(1);
+            }
+            let Some(child) = self.children.iter_mut().find(|child| child.stage == Stage::Parked)
+            else {
+                return;
+            };
+            child.stage = Stage::Handshaking;
+            child.connection.admit();
+            handshaking = handshaking.saturating_add(1);
+        }
+    }
+}
+
+#[pin_data]
+pub(crate) struct Listener {
+    sock: ARef<Sock>,
+    namespace: Arc<Namespace>,
+    /// Where its connections' memory is charged.
+    cgroup: Cgroup,
+    /// Whether any child is ready, for `poll` to read without the lock.
+    has_child: AtomicBool,
+    #[pin]
+    queue: Mutex<Queue>,
+}
+
+impl Listener {
+    pub(super) fn new(
+        sock: &Sock,
+        namespace: Arc<Namespace>,
+        heritage: Heritage,
+        backlog: usize,
+    ) -> Result<Arc<Self>> {
+        let cgroup = Cgroup::current()?;
+        let listener = pin_init!(Self {
+            sock: sock.into(),
+            namespace,
+            cgroup,
+            has_child: AtomicBool::new(false),
+            queue <- new_mutex!(Queue { children: KVVec::new(), backlog, heritage, is_closed: false }),
+        });
+        Arc::pin_init(listener, GFP_KERNEL_ACCOUNT)
+    }
+
+    /// Changes the queue, and then does what that allows.
+    fn update<T>(&self, change: impl FnOnce(&mut Queue) -> T) -> T {
+        let mut queue = self.queue.lock();
+        let result = change(&mut queue);
+        queue.admit();
+        self.has_child.store(
+            queue.children.iter().any(|child| child.stage == Stage::Ready),
+            Ordering::SeqCst,
+        );
+        result
+    }
+
+    /// Takes a request, from the connection manager's callback.
+    pub(crate) fn offer(
+        self: &Arc<Self>,
+        request: &mut Request<'_>,
+        caller: Caller,
+    ) -> Result<(), Refusal> {
+        self.update(|queue| {
+            if queue.is_closed {
+                return Err(Rejection::Unwanted.into());
+            }
+            if queue.count(Stage::Parked) >= params::MAX_REQUESTS.get().max(1) as usize {
+                return Err(Refusal::Ignore);
+            }
+            self.cgroup
+                .charge(|| self.park(queue, request, caller))
+                .map_err(|_| Rejection::NoResources.into())
+        })
+    }
+
+    /// Everything that can fail is done before the request is taken over.
+    fn park(
+        self: &Arc<Self>,
+        queue: &mut Queue,
+        request: &mut Request<'_>,
+        caller: Caller,
+    ) -> Result {
+        let heritage = queue.heritage;
+        let connection = Connection::new(
+            self.namespace.clone(),
+            self.cgroup.clone(),
+            self.clone(),
+            heritage.tuning,
+            false,
+        )?;
+        let child = Child {
+            connection,
+            local: caller.local,
+            peer: caller.peer,
+            heritage,
+            stage: Stage::Parked,
+        };
+        let child = KBox::new(child, GFP_KERNEL_ACCOUNT)?;
+        queue.children.reserve(1, GFP_KERNEL_ACCOUNT)?;
+        child.connection.answer(request, caller.greeting)?;
+        Ok(queue.children.push_within_capacity(child)?)
+    }
+
+    pub(super) fn has_child(&self) -> bool {
+        self.has_child.load(Ordering::SeqCst)
+    }
+
+    pub(super) fn take_child(&self) -> Option<KBox<Child>> {
+        self.update(|queue| queue.take(|child| child.stage == Stage::Ready))
+    }
+
+    /// The connections that wait to be accepted, and the backlog.
+    pub(super) fn occupancy(&self) -> (usize, usize) {
+        let queue = self.queue.lock();
+        (queue.count(Stage::Ready), queue.backlog)
+    }
+
+    pub(super) fn set_backlog(&self, backlog: usize) {
+        self.update(|queue| queue.backlog = backlog);
+    }
+
+    pub(super) fn set_heritage(&self, heritage: Heritage) {
+        self.queue.lock().heritage = heritage;
+    }
+
+    pub(super) fn close(&self) {
+        let children = self.update(|queue| {
+            queue.is_closed = true;
+            core::mem::take(&mut queue.children)
+        });
+        children.iter().for_each(|child| child.connection.close(Some(0)));
+    }
+}
+
+impl Host for Listener {
+    fn sock(&self) -> Option<&Sock> {
+        None
+    }
+
+    /// As in TCP, a connection that is reset once it is ready stays in the queue.
+    fn changed(&self, connection: &Connection, status: Status, _: Option<Error>) {
+        let is_it =
+            |child: &Child| child.connection.id() == connection.id() && child.stage != Stage::Ready;
+        let became_ready = self.update(|queue| {
+            if !status.has(Status::OPENED | Status::FAILED) {
+                queue.children.iter_mut().find(|child| is_it(child))?.stage = Stage::Stalled;
+                return None;
+            }
+            let mut child = queue.take(is_it).filter(|_| status.has(Status::OPENED))?;
+            child.stage = Stage::Ready;
+            // It goes last, so that sockets are accepted in the order in which they connected.
+            queue.children.push_within_capacity(child).ok()
+        });
+        if became_ready.is_some() {
+            self.sock.data_ready();
+        }
+    }
+}

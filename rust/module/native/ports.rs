@@ -1,0 +1,233 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One namespace's ports, which are a space apart from TCP's but are shared by the same rules.
+
+use super::listener::Listener;
+use crate::cm::Caller;
+use crate::namespace::Namespace;
+use crate::sys::net::Net;
+use crate::sys::task::random;
+use core::net::IpAddr;
+use kernel::prelude::*;
+use kernel::rbtree::RBTree;
+use kernel::sync::{new_mutex, Arc, Mutex};
+
+/// What a socket wants of a port.
+#[derive(Clone, Copy)]
+pub(super) struct Claim {
+    pub(super) address: IpAddr,
+    /// Whether an IPv6 wildcard leaves IPv4 alone.
+    pub(super) v6_only: bool,
+    /// The interface that the socket is bound to, or 0.
+    pub(super) interface: i32,
+    pub(super) reuse_address: bool,
+    /// The owner, if the socket has `SO_REUSEPORT`.
+    pub(super) reuse_port: Option<u32>,
+}
+
+impl Claim {
+    fn covers(&self, address: IpAddr) -> bool {
+        let same_family = self.address.is_ipv4() == address.is_ipv4();
+        let dual_stack = self.address.is_ipv6() && !self.v6_only;
+        self.address == address || self.address.is_unspecified() && (same_family || dual_stack)
+    }
+
+    fn conflicts_with(&self, holder: &Holder) -> bool {
+        let other = &holder.claim;
+        let overlaps = (self.covers(other.address) || other.covers(self.address))
+            && (self.interface == 0 || other.interface == 0 || self.interface == other.interface);
+        let shared = self.reuse_address && other.reuse_address && holder.listener.is_none()
+            || self.reuse_port.is_some() && self.reuse_port == other.reuse_port;
+        overlaps && !shared
+    }
+
+    /// How closely a listener's claim fits a request, if at all.
+    fn fit(&self, caller: &Caller) -> Option<(bool, bool, bool)> {
+        let fits =
+            self.covers(caller.local.ip()) && [0, caller.interface].contains(&self.interface);
+        fits.then_some((
+            !self.address.is_unspecified(),
+            self.interface != 0,
+            self.address.is_ipv4(),
+        ))
+    }
+}
+
+struct Holder {
+    id: u64,
+    claim: Claim,
+    listener: Option<Arc<Listener>>,
+}
+
+struct Table {
+    ports: RBTree<u16, KVec<Holder>>,
+    next_id: u64,
+    /// The proofs of local connections that are under way, each with its interface.
+    tickets: RBTree<[u8; 16], i32>,
+}
+
+impl Table {
+    fn holders(&self, port: u16) -> &[Holder] {
+        self.ports.get(&port).map_or(&[], |holders| holders)
+    }
+
+    fn holder(&mut self, binding: &Binding) -> Option<&mut Holder> {
+        self.ports.get_mut(&binding.port)?.iter_mut().find(|holder| holder.id == binding.id)
+    }
+
+    /// A port that nobody holds, from a random place in the ephemeral range.
+    fn free_port(&self, net: &Net) -> Option<u16> {
+        let range = net.ephemeral_ports();
+        let start = usize::from(u16::from_ne_bytes(random())).checked_rem(range.len())?;
+        let mut candidates = range.clone().cycle().skip(start).take(range.len());
+        candidates.find(|&port| self.ports.get(&port).is_none() && !net.port_is_reserved(port))
+    }
+}
+
+/// The connection managers' callbacks take this lock, so nothing that waits is done under it.
+#[pin_data]
+pub(crate) struct Ports {
+    #[pin]
+    table: Mutex<Table>,
+}
+
+impl Ports {
+    pub(crate) fn new() -> impl PinInit<Self> {
+        pin_init!(Self { table <- new_mutex!(Table { ports: RBTree::new(), next_id: 0, tickets: RBTree::new() }) })
+    }
+
+    /// The listener that fits a request best. Equals share requests by the peer's address.
+    pub(crate) fn listener(&self, caller: &Caller) -> Option<Arc<Listener>> {
+        let table = self.table.lock();
+        let listeners = || {
+            let holders = table.holders(caller.local.port()).iter();
+            holders
+                .filter_map(|holder| Some((holder.claim.fit(caller)?, holder.listener.as_ref()?)))
+        };
+        let best = listeners().map(|(fit, _)| fit).max()?;
+        let equals = || listeners().filter(|&(fit, _)| fit == best).map(|(_, listener)| listener);
+        let address = match caller.peer.ip() {
+            IpAddr::V4(ip) => ip.to_bits(),
+            IpAddr::V6(ip) => ip.to_bits() as u32,
+        };
+        let hash = (address ^ u32::from(caller.peer.port())).wrapping_mul(0x9e37_79b9) >> 16;
+        equals().nth((hash as usize).checked_rem(equals().count())?).cloned()
+    }
+
+    /// The interface of the local connection that has this proof, if one is under way.
+    pub(crate) fn ticket(&self, proof: &[u8; 16]) -> Option<i32> {
+        self.table.lock().tickets.get(proof).copied()
+    }
+}
+
+/// A hold on a port. Accepted sockets share their listener's.
+pub(super) struct Binding {
+    namespace: Arc<Namespace>,
+    pub(super) port: u16,
+    id: u64,
+}
+
+impl Binding {
+    /// Takes a port, or any free one for port 0.
+    pub(super) fn new(
+        namespace: &Arc<Namespace>,
+        net: &Net,
+        port: u16,
+        claim: Claim,
+    ) -> Result<Arc<Self>> {
+        let mut table = namespace.ports.table.lock();
+        let port = if port == 0 { table.free_port(net).ok_or(EADDRINUSE)? } else { port };
+        if table.holders(port).iter().any(|holder| claim.conflicts_with(holder)) {
+            return Err(EADDRINUSE);
+        }
+        let holder = Holder { id: table.next_id, claim, listener: None };
+        let id = holder.id;
+        table.next_id = id.wrapping_add(1);
+        if let Some(holders) = table.ports.get_mut(&port) {
+            holders.push(holder, GFP_KERNEL_ACCOUNT)?;
+        } else {
+            let mut holders = KVec::new();
+            holders.push(holder, GFP_KERNEL_ACCOUNT)?;
+            table.ports.try_create_and_insert(port, holders, GFP_KERNEL_ACCOUNT)?;
+        }
+        drop(table);
+        Ok(Arc::new(Self { namespace: namespace.clone(), port, id }, GFP_KERNEL_ACCOUNT)?)
+    }
+
+    /// Follows a change in the socket's options or address.
+    pub(super) fn update(&self, claim: Claim) {
+        self.namespace
+            .ports
+            .table
+            .lock()
+            .holder(self)
+            .into_iter()
+            .for_each(|holder| holder.claim = claim);
+    }
+
+    /// Has the port's requests given to a listener, unless it conflicts with another.
+    pub(super) fn listen(&self, claim: Claim, listener: Arc<Listener>) -> Result {
+        let mut table = self.namespace.ports.table.lock();
+        if table
+            .holders(self.port)
+            .iter()
+            .any(|holder| holder.id != self.id && claim.conflicts_with(holder))
+        {
+            return Err(EADDRINUSE);
+        }
+        let holder = table.holder(self).ok_or(EINVAL)?;
+        (holder.claim, holder.listener) = (claim, Some(listener));
+        Ok(())
+    }
+
+    pub(super) fn stop_listening(&self) {
+        let listener = self
+            .namespace
+            .ports
+            .table
+            .lock()
+            .holder(self)
+            .and_then(|holder| holder.listener.take());
+        drop(listener);
+    }
+}
+
+impl Drop for Binding {
+    fn drop(&mut self) {
+        let mut table = self.namespace.ports.table.lock();
+        let Some(holders) = table.ports.get_mut(&self.port) else { return };
+        holders.retain(|holder| holder.id != self.id);
+        if holders.is_empty() {
+            table.ports.remove(&self.port);
+        }
+    }
+}
+
+/// The secret by which a local connection's Hello is told from one off the fabric, or from another
+/// namespace, that claims a local address.
+pub(crate) struct Ticket {
+    namespace: Arc<Namespace>,
+    proof: [u8; 16],
+}
+
+impl Ticket {
+    pub(super) fn new(namespace: &Arc<Namespace>, interface: i32) -> Result<Self> {
+        let proof = random();
+        namespace.ports.table.lock().tickets.try_create_and_insert(
+            proof,
+            interface,
+            GFP_KERNEL_ACCOUNT,
+        )?;
+        Ok(Self { namespace: namespace.clone(), proof })
+    }
+
+    pub(crate) fn proof(&self) -> [u8; 16] {
+        self.proof
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.namespace.ports.table.lock().tickets.remove(&self.proof);
+    }
+}

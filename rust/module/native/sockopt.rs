@@ -1,0 +1,141 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! setsockopt and getsockopt.
+
+use super::{Control, Native, Role};
+use crate::connection::Status;
+use crate::stream;
+use crate::sys::abi::*;
+use crate::sys::socket::{Flag, OptionIn, OptionOut, Socket};
+use kernel::prelude::*;
+
+/// What TCP reports as its segment size before it has a connection.
+const DEFAULT_SEGMENT_SIZE: i32 = 536;
+
+impl Native {
+    pub(super) fn set_sockopt(
+        &self,
+        socket: &Socket,
+        level: u32,
+        name: u32,
+        value: &OptionIn,
+    ) -> Result {
+        match (level, name) {
+            // The kernel keeps these two for its own families.
+            (SOL_SOCKET, SO_REUSEPORT) => {
+                value.int().map(|value| self.sock.lock().set_reuse_port(value != 0))?
+            }
+            (SOL_SOCKET, SO_ZEROCOPY) => match value.int()? {
+                value @ (0 | 1) => self.sock.lock().set_flag(Flag::ZeroCopy, value != 0),
+                _ => return Err(EINVAL),
+            },
+            // OFED's library redirects SO_KEEPALIVE to the family's level.
+            (SOL_SOCKET, _) | (AF_INET_SDP, SO_KEEPALIVE) => {
+                socket.set_generic_option(name, value)?
+            }
+            _ => self.set_int(level, name, value)?,
+        }
+        let control = self.control.lock();
+        self.apply_options(&control);
+        if let Some(connection) =
+            self.connection().filter(|_| (level, name) == (SOL_TCP, TCP_NODELAY))
+        {
+            // As in TCP, this sends what is corked.
+            if matches!(control.options.clone().find(level, name), Some((1, _))) {
+                connection.session().apply(|endpoint| endpoint.push());
+            }
+        }
+        Ok(())
+    }
+
+    fn has_level(&self, level: u32) -> bool {
+        level == SOL_TCP || level == SOL_IP || level == SOL_IPV6 && self.ipv6
+    }
+
+    fn set_int(&self, level: u32, name: u32, value: &OptionIn) -> Result {
+        if !self.has_level(level) {
+            return Err(ENOPROTOOPT);
+        }
+        let value = match (level, value.len()) {
+            (SOL_IP, 0) => Ok(0),
+            (SOL_IP, 1..4) => value.read().map(|[byte]| byte.into()),
+            _ => value.int(),
+        }?;
+        let control = &mut *self.control.lock();
+        if (level, name) == (SOL_IPV6, IPV6_V6ONLY) && control.binding.is_some() {
+            return Err(EINVAL);
+        }
+        let (place, values) = control.options.find(level, name).ok_or(ENOPROTOOPT)?;
+        *place = values.accept(value).ok_or(EINVAL)?;
+        Ok(())
+    }
+
+    /// Passes the options on to whatever works by them.
+    fn apply_options(&self, control: &Control) {
+        let claims_port = match self.role() {
+            Role::Idle { .. } => true,
+            Role::Listening(listener) => {
+                listener.set_heritage(self.heritage(control));
+                true
+            }
+            Role::Stream(connection) => {
+                connection.session().tune(control.options.tuning(&self.sock));
+                // It may share its listener's hold.
+                false
+            }
+        };
+        control
+            .binding
+            .iter()
+            .filter(|_| claims_port)
+            .for_each(|binding| binding.update(self.claim(control)));
+    }
+
+    pub(super) fn get_sockopt(&self, level: u32, name: u32, out: &OptionOut) -> Result {
+        if !self.has_level(level) {
+            return Err(if self.ipv6 { ENOPROTOOPT } else { EOPNOTSUPP });
+        }
+        let room = out.room()?;
+        if (level, name) == (SOL_TCP, TCP_INFO) {
+            return out.write_tcp_info(&self.tcp_info());
+        }
+        let (mut options, bind_error) = {
+            let control = self.control.lock();
+            (control.options, control.last_bind_error)
+        };
+        let stored = options.find(level, name).map(|(value, _)| *value);
+        let value = match (level, name, stored) {
+            (SOL_TCP, SDP_LAST_BIND_ERR, _) => bind_error.map_or(0, Error::to_errno),
+            (SOL_TCP, TCP_MAXSEG, Some(chosen)) => {
+                match (self.tcp_info().tcpi_snd_mss as i32, chosen) {
+                    (0, 0) => DEFAULT_SEGMENT_SIZE,
+                    (0, size) | (size, _) => size,
+                }
+            }
+            (SOL_IP, IP_TTL, Some(-1)) | (SOL_IPV6, IPV6_UNICAST_HOPS, Some(-1)) => {
+                self.sock.net().default_ttl()
+            }
+            _ => stored.ok_or(ENOPROTOOPT)?,
+        };
+        match u8::try_from(value) {
+            Ok(byte) if level == SOL_IP && room < size_of::<i32>() => out.write(&[byte]),
+            _ => out.write_int(value),
+        }
+    }
+
+    fn tcp_info(&self) -> tcp_info {
+        match self.role() {
+            Role::Stream(connection) => stream::tcp_info(&connection),
+            Role::Idle { .. } => tcp_info { tcpi_state: Status::CLOSE, ..Default::default() },
+            Role::Listening(listener) => {
+                let (waiting, backlog) = listener.occupancy();
+                tcp_info {
+                    tcpi_state: Status::LISTEN,
+                    tcpi_unacked: waiting as u32,
+                    tcpi_sacked: backlog as u32,
+                    ..Default::default()
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,34 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Module parameters. All can be changed at run time, and apply to what starts afterwards.
+//!
+//! Those that OFED had keep its names.
+
+crate::sys::param::parameters! {
+    /// Blocking sends of more bytes than this are not copied (0: all are)
+    ZCOPY_THRESHOLD: sdp_zcopy_thresh = 65536;
+    /// The longest message to send inline, up to 256
+    INLINE_THRESHOLD: sdp_inline_thresh = 256;
+    /// 0 turns fast registration off, and with it zero copy
+    REGISTRATIONS: sdp_fmr_pool_size = 2;
+    /// Retransmissions before the device gives a connection up, up to 7
+    RETRY_COUNT: sdp_retry_count = 7;
+    /// RoCE's retransmission timeout, as n in 4.096 us * 2^n, from 8 to 24
+    ACK_TIMEOUT: sdp_ack_timeout = 17;
+    /// 1 refuses to connect over anything but InfiniBand
+    INFINIBAND_ONLY: sdp_link_layer_ib_only = 0;
+    /// 1 says that peers other than this module are OFED's, which can take zero copy
+    OFED_PEERS: sdp_ofed_peers = 0;
+    /// Microseconds that a blocked call polls before it sleeps, up to 1000
+    RECV_POLL: recv_poll = 50;
+    /// Above 4096, receive buffers start large, for peers that never ask for that
+    INITIAL_BUFFER_SIZE: rcvbuf_initial_size = 4096;
+    /// The most queue pairs
+    MAX_CONNECTIONS: max_connections = 65536;
+    /// The most connections that deliver data after their sockets were closed
+    MAX_ORPHANS: max_orphans = 4096;
+    /// The most unfinished handshakes of one listener that have a queue pair
+    MAX_HANDSHAKES: max_handshakes = 256;
+    /// The most requests that wait for room in one listener's backlog
+    MAX_REQUESTS: max_requests = 1024;
+}

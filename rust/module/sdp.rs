@@ -1,0 +1,71 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The Sockets Direct Protocol: stream sockets over RDMA.
+//!
+//! A message's path from `send` to the wire is `stream/send.rs`, the protocol's
+//! `endpoint/outbound.rs`, and `link.rs`. `Documentation/architecture.md` has the rest.
+
+#![deny(unsafe_code)]
+// A panic is a kernel BUG.
+#![deny(
+    clippy::arithmetic_side_effects,
+    clippy::expect_used,
+    clippy::indexing_slicing,
+    clippy::panic,
+    clippy::unreachable,
+    clippy::unwrap_used
+)]
+
+mod cm;
+mod connection;
+mod device;
+mod link;
+mod namespace;
+mod native;
+mod params;
+#[allow(unreachable_pub, dead_code, unused_imports)]
+#[path = "../protocol/src/mod.rs"]
+mod protocol;
+mod stats;
+mod stream;
+mod sys;
+
+use kernel::prelude::*;
+
+module! {
+    type: Sdp,
+    name: "sdp",
+    description: "Sockets Direct Protocol: stream sockets over RDMA",
+    license: "GPL",
+}
+
+/// The fields are made from the last to the first, and dropped from the first to the last.
+struct Sdp {
+    _families: sys::socket::Registration<native::Native>,
+    _client: sys::verbs::Registration<device::Devices>,
+    _queue: sys::work::Queue,
+    _namespaces: sys::pernet::Registration<namespace::Namespace>,
+    _services: sys::global::Owner<cm::Services>,
+    _devices: sys::global::Owner<device::Devices>,
+}
+
+impl kernel::Module for Sdp {
+    fn init(_: &'static ThisModule) -> Result<Self> {
+        Ok(Self {
+            _devices: device::Devices::init()?,
+            _services: cm::Services::init()?,
+            _namespaces: sys::pernet::Registration::new()?,
+            _queue: sys::work::Queue::new()?,
+            _client: sys::verbs::Registration::new()?,
+            _families: sys::socket::Registration::new()?,
+        })
+    }
+}
+
+impl Drop for Sdp {
+    /// No socket is open, but closed ones may still have data to deliver. Unregistering the client
+    /// resets those that are left.
+    fn drop(&mut self) {
+        connection::wait_for_orphans();
+    }
+}

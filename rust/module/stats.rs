@@ -1,0 +1,157 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One namespace's counters, and `/proc/net/sdpstats`.
+
+use crate::protocol::wire::Message;
+use crate::sys::counters::PerCpu;
+use core::sync::atomic::{AtomicU64, Ordering};
+use kernel::prelude::*;
+use kernel::seq_file::SeqFile;
+use kernel::seq_print;
+
+macro_rules! counters {
+    ($($name:ident = $label:literal,)*) => {
+        #[derive(Clone, Copy, PartialEq, Eq)]
+        pub(crate) enum Counter { $($name,)* }
+
+        const COUNTERS: &[(Counter, &str)] = &[$((Counter::$name, $label),)*];
+    };
+}
+
+// The labels are an interface. Those that OFED had keep its spelling.
+counters! {
+    Connections = "connections",
+    Orphans = "orphans",
+    RxBytes = "rx_bytes",
+    TxBytes = "tx_bytes",
+    TxBuffered = "tx_bcopy_bytes",
+    TxDirect = "tx_zcopy_bytes",
+    RxBuffered = "rx_bcopy_bytes",
+    RxDirect = "rx_zcopy_bytes",
+    RxStaged = "rx_staged_bytes",
+    SendCalls = "sdp_sendmsg() calls",
+    RecvCalls = "sdp_recvmsg() calls",
+    BufferedSegments = "bcopy segments",
+    DirectSegments = "zcopy segments",
+    InlineSends = "inline sends",
+    CreditUpdates = "post_send_credits",
+    PostedReceives = "post_recv",
+    OutOfCredits = "send_miss_no_credits",
+    Connects = "connects",
+    Accepts = "accepts",
+    ConnectFailures = "connect_failures",
+    RejectedRequests = "rejected_requests",
+    DroppedRequests = "dropped_requests",
+    ProtocolErrors = "protocol_errors",
+    Resets = "resets",
+    Timeouts = "timeouts",
+    OrphansReset = "orphans_reset",
+    Probes = "keepalive_probes",
+    Allocations = "allocations",
+    AllocationFailures = "allocation_failures",
+    Completions = "completions",
+    Arms = "cq_arms",
+    Interrupts = "interrupts",
+    Registrations = "registrations",
+    ExpiredAdvertisements = "zcopy_timeouts",
+    PinFailures = "zcopy_pin_failures",
+}
+
+/// The names of the message types, in the order of [`kind`].
+const KINDS: [&CStr; 9] = [
+    c"DISCONN",
+    c"ABORT",
+    c"SENDSM",
+    c"RDMARDCOMPL",
+    c"SRCAVAIL_CANCEL",
+    c"CHRCVBUF",
+    c"CHRCVBUF_ACK",
+    c"SRCAVAIL",
+    c"DATA",
+];
+
+fn kind(message: &Message) -> usize {
+    match message {
+        Message::DisConn => 0,
+        Message::AbortConn => 1,
+        Message::SendSm => 2,
+        Message::RdmaRdCompl(_) => 3,
+        Message::SrcAvailCancel => 4,
+        Message::ChRcvBuf(_) => 5,
+        Message::ChRcvBufAck(_) => 6,
+        Message::SrcAvail { .. } => 7,
+        Message::Data { .. } => 8,
+    }
+}
+
+pub(crate) fn message_name(message: &Message) -> &'static CStr {
+    KINDS.get(kind(message)).copied().unwrap_or_default()
+}
+
+/// Where the counters of each type of message begin, after those of [`Counter`].
+const SENT: usize = COUNTERS.len();
+const RECEIVED: usize = SENT + KINDS.len();
+const SLOTS: usize = RECEIVED + KINDS.len();
+
+pub(crate) struct Stats {
+    counts: PerCpu<SLOTS>,
+    /// The counts when they were last cleared.
+    cleared: [AtomicU64; SLOTS],
+}
+
+impl Stats {
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self { counts: PerCpu::new()?, cleared: [const { AtomicU64::new(0) }; SLOTS] })
+    }
+
+    pub(crate) fn add(&self, counter: Counter, count: usize) {
+        self.counts.add(counter as usize, count as u64);
+    }
+
+    pub(crate) fn count(&self, counter: Counter) {
+        self.add(counter, 1);
+    }
+
+    /// Lowers a gauge.
+    pub(crate) fn uncount(&self, counter: Counter) {
+        self.counts.add(counter as usize, u64::MAX);
+    }
+
+    pub(crate) fn count_message(&self, sent: bool, message: &Message) {
+        self.counts.add(kind(message).saturating_add(if sent { SENT } else { RECEIVED }), 1);
+    }
+
+    fn value(&self, slot: usize) -> u64 {
+        let cleared = self.cleared.get(slot).map_or(0, |cleared| cleared.load(Ordering::Relaxed));
+        // A sum over CPUs is not taken at one instant, so a gauge may dip below zero.
+        (self.counts.sum(slot).wrapping_sub(cleared) as i64).max(0) as u64
+    }
+
+    /// Clears everything but the gauges.
+    pub(crate) fn clear(&self) {
+        for (slot, cleared) in self.cleared.iter().enumerate().skip(Counter::RxBytes as usize) {
+            cleared.store(self.counts.sum(slot), Ordering::Relaxed);
+        }
+    }
+
+    pub(crate) fn show(&self, file: &SeqFile) {
+        let line = |prefix: &str, label: &str, slot: usize| {
+            let width = 34usize.saturating_sub(prefix.len());
+            file.call_printf(format_args!("{prefix}{label:<width$} : {}\n", self.value(slot)));
+        };
+        seq_print!(file, "SDP statistics:\n");
+        for (prefix, first) in [("post_send SDP_MID_", SENT), ("recv SDP_MID_", RECEIVED)] {
+            (first..)
+                .zip(KINDS)
+                .for_each(|(slot, name)| line(prefix, name.to_str().unwrap_or_default(), slot));
+        }
+        for &(counter, label) in COUNTERS {
+            match counter {
+                Counter::Completions => seq_print!(file, "\nCQ stats:\n"),
+                Counter::Registrations => seq_print!(file, "\nZCopy stats:\n"),
+                _ => {}
+            }
+            line("", label, counter as usize);
+        }
+    }
+}

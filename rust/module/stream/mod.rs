@@ -1,0 +1,118 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The calls that move data on a connection, written once for every kind of socket that can host
+//! one. They follow `tcp_sendmsg`, `tcp_recvmsg` and `tcp_poll` in what they return and when.
+
+mod query;
+mod recv;
+mod send;
+
+pub(crate) use query::{poll_mask, queue_ioctl, tcp_info, POLL_IN};
+pub(crate) use recv::{recv, recv_urgent, Reading};
+pub(crate) use send::send;
+
+use crate::connection::{Session, Wait};
+use crate::sys::abi::MSG_DONTWAIT;
+use crate::sys::socket::{Sock, Socket};
+use crate::sys::task::{self, Until, WaitQueue, FOREVER};
+use kernel::prelude::*;
+
+/// How long a dying task waits for its pages before it resets the connection to get them.
+const KILL_GRACE_MICROS: u64 = 2_000_000;
+
+/// The socket that a call is made on.
+pub(crate) trait Caller {
+    fn socket(&self) -> &Socket;
+
+    fn sock(&self) -> &Sock {
+        self.socket().sock()
+    }
+
+    /// Another queue whose wake-ups matter to a blocked call.
+    fn other_queue(&self) -> Option<&WaitQueue> {
+        None
+    }
+
+    /// Whether something outside the connection has broken the stream. It must not sleep.
+    fn is_broken(&self) -> bool {
+        false
+    }
+}
+
+impl Caller for Socket {
+    fn socket(&self) -> &Socket {
+        self
+    }
+}
+
+/// Why a call stopped.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stop {
+    /// It has done what was asked.
+    Done,
+    /// The peer has ended the stream.
+    EndOfStream,
+    /// The connection has failed, or this direction of it is shut.
+    Closed,
+    /// The host says that the stream is broken.
+    Broken,
+    Error(Error),
+}
+
+/// How long a call with these flags may wait, given the socket's timeout.
+pub(crate) fn patience(flags: u32, timeout: isize) -> Wait {
+    Wait::new(if flags & MSG_DONTWAIT != 0 { 0 } else { timeout })
+}
+
+/// Waits for room or for data, for at most so many jiffies.
+fn wait_blocked(
+    session: &mut Session<'_>,
+    caller: &impl Caller,
+    wait: &mut Wait,
+    most: isize,
+) -> Result<(), Stop> {
+    if caller.is_broken() {
+        return Err(Stop::Broken);
+    }
+    session.wait_with(wait, caller.other_queue(), most, || caller.is_broken()).map_err(Stop::Error)
+}
+
+/// Waits for another call to finish a page fault, as one would for TCP's socket lock.
+fn wait_busy(session: &mut Session<'_>) -> Result<(), Stop> {
+    if task::is_being_killed() {
+        return Err(Stop::Error(EINTR));
+    }
+    session.wait_regardless(Until::Killed, FOREVER);
+    Ok(())
+}
+
+/// The wait of a call whose pages the device has, and which therefore cannot simply return.
+struct Loan {
+    interrupted: bool,
+    /// The jiffies that a dying task still allows.
+    grace: isize,
+}
+
+impl Loan {
+    fn new() -> Self {
+        Self { interrupted: false, grace: task::jiffies(KILL_GRACE_MICROS) }
+    }
+
+    /// Waits for a change. Returns whether the call should be interrupted.
+    ///
+    /// Only a dying task whose peer does not answer resets the connection, since another process
+    /// may share it. Every other wait ends when the protocol's own limits run out.
+    fn wait(&mut self, session: &mut Session<'_>, wait: &mut Wait) -> bool {
+        if !self.interrupted {
+            self.interrupted = session.wait(wait).is_err();
+        } else if !task::is_being_killed() {
+            session.wait_regardless(Until::Killed, FOREVER);
+        } else if self.grace > 0 {
+            self.grace = session.wait_regardless(Until::Woken, self.grace);
+        } else {
+            session.abort();
+            self.grace = FOREVER;
+        }
+        self.interrupted
+    }
+}

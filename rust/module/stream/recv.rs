@@ -1,0 +1,192 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Receiving.
+
+use super::{patience, wait_blocked, wait_busy, Caller, Loan, Stop};
+use crate::connection::{Connection, Session, Wait};
+use crate::protocol::{Destination, Receiving, RecvOptions, Step, Urgent};
+use crate::stats::Counter;
+use crate::sys::abi::{MSG_DONTWAIT, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, SOL_TCP, TCP_INQ};
+use crate::sys::socket::{Incoming, Sock};
+use crate::sys::task::FOREVER;
+use kernel::prelude::*;
+use kernel::sync::Arc;
+
+impl Destination for Incoming {
+    fn left(&self) -> usize {
+        self.left()
+    }
+
+    fn contiguous(&self) -> usize {
+        self.user_segment()
+    }
+
+    fn copy(&mut self, bytes: &[u8]) -> usize {
+        self.copy_from(bytes)
+    }
+
+    fn skip(&mut self, count: usize) {
+        self.advance(count);
+    }
+}
+
+/// A receive call, which may already have taken bytes from elsewhere.
+pub(crate) struct Reading {
+    pub(crate) flags: u32,
+    pub(crate) wait: Wait,
+    /// The bytes received so far, and the number after which the call need not wait.
+    pub(crate) count: usize,
+    pub(crate) target: usize,
+    /// The bytes of the connection that a peek passes over.
+    pub(crate) peek_offset: usize,
+}
+
+impl Reading {
+    pub(crate) fn new(sock: &Sock, message: &Incoming, flags: u32) -> Self {
+        let wanted = if flags & MSG_WAITALL != 0 { usize::MAX } else { sock.low_water() as usize };
+        Self {
+            flags,
+            wait: patience(flags, sock.receive_timeout()),
+            count: 0,
+            target: wanted.min(message.left()).max(1),
+            peek_offset: sock.peek_offset().max(0) as usize,
+        }
+    }
+
+    /// What the call returns. As in TCP, bytes come before errors, and so does the end of stream.
+    pub(crate) fn result(&self, sock: &Sock, stop: Stop) -> Result<usize> {
+        match stop {
+            _ if self.count > 0 => Ok(self.count),
+            Stop::Done | Stop::EndOfStream => Ok(0),
+            Stop::Closed | Stop::Broken => sock.take_error().map(|()| 0),
+            Stop::Error(error) => Err(error),
+        }
+    }
+}
+
+/// Receives until the call is satisfied or may wait no longer, and says which.
+pub(crate) fn recv(
+    connection: &Arc<Connection>,
+    caller: &impl Caller,
+    message: &mut Incoming,
+    reading: &mut Reading,
+) -> Stop {
+    connection.count(Counter::RecvCalls);
+    let session = &mut connection.session();
+    let peek = reading.flags & MSG_PEEK != 0;
+    let mut call = Receiving::new(RecvOptions {
+        blocking: reading.flags & MSG_DONTWAIT == 0,
+        peek: peek.then_some(reading.peek_offset),
+        discard: reading.flags & MSG_TRUNC != 0,
+    });
+    let mut loan = None;
+    let stop = loop {
+        let (before, failed) = (call.count(), session.setback().is_some());
+        let (step, ended) = match session.endpoint() {
+            Some(endpoint) => (endpoint.recv(&mut call, message), endpoint.peer_ended()),
+            None if failed => (Step::Closed, false),
+            None => (Step::Blocked, false),
+        };
+        if call.count() != before || loan.is_some() && step != Step::Lent {
+            session.touch();
+        }
+        if step != Step::Lent {
+            loan = None;
+        }
+        let outcome = match step {
+            Step::Done => Err(Stop::Done),
+            Step::Closed => Err(if ended { Stop::EndOfStream } else { Stop::Closed }),
+            Step::Blocked | Step::NoMemory
+                if reading.count.saturating_add(call.count()) >= reading.target =>
+            {
+                Err(Stop::Done)
+            }
+            Step::Blocked | Step::NoMemory => {
+                wait_blocked(session, caller, &mut reading.wait, FOREVER)
+            }
+            Step::Busy => wait_busy(session),
+            Step::Fault => {
+                let outcome = session.away(|| message.fault_in());
+                session.touch();
+                outcome.map_err(Stop::Error)
+            }
+            Step::Pin(len) => {
+                let pages = session.away(|| message.pin(len));
+                call.pinned(pages.inspect_err(|_| connection.count(Counter::PinFailures)).ok());
+                session.touch();
+                Ok(())
+            }
+            Step::Lent => {
+                if loan.get_or_insert_with(Loan::new).wait(session, &mut reading.wait) {
+                    call.interrupt();
+                }
+                Ok(())
+            }
+        };
+        if let Err(stop) = outcome {
+            break stop;
+        }
+    };
+    let count = session.endpoint().map_or(0, |endpoint| endpoint.end_recv(call));
+    reading.count = reading.count.saturating_add(count);
+    move_peek_offset(caller.sock(), count, peek);
+    let unread =
+        unread(session, message).filter(|_| reading.count > 0 || !matches!(stop, Stop::Error(_)));
+    if let Some((count, as_control)) = unread {
+        // The control message goes to user memory, which may fault.
+        session.away(|| report_unread(message, count, as_control));
+    }
+    stop
+}
+
+/// Keeps `SO_PEEK_OFF` pointing at the same byte, or moves it past what was peeked at.
+fn move_peek_offset(sock: &Sock, count: usize, peeked: bool) {
+    let (offset, count) = (sock.peek_offset(), count as i32);
+    if offset >= 0 {
+        sock.set_peek_offset(if peeked {
+            offset.saturating_add(count)
+        } else {
+            offset.saturating_sub(count).max(0)
+        });
+    }
+}
+
+/// What is left to read, if the caller asks, and whether it asks for a control message. As in TCP,
+/// the end of the stream counts as one byte, so that the program reads again.
+fn unread(session: &mut Session<'_>, message: &Incoming) -> Option<(usize, bool)> {
+    let as_control = session.tuning().report_unread;
+    let endpoint = session.endpoint().filter(|_| as_control || message.wants_unread())?;
+    Some((endpoint.queued().saturating_add(endpoint.peer_ended().into()), as_control))
+}
+
+fn report_unread(message: &mut Incoming, count: usize, as_control: bool) {
+    message.set_unread(count as i32);
+    if as_control {
+        message.put_control(SOL_TCP, TCP_INQ, count as i32);
+    }
+}
+
+/// Reads the urgent byte out of band. That never waits.
+pub(crate) fn recv_urgent(
+    connection: &Arc<Connection>,
+    message: &mut Incoming,
+    flags: u32,
+) -> Result<usize> {
+    let urgent = connection.session().endpoint().map(|endpoint| {
+        let was_reset = endpoint.failure().is_some() && !endpoint.peer_ended();
+        (endpoint.recv_urgent(was_reset || flags & MSG_PEEK != 0), was_reset)
+    });
+    let Some((Urgent::Byte(byte), was_reset)) = urgent else { return Err(EINVAL) };
+    if was_reset {
+        return Err(ENOTCONN);
+    }
+    message.add_flags(MSG_OOB);
+    if message.left() == 0 {
+        message.add_flags(MSG_TRUNC);
+        return Ok(0);
+    }
+    while flags & MSG_TRUNC == 0 && message.copy_from(&[byte]) == 0 {
+        message.fault_in()?;
+    }
+    Ok(1)
+}
