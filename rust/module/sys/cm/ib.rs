@@ -51,6 +51,8 @@ pub(super) struct IbChannel<H: Handler> {
     route: Option<(Resolver<H>, u64)>,
     /// The most Reads that the request lets us serve and make.
     depths: (u8, u8),
+    /// The number that the peer's first packet is to have.
+    first_packet: u32,
     /// What the identifier's context points to. It is dropped after the identifier.
     _handler: Arc<H>,
 }
@@ -72,6 +74,7 @@ impl<H: Handler> IbChannel<H> {
             id,
             route: Some((route, service)),
             depths: device.read_depths(),
+            first_packet: starting_packet(),
             _handler: handler,
         })
     }
@@ -87,6 +90,8 @@ impl<H: Handler> IbChannel<H> {
             })?;
             attributes.qp_access_flags &=
                 (bindings::IB_ACCESS_REMOTE_READ | bindings::IB_ACCESS_REMOTE_WRITE) as c_int;
+            // ib_cm learns this only from our reply, which is sent afterwards.
+            attributes.rq_psn = self.first_packet;
             attributes.max_dest_rd_atomic = attributes.max_dest_rd_atomic.min(self.depths.0);
             attributes.max_rd_atomic = attributes.max_rd_atomic.min(self.depths.1);
             // SAFETY: The only pointer among them is to a GID, which the identifier holds.
@@ -119,7 +124,7 @@ impl<H: Handler> Channel for IbChannel<H> {
             service_id: service.to_be(),
             qp_num: pair.number(),
             qp_type: bindings::IB_QPT_RC,
-            starting_psn: starting_packet(),
+            starting_psn: self.first_packet,
             private_data: private.as_ptr().cast(),
             private_data_len: private.len().try_into()?,
             responder_resources: self.depths.0,
@@ -147,7 +152,7 @@ impl<H: Handler> Channel for IbChannel<H> {
         self.transition(pair, &[bindings::IB_QPS_RTR, bindings::IB_QPS_RTS])?;
         let mut parameters = bindings::ib_cm_rep_param {
             qp_num: pair.number(),
-            starting_psn: starting_packet(),
+            starting_psn: self.first_packet,
             private_data: private.as_ptr().cast(),
             private_data_len: private.len().try_into()?,
             responder_resources: self.depths.0,
@@ -259,7 +264,13 @@ impl Arrival<'_> {
         );
         // INVARIANT: The callback now returns 0, which leaves the identifier to us.
         let id = Id { raw: NonNull::new(raw).ok_or(EINVAL)?, device: device.clone() };
-        Ok(place.write(IbChannel { id, route: None, depths, _handler: handler }))
+        Ok(place.write(IbChannel {
+            id,
+            route: None,
+            depths,
+            first_packet: starting_packet(),
+            _handler: handler,
+        }))
     }
 }
 
