@@ -6,7 +6,8 @@
 //! same results, and waits after each call until its sockets show the same state. So a case needs no
 //! sleeps, and takes each step from the same state on both transports, however slow the machine is.
 //!
-//! With SDP_TRANSCRIPT set, a case prints its transcript.
+//! With SDP_TRANSCRIPT set, a case prints its transcript. SDP_PATIENCE is how many seconds to wait
+//! for a state, in place of 20.
 
 mod cases;
 mod differences;

@@ -109,7 +109,8 @@ impl Run {
 
     #[track_caller]
     fn converge(&self, what: &str, look: impl Fn() -> String) {
-        let deadline = Instant::now() + PATIENCE;
+        let seconds = env::var("SDP_PATIENCE").ok().map(|text| text.parse().expect("SDP_PATIENCE"));
+        let deadline = Instant::now() + seconds.map_or(PATIENCE, Duration::from_secs);
         let expected = self.transcript.borrow().expected().map(String::from);
         let mut pause = Duration::from_micros(200);
         let mut previous = None;
