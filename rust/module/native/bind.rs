@@ -44,6 +44,9 @@ impl Native {
             self.take_port(control).inspect_err(|_| control.local = unbound)?;
         }
         control.bound = local;
+        if local.is_ipv6() && !local.ip().is_unspecified() {
+            control.options.v6_only = 1;
+        }
         Ok(())
     }
 
@@ -52,6 +55,7 @@ impl Native {
             address: control.local.ip(),
             v6_only: control.options.v6_only != 0,
             interface: self.sock.bound_device(),
+            peer: control.peer,
             reuse_address: self.sock.reuse_address(),
             reuse_port: self.sock.reuse_port().then(|| self.sock.uid()),
         }
@@ -75,7 +79,7 @@ impl Native {
 
     /// Returns to the address that the program bound, and gives up a port that it did not choose.
     pub(super) fn release_port(&self, control: &mut Control) {
-        control.local = control.bound;
+        (control.local, control.peer) = (control.bound, None);
         if control.bound.port() == 0 {
             control.binding = None;
         }

@@ -17,6 +17,7 @@ impl Native {
     pub(super) fn connect_to(self: &Arc<Self>, bytes: &[u8], blocking: bool) -> Result {
         let mut control = self.control.lock();
         if family(bytes)? == AF_UNSPEC {
+            control.disconnects = control.disconnects.wrapping_add(1);
             self.disconnect(&mut control);
             return Ok(());
         }
@@ -35,6 +36,7 @@ impl Native {
                 (started, EINPROGRESS)
             }
         };
+        let disconnects = control.disconnects;
         drop(control);
 
         let mut wait = Wait::new(if blocking { self.sock.send_timeout() } else { 0 });
@@ -48,7 +50,9 @@ impl Native {
 
         let mut control = self.control.lock();
         if !self.connection().is_some_and(|current| Arc::ptr_eq(&current, &connection)) {
-            return Err(EPIPE);
+            // Another thread has disconnected the socket, or shut it down.
+            let reset = control.disconnects == disconnects;
+            return if reset { self.sock.take_error() } else { Ok(()) }.and(Err(EPIPE));
         }
         control.connecting = false;
         // A connection that was made and then reset before this thread ran was still made.
@@ -91,11 +95,12 @@ impl Native {
                     error
                 }
             })?;
-            binding.update(self.claim(control));
+            control.peer = Some(destination);
+            binding.connect(self.claim(control))?;
             self.dial(control, destination, route.is_local)
         });
         let connection = started.inspect_err(|_| self.release_port(control))?;
-        (control.peer, control.connecting) = (Some(destination), true);
+        control.connecting = true;
         self.set_role(control, Role::Stream(connection.clone()));
         Ok(connection)
     }
@@ -129,14 +134,14 @@ impl Native {
     fn disconnect(&self, control: &mut Control) {
         self.stop_listening(control);
         if let Role::Stream(connection) = self.set_role(control, IDLE) {
-            let mut session = connection.session();
-            session.abort();
-            session.detach();
-            drop(session);
+            connection.session().detach();
+            if connection.status().state() != Status::CLOSE {
+                self.sock.set_error(Some(ECONNRESET));
+            }
             connection.close(Some(0));
             self.release_port(control);
         }
-        (control.peer, control.connecting) = (None, false);
+        control.connecting = false;
         self.sock.set_state(Status::CLOSE);
         self.sock.set_peek_offset(-1);
         self.sock.error_report();

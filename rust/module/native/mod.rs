@@ -20,7 +20,8 @@ use crate::connection::{Connection, Host, Status};
 use crate::namespace::{Listed, Namespace, Row};
 use crate::stream::{self, Reading, Stop};
 use crate::sys::abi::{
-    AF_INET6_SDP, IPV6_RECVERR, IP_RECVERR, MSG_ERRQUEUE, MSG_OOB, SIOCATMARK, SOL_IP, SOL_IPV6,
+    AF_INET6_SDP, IPV6_RECVERR, IP_RECVERR, MSG_ERRQUEUE, MSG_FASTOPEN, MSG_OOB, SIOCATMARK,
+    SIOCGIFADDR, SIOCGIFBRDADDR, SIOCGIFDSTADDR, SIOCGIFNETMASK, SOL_IP, SOL_IPV6,
 };
 use crate::sys::socket::{
     Accept, Calls, Family, Incoming, OptionIn, OptionOut, Outgoing, PollTable, Sock, Socket,
@@ -54,6 +55,8 @@ struct Control {
     peer: Option<SocketAddr>,
     /// Whether `connect` has yet to report how the connection turned out.
     connecting: bool,
+    /// How often the program has connected to `AF_UNSPEC`. It wraps.
+    disconnects: u32,
     service: Option<Service>,
     last_bind_error: Option<Error>,
 }
@@ -79,6 +82,7 @@ impl Native {
             binding: None,
             peer: None,
             connecting: false,
+            disconnects: 0,
             service: None,
             last_bind_error: None,
         };
@@ -204,6 +208,10 @@ impl Calls for Native {
     }
 
     fn ioctl(&self, _: &Socket, command: u32) -> Option<Result<i32>> {
+        let for_ipv4 = [SIOCGIFADDR, SIOCGIFBRDADDR, SIOCGIFDSTADDR, SIOCGIFNETMASK];
+        if self.ipv6 && for_ipv4.contains(&command) {
+            return Some(Err(ENOTTY));
+        }
         let answer = stream::queue_ioctl(self.connection().as_ref(), command)?;
         let listens = matches!(self.role(), Role::Listening(_));
         Some(if listens && command != SIOCATMARK { Err(EINVAL) } else { Ok(answer) })
@@ -226,6 +234,10 @@ impl Calls for Native {
 
     fn send(this: ArcBorrow<'_, Self>, socket: &Socket, message: &mut Outgoing) -> Result<usize> {
         let (sock, flags) = (socket.sock(), message.flags());
+        if flags & MSG_FASTOPEN != 0 {
+            // As for TCP with Fast Open turned off, so that programs go on to connect.
+            return Err(EOPNOTSUPP);
+        }
         let connection = this.connection().ok_or_else(|| sock.broken_pipe(flags))?;
         message.check_control(sock)?;
         message.notifying(sock, |message| {

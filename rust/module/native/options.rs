@@ -13,6 +13,8 @@ use core::ops::RangeInclusive;
 pub(super) const DEFAULT_BUFFER: usize = 1 << 20;
 /// The bits of the traffic class that belong to congestion notification.
 const ECN: i32 = 3;
+/// The least that TCP clamps its window to.
+const MIN_WINDOW: i32 = 1152;
 
 #[derive(Clone, Copy)]
 pub(super) struct Options {
@@ -57,7 +59,7 @@ use Values::{Flag as Boolean, Mapped, Range};
 
 /// Each with its level, name, values and default. Writes are never held back to fill a message,
 /// so `TCP_NODELAY` is among them.
-const INERT: [(u32, u32, Values, i32); 13] = [
+const INERT: [(u32, u32, Values, i32); 18] = [
     (SOL_TCP, TCP_NODELAY, Boolean, 0),
     (SOL_TCP, TCP_QUICKACK, Boolean, 1),
     (SOL_TCP, TCP_MAXSEG, Mapped(|size| matches!(size, 0 | 88..=32767).then_some(size)), 0),
@@ -69,13 +71,23 @@ const INERT: [(u32, u32, Values, i32); 13] = [
         60,
     ),
     (SOL_TCP, TCP_DEFER_ACCEPT, Mapped(|seconds| Some(seconds.max(0))), 0),
-    (SOL_TCP, TCP_WINDOW_CLAMP, Mapped(Some), 0),
+    (
+        SOL_TCP,
+        TCP_WINDOW_CLAMP,
+        Mapped(|size| Some(if size == 0 { 0 } else { size.max(MIN_WINDOW) })),
+        0,
+    ),
     (SOL_TCP, TCP_FASTOPEN, Range(0..=i32::MAX), 0),
     (SOL_TCP, TCP_THIN_LINEAR_TIMEOUTS, Range(0..=1), 0),
     (SOL_IP, IP_TTL, Mapped(|hops| matches!(hops, -1 | 1..=255).then_some(hops)), -1),
     (SOL_IP, IP_MTU_DISCOVER, Range(0..=5), 1),
     (SOL_IP, IP_RECVERR, Boolean, 0),
+    (SOL_IP, IP_PKTINFO, Boolean, 0),
+    (SOL_IP, IP_RECVTOS, Boolean, 0),
     (SOL_IPV6, IPV6_UNICAST_HOPS, Range(-1..=255), -1),
+    (SOL_IPV6, IPV6_MTU_DISCOVER, Range(0..=5), 1),
+    (SOL_IPV6, IPV6_RECVERR, Boolean, 0),
+    (SOL_IPV6, IPV6_RECVPKTINFO, Boolean, 0),
 ];
 
 impl Options {

@@ -7,7 +7,7 @@ use crate::cm::Caller;
 use crate::namespace::Namespace;
 use crate::sys::net::Net;
 use crate::sys::task::random;
-use core::net::IpAddr;
+use core::net::{IpAddr, SocketAddr};
 use kernel::prelude::*;
 use kernel::rbtree::RBTree;
 use kernel::sync::{new_mutex, Arc, Mutex};
@@ -20,6 +20,8 @@ pub(super) struct Claim {
     pub(super) v6_only: bool,
     /// The interface that the socket is bound to, or 0.
     pub(super) interface: i32,
+    /// Whom the socket has connected to.
+    pub(super) peer: Option<SocketAddr>,
     pub(super) reuse_address: bool,
     /// The owner, if the socket has `SO_REUSEPORT`.
     pub(super) reuse_port: Option<u32>,
@@ -163,6 +165,21 @@ impl Binding {
             .holder(self)
             .into_iter()
             .for_each(|holder| holder.claim = claim);
+    }
+
+    /// Names the peer, unless a socket that shares the port is connected between the same addresses.
+    pub(super) fn connect(&self, claim: Claim) -> Result {
+        let mut table = self.namespace.ports.table.lock();
+        let is_twin = |other: &Claim| (other.address, other.peer) == (claim.address, claim.peer);
+        if table
+            .holders(self.port)
+            .iter()
+            .any(|holder| holder.id != self.id && is_twin(&holder.claim))
+        {
+            return Err(EADDRNOTAVAIL);
+        }
+        table.holder(self).ok_or(EINVAL)?.claim = claim;
+        Ok(())
     }
 
     /// Has the port's requests given to a listener, unless it conflicts with another.

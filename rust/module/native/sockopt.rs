@@ -29,6 +29,10 @@ impl Native {
                 value @ (0 | 1) => self.sock.lock().set_flag(Flag::ZeroCopy, value != 0),
                 _ => return Err(EINVAL),
             },
+            // A filter would see nothing, and the program would think itself protected.
+            (SOL_SOCKET, SO_ATTACH_FILTER | SO_ATTACH_BPF) => return Err(ENOPROTOOPT),
+            // Servers clear these, to be rid of source routes.
+            (SOL_IP, IP_OPTIONS) if value.len() == 0 => {}
             // OFED's library redirects SO_KEEPALIVE to the family's level.
             (SOL_SOCKET, _) | (AF_INET_SDP, SO_KEEPALIVE) => {
                 socket.set_generic_option(name, value)?
@@ -57,7 +61,7 @@ impl Native {
             return Err(ENOPROTOOPT);
         }
         let value = match (level, value.len()) {
-            (SOL_IP, 0) => Ok(0),
+            (SOL_IP, 0) if name != IP_FREEBIND => Ok(0),
             (SOL_IP, 1..4) => value.read().map(|[byte]| byte.into()),
             _ => value.int(),
         }?;
@@ -98,6 +102,9 @@ impl Native {
         let room = out.room()?;
         if (level, name) == (SOL_TCP, TCP_INFO) {
             return out.write_tcp_info(&self.tcp_info());
+        }
+        if (level, name) == (SOL_IP, IP_OPTIONS) {
+            return out.write(&[]);
         }
         let (mut options, bind_error) = {
             let control = self.control.lock();

@@ -74,6 +74,11 @@ pub(crate) mod abi {
         IP_BIND_ADDRESS_NO_PORT, IP_FREEBIND, IP_MTU_DISCOVER, IP_RECVERR, IP_TOS, IP_TTL,
     };
     pub(crate) use super::bindings::{
+        IPV6_MTU_DISCOVER, IPV6_RECVPKTINFO, IP_OPTIONS, IP_PKTINFO, IP_RECVTOS, MSG_FASTOPEN,
+        SIOCGIFADDR, SIOCGIFBRDADDR, SIOCGIFDSTADDR, SIOCGIFNETMASK, SO_ATTACH_BPF,
+        SO_ATTACH_FILTER,
+    };
+    pub(crate) use super::bindings::{
         MSG_DONTWAIT, MSG_ERRQUEUE, MSG_MORE, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL,
     };
     pub(crate) use super::bindings::{
