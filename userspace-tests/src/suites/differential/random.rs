@@ -8,7 +8,7 @@ use std::{env, thread};
 use fastrand::Rng;
 use libc::*;
 
-use super::sys::opt;
+use super::sys::{self, opt, State};
 use super::{compare, counting, Group, Needs, Run, Sock};
 use crate::fixture::{Side, Transport};
 
@@ -53,7 +53,7 @@ struct Sequence<'a> {
     random: Rng,
     listener: Sock<'a>,
     address: SocketAddr,
-    /// Each socket, and whether it is a client.
+    /// Each socket, and whether it may connect again.
     sockets: Vec<(Sock<'a>, bool)>,
     made: usize,
 }
@@ -118,7 +118,7 @@ impl<'a> Sequence<'a> {
 
     fn use_a_socket(&mut self) {
         let (index, length) = (self.random.usize(..self.sockets.len()), self.length());
-        let (random, (socket, is_client)) = (&mut self.random, &self.sockets[index]);
+        let (random, (socket, may_connect)) = (&mut self.random, &mut self.sockets[index]);
         let data = &counting(length + 100)[random.usize(..100)..][..length];
         match random.u8(..100) {
             0..28 => socket.send(data),
@@ -128,14 +128,18 @@ impl<'a> Sequence<'a> {
                 let flags = [MSG_PEEK, MSG_WAITALL, MSG_TRUNC, MSG_OOB, MSG_OOB | MSG_PEEK];
                 socket.recv_with(length, random.choice(flags).unwrap());
             }
-            70..78 => socket.shutdown(random.choice(WAYS).unwrap()),
+            70..78 => {
+                // See `differences::shutdown_before_connect`.
+                *may_connect &= sys::tcp_info(socket.raw()).unwrap().state() != State::Close;
+                socket.shutdown(random.choice(WAYS).unwrap());
+            }
             78..81 => socket.error(),
             81..84 => socket.set(opt!(SOL_SOCKET, SO_OOBINLINE), random.i32(0..2)),
             84..87 => socket.set(opt!(SOL_SOCKET, SO_RCVLOWAT), random.i32(0..10)),
             87..89 => socket.set(opt!(SOL_TCP, TCP_NODELAY), random.i32(0..2)),
             89..91 => drop(socket.ask("getpeername", |socket| socket.peer_addr().map(drop))),
-            91..94 if *is_client => socket.connect(self.address),
-            94 if *is_client => socket.disconnect(),
+            91..94 if *may_connect => socket.connect(self.address),
+            94 if *may_connect => socket.disconnect(),
             95..97 => self.sockets.remove(index).0.reset(),
             97.. => self.sockets.remove(index).0.close(),
             _ => socket.recv(LONGEST_SEND),

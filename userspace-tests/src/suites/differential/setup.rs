@@ -12,7 +12,7 @@ use super::{Run, Sock};
 use crate::fixture::Side;
 
 /// How much a clogged client has sent.
-pub const CLOG: usize = 1 << 20;
+pub const CLOG: usize = 400 << 10;
 
 /// Data in which a byte that is lost, repeated or moved shows.
 pub fn counting(length: usize) -> Vec<u8> {

@@ -259,6 +259,7 @@ impl TcpInfo {
     }
 
     fields! {
+        rto: u32 = 8,
         snd_mss: u32 = 16,
         unacked: u32 = 24,
         sacked: u32 = 28,

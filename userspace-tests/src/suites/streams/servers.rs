@@ -50,8 +50,7 @@ fn restarts(run: &Run, times: usize) {
 fn never_accepts(run: &Run) {
     let listener = run.bound("listener");
     listener.listen(4);
-    let held = || (run.transport == Transport::Sdp).then(|| Side::B.stats()["connections"]);
-    let before = held();
+    let before = (run.transport != Transport::Tcp).then(|| Side::B.stats());
     let start = |_| {
         let client = run.transport.socket(Side::A, false);
         client.set_nonblocking(true).unwrap();
@@ -67,7 +66,10 @@ fn never_accepts(run: &Run) {
     run.socket("last", Side::A).connect(deaf.address());
     expect(run, "about five complete", complete() <= 8, true);
     expect(run, "the others wait", clients.iter().all(|c| events(c) & !POLLOUT == 0), true);
-    assert!(held() <= before.map(|before| before + 5), "the listener holds {:?}", held());
+    if let Some(rise) = before.map(|before| Side::B.stats().since(&before)) {
+        // Only a connection in the backlog has a queue pair and buffers, of which it starts with eight.
+        assert!(rise["accepts"] <= 5 && rise["post_recv"] <= 5 * 16, "{rise:?}");
+    }
 }
 
 fn epoll_of(socket: &Sock) -> Epoll {

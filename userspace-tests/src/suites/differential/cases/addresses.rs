@@ -148,7 +148,10 @@ fn malformed(run: &Run) {
                 let what = format!("family {family}, length {length}, IPv6 socket {ipv6}");
                 let (socket, address) =
                     (|| run.transport.socket(Side::A, ipv6), address(family, length));
-                run.result(&format!("bind: {what}"), sys::bind(&socket(), &address));
+                // See `differences::address_families`.
+                if ipv6 || family != AF_INET6 || length < 24 {
+                    run.result(&format!("bind: {what}"), sys::bind(&socket(), &address));
+                }
                 run.result(&format!("connect: {what}"), sys::connect(&socket(), &address));
             }
         }

@@ -95,9 +95,11 @@ fn low_water_mark(run: &Run) {
     server.recv_with(2, 0);
     server.recv(10);
     server.spawn_recv(10, 0);
+    // Whether a blocked reader has taken the first piece yet depends on when it last ran.
+    server.hide();
     client.send(b"defgh");
-    // Linux wakes a reader when the queue alone reaches the mark, and a first piece stays queued.
     client.send(b"i");
+    server.show();
     client.send(b"jklmnop");
     server.recv(2);
 }

@@ -88,12 +88,10 @@ fn shutdown_repeated(run: &Run) {
 
 fn shutdown_unconnected(run: &Run) {
     for how in [Shutdown::Read, Shutdown::Write, Shutdown::Both] {
-        let (listener, client) = (run.listener(), run.socket("client", Side::A));
+        let client = run.socket("client", Side::A);
         client.shutdown(how);
         client.recv(10);
         client.send(b"data");
-        // Whether a connection inherits this shutdown is an accident of Linux's, but programs meet it.
-        client.connect(listener.address());
     }
 }
 

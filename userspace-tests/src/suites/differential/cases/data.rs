@@ -16,7 +16,7 @@ use crate::suites::differential::{add_cases, counting, Group, Run, Sock};
 pub fn register(group: &mut Group) {
     add_cases!(group;
         both_ways, no_boundaries, zero_lengths, peek, peek_offset, truncate, wait_all, ignored_flags,
-        error_queue, vectors, long_vectors, several_messages, addresses_are_ignored, control_messages,
+        error_queue, zero_copy_notification, vectors, long_vectors, several_messages, addresses_are_ignored, control_messages,
         bytes_left_in_control_message, unmapped_buffers, unconnected, on_a_listener, file_calls,
         across_many_buffers,
     );
@@ -143,6 +143,20 @@ fn error_queue(run: &Run) {
     server.recv_with(10, MSG_ERRQUEUE);
     server.recv(10);
     run.socket("fresh", Side::A).recv_with(10, MSG_ERRQUEUE);
+}
+
+fn zero_copy_notification(run: &Run) {
+    let (client, server) = run.pair();
+    client.set(opt!(SOL_SOCKET, SO_ZEROCOPY), 1);
+    for _ in 0..2 {
+        client.send_with(b"data", MSG_ZEROCOPY);
+        server.recv(10);
+        client.call("the error queue", |socket| {
+            let control = sys::recvmsg(socket, &[], MSG_ERRQUEUE)?.control;
+            // The level, the type and a sock_extended_err, after the length.
+            Ok(Bytes(control[size_of::<usize>()..][..24].into()))
+        });
+    }
 }
 
 fn vectors(run: &Run) {

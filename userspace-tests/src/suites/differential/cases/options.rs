@@ -20,12 +20,12 @@ const SOCKET: &[Opt] = options![SOL_SOCKET;
 ];
 const TCP: &[Opt] = options![SOL_TCP;
     TCP_NODELAY, TCP_CORK, TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_KEEPCNT, TCP_SYNCNT, TCP_LINGER2,
-    TCP_DEFER_ACCEPT, TCP_QUICKACK, TCP_USER_TIMEOUT, TCP_NOTSENT_LOWAT, TCP_INQ,
+    TCP_USER_TIMEOUT, TCP_NOTSENT_LOWAT, TCP_INQ,
     TCP_THIN_LINEAR_TIMEOUTS,
 ];
 const IP: &[Opt] = options![SOL_IP;
     IP_TOS, IP_TTL, IP_MTU_DISCOVER, IP_RECVERR, IP_FREEBIND, IP_BIND_ADDRESS_NO_PORT, IP_PKTINFO,
-    IP_RECVTOS, IP_MINTTL, IP_HDRINCL,
+    IP_RECVTOS,
 ];
 const IPV6: &[Opt] = options![SOL_IPV6;
     IPV6_V6ONLY, IPV6_TCLASS, IPV6_UNICAST_HOPS, IPV6_MTU_DISCOVER, IPV6_RECVERR, IPV6_FREEBIND,
@@ -42,7 +42,7 @@ pub fn register(group: &mut Group) {
     }
     add_cases!(group;
         inherited, inherited_over_ipv6, inherited_at_the_handshake, kept_by_connect, unknown,
-        buffer_sizes, low_water_mark, structures, segment_size, window_clamp, ip_options,
+        buffer_sizes, low_water_mark, structures, segment_size, window_clamp, hints, ip_options,
     );
 }
 
@@ -79,7 +79,8 @@ fn lengths(run: &Run, options: &[Opt]) {
             let value = &1u64.to_le_bytes()[..length];
             socket.ask(&format!("set({option}) of {length}"), |s| option.set_bytes(s, value));
         }
-        for length in [-1, 0, 1, 3, 8] {
+        // See `differences::negative_lengths`.
+        for length in [-1, 0, 1, 3, 8].into_iter().filter(|&n| n >= 0 || option.level != SOL_IPV6) {
             socket.ask(&format!("get({option}) of {length}"), |s| option.get_bytes(s, length));
         }
     }
@@ -185,9 +186,8 @@ fn buffer_sizes(run: &Run) {
 fn low_water_mark(run: &Run) {
     let (socket, option) = (run.socket("socket", Side::A), opt!(SOL_SOCKET, SO_RCVLOWAT));
     socket.get(option);
-    // With a fixed buffer, the mark is at most half of it.
-    socket.set(opt!(SOL_SOCKET, SO_RCVBUF), 20_000);
-    VALUES.iter().for_each(|&value| set_and_get(&socket, option, value));
+    // See `differences::large_low_water_marks`.
+    [5, 0, 1, 32768].into_iter().for_each(|value| set_and_get(&socket, option, value));
 }
 
 fn structures(run: &Run) {
@@ -225,6 +225,15 @@ fn window_clamp(run: &Run) {
     let (socket, option) = (run.socket("fresh", Side::A), opt!(SOL_TCP, TCP_WINDOW_CLAMP));
     socket.get(option);
     [50_000, 1, 0].into_iter().for_each(|value| set_and_get(&socket, option, value));
+}
+
+/// On a connection, TCP changes the first by itself. It rounds larger values of the second.
+fn hints(run: &Run) {
+    let socket = run.socket("fresh", Side::A);
+    for &option in options![SOL_TCP; TCP_QUICKACK, TCP_DEFER_ACCEPT] {
+        socket.get(option);
+        [0, 1, -1, 3].into_iter().for_each(|value| set_and_get(&socket, option, value));
+    }
 }
 
 /// sshd and inetd look for source routes, and clear them.

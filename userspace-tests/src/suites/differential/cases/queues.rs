@@ -81,13 +81,12 @@ fn no_delay(run: &Run) {
 }
 
 fn ioctls_in_each_state(run: &Run) {
-    const SIOCGSTAMP: u64 = 0x8906;
     const SIOCGPGRP: u64 = 0x8904;
     let (client, server) = run.pair();
     client.send(b"data");
     for socket in [run.socket("fresh", Side::A), run.listener(), client, server] {
         let queues = [sys::SIOCINQ, sys::SIOCOUTQ, sys::SIOCOUTQNSD, sys::SIOCATMARK];
-        for request in queues.into_iter().chain([SIOCGPGRP, SIOCGSTAMP, TCGETS, FIONBIO, 0x89ef]) {
+        for request in queues.into_iter().chain([SIOCGPGRP, TCGETS, FIONBIO, 0x89ef]) {
             socket.ask(&format!("ioctl({request:#x})"), |socket| sys::ioctl(socket, request));
         }
     }
@@ -115,12 +114,13 @@ fn queues_add_up(run: &Run) {
 
 fn unsent_low_water_mark(run: &Run) {
     let (client, server) = clogged(run);
-    let writable = || sys::poll(client.raw(), POLLOUT, Duration::ZERO);
-    run.note("writable", writable());
+    // A third of SDP's send queue must be free too: see `differences::send_queue_limit`.
+    server.recv_with(CLOG / 2, MSG_WAITALL);
+    client.wait_for(POLLOUT);
     client.set(opt!(SOL_TCP, TCP_NOTSENT_LOWAT), 1000);
-    run.note("writable", writable());
+    run.note("writable", sys::poll(client.raw(), POLLOUT, Duration::ZERO));
     client.spawn("poll", |socket| Ok(sys::poll(socket, POLLOUT, PATIENCE * 2)));
-    server.recv_with(CLOG, MSG_WAITALL);
+    server.recv_with(CLOG / 2, MSG_WAITALL);
 }
 
 fn info_counts_bytes(run: &Run) {

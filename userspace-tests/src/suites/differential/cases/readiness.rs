@@ -26,7 +26,6 @@ const POLL_IN: u32 = 1;
 const POLL_OUT: u32 = 2;
 const POLL_ERR: u32 = 4;
 const POLL_PRI: u32 = 5;
-const POLL_HUP: u32 = 6;
 
 pub fn register(group: &mut Group) {
     add_cases!(group;
@@ -239,7 +238,8 @@ fn signal_for_input(run: &Run) {
     let (client, server) = run.pair();
     client.shutdown(Shutdown::Write);
     asynchronous(&client);
-    raises(run, POLL_HUP, || server.close());
+    server.close();
+    run.watch("SIGIO", || sys::caught(Signal::SIGIO));
 }
 
 fn signal_for_a_reset(run: &Run) {
