@@ -1,7 +1,8 @@
 //! Families 27 and 28, and the addresses that they take.
 
 use std::ffi::c_int;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::io::Read;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
 
 use libc::{AF_INET, AF_INET6, AF_UNSPEC};
 use socket2::{Domain, Protocol, Socket, Type};
@@ -51,7 +52,7 @@ fn peer_address(socket: &Socket) -> SocketAddr {
     socket.peer_addr().unwrap().as_socket().expect("AF_INET or AF_INET6")
 }
 
-/// Connects to a listener's port at `host`, checks the names of both ends, and moves some bytes.
+/// Connects to a listener's port at `host`, checks both ends' names, talks and says goodbye.
 /// Returns the address that `accept` gave.
 fn meet(from: Side, listener: &Socket, host: IpAddr) -> SocketAddr {
     let target = SocketAddr::new(host, local_address(listener).port());
@@ -65,6 +66,10 @@ fn meet(from: Side, listener: &Socket, host: IpAddr) -> SocketAddr {
     assert_eq!(plain(local_address(&client)), plain(peer));
     assert_eq!(plain(local_address(&server)), plain(target));
     exchange(&client, &server);
+    for (closer, mut reader) in [(&client, &server), (&server, &client)] {
+        closer.shutdown(Shutdown::Write).unwrap();
+        assert_eq!(reader.read(&mut [0]).unwrap(), 0);
+    }
     peer
 }
 

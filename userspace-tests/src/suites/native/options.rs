@@ -136,10 +136,11 @@ fn link_layer_ib_only() {
 
 /// TCP_MAXSEG is the most that one message carries: the peer's buffer, less the 16-byte header.
 fn rcvbuf_initial_size() {
-    for size in [4096, 16384] {
-        let _size = parameter("rcvbuf_initial_size", size);
+    // Buffers come in two sizes.
+    for (wanted, size) in [(4096, 4096), (4097, 32768), (32768, 32768)] {
+        let _size = parameter("rcvbuf_initial_size", wanted);
         let (client, _server) = Sdp.pair();
         let payload = int_option(&client, IPPROTO_TCP, libc::TCP_MAXSEG).unwrap();
-        assert!((size - 32..=size).contains(&payload), "{payload} with buffers of {size}");
+        assert_eq!(payload, size - 16, "{wanted}");
     }
 }

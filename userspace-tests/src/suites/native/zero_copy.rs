@@ -26,14 +26,22 @@ pub fn register(tests: &mut Registry) {
     add("starts_above_the_threshold", starts_above_the_threshold);
     add("follows_the_socket_option", follows_the_socket_option);
     add("follows_the_parameter", follows_the_parameter);
-    add("is_staged_for_a_polling_reader", is_staged_for_a_polling_reader);
-    add("is_staged_for_small_reads", is_staged_for_small_reads);
     add("is_not_for_a_nonblocking_sender", is_not_for_a_nonblocking_sender);
     add("is_cancelled_without_a_reader", is_cancelled_without_a_reader);
     add("gives_the_buffer_back_on_return", gives_the_buffer_back_on_return);
     add("needs_the_senders_locked_memory", needs_the_senders_locked_memory);
     add("needs_the_readers_locked_memory", needs_the_readers_locked_memory);
     add("needs_fast_registration", needs_fast_registration);
+
+    // iWARP reads only into registered memory, so there the module declines in place of staging.
+    for (name, reader) in
+        [("a_polling_reader", polls as fn(&Socket) -> usize), ("small_reads", small_reads)]
+    {
+        let staged = format!("native::zero_copy_is_staged_for_{name}");
+        tests.add(staged, move || is_staged(reader)).exclusive().rxe_only();
+        let declined = format!("native::zero_copy_is_declined_for_{name}");
+        tests.add(declined, move || is_declined(reader)).exclusive().siw_only();
+    }
 }
 
 /// The counters after `TOTAL` bytes have gone from A to B.
@@ -112,22 +120,38 @@ fn follows_the_parameter() {
     assert_eq!(adverts(MIB, None), 0);
 }
 
-fn is_staged_for_a_polling_reader() {
-    let [_, b] = run(big_writes, |mut socket| {
-        socket.set_nonblocking(true).unwrap();
-        receive_by(TOTAL, MIB, |buffer| {
-            sys::wait_readable(socket);
-            socket.read(buffer).expect("readable means that a read succeeds")
-        });
+/// Returns how many bytes may reach this reader directly, as `small_reads` does.
+fn polls(mut socket: &Socket) -> usize {
+    socket.set_nonblocking(true).unwrap();
+    receive_by(TOTAL, MIB, |buffer| {
+        sys::wait_readable(socket);
+        socket.read(buffer).expect("readable means that a read succeeds")
     });
-    assert!(most(b["rx_staged_bytes"]));
-    assert_eq!(b["rx_zcopy_bytes"], 0);
+    0
 }
 
-fn is_staged_for_small_reads() {
-    let [_, b] = run(big_writes, |socket| receive(socket, TOTAL, 8 * KIB));
-    assert!(b["rx_staged_bytes"] > 0);
-    assert_eq!(b["rx_zcopy_bytes"], 0);
+fn small_reads(socket: &Socket) -> usize {
+    receive(socket, TOTAL, 8 * KIB);
+    // The first three could be headers before a large read, and so do not make a small reader.
+    3 * 8 * KIB
+}
+
+/// B's counters after a reader that is not worth registering memory for.
+fn read_indirectly(reader: fn(&Socket) -> usize) -> Stats {
+    let mut direct_limit = 0;
+    let [_, b] = run(big_writes, |socket| direct_limit = reader(socket));
+    assert!(b["rx_zcopy_bytes"] <= direct_limit as u64);
+    b
+}
+
+fn is_staged(reader: fn(&Socket) -> usize) {
+    assert!(most(read_indirectly(reader)["rx_staged_bytes"]));
+}
+
+fn is_declined(reader: fn(&Socket) -> usize) {
+    let b = read_indirectly(reader);
+    assert!(b["post_send SDP_MID_SENDSM"] > 0);
+    assert_eq!(b["rx_staged_bytes"], 0);
 }
 
 fn is_not_for_a_nonblocking_sender() {
