@@ -72,10 +72,13 @@ impl<L: Link> Endpoint<L> {
             call.received = call.received.saturating_add(landed);
             call.loan = Loan::Possible;
         }
-        if let Some(step) = self.copy_out(call, to) {
-            return step;
+        let before = call.received;
+        let stopped = self.copy_out(call, to);
+        if call.received != before {
+            // Data came while pages were being pinned, and now lies in them.
+            drop(call.loan.take_pinned());
         }
-        if let Some(step) = self.read_directly(call, to) {
+        if let Some(step) = stopped.or_else(|| self.read_directly(call, to)) {
             return step;
         }
         let over = self.close.peer_ended || self.close.read_shut || self.close.failure.is_some();
