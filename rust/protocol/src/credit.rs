@@ -11,7 +11,8 @@
 //! control message stranded. So between our own peers the roles differ. The side that connected
 //! is *eager*: it always restores the other's second credit, and in return may spend its own last
 //! one on any control message. The other side answers a mere update only to restore the last
-//! credit. Towards OFED, which always answers, we take that second role.
+//! credit. Towards OFED, which always answers, we take that second role, except while it needs its
+//! second credit to answer a cancel.
 
 use super::error::Violation;
 use super::wire::{Header, Message, Sequence};
@@ -99,14 +100,15 @@ impl Credits {
         self.available > 1 || self.available == 1 && (self.eager || posted > self.granted)
     }
 
-    /// Whether the peer needs credits badly enough to send a message just for that.
-    pub(super) fn owes_update(&self, posted: u16) -> bool {
+    /// Whether the peer needs credits badly enough to send a message just for that. With
+    /// `awaited`, it owes us a message on which it would not spend its last one.
+    pub(super) fn owes_update(&self, posted: u16, awaited: bool) -> bool {
         if posted <= self.granted {
             false
         } else if posted >= PAYLOAD_CREDITS {
             self.granted < PAYLOAD_CREDITS || self.granted <= posted / 2
         } else {
-            self.granted == 0 || self.eager || self.heard_news
+            self.granted == 0 || self.eager || self.heard_news || awaited
         }
     }
 

@@ -21,7 +21,16 @@ impl<L: Link> Endpoint<L> {
             self.close.shut_first = !self.close.peer_ended;
             self.close.since = self.now;
             self.lender.withdraw(self.now);
+            self.decline_if_ending();
             self.push();
+        }
+    }
+
+    /// Once OFED has read our DisConn it sends no updates, so we could not report our Reads.
+    pub(super) fn decline_if_ending(&mut self) {
+        if !self.peer.marked && self.close.is_write_shut() {
+            self.sink.decline();
+            self.reveal();
         }
     }
 

@@ -108,6 +108,7 @@ impl<L: Link> Endpoint<L> {
             }
             Message::SrcAvail { buffer, payload } => {
                 self.sink.offered(buffer, payload)?;
+                self.decline_if_ending();
                 // A reader that cannot wait is not woken for the first few bytes alone.
                 if self.sink.next_staged().is_some() {
                     self.rx.hide(payload);

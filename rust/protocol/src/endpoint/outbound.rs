@@ -181,7 +181,8 @@ impl<L: Link> Endpoint<L> {
 
     fn send_disconn(&mut self) -> Result<bool, Failure> {
         let drained = self.tx.is_empty() && !self.lender.is_offering();
-        if self.close.sending != Sending::Shut || !drained || !self.allows_control() {
+        let reporting = !self.peer.marked && self.sink.is_open();
+        if self.close.sending != Sending::Shut || !drained || reporting || !self.allows_control() {
             return Ok(false);
         }
         self.close.sending = Sending::Ended(self.post_control(Message::DisConn)?.sequence);
@@ -190,9 +191,10 @@ impl<L: Link> Endpoint<L> {
     }
 
     fn send_update(&mut self) -> Result<bool, Failure> {
+        let awaited = !self.peer.marked && self.lender.awaits_answer();
         let owed = self.owes_update
             || self.close.owes_acknowledgement
-            || self.credits.owes_update(self.posted.count());
+            || self.credits.owes_update(self.posted.count(), awaited);
         let due = owed && self.allows_control()
             || self.credits.allows_payload() && self.peer_buffers.take_filler();
         if due {

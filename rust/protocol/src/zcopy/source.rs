@@ -106,6 +106,11 @@ impl<P> Lender<P> {
         matches!(self.state, State::Queued(_) | State::Open { .. })
     }
 
+    /// Whether a cancel is sent and not answered.
+    pub(in super::super) fn awaits_answer(&self) -> bool {
+        matches!(self.state, State::Open { cancel: Cancel::Sent, .. })
+    }
+
     /// Whether only the device stands between a call and its pages.
     pub(in super::super) fn awaits_device(&self) -> bool {
         matches!(self.state, State::Settled { .. } | State::Revoking)
