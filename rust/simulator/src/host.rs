@@ -11,7 +11,7 @@ use crate::nic::{Device, Nic, SimLink};
 use crate::random::{delay, Chance};
 use crate::scenario::{memory_limit, Machine};
 use crate::scheduler::{earlier, now, sleep, trace, Bell};
-use sdp_protocol::{Endpoint, Failure, Instant, Readiness, Settings, Span};
+use sdp_protocol::{Endpoint, Failure, Instant, News, Readiness, Settings, Span};
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
@@ -69,16 +69,19 @@ impl Host {
         };
         let before = (!self.is_called_for()).then(|| observe(endpoint));
         self.nic.interrupted.set(false);
+        let queued = endpoint.queued();
         if endpoint.advance(now()) > 0 {
             self.wake_calls();
         }
+        let arrival = endpoint.queued() > queued && endpoint.failure().is_none();
         // An allocation that succeeds at last is news without a cause.
         if self.nic.device.get().failed_allocations == Chance::NEVER {
             let unchanged = before.is_none_or(|before| before == observe(endpoint));
             assert!(unchanged, "{} slept on {before:?}, {:?}", self.nic.name, observe(endpoint));
         }
         let result = action(endpoint);
-        self.publish(endpoint);
+        let news = self.publish(endpoint);
+        assert!(news.readable || !arrival, "{} has data, and no news of it", self.nic.name);
         result
     }
 
@@ -115,7 +118,7 @@ impl Host {
     }
 
     /// Does what must be done before the lock is let go.
-    fn publish(&self, endpoint: &mut Endpoint<SimLink>) {
+    fn publish(&self, endpoint: &mut Endpoint<SimLink>) -> News {
         let (news, new) = (endpoint.take_news(), endpoint.readiness());
         let old = self.readiness.replace(new);
         let rose = |flag: fn(Readiness) -> bool| flag(new) && !flag(old);
@@ -137,6 +140,7 @@ impl Host {
             self.nic.attention.ring(Span(0));
         }
         self.check_bounds();
+        news
     }
 
     fn check_bounds(&self) {

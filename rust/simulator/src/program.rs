@@ -43,6 +43,8 @@ pub struct Plan {
     pub changed: Bell,
     /// Until when somebody is pausing on purpose, so that a lack of progress means nothing.
     pub excused: Cell<Instant>,
+    /// Until when readers make no call.
+    pub stalled: Cell<Instant>,
     /// Whether something has happened that entitles the connection to fail.
     pub troubled: Cell<bool>,
 }
@@ -51,6 +53,12 @@ impl Plan {
     pub async fn pause(&self, span: Span) {
         self.excused.set(self.excused.get().max(now().after(span)));
         sleep(span).await;
+    }
+
+    pub async fn sit_out_stall(&self) {
+        if self.stalled.get() > now() {
+            self.pause(self.stalled.get().since(now())).await;
+        }
     }
 
     pub async fn until(&self, condition: impl Fn() -> bool) {
@@ -185,6 +193,7 @@ impl Program {
         let (host, flow, threads) = (&self.host, self.incoming(), &self.habits.readers);
         let mut drained = false;
         while !host.killed.get() {
+            self.plan.sit_out_stall().await;
             let edge = (threads.style == Style::EdgeTriggered).then_some(&host.read_edge);
             if threads.style != Style::Blocking && (edge.is_none() || drained) {
                 let expected = flow.goal.get().saturating_sub(flow.stream.read.get());

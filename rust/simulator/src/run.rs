@@ -17,6 +17,8 @@ use std::rc::Rc;
 
 /// How long a connection rests before it must be idle.
 const REST: Span = Span::seconds(15);
+/// How long readers stall, which is more than a control message may wait for credits.
+const READERS_AWAY: Span = Span::seconds(70);
 /// How long a healthy connection may move no byte, which is less than any timer that gives up.
 const STALL_LIMIT: Span = Span::seconds(20);
 /// The same after a mishap, which is more than any such timer.
@@ -123,6 +125,9 @@ impl World {
                 flow.goal.set(flow.goal.get() + bytes);
                 flow.unclaimed.set(flow.unclaimed.get() + bytes);
                 flow.last.set(last);
+            }
+            if round.stall {
+                plan.stalled.set(now().after(READERS_AWAY));
             }
             trace!("round {index}: {round:?}");
             plan.changed.ring(Span(0));

@@ -5,6 +5,7 @@
 use crate::fabric::Fabric;
 use crate::nic::Device;
 use crate::random::{one_in, pick, up_to, Chance};
+use sdp_protocol::wire::HEADER_LEN;
 use sdp_protocol::{Config, Keepalive, Settings, Span};
 use std::cell::Cell;
 
@@ -89,6 +90,8 @@ pub enum Mishap {
 pub struct Round {
     /// What each side writes.
     pub bytes: [usize; 2],
+    /// Whether both sides' readers stay away for long, while the writers fill every buffer.
+    pub stall: bool,
     /// Whether the connection then rests until it counts as idle.
     pub rest: bool,
 }
@@ -138,9 +141,7 @@ impl Scenario {
         if habits[0].ending == Ending::Follow && habits[1].ending == Ending::Follow {
             habits[0].ending = Ending::Close;
         }
-        let bytes = || if one_in(4) { 0 } else { up_to(volume).max(up_to(volume)) };
-        let rounds = (0..up_to(6)).map(|_| Round { bytes: [bytes(), bytes()], rest: one_in(3) });
-        let rounds = rounds.collect();
+        let rounds = (0..up_to(6)).map(|_| Round::random(volume)).collect();
         let mishaps = (0..pick(&[0, 0, 0, 1, 1, 2])).map(|_| {
             use Mishap::*;
             let mishap =
@@ -187,11 +188,25 @@ impl Machine {
     }
 }
 
-/// The most memory that a connection's buffers may take. Each socket buffer counts twice, for
-/// headers and spares, and has a floor of a few messages. A Send in flight holds a whole buffer.
+/// The most memory that a connection's buffers may take. Each socket buffer counts twice, since
+/// spares of one size stay while the other is in use, and has a floor of a few messages. Headers
+/// come on top, and a Send in flight holds a whole buffer.
 pub fn memory_limit(config: &Config, settings: &Settings, device: &Device) -> usize {
     let buffers = 16 + device.send_depth.min(64);
-    2 * (settings.receive_buffer + settings.send_buffer) + buffers * config.large_buffer
+    let unsent = settings.send_buffer * config.small_buffer / (config.small_buffer - HEADER_LEN);
+    2 * (settings.receive_buffer + unsent) + buffers * config.large_buffer
+}
+
+impl Round {
+    fn random(volume: usize) -> Self {
+        let stall = one_in(8);
+        let bytes = [0, 1].map(|_| match stall {
+            true => volume,
+            false if one_in(4) => 0,
+            false => up_to(volume).max(up_to(volume)),
+        });
+        Self { bytes, stall, rest: one_in(3) }
+    }
 }
 
 impl Ending {

@@ -102,6 +102,8 @@ pub struct UserBuffer {
     peek: Option<usize>,
     discard: bool,
     checked: bool,
+    /// What was left when pages were last pinned.
+    pinned_at: Cell<usize>,
     landing: Landing,
 }
 
@@ -116,6 +118,7 @@ impl UserBuffer {
             peek: None,
             discard: false,
             checked: true,
+            pinned_at: Cell::new(0),
             landing: Landing::default(),
         }
     }
@@ -140,6 +143,7 @@ impl UserBuffer {
 
     pub fn pin(&self, len: usize) -> Pages {
         assert!((1..=self.run()).contains(&len), "asked to pin {len} of {} bytes", self.run());
+        self.pinned_at.set(self.left);
         Pages { position: self.stream.written.get(), len, landing: self.landing.clone() }
     }
 
@@ -150,6 +154,13 @@ impl UserBuffer {
     /// What is left of the current iovec element.
     fn run(&self) -> usize {
         self.left.checked_sub(1).map_or(0, |last| last % self.element + 1)
+    }
+
+    /// Passes over bytes that the device moved, which must be those that were pinned.
+    fn pass_pinned(&mut self, count: usize) {
+        assert!(!self.is_pinned(), "bytes are counted while their pages are lent");
+        assert!(count == 0 || self.pinned_at.get() == self.left, "the wrong pages were pinned");
+        self.left -= count;
     }
 
     /// Uses up `wanted` bytes, or fewer if a page is missing.
@@ -184,8 +195,7 @@ impl Source for UserBuffer {
     }
 
     fn skip(&mut self, count: usize) {
-        assert!(!self.is_pinned(), "bytes are counted as sent while their pages are lent");
-        self.left -= count;
+        self.pass_pinned(count);
         self.stream.written.set(self.stream.written.get() + count);
     }
 }
@@ -216,7 +226,11 @@ impl Destination for UserBuffer {
         if self.checked && !self.discard && count > 0 {
             assert_eq!(self.landing.take(), Some((position, count)), "a Read brought other bytes");
         }
-        self.left -= count;
+        if self.discard {
+            self.left -= count;
+        } else {
+            self.pass_pinned(count);
+        }
         self.stream.read.set(position + count);
     }
 }

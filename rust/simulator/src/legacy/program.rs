@@ -20,6 +20,8 @@ use std::rc::Rc;
 const PATIENCE: Span = Span::seconds(1);
 /// How long a connection lives after its first DisConn, whatever the traffic.
 const CLOSE_LIMIT: Span = Span::seconds(60);
+/// How long after its DisConn arrived a peer may give up on ours: a minute, less the way here.
+const FAIR_WAIT: Span = Span::seconds(59);
 const PAGE: usize = 4096;
 /// The messages that may wait in the send buffer.
 const SEND_QUEUE: usize = 8;
@@ -125,7 +127,7 @@ impl LegacyProgram {
         let engine = &mut *self.engine.borrow_mut();
         engine.advance();
         let session = &mut engine.session;
-        let waited = |since| now().since(since) >= CLOSE_LIMIT;
+        let waited = |since| now().since(since) >= FAIR_WAIT;
         if self.close_deadline.get().is_some_and(|deadline| deadline <= now()) {
             trace!("the old peer's close times out");
             self.plan.troubled.set(true);
@@ -227,6 +229,7 @@ impl LegacyProgram {
     async fn reader(self: Rc<Self>) {
         let stream = &self.plan.flows[0].stream;
         loop {
+            self.plan.sit_out_stall().await;
             let has_news = |Engine { session, .. }: &Engine| {
                 !session.unread.is_empty()
                     || session.offer.is_some()
@@ -260,7 +263,8 @@ impl LegacyProgram {
             engine.read(to.pin(len));
             engine.session.reading.expect("a Read")
         });
-        if self.until(None, |engine| engine.session.reading.is_none()).await {
+        self.until(None, |engine| engine.session.reading.is_none()).await;
+        if self.engine.borrow().session.reading.is_none() {
             Destination::skip(&mut to, count as usize);
         } else {
             // The bytes of the Read are lost, so those behind them cannot be checked.

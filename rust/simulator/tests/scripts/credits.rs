@@ -3,7 +3,7 @@
 //! Who may send, and when credits are granted.
 
 use crate::*;
-use sdp_protocol::Settings;
+use sdp_protocol::{Settings, Span};
 use Posted::Send;
 
 /// Sends full messages for as long as the endpoint lets the peer. Returns how many.
@@ -90,6 +90,17 @@ fn the_other_side_restores_only_the_last() {
     let mut script = stalled(false);
     script.receive(Message::UPDATE);
     assert_eq!(script.settle(), []);
+    script.receive(Message::UPDATE);
+    assert_eq!(script.settle(), [UPDATE]);
+}
+
+#[test]
+fn an_old_peer_gets_its_second_credit_back_to_answer_a_cancel() {
+    let mut script = with(|setup| (setup.peer.marked, setup.settings.receive_buffer) = (false, 0));
+    fill(&mut script);
+    let _call = advertise(&mut script);
+    script.wait(Span::millis(10));
+    assert_eq!((script.settle(), script.last.credits), (vec![Send(Message::SrcAvailCancel)], 2));
     script.receive(Message::UPDATE);
     assert_eq!(script.settle(), [UPDATE]);
 }

@@ -99,6 +99,21 @@ fn a_blocking_reader_reads_into_its_own_pages() {
 }
 
 #[test]
+fn pages_are_pinned_again_if_data_came_meanwhile() {
+    let mut script = ours();
+    script.receive(script.offer(LOAN, INLINE));
+    let Call(mut call, mut to) =
+        script.begin_recv(1 << 20, RecvOptions { blocking: true, ..Default::default() });
+    assert_eq!(script.endpoint.recv(&mut call, &mut to), Step::Pin(REST as usize));
+    script.receive(SrcAvailCancel);
+    script.settle();
+    script.receive(script.offer(LOAN, INLINE));
+    call.pinned(Some(to.pin(REST as usize)));
+    assert_eq!(script.endpoint.recv(&mut call, &mut to), Step::Pin(REST as usize));
+    assert_eq!((call.count(), to.is_pinned()), (2 * INLINE, false));
+}
+
+#[test]
 fn another_reader_is_shown_nothing_until_bytes_are_staged() {
     let mut script = ours();
     script.read(1);
@@ -119,6 +134,18 @@ fn on_iwarp_such_a_reader_declines() {
 }
 
 #[test]
+fn a_read_that_declines_takes_the_first_bytes_too() {
+    let mut script =
+        with(|setup| (setup.config.can_stage, setup.settings.receive_buffer) = (false, 4096));
+    script.read(1);
+    script.receive(data(10));
+    script.receive(script.offer(LOAN, INLINE));
+    assert!(!script.settle().contains(&Send(SendSm)));
+    assert_eq!(script.read(1000), (10 + INLINE, Step::Blocked));
+    assert_eq!(script.settle(), [Send(SendSm)]);
+}
+
+#[test]
 fn a_cancel_is_not_acknowledged_before_the_read_that_it_overtook() {
     let mut script = ours();
     let _call = begin_read(&mut script, 50_000);
@@ -128,6 +155,16 @@ fn a_cancel_is_not_acknowledged_before_the_read_that_it_overtook() {
     assert_eq!((script.last.acknowledged.0, script.last.credits), (1, 8 + 1));
     assert_eq!(script.settle(), [Send(RdmaRdCompl(50_000)), Send(SendSm)]);
     assert_eq!(script.last.acknowledged.0, 2);
+}
+
+#[test]
+fn an_old_peers_advertisements_are_declined_from_shutdown_on() {
+    let mut script = ofed();
+    let _call = begin_read(&mut script, 50_000);
+    script.endpoint.shut_write();
+    assert_eq!(script.settle(), [Send(RdmaRdCompl(50_000)), Send(SendSm), Send(Message::DisConn)]);
+    script.receive(script.offer(LOAN, INLINE));
+    assert_eq!(script.settle(), [Send(SendSm)]);
 }
 
 #[test]
