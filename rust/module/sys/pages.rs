@@ -7,8 +7,9 @@ use kernel::error::to_result;
 use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
 
-/// The most pages in one [`Pages`].
-pub(crate) const MAX_PAGES: usize = 512;
+/// The most bytes in one [`Pages`], and the pages that they may touch.
+const MAX_LEN: usize = 1 << 20;
+pub(crate) const MAX_PAGES: usize = MAX_LEN / PAGE_SIZE + 1;
 
 /// A range of user memory that is pinned, and charged to `RLIMIT_MEMLOCK`.
 ///
@@ -40,8 +41,8 @@ impl Pages {
         len: usize,
         writable: bool,
     ) -> Result<Self> {
-        let len = len.min(MAX_PAGES * PAGE_SIZE);
-        let most = len.div_ceil(PAGE_SIZE).saturating_add(1).min(MAX_PAGES);
+        let len = len.min(MAX_LEN);
+        let most = len.div_ceil(PAGE_SIZE).saturating_add(1);
         let pages = KVec::with_capacity(most, GFP_KERNEL_ACCOUNT | __GFP_NOWARN)?;
         let mut this = Self { pages, offset: 0, len: 0, writable, charge: Default::default() };
         // SAFETY: The charge is empty, and `drop` takes it back.

@@ -14,8 +14,12 @@ use kernel::sync::Arc;
 
 /// The longest message that [`QueuePair::send_copy`] takes on a device without inline sends.
 pub(crate) const SHORT_MESSAGE: usize = 64;
-/// The most requests that one operation posts.
-const LONGEST_CHAIN: usize = 3;
+/// A long range is read in parts of this size. The device has only four under way at once, which
+/// fills a fast link but does not bury the receiver in one burst, and a loss repeats one part.
+const READ_SIZE: u32 = 64 << 10;
+const MAX_READS: usize = 16;
+/// The requests of a Read in one part. No other operation needs as many.
+const SHORTEST_READ: usize = 3;
 const FLAGS: kernel::alloc::Flags = GFP_KERNEL_ACCOUNT;
 
 /// What a completion's identifier says of it. Unsignalled requests complete only in error.
@@ -179,7 +183,7 @@ impl QueuePair {
 
     /// Whether any one operation can be posted, and then a Send.
     pub(crate) fn has_room(&self) -> bool {
-        self.requests < SEND_DEPTH - LONGEST_CHAIN
+        self.requests < SEND_DEPTH - SHORTEST_READ
     }
 
     /// Asks for one notification. Returns whether completions may have been missed.
@@ -188,7 +192,7 @@ impl QueuePair {
     }
 
     fn check(&self) -> Result {
-        if self.broken || self.requests.saturating_add(LONGEST_CHAIN) > SEND_DEPTH {
+        if self.broken || self.requests.saturating_add(SHORTEST_READ) > SEND_DEPTH {
             return Err(ENOSPC);
         }
         Ok(())
@@ -320,22 +324,32 @@ impl QueuePair {
         let remote =
             if self.queues.device.is_iwarp() { bindings::IB_ACCESS_REMOTE_WRITE } else { 0 };
         let access = bindings::IB_ACCESS_LOCAL_WRITE | remote;
-        let Some((mut register, mut entry)) =
-            Self::load(&mut self.sink, &self.queues, pages, access)
+        let Some((mut register, range)) = Self::load(&mut self.sink, &self.queues, pages, access)
         else {
             return Ok(0);
         };
-        entry.length = entry.length.min(from.len);
-        let len = entry.length;
+        // A registration and an invalidation go with the Reads, and a Send must still fit.
+        let room = SEND_DEPTH.saturating_sub(self.requests).saturating_sub(SHORTEST_READ).max(1);
+        let len = range.length.min(from.len);
+        let count = (len.div_ceil(READ_SIZE) as usize).min(room).min(MAX_READS);
+        let len = len.min(READ_SIZE.saturating_mul(count as u32));
+
         let mut invalidate = invalidate(register.key, bindings::IB_SEND_FENCE);
-        let mut read = read(UNSIGNALLED, &mut entry, from);
-        read.wr.next = &mut invalidate;
-        register.wr.next = ptr::from_mut(&mut read).cast();
-        // SAFETY: There is room, the three requests outlive the call, and `sink` holds the pages.
-        unsafe {
-            self.post(ptr::from_ref(&register).cast(), LONGEST_CHAIN, Some(Operation::ReadToPages))
+        let mut parts = [(ib_rdma_wr::default(), ib_sge::default()); MAX_READS];
+        let mut next: *mut ib_send_wr = &mut invalidate;
+        for (index, (request, entry)) in parts.iter_mut().enumerate().take(count).rev() {
+            let offset = READ_SIZE.saturating_mul(index as u32);
+            let length = len.saturating_sub(offset).min(READ_SIZE);
+            *entry = ib_sge { addr: range.addr.wrapping_add(offset.into()), length, ..range };
+            let address = from.address.wrapping_add(offset.into());
+            *request = read(UNSIGNALLED, entry, RemoteRange { address, ..from });
+            request.wr.next = next;
+            next = ptr::from_mut(request).cast();
         }
-        .map(|()| len)
+        register.wr.next = next;
+        let (chain, count) = (ptr::from_ref(&register).cast(), count.saturating_add(2));
+        // SAFETY: There is room, the requests outlive the call, and `sink` holds the pages.
+        unsafe { self.post(chain, count, Some(Operation::ReadToPages)) }.map(|()| len)
     }
 
     /// Lets the peer read pages, or the first part of them, from the next Send on. Returns `None`
