@@ -43,6 +43,7 @@ module! {
 struct Sdp {
     _families: sys::socket::Registration<native::Native>,
     _client: sys::verbs::Registration<device::Devices>,
+    _slow_queue: sys::work::Queue,
     _queue: sys::work::Queue,
     _namespaces: sys::pernet::Registration<namespace::Namespace>,
     _services: sys::global::Owner<cm::Services>,
@@ -55,7 +56,8 @@ impl kernel::Module for Sdp {
             _devices: device::Devices::init()?,
             _services: cm::Services::init()?,
             _namespaces: sys::pernet::Registration::new()?,
-            _queue: sys::work::Queue::new()?,
+            _queue: sys::work::Queue::new(false)?,
+            _slow_queue: sys::work::Queue::new(true)?,
             _client: sys::verbs::Registration::new()?,
             _families: sys::socket::Registration::new()?,
         })

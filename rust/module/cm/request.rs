@@ -87,7 +87,7 @@ fn admit(
             let ticket = namespace.ports.ticket(&proof).filter(|_| request.is_looped);
             (ticket.is_some(), ticket.unwrap_or(0))
         }
-        _ => (is_plausible(request, hello, net), interface),
+        _ => (is_plausible(request, hello, net, interface), interface),
     };
     let caller = Caller {
         greeting: hello.greeting,
@@ -101,15 +101,19 @@ fn admit(
 }
 
 /// Whether a Hello from the fabric has the addresses that its request travelled between. InfiniBand
-/// has none to compare, and only found the interface by the destination.
-fn is_plausible(request: &Request<'_>, hello: &Hello, net: &Net) -> bool {
+/// has none to compare, so there the source must at least lie behind the interface that it came by.
+fn is_plausible(request: &Request<'_>, hello: &Hello, net: &Net, interface: i32) -> bool {
     let (source, destination) = (hello.source.ip(), hello.destination);
     let is_unicast = |ip: IpAddr| !(ip.is_loopback() || ip.is_unspecified() || ip.is_multicast());
-    is_unicast(source)
-        && is_unicast(destination)
-        && request.addresses.is_none_or(|addresses| addresses == (source, destination))
-        // Link-local addresses need be unique only on their link.
-        && (request.is_looped || is_link_local(source) || !net.has_address(source))
+    // Link-local addresses need be unique only on their link, and have no route to tell which.
+    let is_behind = || is_link_local(source) || net.interface_towards(source) == Some(interface);
+    let travelled = match request.addresses {
+        Some(addresses) => addresses == (source, destination),
+        None => net.has_address(destination) && is_behind(),
+    };
+    // Our own connections to our own addresses carry a ticket instead.
+    let is_foreign = is_link_local(source) || !net.has_address(source);
+    is_unicast(source) && is_unicast(destination) && travelled && is_foreign
 }
 
 fn is_link_local(ip: IpAddr) -> bool {

@@ -91,6 +91,7 @@ impl Connection {
             return Err(ENODEV);
         }
         resolver.configure(dial.traffic_class, params::ACK_TIMEOUT.get().clamp(8, 24) as u8);
+        self.is_dialling_iwarp.store(seat.device.is_iwarp(), Ordering::Relaxed);
         self.count(Counter::Connects);
         self.start(seat, Stage::Bound { resolver, dial, target });
         Ok(())

@@ -124,6 +124,10 @@ impl Job for Step {
         &connection.work
     }
 
+    fn is_slow(connection: &Connection) -> bool {
+        connection.is_dialling_iwarp.load(Ordering::Relaxed)
+    }
+
     fn run(connection: Arc<Connection>) {
         let mut life = connection.life.lock();
         let notes = connection.inbox.take_notes();
@@ -141,9 +145,13 @@ impl Job for Step {
         }
         let Life { stage, seat: Some(seat) } = &mut *life else { return };
         *stage = connection.step(core::mem::take(stage), &seat.device, notes);
+        if matches!(stage, Stage::Open { .. } | Stage::None) {
+            connection.is_dialling_iwarp.store(false, Ordering::Relaxed);
+        }
         if matches!(stage, Stage::None) {
-            life.seat = None;
             connection.end();
+            // The module may unload from here on.
+            life.seat = None;
         }
     }
 }

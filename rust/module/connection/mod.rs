@@ -72,6 +72,8 @@ pub(crate) struct Connection {
     sleepers: WaitQueue,
     /// Whether the completion queue has signalled since it was last polled.
     signalled: AtomicBool,
+    /// Whether it is connecting over iWARP, whose drivers sleep until TCP has connected or given up.
+    is_dialling_iwarp: AtomicBool,
     #[pin]
     work: Work<Step>,
     #[pin]
@@ -109,6 +111,7 @@ impl Connection {
             attendants: AtomicU32::new(0),
             sleepers <- WaitQueue::new(),
             signalled: AtomicBool::new(false),
+            is_dialling_iwarp: AtomicBool::new(false),
             work <- Work::new(),
             timer <- Work::new(),
         });

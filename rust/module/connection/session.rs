@@ -188,6 +188,10 @@ impl<'a> Session<'a> {
             if !unsettled {
                 break;
             }
+            // An edge-triggered writer is owed the edge from full to writable that may follow.
+            let (connection, state) = (self.connection, self.state());
+            let (_, published) = state.publish(connection, false);
+            self.changed |= published;
             moved |= self.advance();
         }
         let (connection, state) = (self.connection, self.state());

@@ -118,6 +118,8 @@ GET(sock, u32, shown_uid, from_kuid_munged(current_user_ns(), sk_uid(it)))
 GET(sock, u64, inode, sock_i_ino(it))
 GET(sock, u16, family, it->sk_family)
 SET(sock, u16, protocol, it->sk_protocol = value)
+SET(sock, void *, user_data, it->sk_user_data = value)
+void sdp_sock_copy_label(struct sock *from, struct sock *to) { security_sk_clone(from, to); }
 FIELD(sock, int, error, it->sk_err)
 FIELD(sock, u8, state, it->sk_state)
 FIELD(sock, int, send_buffer, it->sk_sndbuf)
@@ -173,6 +175,19 @@ int sdp_net_device_ipv6(struct net_device *dev, const struct in6_addr *like, str
 {
 	return ipv6_dev_get_saddr(dev_net(dev), dev, like, 0, found);
 }
+static int sdp_put_route(struct dst_entry *route)
+{
+	int index;
+
+	if (IS_ERR(route))
+		return 0;
+	scoped_guard(rcu)
+		index = route->error ? 0 : dst_dev_rcu(route)->ifindex;
+	dst_release(route);
+	return index;
+}
+int sdp_net_towards_v4(struct net *net, __be32 to) { return sdp_put_route((void *)ip_route_output_key(net, &(struct flowi4){ .daddr = to })); }
+int sdp_net_towards_v6(struct net *net, const struct in6_addr *to) { return sdp_put_route(ip6_route_output(net, NULL, &(struct flowi6){ .daddr = *to })); }
 /* These return the type of the route, and fill in the source if it is unspecified. */
 int sdp_route_v4(struct sock *sk, __be32 to, __be32 *from, int device)
 {

@@ -54,6 +54,7 @@ impl Net {
         fn port_range() -> u32 = sdp_net_port_range;
         fn binds_foreign_v4() -> bool = sdp_net_binds_foreign_v4;
         fn binds_foreign_v6() -> bool = sdp_net_binds_foreign_v6;
+        fn interface_towards_v4(address: u32) -> i32 = sdp_net_towards_v4;
         fn type_of_v4(address: u32) -> u32 = inet_addr_type;
     }
 
@@ -66,9 +67,9 @@ impl Net {
     /// Whether the calling task may bind a port.
     pub(crate) fn may_bind_port(&self, port: u16) -> bool {
         let capability = bindings::CAP_NET_BIND_SERVICE as c_int;
-        // SAFETY: The namespace is valid, and so is the capability's number.
         port == 0
             || !self.port_is_privileged(port)
+            // SAFETY: The namespace is valid, and so is the capability's number.
             || unsafe { bindings::sdp_net_capable(self.raw(), capability) }
     }
 
@@ -81,6 +82,18 @@ impl Net {
                 bindings::ipv6_chk_addr(self.raw(), &raw_v6(address), ptr::null(), 0) != 0
             },
         }
+    }
+
+    /// The index of the interface that packets for an address would leave by.
+    pub(crate) fn interface_towards(&self, address: IpAddr) -> Option<i32> {
+        let index = match address {
+            IpAddr::V4(address) => self.interface_towards_v4(raw_v4(address)),
+            // SAFETY: The namespace is alive, and the address is readable for the call.
+            IpAddr::V6(address) => unsafe {
+                bindings::sdp_net_towards_v6(self.raw(), &raw_v6(address))
+            },
+        };
+        (index > 0).then_some(index)
     }
 
     /// Whether TCP could bind an address without `IP_FREEBIND`.

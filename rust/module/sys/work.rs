@@ -13,25 +13,39 @@ use kernel::prelude::*;
 use kernel::sync::Arc;
 use kernel::types::Opaque;
 
-static QUEUE: AtomicPtr<bindings::workqueue_struct> = AtomicPtr::new(ptr::null_mut());
+/// The ordinary queue, and the one for jobs that may sleep for minutes. A queue runs only so many
+/// items at once, and those must not be able to use that up for everything else.
+static QUEUES: [AtomicPtr<bindings::workqueue_struct>; 2] =
+    [const { AtomicPtr::new(ptr::null_mut()) }; 2];
 
-/// The queue's life. The module makes it first and drops it last, when nothing that could
-/// schedule work is registered and no timer is set.
-pub(crate) struct Queue(());
+fn queue(slow: bool) -> &'static AtomicPtr<bindings::workqueue_struct> {
+    let [ordinary, for_slow] = &QUEUES;
+    if slow {
+        for_slow
+    } else {
+        ordinary
+    }
+}
+
+/// A queue's life. The module makes it first and drops it last, when nothing that could schedule
+/// work is registered and no timer is set. By then no job is slow, so that queue goes first.
+pub(crate) struct Queue {
+    slow: bool,
+}
 
 impl Queue {
-    pub(crate) fn new() -> Result<Self> {
+    pub(crate) fn new(slow: bool) -> Result<Self> {
         // SAFETY: It may be called in any process context.
-        let queue = NonNull::new(unsafe { bindings::sdp_alloc_workqueue() }).ok_or(ENOMEM)?;
-        QUEUE.store(queue.as_ptr(), Ordering::Release);
-        Ok(Self(()))
+        let made = NonNull::new(unsafe { bindings::sdp_alloc_workqueue() }).ok_or(ENOMEM)?;
+        queue(slow).store(made.as_ptr(), Ordering::Release);
+        Ok(Self { slow })
     }
 }
 
 impl Drop for Queue {
     fn drop(&mut self) {
         // SAFETY: The queue was made by `new`. Its items may still schedule others while it drains.
-        unsafe { bindings::destroy_workqueue(QUEUE.load(Ordering::Acquire)) };
+        unsafe { bindings::destroy_workqueue(queue(self.slow).load(Ordering::Acquire)) };
         // SAFETY: It may be called in any process context.
         unsafe { bindings::rcu_barrier() };
     }
@@ -43,7 +57,12 @@ pub(crate) trait Job: Sized + 'static {
 
     fn work(owner: &Self::Owner) -> &Work<Self>;
 
-    /// Runs in process context, and never on two CPUs at once for one owner.
+    /// Whether it may sleep for minutes.
+    fn is_slow(_: &Self::Owner) -> bool {
+        false
+    }
+
+    /// Runs in process context.
     fn run(owner: Arc<Self::Owner>);
 }
 
@@ -101,13 +120,14 @@ impl<J: Job> Work<J> {
     pub(crate) fn schedule(owner: &Arc<J::Owner>) {
         // SAFETY: The queue outlives whatever schedules work, and the item is initialised.
         Self::offer(owner, |item| unsafe {
-            bindings::sdp_queue_work(QUEUE.load(Ordering::Acquire), item)
+            bindings::sdp_queue_work(queue(J::is_slow(owner)).load(Ordering::Acquire), item)
         });
     }
 
     /// Runs the job after so many jiffies, in place of any time that was set before.
     pub(crate) fn schedule_in(owner: &Arc<J::Owner>, jiffies: isize) {
-        let (queue, delay) = (QUEUE.load(Ordering::Acquire), jiffies.max(0) as usize);
+        let (queue, delay) =
+            (queue(J::is_slow(owner)).load(Ordering::Acquire), jiffies.max(0) as usize);
         // SAFETY: As in `schedule`. It returns whether the item was pending already.
         Self::offer(owner, |item| !unsafe { bindings::sdp_move_work(queue, item, delay) });
     }

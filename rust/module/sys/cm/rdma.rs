@@ -109,8 +109,8 @@ impl<H: Handler> Resolver<H> {
         if source.ip().is_unspecified() || source.ip().is_loopback() {
             return Err(ENODEV);
         }
-        // SAFETY: The context is an `H`, which is dropped after the identifier, here and in `Self`.
         let id =
+            // SAFETY: The context is an `H`, which is dropped after the identifier, here and in `Self`.
             unsafe { Id::new(net, Some(on_event::<H>), Arc::as_ptr(&handler).cast_mut().cast()) }?;
         id.bind(source)?;
         Ok(Self { id, handler })

@@ -115,8 +115,10 @@ impl<H: Home> Adapter<H> {
     }
 
     /// A table with no calls.
-    // SAFETY: Its members are integers, and pointers that may be null.
-    pub(super) const EMPTY: bindings::proto_ops = unsafe { zeroed() };
+    pub(super) const EMPTY: bindings::proto_ops = {
+        // SAFETY: Its members are integers, and pointers that may be null.
+        unsafe { zeroed() }
+    };
 
     unsafe fn open<'a>(socket: *mut bindings::socket) -> (ArcBorrow<'a, H::State>, &'a Socket) {
         // SAFETY: The kernel holds the socket open for the call.
@@ -257,11 +259,9 @@ impl<H: Home> Adapter<H> {
     ) -> c_int {
         // SAFETY: By the contract.
         let (this, socket) = unsafe { Self::open(socket) };
-        count(
-            NonNull::new(message)
-                .ok_or(EINVAL)
-                .and_then(|message| Calls::send(this, socket, &mut Message(message))),
-        )
+        // SAFETY: The message is the argument of this call, and a source.
+        let message = unsafe { Message::new(message) };
+        count(message.and_then(|mut message| Calls::send(this, socket, &mut message)))
     }
 
     unsafe extern "C" fn recvmsg(
@@ -272,11 +272,9 @@ impl<H: Home> Adapter<H> {
     ) -> c_int {
         // SAFETY: By the contract.
         let (this, socket) = unsafe { Self::open(socket) };
-        let message = NonNull::new(message).ok_or(EINVAL);
-        count(
-            message
-                .and_then(|message| Calls::recv(this, socket, &mut Message(message), flags as u32)),
-        )
+        // SAFETY: The message is the argument of this call, and a destination.
+        let message = unsafe { Message::new(message) };
+        count(message.and_then(|mut message| Calls::recv(this, socket, &mut message, flags as u32)))
     }
 
     unsafe extern "C" fn splice_eof(socket: *mut bindings::socket) {

@@ -88,13 +88,13 @@ unsafe impl<F: Family> Home for Tail<F> {
     fn other_ioctl(socket: &Socket, command: u32, argument: usize) -> c_int {
         match command {
             // These use nothing of the socket but its namespace.
-            // SAFETY: The socket is valid, and the argument is only ever taken as a user pointer.
             bindings::SIOCGIFADDR
             | bindings::SIOCGIFBRDADDR
             | bindings::SIOCGIFDSTADDR
-            | bindings::SIOCGIFNETMASK => unsafe {
-                bindings::inet_ioctl(socket.raw(), command, argument)
-            },
+            | bindings::SIOCGIFNETMASK => {
+                // SAFETY: The socket is valid, and the argument is only ever taken as a user pointer.
+                unsafe { bindings::inet_ioctl(socket.raw(), command, argument) }
+            }
             _ => ENOIOCTLCMD.to_errno(),
         }
     }
@@ -133,8 +133,12 @@ impl NewSocket {
         }
         // SAFETY: Both are valid and ours alone.
         unsafe { bindings::sock_init_data(socket, raw) };
-        // SAFETY: As above. `sk_is_tcp` asks for an inet family too, so this misleads nobody.
+        // SAFETY: As above.
         unsafe { bindings::sdp_sock_set_protocol(raw, bindings::IPPROTO_TCP as u16) };
+        // `sk_is_tcp` asks for an inet family too, but ovpn goes by the protocol alone and would
+        // take this for a TCP socket. It leaves alone one that has user data.
+        // SAFETY: As above. The pointer is valid, and is only ever compared with null.
+        unsafe { bindings::sdp_sock_set_user_data(raw, raw.cast()) };
         // SAFETY: It is initialised, and has one reference.
         let sock = unsafe { Sock::from_raw(raw) };
         sock.set_send_buffer(F::BUFFER_SIZE);

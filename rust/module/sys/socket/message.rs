@@ -14,6 +14,8 @@ use kernel::prelude::*;
 
 /// How far ahead one fault brings pages in.
 const FAULT_AHEAD: usize = 256 << 10;
+/// Some memory, such as a shadow stack, can be faulted in and yet never copied to.
+const MAX_FAULTS_IN_PLACE: u8 = 64;
 
 /// A message in one direction.
 ///
@@ -21,7 +23,11 @@ const FAULT_AHEAD: usize = 256 << 10;
 ///
 /// The pointer is the argument of a call that this thread is in, and nothing else uses it. Its
 /// iterator is a destination if and only if `INCOMING`.
-pub(crate) struct Message<const INCOMING: bool>(pub(super) NonNull<bindings::msghdr>);
+pub(crate) struct Message<const INCOMING: bool> {
+    header: NonNull<bindings::msghdr>,
+    /// How much was left at the last fault, and how many faults there have been at that place.
+    faults: (usize, u8),
+}
 
 /// What `sendmsg` sends.
 pub(crate) type Outgoing = Message<false>;
@@ -29,8 +35,15 @@ pub(crate) type Outgoing = Message<false>;
 pub(crate) type Incoming = Message<true>;
 
 impl<const INCOMING: bool> Message<INCOMING> {
+    /// # Safety
+    ///
+    /// The pointer meets the invariants for as long as the result lives.
+    pub(super) unsafe fn new(header: *mut bindings::msghdr) -> Result<Self> {
+        Ok(Self { header: NonNull::new(header).ok_or(EINVAL)?, faults: (0, 0) })
+    }
+
     pub(super) fn raw(&self) -> *mut bindings::msghdr {
-        self.0.as_ptr()
+        self.header.as_ptr()
     }
 
     accessors! {
@@ -57,7 +70,9 @@ impl<const INCOMING: bool> Message<INCOMING> {
         let len = self.left().min(FAULT_AHEAD);
         // SAFETY: The iterator is ours.
         let missing = unsafe { fault(self.iterator(), len) };
-        if missing == len {
+        let repeats = if self.faults.0 == self.left() { self.faults.1 } else { 0 };
+        self.faults = (self.left(), repeats.saturating_add(1));
+        if missing == len || repeats >= MAX_FAULTS_IN_PLACE {
             return Err(EFAULT);
         }
         Ok(())
@@ -101,8 +116,8 @@ impl Outgoing {
         if !asked || self.left() == 0 || self.has_own_notification() {
             return send(self);
         }
-        // SAFETY: The socket is valid, and no earlier notification is being extended.
         let notification =
+            // SAFETY: The socket is valid, and no earlier notification is being extended.
             NonNull::new(unsafe { bindings::sdp_zerocopy_begin(sock.raw(), self.left()) })
                 .ok_or(ENOBUFS)?;
         let result = send(self);

@@ -260,6 +260,12 @@ impl Locked<'_> {
         unsafe { bindings::sdp_sock_set_reuse_port(self.0.raw(), value) };
     }
 
+    /// Takes a listener's security label.
+    pub(crate) fn inherit_label(&self, listener: &Sock) {
+        // SAFETY: Both sockets are valid.
+        unsafe { bindings::sdp_sock_copy_label(listener.raw(), self.0.raw()) };
+    }
+
     /// Takes a listener's options. Buffer sizes that its program did not choose are left alone.
     pub(crate) fn inherit(&self, options: &SockOptions) {
         let sock = self.0;

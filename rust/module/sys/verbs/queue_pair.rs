@@ -26,6 +26,8 @@ const FLAGS: kernel::alloc::Flags = GFP_KERNEL_ACCOUNT;
 const UNSIGNALLED: u64 = 0;
 const SIGNALLED: u64 = 1;
 const RECEIVE: u64 = 2;
+/// On soft-iWARP later Sends complete ahead of a probe, so probes are not matched by order.
+const PROBE: u64 = 3;
 
 /// Memory as the other side of the connection names it.
 #[derive(Clone, Copy)]
@@ -55,7 +57,6 @@ pub(crate) enum Done {
 enum Operation {
     Inline { tag: usize },
     Send { memory: Mapped, tag: usize, is_scratch: bool },
-    Probe,
     ReadToBuffer(Mapped),
     ReadToPages,
     Revoke { destroy: bool },
@@ -122,7 +123,7 @@ pub(crate) struct QueuePair {
 unsafe impl Send for QueuePair {}
 
 fn request(opcode: bindings::ib_wr_opcode, id: u64, flags: c_int) -> ib_send_wr {
-    let signal = if id == SIGNALLED { bindings::IB_SEND_SIGNALED } else { 0 };
+    let signal = if id != UNSIGNALLED { bindings::IB_SEND_SIGNALED } else { 0 };
     let mut request = ib_send_wr { opcode, send_flags: flags | signal, ..Default::default() };
     request.__bindgen_anon_1.wr_id = id;
     request
@@ -278,16 +279,18 @@ impl QueuePair {
         self.check()?;
         let mut entry = ib_sge { addr: 0, length: 0, lkey: self.queues.local_key };
         let probe = if self.queues.device.is_iwarp() {
-            read(SIGNALLED, &mut entry, RemoteRange { key: 1, address: 0, len: 0 })
+            read(PROBE, &mut entry, RemoteRange { key: 1, address: 0, len: 0 })
         } else {
             ib_rdma_wr {
-                wr: request(bindings::IB_WR_RDMA_WRITE, SIGNALLED, 0),
+                wr: request(bindings::IB_WR_RDMA_WRITE, PROBE, 0),
                 remote_addr: 0,
                 rkey: 0,
             }
         };
-        // SAFETY: There is room, and the request names no memory.
-        unsafe { self.post(ptr::from_ref(&probe).cast(), 1, Some(Operation::Probe)) }
+        self.requests = self.requests.saturating_add(1);
+        // SAFETY: The request is well formed, and names no memory.
+        unsafe { self.queues.post_send(ptr::from_ref(&probe).cast()) }
+            .inspect_err(|_| self.broken = true)
     }
 
     /// Reads all of `from` into a buffer. An iWARP device cannot.
@@ -393,6 +396,10 @@ impl QueuePair {
             }
             (bindings::IB_WC_SUCCESS, RECEIVE) if !self.broken => self.received(&completion),
             (bindings::IB_WC_SUCCESS, SIGNALLED) if !self.broken => self.sent(),
+            (bindings::IB_WC_SUCCESS, PROBE) if !self.broken => {
+                self.requests = self.requests.saturating_sub(1);
+                Done::Probed
+            }
             _ => Done::Failed,
         };
         self.broken |= matches!(done, Done::Flushed | Done::Unanswered | Done::Failed);
@@ -405,8 +412,8 @@ impl QueuePair {
         let plain = completion.opcode == bindings::IB_WC_RECV
             && completion.wc_flags as u32 & bindings::IB_WC_WITH_INVALIDATE == 0;
         match plain.then(|| self.receives.pop()).flatten() {
-            // SAFETY: Receives complete in order, so the device has finished with the oldest.
             Some(memory) => Done::Received(
+                // SAFETY: Receives complete in order, so the device has finished with the oldest.
                 unsafe { memory.unmap(&self.queues.device) },
                 completion.byte_len as usize,
             ),
@@ -417,7 +424,8 @@ impl QueuePair {
     fn sent(&mut self) -> Done {
         let Some((operation, requests)) = self.sends.pop() else { return Done::Failed };
         self.requests = self.requests.saturating_sub(requests);
-        // SAFETY: Signalled requests complete in order, so this is the operation that has.
+        // SAFETY: Operations complete in order, since each Read is fenced or on a device that keeps
+        // the order, so this is the one that has.
         unsafe { self.finish(operation) }
     }
 
@@ -428,8 +436,8 @@ impl QueuePair {
     unsafe fn finish(&mut self, operation: Operation) -> Done {
         // SAFETY: The caller vouches that the device has finished.
         let unmap = |memory: Mapped| unsafe { memory.unmap(&self.queues.device) };
-        // SAFETY: The operation ended by invalidating the window's key.
         let unload = |window: &mut Option<Window>| {
+            // SAFETY: The operation ended by invalidating the window's key.
             window.iter_mut().for_each(|window| unsafe { window.unload() })
         };
         match operation {
@@ -441,7 +449,6 @@ impl QueuePair {
                 drop(self.scratch.push_within_capacity(unmap(memory)));
                 Done::Sent(None, tag)
             }
-            Operation::Probe => Done::Probed,
             Operation::ReadToBuffer(memory) => {
                 let len = memory.len();
                 Done::ReadToBuffer(unmap(memory), len)

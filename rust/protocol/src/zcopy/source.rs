@@ -196,7 +196,8 @@ impl<P> Lender<P> {
         }
         *left = left.checked_sub(count).ok_or(Violation::Overrun)?;
         self.taken = self.taken.saturating_add(count as usize);
-        if count > 0 {
+        // Once it is cancelled, a trickle of reports must not hold the call for ever.
+        if count > 0 && *cancel == Cancel::No {
             self.progressed = now;
         }
         if *left == 0 {
