@@ -22,6 +22,8 @@ pub(super) const PAYLOAD_CREDITS: u16 = 3;
 
 pub(super) struct Credits {
     eager: bool,
+    /// Whether the peer is known never to take a credit back.
+    strict: bool,
     /// Our latest message.
     sent: Sequence,
     /// The latest of ours that the peer has seen.
@@ -40,6 +42,7 @@ impl Credits {
     pub(super) fn new(base: Sequence, granted: u16) -> Self {
         Self {
             eager: false,
+            strict: false,
             sent: base,
             acknowledged: base,
             available: 0,
@@ -49,9 +52,9 @@ impl Credits {
         }
     }
 
-    pub(super) fn open(&mut self, available: u16, eager: bool) {
+    pub(super) fn open(&mut self, available: u16, marked: bool, active: bool) {
         self.available = available;
-        self.eager = eager;
+        (self.strict, self.eager) = (marked, marked && active);
     }
 
     pub(super) fn available(&self) -> u16 {
@@ -81,6 +84,10 @@ impl Credits {
             return Err(Violation::Acknowledgement);
         }
         if self.granted < if message.payload() > 0 { PAYLOAD_CREDITS } else { 1 } {
+            return Err(Violation::Credit);
+        }
+        // Each of our messages had a buffer. A peer that aborts has stopped counting them.
+        if unseen > header.credits.into() && self.strict && *message != Message::AbortConn {
             return Err(Violation::Credit);
         }
         self.received = header.sequence;

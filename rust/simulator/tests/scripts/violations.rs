@@ -96,6 +96,14 @@ fn a_message_without_any_credit() {
 }
 
 #[test]
+fn fewer_buffers_than_messages_under_way() {
+    let mut script = ours();
+    script.write(1);
+    script.next.credits = 0;
+    assert_refuses(script, Message::UPDATE, Violation::Credit);
+}
+
+#[test]
 fn more_of_a_stream_that_has_ended() {
     for message in [data(1), ours().offer(LOAN, 1), DisConn] {
         assert_refuses(after(DisConn), message, Violation::OutOfTurn);
