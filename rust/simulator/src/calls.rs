@@ -11,6 +11,8 @@ use std::cell::Cell;
 
 /// The pause after a failed allocation.
 const MEMORY_PAUSE: Span = Span::millis(5);
+/// How long a page takes to come from disk, which outlasts an advertisement.
+const DISK_PAUSE: Span = Span::millis(40);
 
 /// A send or a receive call.
 enum Call {
@@ -88,9 +90,9 @@ impl Host {
                 }
                 Step::NoMemory => sleep(MEMORY_PAUSE).await,
                 Step::Fault if one_in(8) => break step,
-                Step::Fault => sleep(delay(machine.latency)).await,
+                Step::Fault => self.page_in().await,
                 Step::Pin(len) => {
-                    sleep(delay(machine.latency)).await;
+                    self.page_in().await;
                     let len = if one_in(4) { up_to(len) } else { len };
                     call.pinned((!machine.failed_pins.happens()).then(|| buffer.pin(len)));
                 }
@@ -105,6 +107,11 @@ impl Host {
         }
         assert!(!buffer.is_pinned(), "a call of {} returns with pages pinned", self.nic.name);
         (count, step)
+    }
+
+    async fn page_in(&self) {
+        let slow = self.machine.slow_pages.happens();
+        sleep(if slow { DISK_PAUSE } else { delay(self.machine.latency) }).await;
     }
 
     /// Takes one step. A call that nothing has woken since its `last` must get no further.

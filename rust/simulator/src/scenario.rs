@@ -19,6 +19,7 @@ pub struct Machine {
     pub latency: Span,
     pub signals: Chance,
     pub page_faults: Chance,
+    pub slow_pages: Chance,
     pub failed_pins: Chance,
     pub spurious_wakes: Chance,
 }
@@ -182,6 +183,7 @@ impl Machine {
             latency: Span(pick(&[0, 10, 100, 5_000])),
             signals: Chance::sometimes(50),
             page_faults: Chance::sometimes(30),
+            slow_pages: Chance::sometimes(50),
             failed_pins: Chance::sometimes(30),
             spurious_wakes: Chance(pick(&[0, 50])),
         }
