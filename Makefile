@@ -11,7 +11,7 @@ test_kernels = $(or $(KERNEL),stock debug)
 runner = qemu/lab exec cargo run --quiet --package sdp-runner --
 guest = qemu/run --kernel $(or $(KERNEL),stock)
 
-.PHONY: modules modules_install check-kernel demo test soak bench lint clean help
+.PHONY: modules modules_install check-kernel demo test soak fuzz bench lint clean help
 
 modules: check-kernel
 	$(MAKE) $(kbuild) modules
@@ -43,6 +43,18 @@ test soak:
 	@qemu/lab $(test_kernels)
 	@$(runner) $@ $(addprefix --kernel=,$(test_kernels)) $(addprefix --jobs=,$(JOBS)) $(TEST)
 
+# The core has no unsafe code, so it needs no sanitizer. New inputs gather outside the checkout.
+FUZZ_SECONDS ?= 120
+fuzz:
+	@qemu/lab exec cargo install --quiet --locked --debug --root /cargo/tools cargo-fuzz@0.12.0
+	@for target in $(or $(TEST),decode endpoint); do \
+		qemu/lab exec mkdir -p /out/corpus/$$target && \
+		qemu/lab exec env --chdir=rust/simulator RUSTC_BOOTSTRAP=1 /cargo/tools/bin/cargo-fuzz run \
+			--sanitizer none $$target /out/corpus/$$target fuzz/corpus/$$target -- \
+			-max_total_time=$(FUZZ_SECONDS) -max_len=1024 -timeout=20 -verbosity=0 \
+			-print_final_stats=1 || exit; \
+	done
+
 lint:
 	@qemu/lab stock
 	@$(runner) test --kernel=stock lint::
@@ -64,6 +76,7 @@ help:
 	@echo '     KERNEL=NAME    only the stock kernel, or only the debug kernel'
 	@echo '     JOBS=N         how many guests may run at once'
 	@echo 'make soak           the long tests; takes the same variables'
+	@echo 'make fuzz           fuzz the decoder and the state machine, FUZZ_SECONDS=120 each'
 	@echo 'make bench          SDP beside raw verbs, rsockets and TCP'
 	@echo '     WORK=NAME      only latency, bulk or stream'
 	@echo 'make lint           the linters alone'
