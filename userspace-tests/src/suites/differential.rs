@@ -20,14 +20,19 @@ pub(super) mod sys;
 mod transcript;
 
 pub(super) use run::{compare, Call, Run, PATIENCE};
-pub(super) use setup::{clogged, counting, file_with, keep_alive, small_buffers, CutLink, CLOG};
+pub(super) use setup::{
+    clogged, counting, file_with, keep_alive, large_buffers, small_buffers, CutLink, CLOG,
+};
 pub(super) use socket::Sock;
 
-use crate::fixture::Transport;
+use crate::fixture::{kernel, Kernel, Transport};
 use crate::Registry;
 
 /// What is compared with TCP. TCP itself is among them, to prove that the cases are deterministic.
 const CANDIDATES: [(&str, Transport); 2] = [("sdp", Transport::Sdp), ("tcp", Transport::Tcp)];
+
+/// The debug kernel is so slow that only one in this many cases is not left to its soak.
+const DEBUG_SHARE: usize = 4;
 
 /// What a case needs of the guest.
 #[derive(Clone, Copy)]
@@ -55,12 +60,17 @@ impl Needs {
 
 /// Registers cases under a common name, once for each candidate.
 pub(super) struct Group<'a> {
-    pub tests: &'a mut Registry,
-    pub suite: &'static str,
-    pub prefix: &'static str,
+    tests: &'a mut Registry,
+    suite: &'static str,
+    prefix: &'static str,
+    added: usize,
 }
 
-impl Group<'_> {
+impl<'a> Group<'a> {
+    pub fn new(tests: &'a mut Registry, suite: &'static str, prefix: &'static str) -> Self {
+        Self { tests, suite, prefix, added: 0 }
+    }
+
     pub fn add(&mut self, name: &str, case: impl Fn(&Run) + Copy + 'static) {
         self.add_with(name, Needs::NOTHING, case);
     }
@@ -76,6 +86,8 @@ impl Group<'_> {
         needs: Needs,
         test: impl Fn(Transport) + Copy + 'static,
     ) {
+        let deferred = kernel() == Kernel::Debug && !needs.debug && self.added % DEBUG_SHARE != 0;
+        self.added += 1;
         for (label, candidate) in CANDIDATES {
             let name = format!("{}::{label}::{}{name}", self.suite, self.prefix);
             let test = self.tests.add(name, move || test(candidate));
@@ -94,7 +106,7 @@ impl Group<'_> {
             if needs.debug {
                 test.debug_only();
             }
-            if needs.soak || candidate == Transport::Tcp {
+            if needs.soak || deferred || candidate == Transport::Tcp {
                 test.soak();
             }
         }
@@ -109,6 +121,6 @@ pub(super) use add_cases;
 
 pub fn register(tests: &mut Registry) {
     cases::register(tests);
-    random::register(&mut Group { tests, suite: "differential", prefix: "random::" });
+    random::register(&mut Group::new(tests, "differential", "random::"));
     differences::register(tests);
 }

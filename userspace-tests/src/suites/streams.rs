@@ -11,7 +11,7 @@ use crate::Registry;
 const EXCLUSIVE: Needs = Needs { exclusive: true, ..Needs::NOTHING };
 
 pub fn register(tests: &mut Registry) {
-    let group = &mut Group { tests, suite: "streams", prefix: "" };
+    let group = &mut Group::new(tests, "streams", "");
     transfers::register(group);
     servers::register(group);
     endings::register(group);

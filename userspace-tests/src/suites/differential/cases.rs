@@ -6,6 +6,7 @@ mod blocking;
 mod closing;
 mod connecting;
 mod data;
+mod lending;
 mod options;
 mod processes;
 mod queues;
@@ -20,7 +21,7 @@ use crate::Registry;
 
 pub fn register(tests: &mut Registry) {
     let mut add = |prefix, register: fn(&mut Group)| {
-        register(&mut Group { tests, suite: "differential", prefix });
+        register(&mut Group::new(tests, "differential", prefix));
     };
     add("addresses::", addresses::register);
     add("binding::", binding::register);
@@ -28,6 +29,7 @@ pub fn register(tests: &mut Registry) {
     add("closing::", closing::register);
     add("connecting::", connecting::register);
     add("data::", data::register);
+    add("lending::", lending::register);
     add("options::", options::register);
     add("processes::", processes::register);
     add("queues::", queues::register);

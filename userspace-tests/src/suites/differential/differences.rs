@@ -29,7 +29,7 @@ pub fn register(tests: &mut Registry) {
     add!(separate_ports).rxe_only();
     add!(no_time_wait).rxe_only();
     add!(needs_a_device);
-    add!(silent_peer).exclusive().stock_only();
+    add!(silent_peer).exclusive().soak();
     add!(no_self_connection);
     add!(no_fast_open);
     add!(shutdown_before_connect);

@@ -1,4 +1,4 @@
-//! Seeded random sequences of calls on a listener and its connections. No call blocks.
+//! Seeded random sequences of calls on a listener and its connections. No call waits for another.
 //! With SDP_SEED set, only that seed runs.
 
 use std::net::{Shutdown, SocketAddr};
@@ -9,7 +9,7 @@ use fastrand::Rng;
 use libc::*;
 
 use super::sys::{self, opt, State};
-use super::{compare, counting, Group, Needs, Run, Sock};
+use super::{compare, counting, large_buffers, Group, Needs, Run, Sock};
 use crate::fixture::{Side, Transport};
 
 const STEPS: usize = 40;
@@ -17,14 +17,18 @@ const STEPS: usize = 40;
 const MOST_SOCKETS: usize = 5;
 /// All the sends of a sequence fit in any socket's buffers.
 const LONGEST_SEND: usize = 5000;
+/// Besides those, it has up to this many that block and are large enough for zero copy.
+const LARGE_SENDS: usize = 3;
+const LARGE: Range<usize> = 65_537..100_000;
 
 pub fn register(group: &mut Group) {
     let mut add = |first: u64, count: u64, needs| {
         let name = format!("seeds_{first}_to_{}", first + count - 1);
         group.add_test(&name, needs, move |candidate| try_seeds(candidate, first..first + count));
     };
-    add(0, 10, Needs::NOTHING);
-    add(10, 30, Needs { stock: true, ..Needs::NOTHING });
+    add(0, 3, Needs::NOTHING);
+    add(3, 17, Needs { stock: true, ..Needs::NOTHING });
+    add(20, 20, Needs { stock: true, ..Needs::NOTHING });
     for first in (40..1040).step_by(100) {
         add(first, 100, Needs { soak: true, timeout: Some(1200), ..Needs::NOTHING });
     }
@@ -56,6 +60,7 @@ struct Sequence<'a> {
     /// Each socket, and whether it may connect again.
     sockets: Vec<(Sock<'a>, bool)>,
     made: usize,
+    large_sends: usize,
 }
 
 impl<'a> Sequence<'a> {
@@ -66,10 +71,11 @@ impl<'a> Sequence<'a> {
         let address = SocketAddr::new(ip, run.private_port());
         let listener = run.adopt("listener", run.transport.socket(Side::B, ipv6)).nonblocking();
         listener.raw().set_reuse_address(true).unwrap();
+        large_buffers(listener.raw());
         listener.bind(address);
         // The backlog never fills: when TCP then admits a client depends on its timers.
         listener.listen(STEPS as i32);
-        Self { run, random, listener, address, sockets: Vec::new(), made: 0 }
+        Self { run, random, listener, address, sockets: Vec::new(), made: 0, large_sends: 0 }
     }
 
     fn play(mut self) {
@@ -99,6 +105,7 @@ impl<'a> Sequence<'a> {
     fn connect(&mut self) {
         let socket = self.run.transport.socket(Side::A, self.address.is_ipv6());
         let client = self.run.adopt(&self.name("client"), socket).nonblocking();
+        large_buffers(client.raw());
         client.connect(self.address);
         self.sockets.push((client, true));
     }
@@ -120,7 +127,15 @@ impl<'a> Sequence<'a> {
         let (index, length) = (self.random.usize(..self.sockets.len()), self.length());
         let (random, (socket, may_connect)) = (&mut self.random, &mut self.sockets[index]);
         let data = &counting(length + 100)[random.usize(..100)..][..length];
+        let state = sys::tcp_info(socket.raw()).unwrap().state();
         match random.u8(..100) {
+            // How much TCP takes before a closed peer's reset comes back is not defined.
+            0..4 if self.large_sends < LARGE_SENDS && state == State::Established => {
+                self.large_sends += 1;
+                socket.raw().set_nonblocking(false).unwrap();
+                socket.send(&counting(random.usize(LARGE)));
+                socket.raw().set_nonblocking(true).unwrap();
+            }
             0..28 => socket.send(data),
             28..35 => socket.send_with(data, MSG_OOB | MSG_NOSIGNAL),
             35..55 => socket.recv(length),
@@ -130,7 +145,7 @@ impl<'a> Sequence<'a> {
             }
             70..78 => {
                 // See `differences::shutdown_before_connect`.
-                *may_connect &= sys::tcp_info(socket.raw()).unwrap().state() != State::Close;
+                *may_connect &= state != State::Close;
                 socket.shutdown(random.choice(WAYS).unwrap());
             }
             78..81 => socket.error(),
@@ -142,7 +157,7 @@ impl<'a> Sequence<'a> {
             94 if *may_connect => socket.disconnect(),
             95..97 => self.sockets.remove(index).0.reset(),
             97.. => self.sockets.remove(index).0.close(),
-            _ => socket.recv(LONGEST_SEND),
+            _ => socket.recv(LARGE.end),
         }
     }
 }

@@ -112,7 +112,7 @@ impl Run {
         let seconds = env::var("SDP_PATIENCE").ok().map(|text| text.parse().expect("SDP_PATIENCE"));
         let deadline = Instant::now() + seconds.map_or(PATIENCE, Duration::from_secs);
         let expected = self.transcript.borrow().expected().map(String::from);
-        let mut pause = Duration::from_micros(200);
+        let mut pause = Duration::from_millis(1);
         let mut previous = None;
         loop {
             let quiet = self.barrier.as_ref().is_none_or(|barrier| self.is_quiet(barrier));

@@ -35,6 +35,12 @@ pub fn small_buffers(socket: &Socket) {
     socket.set_recv_buffer_size(32 << 10).unwrap();
 }
 
+/// Room at the receiver for all that a case sends, so that none of it depends on capacities.
+pub fn large_buffers(socket: &Socket) {
+    opt!(SOL_SOCKET, SO_SNDBUFFORCE).set(socket, 2 << 20).unwrap();
+    opt!(SOL_SOCKET, SO_RCVBUFFORCE).set(socket, 2 << 20).unwrap();
+}
+
 /// A hidden pair whose client holds data that cannot leave until the server reads.
 pub fn clogged(run: &Run) -> (Sock, Sock) {
     let (client, server) = run.pair_with(small_buffers);

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use libc::*;
 
 use crate::suites::differential::sys::{self, opt};
-use crate::suites::differential::{add_cases, keep_alive, CutLink, Group, Needs, Run};
+use crate::suites::differential::{add_cases, clogged, keep_alive, CutLink, Group, Needs, Run};
 
 pub fn register(group: &mut Group) {
-    add_cases!(group; keepalive_spares_a_live_peer);
+    add_cases!(group; keepalive_spares_a_live_peer, user_timeout_on_a_full_peer);
     let needs = Needs { exclusive: true, ..Needs::NOTHING };
     group.add_with("user_timeout", needs, user_timeout);
 }
@@ -20,6 +20,14 @@ fn keepalive_spares_a_live_peer(run: &Run) {
     client.call("poll", |socket| Ok(sys::poll(socket, POLLIN, Duration::from_millis(2500))));
     client.send(b"still here");
     server.recv(100);
+}
+
+fn user_timeout_on_a_full_peer(run: &Run) {
+    let (client, _server) = clogged(run);
+    client.set(opt!(SOL_TCP, TCP_USER_TIMEOUT), 500);
+    client.wait_for(POLLERR);
+    client.show();
+    client.error();
 }
 
 fn user_timeout(run: &Run) {
