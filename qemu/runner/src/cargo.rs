@@ -1,13 +1,18 @@
-//! The tests that need no kernel. The long ones are those marked `#[ignore]`.
+//! The tests that need no kernel. A soak adds those marked `#[ignore]`, and many more seeds.
 
 use crate::report::Report;
 use crate::shell::{command, follow};
 use crate::Plan;
 
+const SOAK_SEEDS: &str = "50000";
+
 pub fn run(plan: &Plan, report: &Report) {
     let mut cargo = command(["cargo", "test", "--quiet", "--locked", "--workspace"]);
     cargo.args(["--no-fail-fast", "--", "--format=pretty"]).args(&plan.filters);
-    cargo.args(plan.soak.then_some("--ignored"));
+    if plan.soak {
+        cargo.arg("--include-ignored");
+        cargo.env("SDP_SEEDS", std::env::var("SDP_SEEDS").unwrap_or(SOAK_SEEDS.into()));
+    }
 
     let mut failures = 0;
     let status = follow(&mut cargo, |line| {

@@ -10,10 +10,8 @@ use std::{io, process, thread};
 use libc::pid_t;
 
 use super::Test;
-use crate::fixture::{kernel, sys, Kernel};
+use crate::fixture::{kernel, sys};
 
-/// How much longer a test may take on the debug kernel.
-const DEBUG_SLOWDOWN: u32 = 3;
 /// How long a killed test has to die.
 const DEATH_LIMIT: Duration = Duration::from_secs(30);
 /// How much of a test's output is shown, from its end.
@@ -47,7 +45,7 @@ impl<'a> Child<'a> {
 
     /// The outcome, once there is one.
     pub fn poll(&mut self) -> Option<Outcome> {
-        let limit = self.test.timeout * if kernel() == Kernel::Debug { DEBUG_SLOWDOWN } else { 1 };
+        let limit = kernel().stretch(self.test.timeout);
         let elapsed = self.started.elapsed();
         let failure = match (sys::try_wait(self.pid).expect("waitpid"), &self.overdue) {
             (Some(status), None) => (!status.success()).then(|| status.to_string()),

@@ -116,7 +116,7 @@ fn sdp_family(ipv6: bool) {
     let family = if ipv6 { AF_INET6_SDP } else { AF_INET_SDP };
     let (listener, client) = (Sdp.socket(B, ipv6), Sdp.socket(A, ipv6));
     sys::bind(&listener, &sockaddr(family, B.address(ipv6, 0))).unwrap();
-    listener.listen(1).unwrap();
+    B.run(|| listener.listen(1)).unwrap();
     sys::bind(&client, &sockaddr(family, A.address(ipv6, 0))).unwrap();
     sys::connect(&client, &sockaddr(family, local_address(&listener))).unwrap();
 
@@ -129,7 +129,7 @@ fn sdp_family(ipv6: bool) {
 /// netperf's server relies on this.
 fn listen_binds_by_itself(ipv6: bool) {
     let listener = Sdp.socket(B, ipv6);
-    listener.listen(5).unwrap();
+    B.run(|| listener.listen(5)).unwrap();
     let address = local_address(&listener);
     assert!(address.ip().is_unspecified() && address.port() != 0 && address.is_ipv6() == ipv6);
     meet(A, &listener, B.address(ipv6, 0).ip());
@@ -149,7 +149,7 @@ fn connect_to_a_mapped_address() {
 fn family_27_binds_the_ipv6_wildcard() {
     let listener = Sdp.socket(B, false);
     listener.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0)).into()).unwrap();
-    listener.listen(1).unwrap();
+    B.run(|| listener.listen(1)).unwrap();
     meet(A, &listener, B.ipv4().into());
 }
 
@@ -169,6 +169,6 @@ fn ports_are_apart_from_tcp() {
     if provider() == Provider::Siw {
         drop(tcp);
     }
-    sdp.listen(1).unwrap();
+    B.run(|| sdp.listen(1)).unwrap();
     meet(A, &sdp, B.ipv4().into());
 }
