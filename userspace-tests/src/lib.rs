@@ -3,6 +3,7 @@
 pub mod fixture;
 pub mod harness;
 pub mod suites;
+pub mod testbed;
 
 pub use harness::Registry;
 

@@ -3,9 +3,13 @@
 use crate::Registry;
 
 pub mod differential;
+pub mod faults;
 pub mod lab;
+pub mod limits;
 pub mod native;
+pub mod peer;
 pub mod programs;
+pub mod soak;
 pub mod streams;
 
 /// Adds the tests of every suite.
@@ -15,4 +19,8 @@ pub fn register(tests: &mut Registry) {
     programs::register(tests);
     differential::register(tests);
     streams::register(tests);
+    peer::register(tests);
+    faults::register(tests);
+    limits::register(tests);
+    soak::register(tests);
 }

@@ -1,0 +1,167 @@
+//! Loss, reordering, delay and a link that goes down, in the middle of each kind of transfer.
+
+use crate::fixture::{eventually, parameter};
+use crate::testbed::fabric::Fabric;
+use crate::testbed::flow::{self, Flow, Shape};
+use crate::testbed::ledger::Ledger;
+use crate::testbed::{add, BROKEN};
+use crate::Registry;
+use socket2::Socket;
+use std::thread::sleep;
+use std::time::Duration;
+
+/// A lost last packet costs 4.096 microseconds times two to the power of this: 134 ms.
+const ACK_TIMEOUT: u8 = 15;
+/// How often a test tries to catch a transfer on the path that it wants.
+const ATTEMPTS: usize = 20;
+
+const IMPAIRMENTS: [(&str, &str); 3] =
+    [("loss", "loss 5%"), ("reordering", "delay 2ms reorder 25%"), ("delay", "delay 20ms")];
+
+pub fn register(tests: &mut Registry) {
+    for (name, netem) in IMPAIRMENTS {
+        add(tests, format!("faults::network::{name}"), move || impaired(netem, 256 << 10, 0));
+        add(tests, format!("faults::network::{name}_long"), move || impaired(netem, 8 << 20, 30))
+            .soak()
+            .timeout(900);
+    }
+    add(tests, "faults::network::brief_outage", brief_outage);
+    add(tests, "faults::network::link_down_and_up", || link_down_and_up(1));
+    add(tests, "faults::network::link_down_and_up_at_each_end", || link_down_and_up(2)).soak();
+    add(tests, "faults::network::link_stays_down", link_stays_down);
+}
+
+/// Starts a flow, and waits until it is taking the path that its shape asks for.
+pub fn flowing(fabric: &Fabric, shape: Shape) -> Flow {
+    flowing_on(fabric, shape, || flow::watchful(fabric.pair()))
+}
+
+/// On a busy machine a connection may miss its first advertisements, and then copies for long.
+fn flowing_on(fabric: &Fabric, shape: Shape, pair: impl Fn() -> (Socket, Socket)) -> Flow {
+    for _ in 0..ATTEMPTS {
+        let goal = fabric.far.count(shape.counter()) + shape.write as u64 / 2;
+        let on_path = || fabric.far.count(shape.counter()) > goal;
+        let flow = Flow::start(pair(), shape);
+        eventually("the flow to start", || on_path() || flow.received() > 4 * shape.write);
+        if on_path() {
+            return flow;
+        }
+        flow.finish().assert_intact();
+    }
+    panic!("no flow raised {}", shape.counter());
+}
+
+/// The impairment starts under running transfers, which must each move `amount` by its own path.
+fn impaired(netem: &str, amount: u64, connections: usize) {
+    let _timeout = parameter("sdp_ack_timeout", ACK_TIMEOUT);
+    let fabric = Fabric::standing().with_netem();
+    let ledger = Ledger::open(fabric.hosts());
+    let shapes = [Shape::ZERO_COPY, Shape::BUFFERED];
+    let pair = || {
+        let pair = fabric.pair();
+        // What is queued must drain when the flow stops.
+        pair.0.set_send_buffer_size(64 << 10).unwrap();
+        pair
+    };
+    let flows = shapes.map(|shape| flowing_on(&fabric, shape, pair));
+
+    fabric.impair(netem);
+    let before = fabric.far.stats();
+    while !flows.iter().any(|flow| flow.ended().contains(&true)) {
+        let moved = fabric.far.stats().since(&before);
+        if shapes.iter().all(|shape| moved[shape.counter()] >= amount) {
+            break;
+        }
+        sleep(Duration::from_millis(50));
+    }
+    for _ in 0..connections {
+        let (client, server) = fabric.pair();
+        flow::transfer(&client, &server, Shape::STAGED, 300_000).assert_intact();
+    }
+    let discipline = fabric.near.tool(&format!("tc -s qdisc show dev {}", fabric.near.link));
+    assert!(!discipline.contains("Sent 0 bytes"), "{discipline}");
+    fabric.mend();
+    flows.into_iter().for_each(|flow| flow.finish().assert_intact());
+    assert_eq!(fabric.count("protocol_errors"), 0);
+    ledger.settle();
+}
+
+/// Cuts the link with `cut` until that catches a zero-copy flow with pages pinned.
+fn cut_while_pinned(fabric: &Fabric, ledger: &Ledger, cut: impl Fn(bool)) -> Flow {
+    for _ in 0..ATTEMPTS {
+        let flow = flowing(fabric, Shape::ZERO_COPY);
+        let registered = fabric.near.count("registrations");
+        cut(true);
+        // A device that fails at once has unpinned already, from a flow that was still registering.
+        let failed = flow.ended()[0] && fabric.near.count("registrations") > registered;
+        if ledger.pins() > 0 || failed {
+            return flow;
+        }
+        cut(false);
+        flow.finish().assert_errors_among(&BROKEN);
+    }
+    panic!("no cut fell inside a zero-copy transfer");
+}
+
+/// An outage shorter than the transport's retries loses nothing.
+fn brief_outage() {
+    // Eight tries of a second each.
+    let _timeout = parameter("sdp_ack_timeout", 18);
+    let fabric = Fabric::standing().with_netem();
+    let ledger = Ledger::open(fabric.hosts());
+    let buffered = flowing(&fabric, Shape::BUFFERED);
+    let blackout = |on| if on { fabric.impair("loss 100%") } else { fabric.mend() };
+    let zero_copy = cut_while_pinned(&fabric, &ledger, blackout);
+    sleep(Duration::from_millis(200));
+    blackout(false);
+    for flow in [zero_copy, buffered] {
+        flow.advance(512 << 10);
+        flow.finish().assert_intact();
+    }
+    ledger.settle();
+}
+
+/// A link that is down has no route, which a device may take for a failure.
+fn link_down_and_up(hosts: usize) {
+    let _timeout = parameter("sdp_ack_timeout", ACK_TIMEOUT);
+    let fabric = Fabric::with_devices();
+    let ledger = Ledger::open(fabric.hosts());
+    let listener = fabric.far.listener();
+    for host in fabric.hosts().into_iter().take(hosts) {
+        let idle = fabric.join(&listener);
+        let buffered = flowing(&fabric, Shape::BUFFERED);
+        let zero_copy = cut_while_pinned(&fabric, &ledger, |down| host.set_link(!down));
+        host.set_link(true);
+        for flow in [zero_copy, buffered] {
+            let outcome = flow.finish();
+            println!("{outcome:?}");
+            outcome.assert_errors_among(&BROKEN);
+        }
+        flow::ping(&idle);
+        drop(idle);
+        fabric.revive_devices();
+        flow::ping(&fabric.join(&listener));
+    }
+    drop(listener);
+    ledger.settle();
+}
+
+/// Both ends give up by themselves, and let go of their pages, with no word from each other.
+fn link_stays_down() {
+    let _timeout = parameter("sdp_ack_timeout", ACK_TIMEOUT);
+    let fabric = Fabric::standing().with_netem();
+    let ledger = Ledger::open(fabric.hosts());
+    let buffered = flowing(&fabric, Shape::BUFFERED);
+    let blackout = |on| if on { fabric.impair("loss 100%") } else { fabric.mend() };
+    let flows = [cut_while_pinned(&fabric, &ledger, blackout), buffered];
+    eventually("every call to fail", || flows.iter().all(|flow| flow.ended() == [true; 2]));
+    assert_eq!(ledger.pins(), 0);
+    for flow in flows {
+        let outcome = flow.finish();
+        assert!(outcome.writer.error.is_some() && outcome.reader.error.is_some(), "{outcome:?}");
+        outcome.assert_errors_among(&BROKEN);
+    }
+    blackout(false);
+    flow::ping(&fabric.pair());
+    ledger.settle();
+}

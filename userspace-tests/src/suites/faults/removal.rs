@@ -1,0 +1,130 @@
+//! Devices, links and namespaces that are deleted under traffic.
+
+use super::network::flowing;
+use crate::fixture::{eventually, module, parameter};
+use crate::testbed::fabric::{Fabric, Host};
+use crate::testbed::flow::{self, bytes, Flow, Shape};
+use crate::testbed::ledger::Ledger;
+use crate::testbed::{add, errno, BROKEN};
+use crate::Registry;
+use std::io::Read;
+use std::thread;
+
+pub fn register(tests: &mut Registry) {
+    add(tests, "faults::removal::device", device);
+    add(tests, "faults::removal::device_during_handshakes", || during_handshakes(2));
+    add(tests, "faults::removal::device_during_handshakes_long", || during_handshakes(60))
+        .soak()
+        .timeout(900);
+    add(tests, "faults::removal::everything_then_the_module", everything);
+}
+
+fn traffic(fabric: &Fabric) -> [Flow; 3] {
+    [Shape::ZERO_COPY, Shape::STAGED, Shape::BUFFERED].map(|shape| flowing(fabric, shape))
+}
+
+fn allowed() -> Vec<i32> {
+    [&BROKEN[..], &[libc::ENETRESET]].concat()
+}
+
+/// Sockets outlive their device with an error, and a listener takes up the device that replaces it.
+fn device() {
+    let fabric = Fabric::with_devices();
+    let ledger = Ledger::open(fabric.hosts());
+    let listener = fabric.far.listener();
+    for (index, host) in fabric.hosts().into_iter().enumerate() {
+        let (client, server) = fabric.join(&listener);
+        let mut idle = if index == 0 { &client } else { &server };
+        let flows = traffic(&fabric);
+        host.remove_device();
+        assert_eq!(errno(idle.read(&mut [0])), libc::ENETRESET);
+        assert_eq!(errno(idle.send_with_flags(b"x", libc::MSG_NOSIGNAL)), libc::EPIPE);
+        eventually("every call to fail", || flows.iter().all(|flow| flow.ended() == [true; 2]));
+        assert_eq!(ledger.pins(), 0);
+        for outcome in flows.map(Flow::finish) {
+            let errors = [outcome.writer.error, outcome.reader.error];
+            assert!(errors[index].is_some() && errors[1 - index].is_some(), "{outcome:?}");
+            outcome.assert_errors_among(&allowed());
+        }
+        if index == 0 {
+            assert_eq!(errno(host.connect(&listener.local_addr().unwrap())), libc::ENODEV);
+        }
+        host.add_device();
+        flow::ping(&fabric.pair());
+    }
+    flow::ping(&fabric.join(&listener));
+    drop(listener);
+    ledger.settle();
+}
+
+/// The device goes while requests are being resolved, sent, parked, answered and queued.
+fn during_handshakes(rounds: usize) {
+    let fabric = Fabric::with_devices();
+    let ledger = Ledger::open(fabric.hosts());
+    for host in fabric.hosts().into_iter().cycle().take(rounds) {
+        let listener = fabric.far.listener();
+        listener.listen(8).unwrap();
+        let address = listener.local_addr().unwrap();
+        let start = || {
+            let client = fabric.near.socket();
+            client.set_nonblocking(true).unwrap();
+            let error = errno(fabric.near.run(|| client.connect(&address)));
+            assert!([libc::EINPROGRESS, libc::ENODEV, libc::ENETRESET].contains(&error), "{error}");
+            client
+        };
+        let mut clients = std::collections::VecDeque::from([(); 12].map(|()| start()));
+        listener.set_nonblocking(true).unwrap();
+        thread::scope(|scope| {
+            let removal = scope.spawn(|| host.remove_device());
+            while !removal.is_finished() {
+                clients.push_back(start());
+                clients.pop_front();
+                drop(listener.accept());
+                thread::sleep(std::time::Duration::from_millis(5));
+            }
+        });
+        drop((clients, listener));
+        host.add_device();
+        flow::ping(&fabric.pair());
+    }
+    ledger.settle();
+}
+
+fn has_link(host: &Host) -> bool {
+    host.proc_net("dev").contains(&host.link)
+}
+
+fn everything() {
+    let _timeout = parameter("sdp_ack_timeout", 15);
+
+    // The device and then the link, as deleting a namespace does.
+    let fabric = Fabric::with_devices();
+    let ledger = Ledger::open(fabric.hosts());
+    let flows = traffic(&fabric);
+    assert!(module::try_unload().is_err());
+    fabric.far.remove_device();
+    fabric.far.tool(&format!("ip link delete {}", fabric.far.link));
+    eventually("every call to fail", || flows.iter().all(|flow| flow.ended() == [true; 2]));
+    flows.into_iter().for_each(|flow| flow.finish().assert_errors_among(&allowed()));
+    ledger.settle();
+    drop(ledger);
+    drop(fabric);
+
+    // A namespace with its device in it, whose last users are closed sockets with bytes to send.
+    let Fabric { near, far } = Fabric::with_devices();
+    let listener = far.listener();
+    let client = near.connect(&listener.local_addr().unwrap()).unwrap();
+    let server = listener.accept().unwrap().0;
+    let unaccepted = near.connect(&listener.local_addr().unwrap()).unwrap();
+    server.set_nonblocking(true).unwrap();
+    while server.send(bytes(0, 60_000)).is_ok() {}
+    drop((server, listener));
+    far.abandon();
+    drop((client, unaccepted));
+    eventually("the namespace to go, and its link with it", || {
+        !has_link(&near) && !near.has_device()
+    });
+
+    module::unload();
+    module::load();
+}

@@ -1,0 +1,54 @@
+//! Many connections at once: the last ones cost what the first ones did.
+
+use super::idle::END_LIMIT;
+use crate::fixture::{kernel, Kernel};
+use crate::testbed::add;
+use crate::testbed::fabric::Fabric;
+use crate::testbed::flow::ping;
+use crate::testbed::ledger::Ledger;
+use crate::testbed::memory::kernel_memory;
+use crate::Registry;
+use std::time::Instant;
+
+/// The counters of the module's work.
+const WORK: [&str; 4] = ["allocations", "completions", "interrupts", "post_recv"];
+
+pub fn register(tests: &mut Registry) {
+    add(tests, "limits::scale::1000", || hold(1000)).stock_only().timeout(300);
+    add(tests, "limits::scale::10000", || hold(10_000)).stock_only().soak().timeout(1800);
+    add(tests, "limits::scale::100_debug", || hold(100)).debug_only();
+    add(tests, "limits::scale::1000_debug", || hold(1000)).debug_only().soak().timeout(600);
+}
+
+fn hold(count: usize) {
+    let fabric = Fabric::standing();
+    let ledger = Ledger::open(fabric.hosts());
+    let listener = fabric.far.listener();
+    let mut pairs = Vec::new();
+    let [first, second] = [(); 2].map(|()| {
+        let cost = || (kernel_memory(), WORK.map(|label| fabric.count(label)));
+        let ((memory, work), start) = (cost(), Instant::now());
+        pairs.extend((0..count / 2).map(|_| fabric.join(&listener)).inspect(ping));
+        let (seconds, after) = (start.elapsed().as_secs_f64(), cost());
+        let per_end = (after.0 - memory) / count as i64;
+        let work: Vec<_> = after.1.iter().zip(work).map(|(after, before)| after - before).collect();
+        println!(
+            "{} connections: {per_end} bytes per end, {WORK:?} {work:?}, {seconds:.1} s",
+            count / 2
+        );
+        (per_end, work)
+    });
+    assert!(fabric.count("connections") >= 2 * count as u64);
+    assert_eq!(ledger.queue_pairs(), 2 * count as u64);
+    // Growth with the square would make the second half cost three times the first.
+    for ((label, first), second) in WORK.iter().zip(first.1).zip(second.1) {
+        assert!(second <= first * 3 / 2, "{label} grew from {first} to {second}");
+    }
+    // KASAN pads every object, and holds on to freed ones.
+    if kernel() != Kernel::Debug {
+        assert!(first.0.max(second.0) <= END_LIMIT && second.0 <= first.0 * 5 / 4);
+    }
+    pairs.iter().step_by(10).for_each(ping);
+    drop((pairs, listener));
+    ledger.settle();
+}

@@ -1,0 +1,21 @@
+//! The real module against a peer of our own, which breaks the rules or behaves as OFED does.
+
+mod handshake;
+mod iwarp;
+mod keys;
+pub mod link;
+mod malformed;
+pub mod message;
+mod ofed;
+pub mod rig;
+mod roce;
+pub mod session;
+
+use crate::Registry;
+
+pub fn register(tests: &mut Registry) {
+    ofed::register(tests);
+    handshake::register(tests);
+    malformed::register(tests);
+    keys::register(tests);
+}

@@ -1,0 +1,106 @@
+//! Mixed, verified traffic under random faults, in rounds that must each leave nothing behind.
+//!
+//! `SDP_SOAK_MINUTES` sets the duration (30, and a fraction will do), and `SDP_SOAK_SEED` the seed.
+//! A seed repeats the faults and the shapes of the traffic, though not their timing.
+
+mod fault;
+mod traffic;
+
+use crate::fixture::parameter;
+use crate::testbed::add;
+use crate::testbed::fabric::Fabric;
+use crate::testbed::flow::Shape;
+use crate::testbed::ledger::Ledger;
+use crate::Registry;
+use fastrand::Rng;
+use fault::Fault;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant, SystemTime};
+use std::{env, thread};
+use traffic::Tally;
+
+const WORKERS: usize = 4;
+/// The longest that a round may take to end once its fault is mended.
+const DRAIN_LIMIT: Duration = Duration::from_secs(180);
+
+fn setting<T: std::str::FromStr>(name: &str) -> Option<T> {
+    env::var(name)
+        .ok()
+        .map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
+}
+
+pub fn register(tests: &mut Registry) {
+    let duration = Duration::from_secs_f64(setting("SDP_SOAK_MINUTES").unwrap_or(30.0) * 60.0);
+    add(tests, "soak::mixed", move || soak(duration))
+        .soak()
+        .timeout((duration + 2 * DRAIN_LIMIT).as_secs());
+}
+
+fn soak(duration: Duration) {
+    let seed =
+        setting("SDP_SOAK_SEED").unwrap_or(SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs());
+    let mut rng = Rng::with_seed(seed);
+    let _timeout = parameter("sdp_ack_timeout", 16);
+    let fabric = Fabric::with_devices().with_netem();
+    let ledger = Ledger::open(fabric.hosts());
+    let (start, mut total, mut rounds) = (Instant::now(), Tally::default(), 0);
+    while start.elapsed() < duration {
+        // Every fault has its turn before any has another.
+        let mut faults = Fault::all();
+        rng.shuffle(&mut faults);
+        for fault in faults.into_iter().take_while(|_| start.elapsed() < duration) {
+            rounds += 1;
+            print!("seed {seed}, round {rounds} at {} s: {fault:?}: ", start.elapsed().as_secs());
+            let tally = round(&fabric, fault, &mut rng);
+            println!("{tally:?}");
+            assert_eq!(fabric.count("protocol_errors"), 0);
+            ledger.settle();
+            fabric.revive_devices();
+            total += tally;
+        }
+    }
+    let paths = [Shape::BUFFERED, Shape::ZERO_COPY, Shape::STAGED]
+        .map(Shape::counter)
+        .map(|path| (path, fabric.count(path)));
+    println!("seed {seed}: {rounds} rounds, {total:?}, {paths:?}");
+    assert!(total.intact > 0 && paths.iter().all(|(_, bytes)| *bytes > 0));
+}
+
+fn round(fabric: &Fabric, fault: Fault, rng: &mut Rng) -> Tally {
+    let stop = &AtomicBool::new(false);
+    thread::scope(|scope| {
+        let start = |mut rng: Rng| {
+            scope.spawn(move || {
+                let mut tally = Tally::default();
+                while !stop.load(Relaxed) {
+                    tally += traffic::connection(fabric, &fault.errors(), &mut rng);
+                }
+                tally
+            })
+        };
+        let workers = [(); WORKERS].map(|()| start(rng.fork()));
+        let injector = scope.spawn({
+            let mut rng = rng.fork();
+            move || fault.inflict(fabric, &mut rng)
+        });
+        let injected = injector.join();
+        stop.store(true, Relaxed);
+        injected.unwrap();
+        let deadline = Instant::now() + DRAIN_LIMIT;
+        while !workers.iter().all(|worker| worker.is_finished()) {
+            if Instant::now() > deadline {
+                // Unwinding would wait for the threads.
+                println!(
+                    "calls hang:\n{}{}",
+                    fabric.near.proc_net("sdp"),
+                    fabric.far.proc_net("sdp")
+                );
+                std::process::exit(1);
+            }
+            thread::sleep(Duration::from_millis(50));
+        }
+        let mut tally = Tally::default();
+        workers.into_iter().for_each(|worker| tally += worker.join().unwrap());
+        tally
+    })
+}
