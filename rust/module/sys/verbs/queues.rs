@@ -172,6 +172,8 @@ impl Queues {
 
     /// Asks for one notification. Returns whether completions may have been missed.
     pub(super) fn arm(&mut self, solicited_only: bool) -> bool {
+        // Soft-iWARP takes no message for solicited, and would never signal.
+        let solicited_only = solicited_only && !self.device.is_soft_iwarp();
         let which =
             if solicited_only { bindings::IB_CQ_SOLICITED } else { bindings::IB_CQ_NEXT_COMP };
         // SAFETY: The queue is valid.

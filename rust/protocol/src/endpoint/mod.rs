@@ -140,6 +140,7 @@ impl<L: Link> Endpoint<L> {
     /// Sends an empty message. On iWARP the side that connected must speak first.
     pub fn announce(&mut self) {
         self.owes_update = true;
+        self.clocks.announced = Some((self.now, 0));
         self.drive();
     }
 

@@ -28,6 +28,11 @@ const IDLE: Span = Span::seconds(2);
 /// How soon to try a failed allocation again.
 const MEMORY_RETRY: Span = Span::millis(50);
 
+/// How soon, and how often, to prod a peer that has not answered our first message. Soft-iWARP
+/// overlooks one that comes just as it accepts, until more follows. Each pause is four times the last.
+const NUDGE_PAUSE: Span = Span::millis(50);
+const NUDGES: u32 = 4;
+
 /// When things last happened.
 pub(super) struct Clocks {
     /// The peer last gave a sign of life.
@@ -42,6 +47,8 @@ pub(super) struct Clocks {
     expired: Instant,
     /// A probe was due, and nothing has been heard since.
     probed: Option<Instant>,
+    /// The first message was sent, or repeated so many times, and nothing has been heard.
+    pub(super) announced: Option<(Instant, u32)>,
     /// Payload began to wait for credits.
     pub(super) starved: Option<Instant>,
     /// Payload began to wait behind a cork.
@@ -61,6 +68,7 @@ impl Clocks {
             received: now,
             expired: now,
             probed: None,
+            announced: None,
             starved: None,
             corked: None,
             short_of_memory: None,
@@ -69,7 +77,7 @@ impl Clocks {
     }
 
     pub(super) fn hear(&mut self, now: Instant) {
-        (self.heard, self.probed) = (now, None);
+        (self.heard, self.probed, self.announced) = (now, None, None);
     }
 }
 
@@ -79,6 +87,7 @@ enum Timer {
     Advertisement,
     Reap,
     Probe,
+    Nudge,
     GiveUp,
     Close,
     Shrink,
@@ -86,9 +95,9 @@ enum Timer {
     Memory,
 }
 
-const TIMERS: [Timer; 9] = {
+const TIMERS: [Timer; 10] = {
     use Timer::*;
-    [Cork, Advertisement, Reap, Probe, GiveUp, Close, Shrink, Trim, Memory]
+    [Cork, Advertisement, Reap, Probe, Nudge, GiveUp, Close, Shrink, Trim, Memory]
 };
 
 fn earliest<const N: usize>(deadlines: [Option<Instant>; N]) -> Option<Instant> {
@@ -129,6 +138,10 @@ impl<L: Link> Endpoint<L> {
             Timer::Reap => (self.outstanding > 0 || self.unconfirmed)
                 .then(|| clocks.completed.max(clocks.expired).after(REAP_INTERVAL)),
             Timer::Probe => self.probe_due(),
+            Timer::Nudge => {
+                let (since, count) = clocks.announced.filter(|&(_, count)| count < NUDGES)?;
+                Some(since.after(NUDGE_PAUSE.times(4u64.saturating_pow(count))))
+            }
             Timer::GiveUp => self.give_up_due(),
             Timer::Close => {
                 let waiting = self.close.delivered && (self.close.orphan || self.close.peer_ended);
@@ -182,6 +195,11 @@ impl<L: Link> Endpoint<L> {
             },
             Timer::Reap => self.owes_probe |= self.unconfirmed,
             Timer::Probe => (self.owes_probe, self.clocks.probed) = (true, Some(self.now)),
+            Timer::Nudge => {
+                self.owes_probe = true;
+                self.clocks.announced =
+                    self.clocks.announced.map(|(_, count)| (self.now, count.saturating_add(1)));
+            }
             Timer::GiveUp => self.fail(Failure::TimedOut),
             Timer::Close => self.close.fate = Fate::Down,
             Timer::Shrink => self.peer_buffers.shrink(),
