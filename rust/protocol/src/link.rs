@@ -27,7 +27,7 @@ pub struct Remote {
 pub enum Completion<B> {
     /// A message of this length is in the oldest posted buffer.
     Received(B, usize),
-    /// A Send is done, with this many bytes of payload. Its buffer comes back, if it had one.
+    /// A Send is done, with this many bytes of payload. Its buffer comes back now, or with a later one.
     Sent(Option<B>, usize),
     /// The peer's device answered [`Link::post_probe`].
     Probed,

@@ -40,7 +40,7 @@ pub(crate) struct RemoteRange {
 /// An operation that has ended, with the memory that it held.
 pub(crate) enum Done {
     Received(Buffer, usize),
-    /// With the tag that the Send was given.
+    /// With the tag that the Send was given, and the buffer of this Send or of an earlier one.
     Sent(Option<Buffer>, usize),
     Probed,
     ReadToBuffer(Buffer, usize),
@@ -116,6 +116,9 @@ pub(crate) struct QueuePair {
     sink: Option<Window>,
     /// Short buffers, for a device that cannot send inline.
     scratch: KVec<Buffer>,
+    /// The buffer of the Send that completed last, which comes back with the next. Soft-RoCE can
+    /// complete a Send on a repeated acknowledgement while it is still retransmitting from it.
+    cooling: Option<Buffer>,
     queues: Queues,
 }
 
@@ -165,6 +168,7 @@ impl QueuePair {
             source: None,
             sink: None,
             scratch,
+            cooling: None,
             queues,
         })
     }
@@ -441,13 +445,13 @@ impl QueuePair {
             window.iter_mut().for_each(|window| unsafe { window.unload() })
         };
         match operation {
-            Operation::Inline { tag } => Done::Sent(None, tag),
+            Operation::Inline { tag } => Done::Sent(self.cooling.take(), tag),
             Operation::Send { memory, tag, is_scratch: false } => {
-                Done::Sent(Some(unmap(memory)), tag)
+                Done::Sent(self.cooling.replace(unmap(memory)), tag)
             }
             Operation::Send { memory, tag, is_scratch: true } => {
                 drop(self.scratch.push_within_capacity(unmap(memory)));
-                Done::Sent(None, tag)
+                Done::Sent(self.cooling.take(), tag)
             }
             Operation::ReadToBuffer(memory) => {
                 let len = memory.len();
