@@ -29,6 +29,7 @@ pub fn register(tests: &mut Registry) {
     add!(separate_ports).rxe_only();
     add!(no_time_wait).rxe_only();
     add!(needs_a_device);
+    add!(soft_iwarp_namespaces).siw_only();
     add!(silent_peer).exclusive().soak();
     add!(no_self_connection);
     add!(no_fast_open);
@@ -115,6 +116,17 @@ fn needs_a_device() {
     differ(ECONNREFUSED, ENODEV, |transport| {
         let socket = Socket::new(transport.domain(false), Type::STREAM, None).unwrap();
         errno(socket.connect(&SocketAddr::from((Ipv4Addr::LOCALHOST, 9)).into()))
+    });
+}
+
+fn soft_iwarp_namespaces() {
+    differ([0; 2], [ENODEV, ECONNREFUSED], |transport| {
+        let listener = transport.listener(Side::A);
+        let outward = errno(transport.connect(Side::B, local_address(&listener)));
+        let stray = transport.socket(Side::B, false);
+        stray.bind(&Side::B.address(false, 0).into()).unwrap();
+        Side::A.run(|| stray.listen(1)).unwrap();
+        [outward, errno(transport.connect(Side::A, local_address(&stray)))]
     });
 }
 

@@ -210,7 +210,7 @@ impl Run {
 
     pub fn listener(&self) -> Sock {
         let listener = self.bound("listener");
-        listener.raw().listen(16).unwrap();
+        sys::listen(listener.raw(), 16).unwrap();
         listener
     }
 

@@ -160,7 +160,7 @@ impl<'a> Sock<'a> {
 
     #[track_caller]
     pub fn listen(&self, backlog: i32) {
-        self.call(&format!("listen({backlog})"), |socket| socket.listen(backlog));
+        self.call(&format!("listen({backlog})"), |socket| sys::listen(socket, backlog));
     }
 
     #[track_caller]

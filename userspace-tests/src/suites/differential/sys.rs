@@ -3,7 +3,7 @@
 
 use std::fmt::{self, Display};
 use std::io::{self, IoSliceMut};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::panic::{catch_unwind, AssertUnwindSafe};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
@@ -12,8 +12,11 @@ use std::{mem, ptr};
 use io_uring::{squeue, IoUring};
 use libc::{c_int, c_void, socklen_t};
 use nix::errno::Errno;
+use nix::sched::{setns, CloneFlags};
 use nix::sys::signal::{sigaction, SaFlags, SigAction, SigHandler, SigSet, Signal};
 use nix::unistd::{ForkResult, Pid};
+
+use crate::fixture::{provider, Provider, Side};
 
 pub const SIOCINQ: u64 = libc::FIONREAD;
 pub const SIOCOUTQ: u64 = libc::TIOCOUTQ;
@@ -116,6 +119,23 @@ pub fn connect(socket: &impl AsFd, address: &[u8]) -> io::Result<()> {
     // SAFETY: The pointer and the length are a slice's.
     let status = unsafe { libc::connect(fd(socket), address.as_ptr().cast(), address.len() as _) };
     Ok(Errno::result(status).map(drop)?)
+}
+
+/// Listens from within the socket's namespace, which is where soft-iWARP then puts its own socket.
+pub fn listen(socket: &socket2::Socket, backlog: c_int) -> io::Result<()> {
+    const SIOCGSKNS: u64 = 0x894c;
+    if provider() != Provider::Siw {
+        return socket.listen(backlog);
+    }
+    // SAFETY: The request takes no argument.
+    let namespace = Errno::result(unsafe { libc::ioctl(fd(socket), SIOCGSKNS) }).unwrap();
+    // SAFETY: The kernel has just opened it for us.
+    let namespace = unsafe { OwnedFd::from_raw_fd(namespace) };
+    // `run` brings the thread back afterwards.
+    Side::A.run(|| {
+        setns(namespace, CloneFlags::CLONE_NEWNET).unwrap();
+        socket.listen(backlog)
+    })
 }
 
 pub fn shutdown(socket: &impl AsFd, how: c_int) -> io::Result<()> {
@@ -317,11 +337,11 @@ pub fn fork(child: impl FnOnce()) -> Pid {
 }
 
 /// Takes the one descriptor that comes with the next message.
-pub fn receive_descriptor(socket: &impl AsFd) -> std::os::fd::OwnedFd {
+pub fn receive_descriptor(socket: &impl AsFd) -> OwnedFd {
     let control = recvmsg(socket, &[1], 0).unwrap().control;
     let number = control[size_of::<libc::cmsghdr>()..][..4].try_into().unwrap();
     // SAFETY: The kernel has just opened it for us, and nothing else knows it.
-    unsafe { std::os::fd::FromRawFd::from_raw_fd(c_int::from_ne_bytes(number)) }
+    unsafe { OwnedFd::from_raw_fd(c_int::from_ne_bytes(number)) }
 }
 
 /// Submits the request that `build` makes from a buffer. The buffer is never freed, so it outlives the

@@ -37,7 +37,7 @@ fn restarts(run: &Run, times: usize) {
         let listener = run.transport.socket(Side::B, false);
         listener.set_reuse_address(true).unwrap();
         listener.bind(&address.into()).expect("bind");
-        listener.listen(1).expect("listen");
+        sys::listen(&listener, 1).expect("listen");
         let client = run.transport.connect(Side::A, address).expect("connect");
         open.push_front((listener.accept().unwrap().0, client));
         open.truncate(4);

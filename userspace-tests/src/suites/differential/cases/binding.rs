@@ -96,11 +96,11 @@ fn reuse_options(run: &Run) {
                 let (first, second) = (socket(first), socket(second));
                 first.bind(&address).unwrap();
                 if listening {
-                    first.listen(1).unwrap();
+                    sys::listen(&first, 1).unwrap();
                 }
                 if run.result(&format!("bind {what}"), second.bind(&address)).is_some() {
-                    run.result("the second listens", second.listen(1));
-                    run.result("the first listens", first.listen(1));
+                    run.result("the second listens", sys::listen(&second, 1));
+                    run.result("the first listens", sys::listen(&first, 1));
                 }
             }
         }
@@ -178,7 +178,7 @@ fn reuse_port_shares_the_load(run: &Run) {
     let listeners = [(); 2].map(|()| {
         let listener = run.transport.socket(Side::B, false);
         REUSE_PORT.set(&listener, 1).unwrap();
-        listener.bind(&address).and_then(|()| listener.listen(64)).unwrap();
+        listener.bind(&address).and_then(|()| sys::listen(&listener, 64)).unwrap();
         listener
     });
     let connect = || {
