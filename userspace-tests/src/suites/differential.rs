@@ -25,11 +25,16 @@ pub(super) use setup::{
 };
 pub(super) use socket::Sock;
 
-use crate::fixture::{kernel, Kernel, Transport};
+use crate::fixture::{kernel, Kernel, Provider, Transport};
 use crate::Registry;
 
-/// What is compared with TCP. TCP itself is among them, to prove that the cases are deterministic.
-const CANDIDATES: [(&str, Transport); 2] = [("sdp", Transport::Sdp), ("tcp", Transport::Tcp)];
+/// What is compared with TCP, over which devices, and whether only in the soak. TCP itself is among
+/// them, to prove that the cases are deterministic.
+const CANDIDATES: [(&str, Transport, Provider, bool); 3] = [
+    ("sdp", Transport::Sdp, Provider::Rxe, false),
+    ("siw", Transport::Sdp, Provider::Siw, true),
+    ("tcp", Transport::Tcp, Provider::Rxe, true),
+];
 
 /// The debug kernel is so slow that only one in this many cases is not left to its soak.
 const DEBUG_SHARE: usize = 4;
@@ -39,7 +44,6 @@ const DEBUG_SHARE: usize = 4;
 pub(super) struct Needs {
     /// It changes links or parameters, or counts exactly.
     pub exclusive: bool,
-    pub rxe: bool,
     pub stock: bool,
     pub debug: bool,
     pub soak: bool,
@@ -48,14 +52,8 @@ pub(super) struct Needs {
 }
 
 impl Needs {
-    pub const NOTHING: Self = Self {
-        exclusive: false,
-        rxe: false,
-        stock: false,
-        debug: false,
-        soak: false,
-        timeout: None,
-    };
+    pub const NOTHING: Self =
+        Self { exclusive: false, stock: false, debug: false, soak: false, timeout: None };
 }
 
 /// Registers cases under a common name, once for each candidate.
@@ -88,7 +86,7 @@ impl<'a> Group<'a> {
     ) {
         let deferred = kernel() == Kernel::Debug && !needs.debug && self.added % DEBUG_SHARE != 0;
         self.added += 1;
-        for (label, candidate) in CANDIDATES {
+        for (label, candidate, provider, soak) in CANDIDATES {
             let name = format!("{}::{label}::{}{name}", self.suite, self.prefix);
             let test = self.tests.add(name, move || test(candidate));
             if let Some(seconds) = needs.timeout {
@@ -97,16 +95,17 @@ impl<'a> Group<'a> {
             if needs.exclusive {
                 test.exclusive();
             }
-            if needs.rxe {
-                test.rxe_only();
-            }
+            match provider {
+                Provider::Rxe => test.rxe_only(),
+                Provider::Siw => test.siw_only(),
+            };
             if needs.stock {
                 test.stock_only();
             }
             if needs.debug {
                 test.debug_only();
             }
-            if needs.soak || deferred || candidate == Transport::Tcp {
+            if needs.soak || deferred || soak {
                 test.soak();
             }
         }

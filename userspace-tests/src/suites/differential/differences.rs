@@ -21,15 +21,15 @@ use crate::Registry;
 pub fn register(tests: &mut Registry) {
     macro_rules! add {
         ($name:ident) => {
-            tests.add(concat!("differential::differences::", stringify!($name)), $name)
+            tests.add(concat!("differential::differences::", stringify!($name)), $name).rxe_only()
         };
     }
     add!(domain);
     add!(address_families);
-    add!(separate_ports).rxe_only();
-    add!(no_time_wait).rxe_only();
+    add!(separate_ports);
+    add!(no_time_wait);
     add!(needs_a_device);
-    add!(soft_iwarp_namespaces).siw_only();
+    add!(soft_iwarp_namespaces).siw_only().soak();
     add!(silent_peer).exclusive().soak();
     add!(no_self_connection);
     add!(no_fast_open);

@@ -15,7 +15,7 @@ use super::quiet::Barrier;
 use super::socket::{Sock, Watched};
 use super::sys;
 use super::transcript::{outcome, Transcript};
-use crate::fixture::{Side, Transport};
+use crate::fixture::{provider, Provider, Side, Transport};
 
 /// How long anything that must happen may take.
 pub const PATIENCE: Duration = Duration::from_secs(20);
@@ -204,6 +204,8 @@ impl Run {
     /// A socket with a port of its own on side B's IPv4 address.
     pub fn bound(&self, name: &str) -> Sock {
         let socket = self.socket(name, Side::B);
+        // Soft-iWARP needs the TCP port too, which TIME_WAIT must then not keep from it.
+        socket.raw().set_reuse_address(provider() == Provider::Siw).unwrap();
         socket.raw().bind(&SocketAddr::from((Side::B.ipv4(), 0)).into()).unwrap();
         socket
     }

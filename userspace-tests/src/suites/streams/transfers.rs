@@ -14,7 +14,7 @@ use socket2::Socket;
 use super::{add_sized, errno, expect, EXCLUSIVE};
 use crate::fixture::{parameter, pattern, Side, Transport};
 use crate::suites::differential::sys::{self, opt};
-use crate::suites::differential::{add_cases, file_with, small_buffers, Group, Run};
+use crate::suites::differential::{add_cases, file_with, small_buffers, Group, Needs, Run};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -22,8 +22,10 @@ const THRESHOLD: usize = 64 * KIB;
 
 pub fn register(group: &mut Group) {
     group.add_with("around_the_zero_copy_threshold", EXCLUSIVE, around_the_zero_copy_threshold);
-    add_sized(group, "one_write_of_mib", [64, 4], |run, size| one_write(run, size * MIB));
-    add_sized(group, "both_ends_send_mib", [256, 4], both_ends_send);
+    add_sized(group, "one_write_of_mib", [64, 2], |run, size| one_write(run, size * MIB));
+    add_sized(group, "both_ends_send_mib", [16, 2], both_ends_send);
+    let long = Needs { stock: true, soak: true, timeout: Some(900), ..Needs::NOTHING };
+    group.add_with("both_ends_send_mib_256", long, |run| both_ends_send(run, 256));
     add_cases!(group;
         both_ends_write_before_reading, reader_never_reads, signal_in_a_zero_copy_send,
         spinning_reader, corked_header_and_file,
