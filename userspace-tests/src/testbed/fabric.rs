@@ -226,7 +226,8 @@ impl Host {
     pub fn listen_on(&self, address: Ipv4Addr, port: u16) -> Socket {
         let listener = self.socket();
         listener.bind(&SocketAddrV4::new(address, port).into()).unwrap();
-        listener.listen(128).unwrap();
+        // siw listens in the calling thread's namespace.
+        self.run(|| listener.listen(128)).unwrap();
         listener
     }
 

@@ -74,7 +74,7 @@ fn listener(rounds: usize) {
             let listener = fabric.far.socket();
             listener.set_reuse_address(true).unwrap();
             listener.bind(&fabric.far.port(PORT)).unwrap();
-            listener.listen(2).unwrap();
+            fabric.far.run(|| listener.listen(2)).unwrap();
             for _ in 0..number % 3 {
                 listener.accept().unwrap().0.write_all(bytes(0, 10)).unwrap();
             }

@@ -41,7 +41,7 @@ fn connect(fabric: &Fabric, rng: &mut Rng) -> io::Result<(Socket, Socket)> {
     if rng.bool() {
         listener.set_recv_buffer_size(1 << rng.u8(12..20))?;
     }
-    listener.listen(1)?;
+    fabric.far.run(|| listener.listen(1))?;
     listener.set_read_timeout(Some(ACCEPT_LIMIT))?;
     let client = fabric.near.connect(&listener.local_addr()?)?;
     let server = listener.accept()?.0;
