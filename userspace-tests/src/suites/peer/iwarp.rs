@@ -147,7 +147,7 @@ fn receive(mut stream: TcpStream, output: &Output, card: &Card) -> io::Result<()
         let header = if control & TAGGED != 0 { TAGGED_HEADER } else { UNTAGGED_HEADER };
         let payload = &frame[header..length];
         match control & 0xf {
-            WRITE => assert_eq!(payload, [], "the module wrote to the peer's memory"),
+            WRITE => assert!(payload.is_empty(), "the module wrote to the peer's memory"),
             READ_REQUEST => {
                 let get = |offset, size| field(payload, offset, size);
                 card.note_sink(get(0, 4) as u32, get(4, 8));
