@@ -9,6 +9,8 @@
 #ifndef RDMA_SDP_SOCKET_H
 #define RDMA_SDP_SOCKET_H
 
+#include <linux/types.h>
+
 #define AF_INET_SDP 27
 #define PF_INET_SDP AF_INET_SDP
 #define AF_INET6_SDP 28
@@ -27,5 +29,55 @@
 
 /* Read only: the result of the last bind(), as 0 or a negative errno. */
 #define SDP_LAST_BIND_ERR 81
+
+/*
+ * A TCP socket that is unconnected or listening asks for the upgrade with
+ *
+ *	setsockopt(fd, IPPROTO_TCP, TCP_ULP, "sdp", 3);
+ *
+ * and may then choose its mode, before connect() or listen().
+ */
+#define SDP_MODE 82
+#define SDP_MODE_AUTO 0		/* upgrade once long-lived or busy, except on loopback */
+#define SDP_MODE_STRICT 1	/* no payload on TCP: upgrade at once, or fail */
+#define SDP_MODE_NATIVE 2	/* connect or listen natively */
+#define SDP_MODE_BOTH 3		/* as AUTO, and native where TCP is not on offer */
+#define SDP_MODE_TCP 4		/* never upgrade */
+
+/* Read only: a struct sdp_status, cut to the length given. It grows at its end. */
+#define SDP_STATUS 83
+
+struct sdp_status {
+	__u32 transport;	/* SDP_TRANSPORT_* */
+	__u32 reason;		/* SDP_REASON_*: why it is on TCP, or why a strict connect failed */
+	__u64 tcp_sent;		/* bytes, by the path that they took */
+	__u64 tcp_received;
+	__u64 bcopy_sent;
+	__u64 bcopy_received;
+	__u64 zcopy_sent;
+	__u64 zcopy_received;
+	__u64 staged_received;
+};
+
+#define SDP_TRANSPORT_TCP 0
+#define SDP_TRANSPORT_UPGRADED 1
+#define SDP_TRANSPORT_NATIVE 2
+
+#define SDP_REASON_NONE 0
+#define SDP_REASON_YOUNG 1		/* not yet long-lived or busy */
+#define SDP_REASON_PENDING 2		/* the upgrade is under way */
+#define SDP_REASON_UNASKED 3		/* accepted, and the client has not asked */
+#define SDP_REASON_LOOPBACK 4
+#define SDP_REASON_DISABLED 5		/* by the parameter `upgrade` or SDP_MODE_TCP */
+#define SDP_REASON_NO_DEVICE 6		/* no RDMA device behind the route */
+#define SDP_REASON_UNRESOLVED 7		/* RDMA address or route resolution failed */
+#define SDP_REASON_PEER_SILENT 8
+#define SDP_REASON_PEER_WITHOUT_SDP 9
+#define SDP_REASON_PEER_REFUSED 10	/* the peer's module did not match the connection */
+#define SDP_REASON_PEER_REMEMBERED 11	/* the peer failed lately, and was not tried */
+#define SDP_REASON_NO_RESOURCES 12
+#define SDP_REASON_SECURED 13		/* under IPsec or TCP authentication */
+#define SDP_REASON_CLOSING 14		/* half closed first */
+#define SDP_REASON_PROBE_FAILED 15	/* full-size packets do not pass */
 
 #endif /* RDMA_SDP_SOCKET_H */
