@@ -71,6 +71,7 @@ impl<L: Link> Endpoint<L> {
         self.totals.messages_in = self.totals.messages_in.wrapping_add(1);
         self.credits.receive(&header, &message)?;
         self.clocks.hear(self.now);
+        self.switch.receive(&message)?;
         self.news.urgent |= header.urgent_pending;
         let spare = if message.payload() > 0 {
             self.take_payload(message, buffer)?
@@ -138,7 +139,10 @@ impl<L: Link> Endpoint<L> {
             Message::ChRcvBufAck(size) => {
                 self.peer_buffers.answered(size, header.credits, &self.config, &self.peer)?;
             }
-            Message::Data { .. } | Message::SrcAvail { .. } => {}
+            Message::Data { .. }
+            | Message::SrcAvail { .. }
+            | Message::Switch(_)
+            | Message::PathProbe(_) => {}
         }
         Ok(())
     }

@@ -20,6 +20,7 @@ use super::link::Link;
 use super::pool::Pool;
 use super::resize::{PeerBuffers, Posted};
 use super::rx::ReceiveQueue;
+use super::switch::{Progress, Switch};
 use super::time::{Instant, Span};
 use super::tx::SendQueue;
 use super::wire::{Greeting, Marker, Sequence};
@@ -51,6 +52,7 @@ pub struct Endpoint<L: Link> {
     credits: Credits,
     pool: Pool<L>,
     close: Close,
+    switch: Switch,
     clocks: Clocks,
     news: News,
     totals: Totals,
@@ -100,6 +102,7 @@ impl<L: Link> Endpoint<L> {
             now,
             credits: Credits::new(base, 0),
             close: Close::default(),
+            switch: Switch::unneeded(),
             clocks: Clocks::new(now),
             news: News::default(),
             totals: Totals::default(),
@@ -135,6 +138,28 @@ impl<L: Link> Endpoint<L> {
         self.peer_buffers = PeerBuffers::new(peer.buffer_size, &self.config);
         self.lender.measure(peer.round_trip);
         self.advance(now);
+    }
+
+    /// Makes this the upgrade of a TCP connection. It must come before [`Self::establish`].
+    pub fn expect_switch(&mut self) {
+        self.switch = Switch::new(self.config.active);
+    }
+
+    /// How far the upgrade has got.
+    pub fn switch_progress(&self) -> Progress {
+        self.switch.progress()
+    }
+
+    /// Says that `count` bytes were written to TCP, and that no more will be.
+    pub fn switch(&mut self, count: u64) {
+        self.switch.commit(count);
+        self.drive();
+    }
+
+    /// Finds out whether the link still works, because something else suggests that it does not.
+    pub fn check_link(&mut self) {
+        self.owes_probe = true;
+        self.drive();
     }
 
     /// Sends an empty message. On iWARP the side that connected must speak first.

@@ -6,7 +6,7 @@ use super::super::close::Sending;
 use super::super::error::Failure;
 use super::super::link::{Event, Link, Path, Remote, COPY_MAX, COPY_MIN};
 use super::super::pool::Size;
-use super::super::wire::{Header, Message, SRC_AVAIL_LEN};
+use super::super::wire::{Header, Message, HEADER_LEN, SRC_AVAIL_LEN};
 use super::Endpoint;
 
 impl<L: Link> Endpoint<L> {
@@ -17,9 +17,9 @@ impl<L: Link> Endpoint<L> {
             && (self.revoke()?
                 || self.stage()?
                 || self.send_control()?
-                || self.send_data()?
-                || self.advertise()?
-                || self.send_disconn()?
+                || self.send_path_probe()?
+                || self.switch.is_announced()
+                    && (self.send_data()? || self.advertise()? || self.send_disconn()?)
                 || self.send_update()?
                 || self.probe()?)
         {}
@@ -92,10 +92,21 @@ impl<L: Link> Endpoint<L> {
             return Ok(false);
         }
         let due = (self.sink.take_report())
+            .or_else(|| self.switch.take_announcement())
             .or_else(|| self.lender.take_cancel().then_some(Message::SrcAvailCancel))
             .or_else(|| self.posted.take_answer(&self.config, &self.peer))
             .or_else(|| self.peer_buffers.take_request(&self.config));
         due.map_or(Ok(false), |message| self.post_control(message).map(|_| true))
+    }
+
+    fn send_path_probe(&mut self) -> Result<bool, Failure> {
+        if !self.allows_control() || !self.switch.take_probe() {
+            return Ok(false);
+        }
+        let mut buffer = self.pool.take(&mut self.link, Size::Small).ok_or(Failure::Aborted)?;
+        let len = buffer.len().min(self.peer_buffers.size());
+        self.stamp(Message::PathProbe(len.saturating_sub(HEADER_LEN)), &mut buffer);
+        self.link.post_buffer(buffer, len, 0).map(|()| true)
     }
 
     /// The first small write goes at once. Later ones gather behind it until it completes.

@@ -56,6 +56,7 @@ impl<L: Link> Endpoint<L> {
         }
         let pages = call.loan.take_pinned();
         if let Some(pages) = pages.filter(|_| self.may_lend(call)) {
+            self.switch.mark_used();
             self.lender.lend(pages, self.now);
             call.loan = Loan::Lent;
             self.pushing = true;
@@ -105,6 +106,7 @@ impl<L: Link> Endpoint<L> {
             };
             self.tx.open(buffer, limit);
         }
+        self.switch.mark_used();
         let (copied, whole) = self.tx.append(source, room);
         call.sent = call.sent.saturating_add(copied);
         self.lender.copied(copied);

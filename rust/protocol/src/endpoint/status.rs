@@ -114,6 +114,12 @@ impl<L: Link> Endpoint<L> {
         self.close.state()
     }
 
+    /// Whether the peer has advertised bytes that only a receive call or
+    /// [`Self::want_all_queued`] would fetch.
+    pub fn has_unfetched(&self) -> bool {
+        self.sink.next_direct().is_some() && self.recv_turn == Turn::Free
+    }
+
     /// Why the connection failed, if it has.
     pub fn failure(&self) -> Option<Failure> {
         self.close.failure

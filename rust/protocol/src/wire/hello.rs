@@ -45,9 +45,11 @@ impl Capabilities {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     /// To reach a listener at the address that the request was sent to.
-    Native = 0,
+    Native,
     /// To reach a listener of the same namespace, by way of some local device's address.
-    Local = 1,
+    Local,
+    /// To take over the TCP connection from the Hello's source to this port of its destination.
+    Upgrade(u16),
 }
 
 /// The block by which our peers recognise each other.
@@ -67,24 +69,30 @@ impl Marker {
         let mut reader = Reader(message.get(MARKER_OFFSET..).ok_or(Violation::Length)?);
         let (first, _zero, version) = (reader.bytes()?, reader.u16()?, reader.u8()?);
         let (purpose, capabilities) = (reader.u8()?, Capabilities(reader.u16()?));
-        let (_port, second, proof) = (reader.u16()?, reader.bytes()?, reader.bytes()?);
+        let (port, second, proof) = (reader.u16()?, reader.bytes()?, reader.bytes()?);
         if (first, second) != MAGIC || version == 0 {
             return Ok(None);
         }
         let purpose = match purpose {
             0 => Purpose::Native,
             1 => Purpose::Local,
+            2 => Purpose::Upgrade(port),
             _ => return Err(Violation::Field),
         };
         Ok(Some(Self { purpose, capabilities, proof }))
     }
 
     fn emit(&self, message: &mut [u8]) {
+        let (purpose, port) = match self.purpose {
+            Purpose::Native => (0, 0),
+            Purpose::Local => (1, 0),
+            Purpose::Upgrade(port) => (2, port),
+        };
         Writer(message.get_mut(MARKER_OFFSET..).unwrap_or_default())
             .put(MAGIC.0)
-            .put([0, 0, MARKER_VERSION, self.purpose as u8])
+            .put([0, 0, MARKER_VERSION, purpose])
             .put(self.capabilities.0.to_be_bytes())
-            .put([0, 0])
+            .put(port.to_be_bytes())
             .put(MAGIC.1)
             .put(self.proof);
     }

@@ -71,6 +71,10 @@ pub enum Message {
     ChRcvBuf(u32),
     /// The sink's buffers now have this size.
     ChRcvBufAck(u32),
+    /// Our own: its sender wrote so many bytes of the stream to TCP, and the rest follow here.
+    Switch(u64),
+    /// Our own: a message with so many bytes of padding, to prove that full packets get through.
+    PathProbe(usize),
     /// The source advertises a buffer, whose first bytes are this message's payload.
     SrcAvail {
         /// The whole buffer.
@@ -101,6 +105,8 @@ impl Message {
             Self::SrcAvailCancel => 0x08,
             Self::ChRcvBuf(_) => 0x0b,
             Self::ChRcvBufAck(_) => 0x0c,
+            Self::Switch(_) => 0x40,
+            Self::PathProbe(_) => 0x41,
             Self::SrcAvail { .. } => 0xfe,
             Self::Data { .. } => 0xff,
         }
@@ -110,6 +116,8 @@ impl Message {
     pub const fn header_len(&self) -> usize {
         match self {
             Self::RdmaRdCompl(_) | Self::ChRcvBuf(_) | Self::ChRcvBufAck(_) => HEADER_LEN + 4,
+            Self::Switch(_) => HEADER_LEN + 8,
+            Self::PathProbe(padding) => HEADER_LEN.saturating_add(*padding),
             Self::SrcAvail { .. } => SRC_AVAIL_LEN,
             _ => HEADER_LEN,
         }
@@ -146,6 +154,8 @@ impl Message {
             0x08 => Self::SrcAvailCancel,
             0x0b => Self::ChRcvBuf(reader.u32()?),
             0x0c => Self::ChRcvBufAck(reader.u32()?),
+            0x40 => Self::Switch(reader.u64()?),
+            0x41 => Self::PathProbe(reader.0.len()),
             0xfe => Self::parse_src_avail(reader)?,
             0xff => Self::Data { payload: reader.0.len(), urgent: flags & OOB_PRESENT != 0 },
             _ => return Err(Violation::Type),
@@ -184,6 +194,9 @@ impl Message {
         match self {
             Self::RdmaRdCompl(value) | Self::ChRcvBuf(value) | Self::ChRcvBufAck(value) => {
                 writer.put(value.to_be_bytes());
+            }
+            Self::Switch(count) => {
+                writer.put(count.to_be_bytes());
             }
             Self::SrcAvail { buffer, .. } => {
                 writer

@@ -1,0 +1,127 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Moving a stream from TCP to this connection, one direction at a time.
+//!
+//! ```text
+//! connecting side                         accepting side
+//!     PathProbe  ------------------------------>
+//!                <------------------------------  PathProbe
+//!     Switch(n)  ------------------------------>
+//!                <------------------------------  Switch(m)
+//! ```
+//!
+//! A probe is a full-size message, since the handshake's small packets get through where full ones
+//! do not. Switch says that its sender wrote so many bytes to TCP, and that the rest follow here.
+//! Neither payload nor DisConn may come before it.
+//!
+//! If the link fails, a side that has neither written nor received anything here goes back to TCP,
+//! and any other resets TCP. So either both go back, or both see a reset.
+
+use super::error::Violation;
+use super::wire::Message;
+
+/// How far the move has got.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    /// Full-size packets have passed both ways, so `Endpoint::switch` may be called.
+    pub may_switch: bool,
+    /// The bytes that the peer wrote to TCP, once it has said.
+    pub peer_count: Option<u64>,
+    /// Whether anything of the stream depends on this connection.
+    pub is_used: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Ours {
+    Waiting,
+    Due(u64),
+    Sent,
+}
+
+pub(super) struct Switch {
+    active: bool,
+    sent_probe: bool,
+    heard_probe: bool,
+    ours: Ours,
+    theirs: Option<u64>,
+    is_used: bool,
+}
+
+impl Switch {
+    /// For a connection that carries its stream from the first byte.
+    pub(super) fn unneeded() -> Self {
+        Self {
+            active: false,
+            sent_probe: true,
+            heard_probe: true,
+            ours: Ours::Sent,
+            theirs: Some(0),
+            is_used: true,
+        }
+    }
+
+    pub(super) fn new(active: bool) -> Self {
+        Self {
+            active,
+            sent_probe: false,
+            heard_probe: false,
+            ours: Ours::Waiting,
+            theirs: None,
+            is_used: false,
+        }
+    }
+
+    pub(super) fn progress(&self) -> Progress {
+        let passed = if self.active { self.heard_probe } else { self.theirs.is_some() };
+        Progress {
+            may_switch: passed && self.ours == Ours::Waiting,
+            peer_count: self.theirs,
+            is_used: self.is_used,
+        }
+    }
+
+    /// Whether payload and DisConn may be sent.
+    pub(super) fn is_announced(&self) -> bool {
+        self.ours == Ours::Sent
+    }
+
+    pub(super) fn mark_used(&mut self) {
+        self.is_used = true;
+    }
+
+    pub(super) fn commit(&mut self, count: u64) {
+        if self.progress().may_switch {
+            self.ours = Ours::Due(count);
+        }
+    }
+
+    /// Whether to send PathProbe now.
+    pub(super) fn take_probe(&mut self) -> bool {
+        (self.active || self.heard_probe) && !core::mem::replace(&mut self.sent_probe, true)
+    }
+
+    pub(super) fn take_announcement(&mut self) -> Option<Message> {
+        let Ours::Due(count) = self.ours else { return None };
+        self.ours = Ours::Sent;
+        Some(Message::Switch(count))
+    }
+
+    /// Sees every message of the peer's.
+    pub(super) fn receive(&mut self, message: &Message) -> Result<(), Violation> {
+        let in_turn = match *message {
+            Message::PathProbe(_) => {
+                self.sent_probe == self.active && !core::mem::replace(&mut self.heard_probe, true)
+            }
+            Message::Switch(count) => {
+                let expected = if self.active { self.is_announced() } else { self.sent_probe };
+                expected && self.theirs.replace(count).is_none()
+            }
+            _ if message.payload() > 0 || *message == Message::DisConn => {
+                self.is_used |= self.theirs.is_some();
+                self.theirs.is_some()
+            }
+            _ => true,
+        };
+        in_turn.then_some(()).ok_or(Violation::OutOfTurn)
+    }
+}
