@@ -2,10 +2,12 @@
 
 //! What the module keeps for each network namespace, and the files that show it.
 
+use crate::connection::Status;
 use crate::native::Ports;
 use crate::stats::Stats;
 use crate::sys::net::Net;
 use crate::sys::pernet::{Key, PerNet, ProcFile};
+use crate::upgrade::{Mode, Rendezvous, Report, Transport};
 use core::fmt::Write;
 use core::net::{IpAddr, SocketAddr};
 use kernel::prelude::*;
@@ -24,6 +26,8 @@ pub(crate) struct Row {
     pub(crate) unsent: usize,
     /// By TCP's numbers.
     pub(crate) state: u8,
+    pub(crate) mode: Mode,
+    pub(crate) report: Report,
 }
 
 /// A socket that the status files list.
@@ -37,6 +41,8 @@ pub(crate) struct Namespace {
     pub(crate) stats: Stats,
     #[pin]
     pub(crate) ports: Ports,
+    #[pin]
+    pub(crate) rendezvous: Rendezvous,
     /// The open sockets, by the addresses of their Rust halves. It is locked before any of them.
     #[pin]
     sockets: Mutex<RBTree<usize, Arc<dyn Listed>>>,
@@ -47,6 +53,7 @@ static KEY: Key<Namespace> = Key::new();
 impl PerNet for Namespace {
     const FILES: &'static [ProcFile<Self>] = &[
         ProcFile { name: c"sdp", show: Self::show_sockets, write: None },
+        ProcFile { name: c"sdp_sockets", show: Self::show_all, write: None },
         ProcFile {
             name: c"sdpstats",
             show: |namespace, file| namespace.stats.show(file),
@@ -62,6 +69,7 @@ impl PerNet for Namespace {
         let namespace = try_pin_init!(Self {
             stats: Stats::new()?,
             ports <- Ports::new(),
+            rendezvous <- Rendezvous::new(),
             sockets <- new_mutex!(RBTree::new()),
         });
         Arc::pin_init(namespace, GFP_KERNEL)
@@ -83,12 +91,37 @@ impl Namespace {
         drop(removed);
     }
 
+    /// `/proc/net/sdp_sockets`, for programs. They find a column by its name, so more can be added.
+    fn show_all(&self, file: &SeqFile) {
+        seq_print!(
+            file,
+            "type inode uid local remote state mode transport reason rx_queue tx_queue"
+        );
+        seq_print!(file, " tcp_tx tcp_rx bcopy_tx bcopy_rx zcopy_tx zcopy_rx staged_rx\n");
+        for row in self.sockets.lock().values().filter_map(|socket| socket.row()) {
+            let Row { inode, uid, unread, unsent, report, .. } = row;
+            let [local, peer] =
+                [row.local, row.peer].map(|address| SocketAddr::new(address.ip(), address.port()));
+            let state = Status::state_name(row.state).to_str().unwrap_or_default();
+            let (mode, transport, reason) =
+                (row.mode.name(), report.transport.name(), report.reason.name());
+            file.call_printf(format_args!("stream {inode} {uid} {local} {peer} {state} {mode} {transport} {reason} {unread} {unsent}"));
+            report.bytes().into_iter().for_each(|count| seq_print!(file, " {}", count));
+            seq_print!(file, "\n");
+        }
+    }
+
     /// `/proc/net/sdp`, as OFED printed it.
     fn show_sockets(&self, file: &SeqFile) {
         let heading = "  sl  local_address rem_address        uid inode   rx_queue tx_queue state";
         seq_print!(file, "{:<149}\n", heading);
-        for (number, row) in
-            self.sockets.lock().values().filter_map(|socket| socket.row()).enumerate()
+        for (number, row) in self
+            .sockets
+            .lock()
+            .values()
+            .filter_map(|socket| socket.row())
+            .filter(|row| row.report.transport != Transport::Tcp)
+            .enumerate()
         {
             let mut line = Line { file, len: 0 };
             let (local, peer) = (Hex(row.local), Hex(row.peer));

@@ -23,6 +23,14 @@ crate::sys::param::parameters! {
     RECV_POLL: recv_poll = 50;
     /// Above 4096, receive buffers start large, for peers that never ask for that
     INITIAL_BUFFER_SIZE: rcvbuf_initial_size = 4096;
+    /// 0 stops new upgrades of TCP connections
+    UPGRADE: upgrade = 1;
+    /// A TCP connection is upgraded once it has lasted so many milliseconds
+    UPGRADE_AFTER_MS: upgrade_after_ms = 100;
+    /// A TCP connection is upgraded once it has carried so many bytes
+    UPGRADE_AFTER_BYTES: upgrade_after_bytes = 262144;
+    /// Seconds for which a peer that could not be upgraded to is not tried again
+    UPGRADE_MEMORY: upgrade_memory_s = 60;
     /// The most queue pairs
     MAX_CONNECTIONS: max_connections = 65536;
     /// The most connections that deliver data after their sockets were closed

@@ -29,6 +29,7 @@ mod protocol;
 mod stats;
 mod stream;
 mod sys;
+mod upgrade;
 
 use kernel::prelude::*;
 
@@ -41,6 +42,7 @@ module! {
 
 /// The fields are made from the last to the first, and dropped from the first to the last.
 struct Sdp {
+    _upgrade: sys::socket::UlpRegistration<upgrade::Upgrade>,
     _families: sys::socket::Registration<native::Native>,
     _client: sys::verbs::Registration<device::Devices>,
     _slow_queue: sys::work::Queue,
@@ -60,6 +62,7 @@ impl kernel::Module for Sdp {
             _slow_queue: sys::work::Queue::new(true)?,
             _client: sys::verbs::Registration::new()?,
             _families: sys::socket::Registration::new()?,
+            _upgrade: sys::socket::UlpRegistration::new()?,
         })
     }
 }

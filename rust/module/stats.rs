@@ -4,6 +4,7 @@
 
 use crate::protocol::wire::Message;
 use crate::sys::counters::PerCpu;
+use crate::upgrade::Reason;
 use core::sync::atomic::{AtomicU64, Ordering};
 use kernel::prelude::*;
 use kernel::seq_file::SeqFile;
@@ -49,6 +50,9 @@ counters! {
     Probes = "keepalive_probes",
     Allocations = "allocations",
     AllocationFailures = "allocation_failures",
+    Upgrades = "upgrades",
+    TxTcp = "tx_tcp_bytes",
+    RxTcp = "rx_tcp_bytes",
     Completions = "completions",
     Arms = "cq_arms",
     Interrupts = "interrupts",
@@ -58,7 +62,7 @@ counters! {
 }
 
 /// The names of the message types, in the order of [`kind`].
-const KINDS: [&CStr; 9] = [
+const KINDS: [&CStr; 11] = [
     c"DISCONN",
     c"ABORT",
     c"SENDSM",
@@ -68,6 +72,8 @@ const KINDS: [&CStr; 9] = [
     c"CHRCVBUF_ACK",
     c"SRCAVAIL",
     c"DATA",
+    c"SWITCH",
+    c"PATH_PROBE",
 ];
 
 fn kind(message: &Message) -> usize {
@@ -81,6 +87,8 @@ fn kind(message: &Message) -> usize {
         Message::ChRcvBufAck(_) => 6,
         Message::SrcAvail { .. } => 7,
         Message::Data { .. } => 8,
+        Message::Switch(_) => 9,
+        Message::PathProbe(_) => 10,
     }
 }
 
@@ -91,7 +99,8 @@ pub(crate) fn message_name(message: &Message) -> &'static CStr {
 /// Where the counters of each type of message begin, after those of [`Counter`].
 const SENT: usize = COUNTERS.len();
 const RECEIVED: usize = SENT + KINDS.len();
-const SLOTS: usize = RECEIVED + KINDS.len();
+const REASONS: usize = RECEIVED + KINDS.len();
+const SLOTS: usize = REASONS + Reason::ALL.len();
 
 pub(crate) struct Stats {
     counts: PerCpu<SLOTS>,
@@ -121,6 +130,11 @@ impl Stats {
         self.counts.add(kind(message).saturating_add(if sent { SENT } else { RECEIVED }), 1);
     }
 
+    /// Counts a connection that stayed on TCP.
+    pub(crate) fn count_reason(&self, reason: Reason) {
+        self.counts.add(REASONS.saturating_add(reason as usize), 1);
+    }
+
     fn value(&self, slot: usize) -> u64 {
         let cleared = self.cleared.get(slot).map_or(0, |cleared| cleared.load(Ordering::Relaxed));
         // A sum over CPUs is not taken at one instant, so a gauge may dip below zero.
@@ -144,6 +158,9 @@ impl Stats {
             (first..)
                 .zip(KINDS)
                 .for_each(|(slot, name)| line(prefix, name.to_str().unwrap_or_default(), slot));
+        }
+        for (slot, reason) in (REASONS..).zip(Reason::ALL).skip(1) {
+            line("stayed_tcp ", reason.name(), slot);
         }
         for &(counter, label) in COUNTERS {
             match counter {

@@ -17,6 +17,8 @@ pub(crate) enum Rejection {
     Unwanted = 1,
     /// We lack the memory or the queue pair.
     NoResources = 2,
+    /// The TCP connection that it names has not finished its handshake here.
+    TryAgain = 3,
 }
 
 impl Rejection {
@@ -26,6 +28,7 @@ impl Rejection {
     pub(crate) fn parse(private: &[u8]) -> Self {
         match private.strip_prefix(&Self::MAGIC) {
             Some([2, ..]) => Self::NoResources,
+            Some([3, ..]) => Self::TryAgain,
             _ => Self::Unwanted,
         }
     }
@@ -86,6 +89,15 @@ fn admit(
         Some(Marker { purpose: Purpose::Local, proof, .. }) => {
             let ticket = namespace.ports.ticket(&proof).filter(|_| request.is_looped);
             (ticket.is_some(), ticket.unwrap_or(0))
+        }
+        Some(Marker { purpose: Purpose::Upgrade(port), proof, .. }) => {
+            // A local connection may have come by way of any device.
+            if !request.is_looped && !is_plausible(request, hello, net, interface) {
+                return Err(Rejection::Unwanted.into());
+            }
+            let local = SocketAddr::new(hello.destination, port);
+            let caller = Caller { greeting: hello.greeting, local, peer: hello.source, interface };
+            return Ok(crate::upgrade::claim(request, net, &caller, &proof)?);
         }
         _ => (is_plausible(request, hello, net, interface), interface),
     };

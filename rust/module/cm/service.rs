@@ -14,6 +14,21 @@ use kernel::rbtree::RBTree;
 use kernel::sync::aref::ARef;
 use kernel::sync::{new_mutex, Mutex};
 
+/// Where upgrades are asked for. No program can own it, and an old peer refuses it at once.
+pub(crate) const UPGRADE_PORT: u16 = 0;
+/// iWARP runs over TCP, and so needs a real port for that. It need not be a privileged one, since
+/// each side proves itself to the other.
+const IWARP_UPGRADE_PORT: u16 = 27027;
+
+/// The port that stands for an SDP port in rdma_cm.
+pub(crate) fn transport_port(port: u16) -> u16 {
+    if port == UPGRADE_PORT {
+        IWARP_UPGRADE_PORT
+    } else {
+        port
+    }
+}
+
 /// A port, and the address of its namespace.
 type Key = (u16, usize);
 
@@ -37,7 +52,10 @@ impl Listens {
             )?;
         } else if self.iwarp.is_none() {
             let listen = |any: IpAddr| {
-                IwarpListener::new::<Gate>(&self.net, SocketAddr::new(any, self.port))
+                IwarpListener::new::<Gate>(
+                    &self.net,
+                    SocketAddr::new(any, transport_port(self.port)),
+                )
             };
             let v4 = listen(Ipv4Addr::UNSPECIFIED.into())?;
             let v6 = match listen(Ipv6Addr::UNSPECIFIED.into()) {

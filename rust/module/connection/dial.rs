@@ -4,7 +4,7 @@
 
 use super::life::{Life, Stage};
 use super::{Connection, CONNECTIONS};
-use crate::cm::Rejection;
+use crate::cm::{transport_port, Rejection, UPGRADE_PORT};
 use crate::device::{Devices, Seat};
 use crate::native::Ticket;
 use crate::params;
@@ -12,6 +12,7 @@ use crate::protocol::wire::Greeting;
 use crate::stats::Counter;
 use crate::sys::cm::{Request, Resolver};
 use crate::sys::net::Net;
+use crate::upgrade::Secret;
 use core::net::{IpAddr, SocketAddr, SocketAddrV6};
 use core::sync::atomic::Ordering;
 use kernel::prelude::*;
@@ -64,8 +65,26 @@ pub(crate) struct Dial {
     /// The interface that link-local addresses belong to.
     pub(crate) interface: i32,
     pub(crate) traffic_class: u8,
-    /// Present if the destination is this namespace.
-    pub(crate) ticket: Option<Ticket>,
+    /// Whether the destination is this namespace.
+    pub(crate) is_local: bool,
+    pub(crate) errand: Errand,
+}
+
+/// What a connection is for, with the means to prove it.
+pub(crate) enum Errand {
+    Native,
+    Local(Ticket),
+    Upgrade(Secret),
+}
+
+impl Dial {
+    /// The SDP port that the request goes to.
+    pub(super) fn port(&self) -> u16 {
+        match self.errand {
+            Errand::Upgrade(_) => UPGRADE_PORT,
+            _ => self.destination.port(),
+        }
+    }
 }
 
 /// An address for rdma_cm, which wants a scope with link-local ones.
@@ -106,9 +125,9 @@ impl Connection {
     ) -> Result<(Resolver<Self>, SocketAddr)> {
         let bind = |from: IpAddr, to: IpAddr, interface: i32| {
             let resolver = Resolver::new(net, self.clone(), with_scope(from, 0, interface))?;
-            Ok((resolver, with_scope(to, dial.destination.port(), interface)))
+            Ok((resolver, with_scope(to, transport_port(dial.port()), interface)))
         };
-        if dial.ticket.is_none() {
+        if !dial.is_local {
             return bind(dial.source.ip(), dial.destination.ip(), dial.interface);
         }
         let interfaces =
@@ -124,10 +143,15 @@ impl Connection {
     }
 
     /// Takes a request over. It waits, without a queue pair, for [`Connection::admit`].
-    pub(crate) fn answer(self: &Arc<Self>, request: &mut Request<'_>, peer: Greeting) -> Result {
+    pub(crate) fn answer(
+        self: &Arc<Self>,
+        request: &mut Request<'_>,
+        peer: Greeting,
+        secret: Option<Secret>,
+    ) -> Result {
         let seat = Devices::join(request.device, self)?;
         let channel = request.adopt(self.clone(), &seat.device)?;
-        self.start(seat, Stage::Parked { channel, peer });
+        self.start(seat, Stage::Parked { channel, peer, secret });
         Ok(())
     }
 

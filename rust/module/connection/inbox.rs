@@ -50,7 +50,8 @@ impl Notes {
 pub(super) struct Mail {
     /// The beginning of the connection's life, from the thread that dialled or answered.
     pub(super) start: Option<Life>,
-    pub(super) answer: Option<Greeting>,
+    /// The HelloAck, and the number of the queue pair that it came with.
+    pub(super) answer: Option<(Greeting, u32)>,
     pub(super) setback: Option<Setback>,
 }
 
@@ -122,8 +123,10 @@ impl Handler for Connection {
             Event::Established => return this.post(Note::Established),
             Event::Disconnected => return this.post(Note::Disconnected),
             Event::DeviceRemoved => return this.post(Note::DeviceRemoved),
-            Event::Accepted(private) => match Greeting::parse_ack(private) {
-                Ok(greeting) => return this.mail(|mail| mail.answer = Some(greeting)),
+            Event::Accepted(private, queue_pair) => match Greeting::parse_ack(private) {
+                Ok(greeting) => {
+                    return this.mail(|mail| mail.answer = Some((greeting, queue_pair)))
+                }
                 Err(_) => Setback::Malformed,
             },
             Event::Unresolved(error) => Setback::Unresolved(error),

@@ -6,7 +6,7 @@
 //! in a `Drop` that an interrupt can reach. One sequence serves close, reset and device removal.
 
 use super::inbox::{Mail, Note, Notes};
-use super::{now, Connection, Dial, Endpoint, Setback, CONNECTIONS, ORPHANS};
+use super::{now, Connection, Dial, Endpoint, Errand, Setback, CONNECTIONS, ORPHANS};
 use crate::device::Seat;
 use crate::link::{self, Link};
 use crate::params;
@@ -16,6 +16,7 @@ use crate::stats::Counter;
 use crate::sys::cm::{Channel, Resolver};
 use crate::sys::verbs::{Device, QueuePair};
 use crate::sys::work::{Job, Work};
+use crate::upgrade::{Prover, Secret};
 use core::net::SocketAddr;
 use core::sync::atomic::{AtomicU32, Ordering};
 use kernel::prelude::*;
@@ -53,12 +54,13 @@ pub(super) enum Stage {
     /// Our Hello is sent.
     Requested {
         handshake: Handshake,
-        _dial: Dial,
+        dial: Dial,
     },
     /// The peer's Hello waits for room in the backlog.
     Parked {
         channel: KBox<dyn Channel>,
         peer: Greeting,
+        secret: Option<Secret>,
     },
     /// Our HelloAck is sent.
     Accepted {
@@ -107,6 +109,20 @@ impl Handshake {
         operation: impl FnOnce(&mut dyn Channel, &mut QueuePair) -> Result<T>,
     ) -> Result<T> {
         operation(&mut *self.channel, self.endpoint.link_mut().pair.as_mut().ok_or(ENOTCONN)?)
+    }
+
+    /// Readies the endpoint for an upgrade, and returns a greeting that proves our part in it.
+    fn greet_upgrade(
+        &mut self,
+        secret: &Secret,
+        prover: Prover,
+        device: &Device,
+    ) -> Result<Greeting> {
+        self.endpoint.expect_switch();
+        // iWARP does not tell the peer this number.
+        let queue_pair =
+            self.with_pair(|_, pair| Ok(if device.is_iwarp() { 0 } else { pair.number() }))?;
+        Ok(self.greeting(Purpose::Upgrade(secret.server.port()), secret.proof(prover, queue_pair)))
     }
 
     fn greeting(&self, purpose: Purpose, proof: [u8; 16]) -> Greeting {
@@ -217,12 +233,18 @@ impl Connection {
             (Stage::Resolving { resolver, dial }, _) if notes.has(Note::RouteResolved) => {
                 self.request(resolver, dial, device)?
             }
-            (Stage::Requested { mut handshake, .. }, Some(peer)) => {
+            (Stage::Requested { mut handshake, dial }, Some((peer, queue_pair))) => {
+                if let Errand::Upgrade(secret) = &dial.errand {
+                    let genuine = peer.marker.is_some_and(|marker| {
+                        secret.verifies(Prover::Server, queue_pair, &marker.proof)
+                    });
+                    genuine.then_some(()).ok_or(Setback::Malformed)?;
+                }
                 handshake.with_pair(|channel, pair| channel.confirm(pair))?;
                 self.open(handshake, &peer, device.is_iwarp())?
             }
-            (Stage::Parked { channel, peer }, _) if notes.has(Note::Admitted) => {
-                self.accept(channel, peer, device)?
+            (Stage::Parked { channel, peer, secret }, _) if notes.has(Note::Admitted) => {
+                self.accept(channel, peer, secret, device)?
             }
             (Stage::Accepted { mut handshake, peer }, _) => {
                 // On iWARP, this side may not send before it has received.
@@ -272,11 +294,12 @@ impl Connection {
         dial: Dial,
         device: &Device,
     ) -> Result<Stage> {
-        let channel = resolver.into_channel(device, service_id(dial.destination.port()))?;
+        let channel = resolver.into_channel(device, service_id(dial.port()))?;
         let mut handshake = self.prepare(channel, device, true)?;
-        let greeting = match &dial.ticket {
-            Some(ticket) => handshake.greeting(Purpose::Local, ticket.proof()),
-            None => handshake.greeting(Purpose::Native, [0; 16]),
+        let greeting = match &dial.errand {
+            Errand::Native => handshake.greeting(Purpose::Native, [0; 16]),
+            Errand::Local(ticket) => handshake.greeting(Purpose::Local, ticket.proof()),
+            Errand::Upgrade(secret) => handshake.greet_upgrade(secret, Prover::Client, device)?,
         };
         let hello =
             Hello { greeting, source: dial.source, destination: dial.destination.ip() }.emit();
@@ -286,17 +309,22 @@ impl Connection {
         }
         let retries = params::RETRY_COUNT.get().min(7) as u8;
         handshake.with_pair(|channel, pair| channel.request(pair, &hello, retries))?;
-        Ok(Stage::Requested { handshake, _dial: dial })
+        Ok(Stage::Requested { handshake, dial })
     }
 
     fn accept(
         self: &Arc<Self>,
         channel: KBox<dyn Channel>,
         peer: Greeting,
+        secret: Option<Secret>,
         device: &Device,
     ) -> Result<Stage> {
         let mut handshake = self.prepare(channel, device, false)?;
-        let answer = handshake.greeting(Purpose::Native, [0; 16]).emit_ack();
+        let greeting = match &secret {
+            Some(secret) => handshake.greet_upgrade(secret, Prover::Server, device)?,
+            None => handshake.greeting(Purpose::Native, [0; 16]),
+        };
+        let answer = greeting.emit_ack();
         handshake.with_pair(|channel, pair| {
             pair.arm(false);
             channel.accept(pair, &answer)

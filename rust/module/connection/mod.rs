@@ -17,7 +17,7 @@ mod session;
 mod state;
 mod status;
 
-pub(crate) use dial::{Dial, Setback};
+pub(crate) use dial::{Dial, Errand, Setback};
 pub(crate) use session::{Session, Wait};
 pub(crate) use state::Tuning;
 pub(crate) use status::Status;
@@ -126,6 +126,15 @@ impl Connection {
         Status(self.status.load(Ordering::Acquire))
     }
 
+    /// The status for `poll`. A program that polls is not about to fetch advertised bytes itself.
+    pub(crate) fn poll(self: &Arc<Self>) -> Status {
+        let status = self.status();
+        if status.has(Status::UNFETCHED) && !status.has(Status::READABLE) {
+            self.session().apply(Endpoint::want_all_queued);
+        }
+        self.status()
+    }
+
     pub(crate) fn count(&self, counter: Counter) {
         self.namespace.stats.count(counter);
     }
@@ -154,8 +163,13 @@ impl Connection {
     /// Lets go of the socket, which is being closed. The connection delivers what is queued and
     /// then ends by itself. `linger` is `SO_LINGER`, in jiffies.
     pub(crate) fn close(self: &Arc<Self>, linger: Option<isize>) {
+        self.session().detach();
+        self.finish(linger);
+    }
+
+    /// The same, for a host that still wants to be told how the connection ends.
+    pub(crate) fn finish(self: &Arc<Self>, linger: Option<isize>) {
         let mut session = self.session();
-        session.detach();
         match session.endpoint().filter(|_| linger != Some(0)) {
             Some(endpoint) => endpoint.close(),
             None => session.abort(),

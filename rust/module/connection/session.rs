@@ -89,6 +89,11 @@ impl<'a> Session<'a> {
         self.state().setback
     }
 
+    /// The error that the connection has failed with.
+    pub(crate) fn error(&mut self) -> Option<Error> {
+        self.state().error()
+    }
+
     pub(crate) fn tuning(&mut self) -> &Tuning {
         &self.state().tuning
     }

@@ -86,16 +86,11 @@ impl State {
     pub(super) fn publish(&mut self, connection: &Connection, stalled: bool) -> (News, bool) {
         let old = self.published;
         let (new, news) = match &mut self.endpoint {
-            Some(endpoint) => {
-                let status = Status::open(
-                    endpoint.state(),
-                    endpoint.readiness(),
-                    endpoint.failure().is_some(),
-                );
-                (status, endpoint.take_news())
-            }
+            Some(endpoint) => (Status::open(endpoint), endpoint.take_news()),
             None if self.setback.is_some() => (Status::stillborn(), News::default()),
-            None => (old.with(Status::STALLED, stalled), News::default()),
+            None => {
+                (old.with(Status::STALLED, stalled || old.has(Status::STALLED)), News::default())
+            }
         };
         if new == old && !news.readable && !news.urgent {
             return (news, false);

@@ -2,7 +2,8 @@
 
 //! A connection's state and readiness, in one word that can be read without its lock.
 
-use crate::protocol::{Readiness, State};
+use super::Endpoint;
+use crate::protocol::State;
 use kernel::prelude::*;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -11,8 +12,9 @@ pub(crate) struct Status(pub(super) u32);
 impl Status {
     /// The low byte is the state, by TCP's numbers.
     const STATE: u32 = 0xff;
-    const SYN_SENT: u8 = 2;
-    const SYN_RECV: u8 = 3;
+    pub(crate) const ESTABLISHED: u8 = State::Established as u8;
+    pub(crate) const SYN_SENT: u8 = 2;
+    pub(crate) const SYN_RECV: u8 = 3;
     pub(crate) const CLOSE: u8 = State::Close as u8;
     pub(crate) const LISTEN: u8 = 10;
 
@@ -27,16 +29,41 @@ impl Status {
     /// The peer is slow to complete the handshake.
     pub(crate) const STALLED: u32 = 1 << 15;
 
+    /// The peer has advertised bytes that nobody is fetching.
+    pub(crate) const UNFETCHED: u32 = 1 << 16;
+    /// An upgrade may switch our direction now.
+    pub(crate) const MAY_SWITCH: u32 = 1 << 17;
+    /// The peer's direction is on this connection.
+    pub(crate) const PEER_SWITCHED: u32 = 1 << 18;
+    /// The link has no further use.
+    pub(crate) const FINISHED: u32 = 1 << 19;
+
     /// The bits whose changes a host is told of.
-    pub(super) const STAGE: u32 = Self::STATE | Self::OPENED | Self::FAILED | Self::STALLED;
+    pub(super) const STAGE: u32 = Self::STATE
+        | Self::OPENED
+        | Self::FAILED
+        | Self::STALLED
+        | Self::MAY_SWITCH
+        | Self::PEER_SWITCHED
+        | Self::FINISHED;
 
     pub(super) fn connecting(active: bool) -> Self {
         Self(if active { Self::SYN_SENT } else { Self::SYN_RECV }.into())
     }
 
+    pub(crate) fn established() -> Self {
+        Self(Self::ESTABLISHED.into())
+    }
+
     /// A connection that failed before it was open.
     pub(super) fn stillborn() -> Self {
-        Self(u32::from(Self::CLOSE) | Self::READ_SHUT | Self::WRITE_SHUT | Self::FAILED)
+        Self(
+            u32::from(Self::CLOSE)
+                | Self::READ_SHUT
+                | Self::WRITE_SHUT
+                | Self::FAILED
+                | Self::FINISHED,
+        )
     }
 
     /// A socket without a connection.
@@ -46,18 +73,23 @@ impl Status {
             .with(Self::WRITE_SHUT, write_shut)
     }
 
-    pub(super) fn open(state: State, readiness: Readiness, failed: bool) -> Self {
-        Self(state as u32 | Self::OPENED)
+    pub(super) fn open(endpoint: &Endpoint) -> Self {
+        let (readiness, switch) = (endpoint.readiness(), endpoint.switch_progress());
+        Self(endpoint.state() as u32 | Self::OPENED)
             .with(Self::READABLE, readiness.readable)
             .with(Self::WRITABLE, readiness.writable)
             .with(Self::URGENT, readiness.urgent)
             .with(Self::READ_SHUT, readiness.read_shut)
             .with(Self::WRITE_SHUT, readiness.write_shut)
-            .with(Self::FAILED, failed)
+            .with(Self::FAILED, endpoint.failure().is_some())
+            .with(Self::UNFETCHED, endpoint.has_unfetched())
+            .with(Self::MAY_SWITCH, switch.may_switch)
+            .with(Self::PEER_SWITCHED, switch.peer_count.is_some())
+            .with(Self::FINISHED, endpoint.is_finished())
     }
 
-    pub(super) fn with(self, flag: u32, set: bool) -> Self {
-        Self(if set { self.0 | flag } else { self.0 })
+    pub(crate) fn with(self, flag: u32, set: bool) -> Self {
+        Self(if set { self.0 | flag } else { self.0 & !flag })
     }
 
     /// Whether any of the flags is set.

@@ -126,16 +126,23 @@ impl Native {
         self.release_port(control);
     }
 
+    /// Accepts a connection if one is ready.
+    pub(crate) fn accept_ready(&self, accept: &mut Accept) -> Option<Result> {
+        let Role::Listening(listener) = self.role() else { return Some(Err(EINVAL)) };
+        let child = listener.take_child()?;
+        Some(self.adopt(&child, accept).inspect_err(|_| child.connection.close(Some(0))))
+    }
+
     pub(super) fn accept_next(&self, socket: &Socket, accept: &mut Accept) -> Result {
         let mut wait =
             Wait::new(if accept.is_blocking() { self.sock.receive_timeout() } else { 0 });
         loop {
-            let Role::Listening(listener) = self.role() else { return Err(EINVAL) };
-            if let Some(child) = listener.take_child() {
-                return self.adopt(&child, accept).inspect_err(|_| child.connection.close(Some(0)));
+            if let Some(result) = self.accept_ready(accept) {
+                return result;
             }
             wait.check()?;
-            let is_ready = || listener.has_child() || !matches!(self.role(), Role::Listening(_));
+            let is_ready =
+                || !matches!(self.role(), Role::Listening(listener) if !listener.has_child());
             wait.sleep([Some(socket.wait_queue()), None], FOREVER, is_ready);
         }
     }

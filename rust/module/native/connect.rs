@@ -3,7 +3,7 @@
 //! connect and shutdown, as `inet_stream_connect` and `inet_shutdown` do them.
 
 use super::{address, Control, Native, Role, Ticket, IDLE};
-use crate::connection::{Connection, Dial, Status, Wait};
+use crate::connection::{Connection, Dial, Errand, Status, Wait};
 use crate::stats::Counter;
 use crate::sys::abi::AF_UNSPEC;
 use crate::sys::address::family;
@@ -113,7 +113,11 @@ impl Native {
     ) -> Result<Arc<Connection>> {
         let (net, interface) = (self.sock.net(), self.sock.bound_device());
         let arrives_on = if interface == 0 { LOOPBACK_INDEX } else { interface };
-        let ticket = is_local.then(|| Ticket::new(&self.namespace, arrives_on)).transpose()?;
+        let errand = if is_local {
+            Errand::Local(Ticket::new(&self.namespace, arrives_on)?)
+        } else {
+            Errand::Native
+        };
         let tuning = control.options.tuning(&self.sock);
         let connection = Connection::new(
             self.namespace.clone(),
@@ -125,7 +129,8 @@ impl Native {
         let traffic_class = control.options.traffic_class(destination.is_ipv6());
         self.sock.set_error(None);
         self.sock.set_state(connection.status().state());
-        let dial = Dial { source: control.local, destination, interface, traffic_class, ticket };
+        let dial =
+            Dial { source: control.local, destination, interface, traffic_class, is_local, errand };
         connection.dial(net, dial).inspect_err(|_| self.sock.set_state(Status::CLOSE))?;
         Ok(connection)
     }

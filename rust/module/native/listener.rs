@@ -172,7 +172,7 @@ impl Listener {
         };
         let child = KBox::new(child, GFP_KERNEL_ACCOUNT)?;
         queue.children.reserve(1, GFP_KERNEL_ACCOUNT)?;
-        child.connection.answer(request, caller.greeting)?;
+        child.connection.answer(request, caller.greeting, None)?;
         Ok(queue.children.push_within_capacity(child)?)
     }
 

@@ -8,11 +8,13 @@
 mod address;
 mod bind;
 mod connect;
+mod hosted;
 mod listener;
 mod options;
 mod ports;
 mod sockopt;
 
+pub(crate) use hosted::tcp_tuning;
 pub(crate) use ports::{Ports, Ticket};
 
 use crate::cm::Service;
@@ -26,6 +28,7 @@ use crate::sys::abi::{
 use crate::sys::socket::{
     Accept, Calls, Family, Incoming, OptionIn, OptionOut, Outgoing, PollTable, Sock, Socket,
 };
+use crate::upgrade::Mode;
 use core::net::SocketAddr;
 use kernel::prelude::*;
 use kernel::sync::aref::ARef;
@@ -105,6 +108,18 @@ impl Native {
         core::mem::replace(&mut self.role.lock(), role)
     }
 
+    /// What `poll` reports.
+    pub(crate) fn events(&self, socket: &Socket) -> u32 {
+        match self.role() {
+            Role::Idle { read_shut, write_shut } => {
+                stream::poll_mask(socket, Status::unconnected(read_shut, write_shut))
+            }
+            Role::Listening(listener) if listener.has_child() => stream::POLL_IN,
+            Role::Listening(_) => 0,
+            Role::Stream(connection) => stream::poll_mask(socket, connection.poll()),
+        }
+    }
+
     fn connection(&self) -> Option<Arc<Connection>> {
         match self.role() {
             Role::Stream(connection) => Some(connection),
@@ -158,6 +173,8 @@ impl Listed for Native {
             unread,
             unsent,
             state,
+            mode: Mode::Native,
+            report: self.report(),
         })
     }
 }
@@ -178,8 +195,8 @@ impl Calls for Native {
         this.start_listening(backlog)
     }
 
-    fn accept(&self, socket: &Socket, accept: &mut Accept) -> Result {
-        self.accept_next(socket, accept)
+    fn accept(this: ArcBorrow<'_, Self>, socket: &Socket, accept: &mut Accept) -> Result {
+        this.accept_next(socket, accept)
     }
 
     fn name(&self, _: &Socket, peer: i32) -> Result<SocketAddr> {
@@ -197,35 +214,34 @@ impl Calls for Native {
 
     fn poll(this: ArcBorrow<'_, Self>, socket: &Socket, table: &PollTable) -> u32 {
         socket.poll_wait(table);
-        match this.role() {
-            Role::Idle { read_shut, write_shut } => {
-                stream::poll_mask(socket, Status::unconnected(read_shut, write_shut))
-            }
-            Role::Listening(listener) if listener.has_child() => stream::POLL_IN,
-            Role::Listening(_) => 0,
-            Role::Stream(connection) => stream::poll_mask(socket, connection.status()),
-        }
+        this.events(socket)
     }
 
-    fn ioctl(&self, _: &Socket, command: u32) -> Option<Result<i32>> {
+    fn ioctl(this: ArcBorrow<'_, Self>, _: &Socket, command: u32) -> Option<Result<i32>> {
         let for_ipv4 = [SIOCGIFADDR, SIOCGIFBRDADDR, SIOCGIFDSTADDR, SIOCGIFNETMASK];
-        if self.ipv6 && for_ipv4.contains(&command) {
+        if this.ipv6 && for_ipv4.contains(&command) {
             return Some(Err(ENOTTY));
         }
-        let answer = stream::queue_ioctl(self.connection().as_ref(), command)?;
-        let listens = matches!(self.role(), Role::Listening(_));
+        let answer = stream::queue_ioctl(this.connection().as_ref(), command)?;
+        let listens = matches!(this.role(), Role::Listening(_));
         Some(if listens && command != SIOCATMARK { Err(EINVAL) } else { Ok(answer) })
     }
 
-    fn shutdown(&self, _: &Socket, how: i32) -> Result {
+    fn shutdown(this: ArcBorrow<'_, Self>, _: &Socket, how: i32) -> Result {
         match how {
-            0..=2 => self.shut(how != 1, how != 0),
+            0..=2 => this.shut(how != 1, how != 0),
             _ => Err(EINVAL),
         }
     }
 
-    fn set_option(&self, socket: &Socket, level: u32, name: u32, value: &OptionIn) -> Result {
-        self.set_sockopt(socket, level, name, value)
+    fn set_option(
+        this: ArcBorrow<'_, Self>,
+        socket: &Socket,
+        level: u32,
+        name: u32,
+        value: &OptionIn,
+    ) -> Result {
+        this.set_sockopt(socket, level, name, value)
     }
 
     fn get_option(&self, _: &Socket, level: u32, name: u32, value: &OptionOut) -> Result {

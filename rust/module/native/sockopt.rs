@@ -75,7 +75,7 @@ impl Native {
     }
 
     /// Passes the options on to whatever works by them.
-    fn apply_options(&self, control: &Control) {
+    pub(super) fn apply_options(&self, control: &Control) {
         let claims_port = match self.role() {
             Role::Idle { .. } => true,
             Role::Listening(listener) => {
@@ -105,6 +105,9 @@ impl Native {
         }
         if (level, name) == (SOL_IP, IP_OPTIONS) {
             return out.write(&[]);
+        }
+        if (level, name) == (SOL_TCP, SDP_STATUS) {
+            return self.report().write(out);
         }
         let (mut options, bind_error) = {
             let control = self.control.lock();

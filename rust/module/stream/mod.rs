@@ -7,7 +7,10 @@ mod query;
 mod recv;
 mod send;
 
-pub(crate) use query::{poll_mask, queue_ioctl, tcp_info, POLL_IN};
+pub(crate) use query::{
+    poll_mask, queue_ioctl, tcp_info, POLL_ERROR, POLL_HANG_UP, POLL_IN, POLL_OUT, POLL_PRIORITY,
+    POLL_READ_HANG_UP,
+};
 pub(crate) use recv::{recv, recv_urgent, Reading};
 pub(crate) use send::send;
 

@@ -11,12 +11,12 @@ use kernel::sync::Arc;
 
 /// `EPOLLIN` and `EPOLLRDNORM`.
 pub(crate) const POLL_IN: u32 = 0x001 | 0x040;
-const POLL_PRIORITY: u32 = 0x002;
+pub(crate) const POLL_PRIORITY: u32 = 0x002;
 /// `EPOLLOUT` and `EPOLLWRNORM`.
-const POLL_OUT: u32 = 0x004 | 0x100;
-const POLL_ERROR: u32 = 0x008;
-const POLL_HANG_UP: u32 = 0x010;
-const POLL_READ_HANG_UP: u32 = 0x2000;
+pub(crate) const POLL_OUT: u32 = 0x004 | 0x100;
+pub(crate) const POLL_ERROR: u32 = 0x008;
+pub(crate) const POLL_HANG_UP: u32 = 0x010;
+pub(crate) const POLL_READ_HANG_UP: u32 = 0x2000;
 
 /// The events that TCP would report in this status.
 pub(crate) fn poll_mask(socket: &Socket, status: Status) -> u32 {

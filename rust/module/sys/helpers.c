@@ -11,6 +11,7 @@
 #include <linux/sched/mm.h>
 #include <linux/seq_file_net.h>
 #include <net/addrconf.h>
+#include <net/inet6_hashtables.h>
 #include <net/inet_common.h>
 #include <net/ip6_route.h>
 #include <net/netns/generic.h>
@@ -96,6 +97,7 @@ void sdp_zerocopy_abort(struct ubuf_info *ubuf) { net_zcopy_put_abort(ubuf, true
 FIELD(socket, struct sock *, sock, it->sk)
 GET(socket, short, type, it->type)
 GET(socket, struct wait_queue_head *, wait_queue, &it->wq.wait)
+SET(socket, short, type, it->type = value)
 FIELD(socket, const struct proto_ops *, ops, it->ops)
 DO(socket, want_space, set_bit(SOCKWQ_ASYNC_NOSPACE, &it->wq.flags))
 DO(socket, claim_options, set_bit(SOCK_CUSTOM_SOCKOPT, &it->flags); set_bit(SOCK_SUPPORT_ZC, &it->flags))
@@ -107,6 +109,16 @@ DO(sock, lock, lock_sock(it))
 DO(sock, unlock, release_sock(it))
 DO(sock, data_ready, READ_ONCE(it->sk_data_ready)(it))
 DO(sock, write_space, READ_ONCE(it->sk_write_space)(it))
+void sdp_sock_wake_writers(struct sock *sk)
+{
+	struct socket_wq *queue;
+
+	guard(rcu)();
+	queue = rcu_dereference(sk->sk_wq);
+	if (skwq_has_sleeper(queue))
+		wake_up_interruptible_poll(&queue->wait, EPOLLOUT | EPOLLWRNORM | EPOLLWRBAND);
+	sk_wake_async_rcu(sk, SOCK_WAKE_SPACE, POLL_OUT);
+}
 DO(sock, state_change, READ_ONCE(it->sk_state_change)(it))
 DO(sock, error_report, sk_error_report(it))
 DO(sock, send_sigurg, read_lock_bh(&it->sk_callback_lock); sk_send_sigurg(it); read_unlock_bh(&it->sk_callback_lock))
@@ -136,6 +148,82 @@ BITFIELD(sock, bool, reuse_address, it->sk_reuse)
 BITFIELD(sock, bool, reuse_port, it->sk_reuseport)
 bool sdp_sock_flag(struct sock *sk, enum sock_flags flag) { return sock_flag(sk, flag); }
 void sdp_sock_set_flag(struct sock *sk, enum sock_flags flag, bool value) { sock_valbool_flag(sk, flag, value); }
+
+/* TCP sockets. */
+DO(sock, lock_callbacks, write_lock_bh(&it->sk_callback_lock))
+DO(sock, unlock_callbacks, write_unlock_bh(&it->sk_callback_lock))
+DO(sock, put_any, sock_gen_put(it))
+DO(sock, lock_children, spin_lock_bh(&inet_csk(it)->icsk_accept_queue.rskq_lock))
+DO(sock, unlock_children, spin_unlock_bh(&inet_csk(it)->icsk_accept_queue.rskq_lock))
+DO(sock, shut_write, WRITE_ONCE(it->sk_shutdown, it->sk_shutdown | SEND_SHUTDOWN); it->sk_prot->shutdown(it, SEND_SHUTDOWN))
+typedef void (*sdp_sock_callback)(struct sock *);
+FIELD(sock, sdp_sock_callback, on_state_change, it->sk_state_change)
+FIELD(sock, const struct tcp_ulp_ops *, ulp, inet_csk(it)->icsk_ulp_ops)
+GET(sock, void *, ulp_data, rcu_access_pointer(inet_csk(it)->icsk_ulp_data))
+SET(sock, void *, ulp_data, rcu_assign_pointer(inet_csk(it)->icsk_ulp_data, value))
+FIELD(sock, struct request_sock *, first_child, inet_csk(it)->icsk_accept_queue.rskq_accept_head)
+FIELD(sock, struct request_sock *, last_child, inet_csk(it)->icsk_accept_queue.rskq_accept_tail)
+FIELD(request_sock, struct request_sock *, next, it->dl_next)
+GET(request_sock, struct sock *, sock, it->sk)
+GET(request_sock, u32, sent_isn, tcp_rsk(it)->snt_isn)
+GET(request_sock, u32, received_isn, tcp_rsk(it)->rcv_isn)
+GET(sock, struct socket *, socket, it->sk_socket)
+GET(sock, bool, is_kernels, it->sk_kern_sock)
+GET(sock, u8, shutdown, READ_ONCE(it->sk_shutdown))
+GET(sock, u16, local_port, READ_ONCE(it->sk_num))
+GET(sock, u16, peer_port, ntohs(READ_ONCE(it->sk_dport)))
+GET(sock, u32, local_v4, READ_ONCE(it->sk_rcv_saddr))
+GET(sock, u32, peer_v4, READ_ONCE(it->sk_daddr))
+GET(sock, struct in6_addr, local_v6, it->sk_v6_rcv_saddr)
+GET(sock, struct in6_addr, peer_v6, it->sk_v6_daddr)
+GET(sock, u32, write_seq, READ_ONCE(tcp_sk(it)->write_seq))
+GET(sock, u32, snd_una, READ_ONCE(tcp_sk(it)->snd_una))
+GET(sock, u32, rcv_nxt, READ_ONCE(tcp_sk(it)->rcv_nxt))
+GET(sock, u32, copied_seq, READ_ONCE(tcp_sk(it)->copied_seq))
+GET(sock, u64, bytes_acked, READ_ONCE(tcp_sk(it)->bytes_acked))
+GET(sock, u64, bytes_received, READ_ONCE(tcp_sk(it)->bytes_received))
+GET(sock, bool, is_corked, tcp_sk(it)->nonagle & TCP_NAGLE_CORK)
+GET(sock, bool, reports_inq, tcp_sk(it)->recvmsg_inq)
+GET(sock, bool, defers_connect, tcp_sk(it)->fastopen_connect)
+GET(sock, bool, is_short_of_room, !sk_stream_is_writeable(it))
+GET(sock, bool, is_v6_only, it->sk_ipv6only)
+GET(sock, int, keep_idle, keepalive_time_when(tcp_sk(it)) / HZ)
+GET(sock, int, keep_interval, keepalive_intvl_when(tcp_sk(it)) / HZ)
+GET(sock, int, keep_count, keepalive_probes(tcp_sk(it)))
+GET(sock, int, user_timeout, READ_ONCE(inet_csk(it)->icsk_user_timeout))
+GET(sock, int, notsent_lowat, READ_ONCE(tcp_sk(it)->notsent_lowat))
+GET(sock, int, tos, READ_ONCE(inet_sk(it)->tos))
+GET(sock, int, tclass, inet6_sk(it) ? inet6_sk(it)->tclass : 0)
+int sdp_sock_queue_ioctl(struct sock *sk, int command, int *answer) { return sk->sk_prot->ioctl(sk, command, answer); }
+int sdp_sock_clear_tcp_option(struct sock *sk, int name) { int off = 0; return sk->sk_prot->setsockopt(sk, SOL_TCP, name, KERNEL_SOCKPTR(&off), sizeof(off)); }
+void sdp_sock_graft(struct sock *sk, struct socket *socket) { sock_graft(sk, socket); }
+void sdp_module_put(struct module *module) { module_put(module); }
+bool sdp_module_try_get(struct module *module) { return try_module_get(module); }
+u64 sdp_siphash(const void *data, size_t len, u64 a, u64 b) { siphash_key_t key = {{ a, b }}; return __siphash_unaligned(data, len, &key); }
+bool sdp_sock_is_secured(struct sock *sk)
+{
+	struct dst_entry *route = sk_dst_get(sk);
+	bool secured = route && dst_xfrm(route);
+
+	dst_release(route);
+#ifdef CONFIG_TCP_MD5SIG
+	secured |= !!rcu_access_pointer(tcp_sk(sk)->md5sig_info);
+#endif
+#ifdef CONFIG_TCP_AO
+	secured |= !!rcu_access_pointer(tcp_sk(sk)->ao_info);
+#endif
+	return secured;
+}
+struct sock *sdp_lookup_v4(struct net *net, __be32 from, u16 from_port, __be32 to, u16 to_port, int device)
+{
+	guard(rcu)();
+	return __inet_lookup_established(net, from, htons(from_port), to, to_port, device, 0);
+}
+struct sock *sdp_lookup_v6(struct net *net, const struct in6_addr *from, u16 from_port, const struct in6_addr *to, u16 to_port, int device)
+{
+	guard(rcu)();
+	return __inet6_lookup_established(net, from, htons(from_port), to, to_port, device, 0);
+}
 
 /* Namespaces and routes. */
 DO(net, get, get_net(it))

@@ -53,6 +53,7 @@ pub(crate) mod address;
 pub(crate) mod cm;
 pub(crate) mod counters;
 pub(crate) mod global;
+pub(crate) mod hash;
 pub(crate) mod memcg;
 pub(crate) mod net;
 pub(crate) mod pages;
@@ -70,6 +71,10 @@ pub(crate) mod abi {
         tcp_info, AF_INET, AF_INET6, AF_INET6_SDP, AF_INET_SDP, AF_UNSPEC,
     };
     pub(crate) use super::bindings::{
+        IPV6_ADDRFORM, MSG_NOSIGNAL, SDP_MODE, SDP_MODE_AUTO, SDP_MODE_BOTH,
+        SDP_MODE_NATIVE, SDP_MODE_STRICT, SDP_MODE_TCP, SDP_STATUS, TCP_FASTOPEN_CONNECT,
+    };
+    pub(crate) use super::bindings::{
         IPV6_FREEBIND, IPV6_RECVERR, IPV6_TCLASS, IPV6_UNICAST_HOPS, IPV6_V6ONLY,
         IP_BIND_ADDRESS_NO_PORT, IP_FREEBIND, IP_MTU_DISCOVER, IP_RECVERR, IP_TOS, IP_TTL,
     };
@@ -83,6 +88,14 @@ pub(crate) mod abi {
     };
     pub(crate) use super::bindings::{
         SDP_LAST_BIND_ERR, SDP_ZCOPY_THRESH, SDP_ZCOPY_THRESH_MAX, SDP_ZCOPY_THRESH_MIN,
+    };
+    pub(crate) use super::bindings::{
+        SDP_REASON_CLOSING, SDP_REASON_DISABLED, SDP_REASON_LOOPBACK, SDP_REASON_NONE,
+        SDP_REASON_NO_DEVICE, SDP_REASON_NO_RESOURCES, SDP_REASON_PEER_REFUSED,
+        SDP_REASON_PEER_REMEMBERED, SDP_REASON_PEER_SILENT, SDP_REASON_PEER_WITHOUT_SDP,
+        SDP_REASON_PENDING, SDP_REASON_PROBE_FAILED, SDP_REASON_SECURED, SDP_REASON_UNASKED,
+        SDP_REASON_UNRESOLVED, SDP_REASON_YOUNG, SDP_TRANSPORT_NATIVE, SDP_TRANSPORT_TCP,
+        SDP_TRANSPORT_UPGRADED,
     };
     pub(crate) use super::bindings::{SIOCATMARK, SIOCINQ, SIOCOUTQ, SIOCOUTQNSD};
     pub(crate) use super::bindings::{

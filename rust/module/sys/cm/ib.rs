@@ -191,7 +191,9 @@ unsafe extern "C" fn on_event<H: Handler>(
     let private = |len: u32| unsafe { private_data(event.private_data, len as usize) };
     let event = match event.event {
         bindings::IB_CM_REP_RECEIVED => {
-            Event::Accepted(private(bindings::IB_CM_REP_PRIVATE_DATA_SIZE))
+            // SAFETY: This is the member for this kind of event.
+            let queue_pair = unsafe { event.param.rep_rcvd.remote_qpn };
+            Event::Accepted(private(bindings::IB_CM_REP_PRIVATE_DATA_SIZE), queue_pair)
         }
         bindings::IB_CM_RTU_RECEIVED | bindings::IB_CM_USER_ESTABLISHED => Event::Established,
         bindings::IB_CM_REQ_ERROR | bindings::IB_CM_REP_ERROR => Event::Unanswered,
@@ -333,6 +335,7 @@ unsafe extern "C" fn on_request<A: Acceptor>(
         },
         addresses: is_roce.then_some((theirs, ours)),
         is_looped: theirs == ours,
+        peer_queue_pair: parameters.remote_qpn,
         arrival: super::Arrival::Ib(Arrival {
             id: NonNull::new(id),
             device,

@@ -25,8 +25,8 @@ pub(crate) enum Event<'a> {
     RouteResolved,
     /// Either of those failed.
     Unresolved(Error),
-    /// The peer accepted, with this private data.
-    Accepted(&'a [u8]),
+    /// The peer accepted, with this private data and this queue pair, which is 0 on iWARP.
+    Accepted(&'a [u8], u32),
     /// The peer has seen our acceptance.
     Established,
     /// The peer refused. There is private data unless nothing listens there.
@@ -73,6 +73,8 @@ pub(crate) struct Request<'a> {
     pub(crate) addresses: Option<(IpAddr, IpAddr)>,
     /// Whether it comes from the port that it is for.
     pub(crate) is_looped: bool,
+    /// The sender's queue pair, or 0 on iWARP.
+    pub(crate) peer_queue_pair: u32,
     arrival: Arrival<'a>,
 }
 

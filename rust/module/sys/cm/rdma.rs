@@ -272,7 +272,7 @@ unsafe extern "C" fn on_event<H: Handler>(
         }
         // Only the side that connected gets private data with this.
         bindings::RDMA_CM_EVENT_ESTABLISHED if private().is_empty() => Event::Established,
-        bindings::RDMA_CM_EVENT_ESTABLISHED => Event::Accepted(private()),
+        bindings::RDMA_CM_EVENT_ESTABLISHED => Event::Accepted(private(), 0),
         bindings::RDMA_CM_EVENT_REJECTED => {
             Event::Rejected(Some(private()).filter(|data| !data.is_empty()))
         }
@@ -363,6 +363,7 @@ unsafe extern "C" fn on_request<A: Acceptor>(
         private: unsafe { event_data(event) },
         addresses: Some((theirs.ip(), ours.ip())),
         is_looped: theirs.ip() == ours.ip(),
+        peer_queue_pair: 0,
         arrival: super::Arrival::Iwarp(Arrival { id: NonNull::new(id), addresses }),
     };
     let outcome = A::request(&mut request);

@@ -21,7 +21,7 @@ pub(crate) struct Accept {
 }
 
 impl Accept {
-    fn arguments(&mut self) -> &mut bindings::proto_accept_arg {
+    pub(super) fn arguments(&mut self) -> &mut bindings::proto_accept_arg {
         // SAFETY: An `Accept` exists only during the call, which has the arguments to itself.
         unsafe { self.arguments.as_mut() }
     }
@@ -45,14 +45,20 @@ pub(crate) trait Calls: Sized + Send + Sync + 'static {
         blocking: bool,
     ) -> Result;
     fn listen(this: ArcBorrow<'_, Self>, socket: &Socket, backlog: usize) -> Result;
-    fn accept(&self, socket: &Socket, accept: &mut Accept) -> Result;
+    fn accept(this: ArcBorrow<'_, Self>, socket: &Socket, accept: &mut Accept) -> Result;
     /// `peer` is 0 for `getsockname`, 1 for `getpeername`, and 2 for a peer in any state.
     fn name(&self, socket: &Socket, peer: i32) -> Result<SocketAddr>;
     fn poll(this: ArcBorrow<'_, Self>, socket: &Socket, table: &PollTable) -> u32;
     /// The answer to an ioctl that returns an `int`, or `None` for one that is not about queues.
-    fn ioctl(&self, socket: &Socket, command: u32) -> Option<Result<i32>>;
-    fn shutdown(&self, socket: &Socket, how: i32) -> Result;
-    fn set_option(&self, socket: &Socket, level: u32, name: u32, value: &OptionIn) -> Result;
+    fn ioctl(this: ArcBorrow<'_, Self>, socket: &Socket, command: u32) -> Option<Result<i32>>;
+    fn shutdown(this: ArcBorrow<'_, Self>, socket: &Socket, how: i32) -> Result;
+    fn set_option(
+        this: ArcBorrow<'_, Self>,
+        socket: &Socket,
+        level: u32,
+        name: u32,
+        value: &OptionIn,
+    ) -> Result;
     fn get_option(&self, socket: &Socket, level: u32, name: u32, value: &OptionOut) -> Result;
     fn send(this: ArcBorrow<'_, Self>, socket: &Socket, message: &mut Outgoing) -> Result<usize>;
     fn recv(
@@ -175,7 +181,7 @@ impl<H: Home> Adapter<H> {
         let (Some(new), Some(arguments)) = (NonNull::new(new), NonNull::new(arguments)) else {
             return EINVAL.to_errno();
         };
-        status(this.accept(socket, &mut Accept { new: NewSocket(new), arguments }))
+        status(Calls::accept(this, socket, &mut Accept { new: NewSocket(new), arguments }))
     }
 
     unsafe extern "C" fn getname(
@@ -211,7 +217,7 @@ impl<H: Home> Adapter<H> {
     ) -> c_int {
         // SAFETY: By the contract.
         let (this, socket) = unsafe { Self::open(socket) };
-        let Some(answer) = this.ioctl(socket, command) else {
+        let Some(answer) = Calls::ioctl(this, socket, command) else {
             return H::other_ioctl(socket, command, argument);
         };
         let mut place = UserSlice::new(UserPtr::from_addr(argument), size_of::<i32>()).writer();
@@ -221,7 +227,7 @@ impl<H: Home> Adapter<H> {
     unsafe extern "C" fn shutdown(socket: *mut bindings::socket, how: c_int) -> c_int {
         // SAFETY: By the contract.
         let (this, socket) = unsafe { Self::open(socket) };
-        status(this.shutdown(socket, how))
+        status(Calls::shutdown(this, socket, how))
     }
 
     unsafe extern "C" fn setsockopt(
@@ -233,7 +239,13 @@ impl<H: Home> Adapter<H> {
     ) -> c_int {
         // SAFETY: By the contract.
         let (this, socket) = unsafe { Self::open(socket) };
-        status(this.set_option(socket, level as u32, name as u32, &OptionIn { pointer, len }))
+        status(Calls::set_option(
+            this,
+            socket,
+            level as u32,
+            name as u32,
+            &OptionIn { pointer, len },
+        ))
     }
 
     unsafe extern "C" fn getsockopt(

@@ -51,6 +51,7 @@ impl<const INCOMING: bool> Message<INCOMING> {
         /// How much of what is left is one range of the program's memory.
         pub(crate) fn user_segment() -> usize = sdp_msghdr_user_segment;
         pub(crate) fn flags() -> u32 = sdp_msghdr_flags;
+        pub(super) fn set_flags(flags: u32) = sdp_msghdr_set_flags;
         pub(super) fn iterator() -> *mut bindings::iov_iter = sdp_msghdr_iter;
     }
 
@@ -91,7 +92,7 @@ impl<const INCOMING: bool> Message<INCOMING> {
 
 impl Outgoing {
     accessors! {
-        fn has_own_notification() -> bool = sdp_msghdr_has_ubuf;
+        pub(super) fn has_own_notification() -> bool = sdp_msghdr_has_ubuf;
     }
 
     pub(crate) fn copy_to(&mut self, place: &mut [u8]) -> usize {
@@ -137,7 +138,6 @@ impl Incoming {
         /// Whether io_uring asks how much is left to read, and the answer.
         pub(crate) fn wants_unread() -> bool = sdp_msghdr_wants_inq;
         pub(crate) fn set_unread(count: i32) = sdp_msghdr_set_inq;
-        fn set_flags(flags: u32) = sdp_msghdr_set_flags;
     }
 
     pub(crate) fn copy_from(&mut self, bytes: &[u8]) -> usize {

@@ -8,6 +8,9 @@ mod file;
 mod message;
 mod option;
 mod sock;
+mod tcp;
+mod tcp_calls;
+mod ulp;
 
 pub(crate) use calls::{Accept, Calls};
 pub(crate) use family::{Family, NewSocket, Registration};
@@ -15,3 +18,6 @@ pub(crate) use file::{PollTable, Socket};
 pub(crate) use message::{Incoming, Outgoing};
 pub(crate) use option::{OptionIn, OptionOut};
 pub(crate) use sock::{Flag, Sock, SockOptions};
+pub(crate) use tcp::{Lookup, Tcp};
+pub(crate) use tcp_calls::{KernelSocket, TcpSocket};
+pub(crate) use ulp::{Registration as UlpRegistration, Ulp};

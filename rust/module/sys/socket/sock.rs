@@ -93,9 +93,10 @@ impl Drop for Locked<'_> {
 
 impl Sock {
     accessors! {
-        /// Wakes those who wait for data, for room, for any change, or for an error.
+        /// Wakes those who wait for data, for any change, or for an error.
         pub(crate) fn data_ready() = sdp_sock_data_ready;
-        pub(crate) fn write_space() = sdp_sock_write_space;
+        fn own_write_space() = sdp_sock_write_space;
+        fn wake_writers() = sdp_sock_wake_writers;
         pub(crate) fn state_change() = sdp_sock_state_change;
         pub(crate) fn error_report() = sdp_sock_error_report;
         pub(crate) fn send_sigurg() = sdp_sock_send_sigurg;
@@ -106,6 +107,8 @@ impl Sock {
         pub(crate) fn shown_uid() -> u32 = sdp_sock_shown_uid;
         pub(crate) fn inode() -> u64 = sdp_sock_inode;
         pub(crate) fn family() -> u16 = sdp_sock_family;
+        /// The state, by TCP's numbers.
+        pub(crate) fn state() -> u8 = sdp_sock_state;
         pub(crate) fn low_water() -> i32 = sdp_sock_low_water;
         pub(crate) fn peek_offset() -> i32 = sdp_sock_peek_offset;
         pub(crate) fn set_peek_offset(offset: i32) = sdp_sock_set_peek_offset;
@@ -145,6 +148,15 @@ impl Sock {
         // SAFETY: The socket is valid, and the guard unlocks it on this thread.
         unsafe { bindings::sdp_sock_lock(self.raw()) };
         Locked(self, kernel::types::NotThreadSafe)
+    }
+
+    /// Wakes those who wait for room. TCP's own callback would ask TCP whether there is any.
+    pub(crate) fn write_space(&self) {
+        if self.is_native() {
+            self.own_write_space();
+        } else {
+            self.wake_writers();
+        }
     }
 
     /// Whether it is of one of our families, and not TCP's.

@@ -1,0 +1,230 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The `struct sock` of a TCP socket.
+
+use super::super::address::canonical;
+use super::super::bindings;
+use super::super::net::{from_raw_v6, raw_v4, raw_v6, Net};
+use super::sock::Locked;
+use super::Sock;
+use core::net::{IpAddr, Ipv4Addr, SocketAddr};
+use core::ops::Deref;
+use core::ptr::NonNull;
+use kernel::prelude::*;
+use kernel::sync::aref::{ARef, AlwaysRefCounted};
+
+borrowed_type! {
+    /// # Invariants
+    ///
+    /// Those of [`Sock`], and it is TCP's.
+    Tcp = sock
+}
+
+// SAFETY: As for `Sock`.
+unsafe impl Send for Tcp {}
+// SAFETY: As for `Sock`.
+unsafe impl Sync for Tcp {}
+
+// SAFETY: A counted reference keeps the socket alive.
+unsafe impl AlwaysRefCounted for Tcp {
+    fn inc_ref(&self) {
+        Sock::inc_ref(self);
+    }
+
+    unsafe fn dec_ref(tcp: NonNull<Self>) {
+        // SAFETY: The caller gives up a reference, and both types are transparent.
+        unsafe { Sock::dec_ref(tcp.cast()) };
+    }
+}
+
+impl Deref for Tcp {
+    type Target = Sock;
+
+    fn deref(&self) -> &Sock {
+        // SAFETY: By the invariant.
+        unsafe { Sock::from_raw(self.raw()) }
+    }
+}
+
+/// What TCP has for a pair of addresses.
+pub(crate) enum Lookup {
+    Nothing,
+    /// A handshake that is not complete.
+    Request,
+    Socket(ARef<Tcp>),
+}
+
+impl Tcp {
+    accessors! {
+        pub(crate) fn is_corked() -> bool = sdp_sock_is_corked;
+        /// `TCP_INQ`.
+        pub(crate) fn reports_unread() -> bool = sdp_sock_reports_inq;
+        /// `TCP_FASTOPEN_CONNECT`.
+        pub(crate) fn defers_connect() -> bool = sdp_sock_defers_connect;
+        /// Whether TCP would not report it writable.
+        pub(crate) fn is_short_of_room() -> bool = sdp_sock_is_short_of_room;
+        pub(crate) fn is_v6_only() -> bool = sdp_sock_is_v6_only;
+        /// Whether it is under IPsec or TCP authentication.
+        pub(crate) fn is_secured() -> bool = sdp_sock_is_secured;
+        pub(crate) fn keep_idle() -> i32 = sdp_sock_keep_idle;
+        pub(crate) fn keep_interval() -> i32 = sdp_sock_keep_interval;
+        pub(crate) fn keep_count() -> i32 = sdp_sock_keep_count;
+        pub(crate) fn user_timeout() -> i32 = sdp_sock_user_timeout;
+        pub(crate) fn unsent_limit() -> i32 = sdp_sock_notsent_lowat;
+        /// The sequence numbers of the next byte to arrive, and of the next to be read.
+        pub(crate) fn next_to_arrive() -> u32 = sdp_sock_rcv_nxt;
+        pub(crate) fn next_to_read() -> u32 = sdp_sock_copied_seq;
+        /// Turns an option of level TCP off.
+        pub(crate) fn clear_option(name: i32) -> i32 = sdp_sock_clear_tcp_option;
+        fn set_cork(on: bool) = tcp_sock_set_cork;
+        fn raw_abort(errno: i32) -> i32 = tcp_abort;
+        fn shutdown_bits() -> u8 = sdp_sock_shutdown;
+        fn next_to_write() -> u32 = sdp_sock_write_seq;
+        fn first_unacknowledged() -> u32 = sdp_sock_snd_una;
+        fn bytes_acknowledged() -> u64 = sdp_sock_bytes_acked;
+        fn bytes_arrived() -> u64 = sdp_sock_bytes_received;
+        fn has_flag(flag: u32) -> bool = sdp_sock_flag;
+        fn local_port() -> u16 = sdp_sock_local_port;
+        fn peer_port() -> u16 = sdp_sock_peer_port;
+        fn local_v4() -> u32 = sdp_sock_local_v4;
+        fn peer_v4() -> u32 = sdp_sock_peer_v4;
+        fn local_v6() -> bindings::in6_addr = sdp_sock_local_v6;
+        fn peer_v6() -> bindings::in6_addr = sdp_sock_peer_v6;
+        fn type_of_service() -> i32 = sdp_sock_tos;
+        fn raw_traffic_class() -> i32 = sdp_sock_tclass;
+    }
+
+    /// Finds the connection from `peer` to `local` that came in on an interface.
+    pub(crate) fn find(net: &Net, peer: SocketAddr, local: SocketAddr, interface: i32) -> Lookup {
+        let found = match (peer.ip(), local.ip()) {
+            // SAFETY: The namespace is alive.
+            (IpAddr::V4(from), IpAddr::V4(to)) => unsafe {
+                bindings::sdp_lookup_v4(
+                    net.raw(),
+                    raw_v4(from),
+                    peer.port(),
+                    raw_v4(to),
+                    local.port(),
+                    interface,
+                )
+            },
+            // SAFETY: The namespace is alive, and the addresses are readable for the call.
+            (IpAddr::V6(from), IpAddr::V6(to)) => unsafe {
+                bindings::sdp_lookup_v6(
+                    net.raw(),
+                    &raw_v6(from),
+                    peer.port(),
+                    &raw_v6(to),
+                    local.port(),
+                    interface,
+                )
+            },
+            _ => return Lookup::Nothing,
+        };
+        let Some(found) = NonNull::new(found) else { return Lookup::Nothing };
+        // SAFETY: It is a counted reference, and every kind of socket has a state.
+        let lesser = match unsafe { bindings::sdp_sock_state(found.as_ptr()) }.into() {
+            bindings::TCP_NEW_SYN_RECV => Lookup::Request,
+            bindings::TCP_TIME_WAIT => Lookup::Nothing,
+            // SAFETY: In any other state it is a full TCP socket.
+            _ => return Lookup::Socket(unsafe { ARef::from_raw(found.cast()) }),
+        };
+        // SAFETY: This gives up the reference, whatever its kind.
+        unsafe { bindings::sdp_sock_put_any(found.as_ptr()) };
+        lesser
+    }
+
+    pub(crate) fn is_ipv6(&self) -> bool {
+        u32::from(self.family()) == bindings::AF_INET6
+    }
+
+    fn address(
+        &self,
+        v4: fn(&Self) -> u32,
+        v6: fn(&Self) -> bindings::in6_addr,
+        port: u16,
+    ) -> SocketAddr {
+        let ip: IpAddr = if self.is_ipv6() {
+            from_raw_v6(&v6(self)).into()
+        } else {
+            Ipv4Addr::from(v4(self).to_ne_bytes()).into()
+        };
+        canonical(SocketAddr::new(ip, port))
+    }
+
+    /// The addresses, with IPv4 spelt as IPv4 and without scopes.
+    pub(crate) fn local(&self) -> SocketAddr {
+        self.address(Self::local_v4, Self::local_v6, self.local_port())
+    }
+
+    pub(crate) fn peer(&self) -> SocketAddr {
+        self.address(Self::peer_v4, Self::peer_v6, self.peer_port())
+    }
+
+    pub(crate) fn traffic_class(&self, ipv6: bool) -> u8 {
+        (if ipv6 { self.raw_traffic_class() } else { self.type_of_service() }) as u8 & !3
+    }
+
+    pub(crate) fn is_read_shut(&self) -> bool {
+        self.shutdown_bits() & 1 != 0
+    }
+
+    pub(crate) fn is_write_shut(&self) -> bool {
+        self.shutdown_bits() & 2 != 0
+    }
+
+    /// The bytes that the program has written, exactly if the socket is locked and connected. TCP
+    /// counts a FIN as one, and a SYN too on the side that is `active`.
+    pub(crate) fn bytes_written(&self, active: bool) -> u64 {
+        let unacknowledged = self.next_to_write().wrapping_sub(self.first_unacknowledged());
+        let counted = self.bytes_acknowledged().wrapping_add(unacknowledged.into());
+        counted.saturating_sub(active.into()).saturating_sub(self.is_write_shut().into())
+    }
+
+    /// The bytes of the stream that have arrived.
+    pub(crate) fn bytes_received(&self) -> u64 {
+        self.bytes_arrived().saturating_sub(self.has_flag(bindings::SOCK_DONE).into())
+    }
+
+    /// The initial sequence numbers of a socket that connected: its own, and its peer's.
+    pub(crate) fn initial_sequences(&self, _: &Locked<'_>) -> (u32, u32) {
+        let ours = self.first_unacknowledged().wrapping_sub(self.bytes_acknowledged() as u32);
+        (ours, self.next_to_arrive().wrapping_sub(self.bytes_arrived() as u32).wrapping_sub(1))
+    }
+
+    /// The answer to an ioctl about the queues.
+    pub(crate) fn queue_ioctl(&self, command: u32) -> Result<i32> {
+        let mut answer = 0;
+        // SAFETY: The socket is TCP's, whose ioctls each write one `int`.
+        kernel::error::to_result(unsafe {
+            bindings::sdp_sock_queue_ioctl(self.raw(), command as c_int, &mut answer)
+        })?;
+        Ok(answer)
+    }
+
+    pub(crate) fn info(&self) -> bindings::tcp_info {
+        let mut info = bindings::tcp_info::default();
+        // SAFETY: The socket is TCP's, and the result is writable.
+        unsafe { bindings::tcp_get_info(self.raw(), &mut info) };
+        info
+    }
+
+    /// Sends what a cork or `MSG_MORE` holds back.
+    pub(crate) fn flush(&self) {
+        let corked = self.is_corked();
+        self.set_cork(false);
+        self.set_cork(corked);
+    }
+
+    /// Sends FIN.
+    pub(crate) fn shut_write(&self) {
+        let _locked = self.lock();
+        // SAFETY: The socket is TCP's, and locked.
+        unsafe { bindings::sdp_sock_shut_write(self.raw()) };
+    }
+
+    /// Resets the connection and makes `error` pending, unless it is closed already.
+    pub(crate) fn abort(&self, error: Error) {
+        self.raw_abort(error.to_errno().saturating_neg());
+    }
+}

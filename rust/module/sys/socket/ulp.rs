@@ -1,0 +1,442 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A TCP upper-layer protocol that overlays the socket's table of calls.
+//!
+//! `icsk_ulp_data` holds a reference to the Rust half, with one flag in its low bit. A child copies
+//! it from its listener in softirq, while the listener may be closing, so a child may read the flag
+//! but must never follow the pointer.
+
+use super::super::{bindings, this_module};
+use super::calls::{Adapter, Home};
+use super::tcp_calls::base_table;
+use super::{Accept, Calls, KernelSocket, Socket, Tcp, TcpSocket};
+use core::marker::PhantomData;
+use core::ptr::{self, NonNull};
+use core::sync::atomic::{AtomicPtr, Ordering};
+use kernel::error::{from_result, to_result};
+use kernel::prelude::*;
+use kernel::sync::{Arc, ArcBorrow};
+
+/// What the registration keeps for the kernel. Sockets that use it hold the module.
+#[repr(C)]
+struct Tables {
+    ulp: bindings::tcp_ulp_ops,
+    /// For IPv4 and IPv6.
+    calls: [bindings::proto_ops; 2],
+}
+
+static TABLES: AtomicPtr<Tables> = AtomicPtr::new(ptr::null_mut());
+/// The `sk_state_change` of every program's TCP socket, which is not exported.
+static STATE_CHANGE: AtomicPtr<()> = AtomicPtr::new(ptr::null_mut());
+
+const FLAG: usize = 1;
+
+type Callback = unsafe extern "C" fn(*mut bindings::sock);
+
+/// The Rust half of a TCP socket that has our upper-layer protocol. The module has one such type.
+pub(crate) trait Ulp: Calls {
+    /// The program has asked for it. The socket is locked.
+    fn attach(tcp: &Tcp) -> Result<Arc<Self>>;
+
+    /// A listener, whose flag this is, has a new child. It runs in softirq. `initial` are the
+    /// child's initial sequence number and its peer's.
+    fn inherit(tcp: &Tcp, flag: bool, initial: (u32, u32)) -> Result<Arc<Self>>;
+
+    /// TCP's state has changed. It runs in any context but an interrupt, with the socket locked.
+    fn state_changed(this: ArcBorrow<'_, Self>);
+
+    /// TCP is destroying a socket that no program closed through us. It must not sleep.
+    fn abandoned(this: Arc<Self>);
+
+    /// Follows [`Calls::close`]. `keep` moves the connection to a socket that
+    /// keeps it open. If it is not used, TCP closes it.
+    fn closed(this: Arc<Self>, keep: &mut dyn FnMut(&KernelSocket));
+}
+
+impl Tcp {
+    accessors! {
+        fn ulp() -> *const bindings::tcp_ulp_ops = sdp_sock_ulp;
+        fn ulp_data() -> *mut c_void = sdp_sock_ulp_data;
+    }
+
+    /// The reference that the socket holds, or null.
+    fn ulp_state<U: Ulp>(&self) -> *const U {
+        let ours = ptr::eq(self.ulp(), TABLES.load(Ordering::Acquire).cast());
+        if ours {
+            self.ulp_data().map_addr(|address| address & !FLAG).cast()
+        } else {
+            ptr::null()
+        }
+    }
+
+    /// Runs `work` under the lock that changes to the upper-layer protocol's fields take.
+    fn with_callbacks_locked<T>(&self, work: impl FnOnce() -> T) -> T {
+        // SAFETY: The socket is valid, and is unlocked below.
+        unsafe { bindings::sdp_sock_lock_callbacks(self.raw()) };
+        let result = work();
+        // SAFETY: It was locked above.
+        unsafe { bindings::sdp_sock_unlock_callbacks(self.raw()) };
+        result
+    }
+
+    /// The socket's Rust half, if it has our upper-layer protocol.
+    pub(crate) fn upper<U: Ulp>(&self) -> Option<Arc<U>> {
+        self.with_callbacks_locked(|| {
+            // SAFETY: The socket's reference is taken away only under this lock.
+            NonNull::new(self.ulp_state::<U>().cast_mut())
+                .map(|state| unsafe { ArcBorrow::from_raw(state.as_ptr()) }.into())
+        })
+    }
+
+    /// Sets the flag that a listener's children are made with.
+    pub(crate) fn set_upper_flag<U: Ulp>(&self, flag: bool) {
+        self.with_callbacks_locked(|| {
+            let state = self.ulp_state::<U>().cast_mut();
+            if !state.is_null() {
+                // SAFETY: It is the same reference, and the lock is held.
+                unsafe {
+                    bindings::sdp_sock_set_ulp_data(
+                        self.raw(),
+                        state.map_addr(|address| address | usize::from(flag)).cast(),
+                    )
+                };
+            }
+        });
+    }
+
+    /// Gives the socket a Rust half and our callback, or takes both away, and returns the old
+    /// pointer without its flag.
+    ///
+    /// # Safety
+    ///
+    /// The socket has, or is getting, our upper-layer protocol, and is locked or not yet shared.
+    unsafe fn exchange_upper<U: Ulp>(&self, state: Option<Arc<U>>) -> *const U {
+        let callback = if state.is_some() {
+            Some(state_change::<U> as Callback)
+        } else {
+            original_state_change()
+        };
+        let new = state.map_or(ptr::null(), Arc::into_raw);
+        self.with_callbacks_locked(|| {
+            let old = self.ulp_data().map_addr(|address| address & !FLAG);
+            // SAFETY: The caller vouches that the field is ours.
+            unsafe { bindings::sdp_sock_set_ulp_data(self.raw(), new.cast_mut().cast()) };
+            // SAFETY: Either callback suits any TCP socket.
+            unsafe { bindings::sdp_sock_set_on_state_change(self.raw(), callback) };
+            old.cast_const().cast()
+        })
+    }
+
+    /// Moves the first child in the accept queue that is `wanted` to its front, and returns what
+    /// `wanted` said of it. With `promote` false it only looks. `wanted` must not sleep.
+    pub(crate) fn find_child<U: Ulp, T>(
+        &self,
+        promote: bool,
+        mut wanted: impl FnMut(Option<&U>) -> Option<T>,
+    ) -> Option<T> {
+        if u32::from(self.state()) != bindings::TCP_LISTEN {
+            return None;
+        }
+        // SAFETY: A socket that has listened has the queue, and it is unlocked below.
+        unsafe { bindings::sdp_sock_lock_children(self.raw()) };
+        // SAFETY: The queue is locked, so its requests and their sockets stay.
+        let first = unsafe { bindings::sdp_sock_first_child(self.raw()) };
+        let (mut previous, mut request, mut found) = (ptr::null_mut(), first, None);
+        while !request.is_null() {
+            // SAFETY: As above.
+            let child = unsafe { bindings::sdp_request_sock_sock(request) };
+            // SAFETY: A request in the queue has a full TCP socket.
+            let state = unsafe { Tcp::from_raw(child) }.ulp_state::<U>();
+            // SAFETY: A child keeps its reference until it has left the queue.
+            found = wanted(unsafe { state.as_ref() });
+            if found.is_some() {
+                break;
+            }
+            // SAFETY: The queue is locked.
+            (previous, request) = (request, unsafe { bindings::sdp_request_sock_next(request) });
+        }
+        if promote && found.is_some() && !previous.is_null() {
+            // SAFETY: The queue is locked, and `request` follows `previous` in it.
+            unsafe { self.promote(first, previous, request) };
+        }
+        // SAFETY: It was locked above.
+        unsafe { bindings::sdp_sock_unlock_children(self.raw()) };
+        found
+    }
+
+    /// # Safety
+    ///
+    /// The accept queue is locked, begins with `first`, and has `request` right after `previous`.
+    unsafe fn promote(
+        &self,
+        first: *mut bindings::request_sock,
+        previous: *mut bindings::request_sock,
+        request: *mut bindings::request_sock,
+    ) {
+        // SAFETY: The caller vouches for the queue, here and below.
+        let next = unsafe { bindings::sdp_request_sock_next(request) };
+        // SAFETY: As above.
+        unsafe { bindings::sdp_request_sock_set_next(previous, next) };
+        if next.is_null() {
+            // SAFETY: As above.
+            unsafe { bindings::sdp_sock_set_last_child(self.raw(), previous) };
+        }
+        // SAFETY: As above.
+        unsafe { bindings::sdp_request_sock_set_next(request, first) };
+        // SAFETY: As above.
+        unsafe { bindings::sdp_sock_set_first_child(self.raw(), request) };
+    }
+}
+
+impl TcpSocket<'_> {
+    /// Accepts the next connection, and returns its Rust half. One that has none, because it came
+    /// before its listener had, or memory was short, becomes a plain TCP socket.
+    pub(crate) fn accept_upper<U: Ulp>(
+        &self,
+        accept: &mut Accept,
+        blocking: bool,
+    ) -> Result<Option<Arc<U>>> {
+        self.accept(accept, blocking)?;
+        let new = accept.new.0.as_ptr();
+        // SAFETY: The new socket is ours alone.
+        let child = unsafe { bindings::sdp_socket_sock(new) };
+        // SAFETY: TCP has just given it a TCP socket.
+        let upper = unsafe { Tcp::from_raw(child) }.upper::<U>();
+        if upper.is_some() {
+            // SAFETY: The new socket is ours alone.
+            unsafe { bindings::sdp_socket_claim_options(new) };
+        } else {
+            let table = base_table(self.tcp.is_ipv6());
+            // SAFETY: The new socket is ours alone.
+            unsafe { bindings::sdp_socket_set_ops(new, table) };
+            // SAFETY: It held this module for its old table. The listener still does.
+            unsafe { bindings::sdp_swap_module(this_module(), table.owner) };
+        }
+        Ok(upper)
+    }
+}
+
+fn original_state_change() -> Option<Callback> {
+    // SAFETY: It is null, or was such a function before `init` stored it.
+    unsafe {
+        core::mem::transmute::<*mut (), Option<Callback>>(STATE_CHANGE.load(Ordering::Acquire))
+    }
+}
+
+/// # Safety
+///
+/// Only TCP calls this, with the socket locked.
+unsafe extern "C" fn state_change<U: Ulp>(sock: *mut bindings::sock) {
+    // SAFETY: Only TCP sockets are given this callback.
+    let state = unsafe { Tcp::from_raw(sock) }.upper::<U>();
+    state.iter().for_each(|state| U::state_changed(state.as_arc_borrow()));
+    if let Some(original) = original_state_change() {
+        // SAFETY: It is the callback that the socket had.
+        unsafe { original(sock) };
+    }
+}
+
+/// Keeps the upper-layer protocol "sdp" registered.
+pub(crate) struct Registration<U: Ulp>(NonNull<Tables>, PhantomData<U>);
+
+// SAFETY: The tables are only handed to the kernel, from any thread.
+unsafe impl<U: Ulp> Send for Registration<U> {}
+// SAFETY: It has no methods that take `&self`.
+unsafe impl<U: Ulp> Sync for Registration<U> {}
+
+// SAFETY: A socket gets these tables only once it has a reference, which only `close` takes away.
+unsafe impl<U: Ulp> Home for Registration<U> {
+    type State = U;
+
+    unsafe fn state(socket: &Socket) -> *const U {
+        // SAFETY: Only TCP sockets get these tables.
+        unsafe { Tcp::from_raw(socket.raw_sock()) }
+            .ulp_data()
+            .map_addr(|address| address & !FLAG)
+            .cast()
+    }
+
+    fn other_ioctl(socket: &Socket, command: u32, argument: usize) -> c_int {
+        // SAFETY: Only TCP sockets get these tables, and only they reach this function.
+        let tcp = unsafe { Tcp::from_raw(socket.raw_sock()) };
+        from_result(|| Ok(TcpSocket::new(socket, tcp)?.ioctl(command, argument)))
+    }
+}
+
+impl<U: Ulp> Registration<U> {
+    pub(crate) fn new() -> Result<Self> {
+        let calls = [false, true].map(|ipv6| {
+            // The calls that are left out would reach TCP's queues behind our back.
+            Adapter::<Self>::table(bindings::proto_ops {
+                release: Some(Self::close),
+                mmap: Some(bindings::sock_no_mmap),
+                getsockopt_iter: None,
+                splice_read: None,
+                peek_len: None,
+                read_sock: None,
+                read_skb: None,
+                sendmsg_locked: None,
+                ..*base_table(ipv6)
+            })
+        });
+        let mut ulp = bindings::tcp_ulp_ops {
+            init: Some(Self::init),
+            clone: Some(Self::clone),
+            release: Some(Self::release),
+            owner: this_module(),
+            ..Default::default()
+        };
+        ulp.name.iter_mut().zip(b"sdp").for_each(|(to, from)| *to = *from);
+        let tables = NonNull::from(KBox::leak(KBox::new(Tables { ulp, calls }, GFP_KERNEL)?));
+        TABLES.store(tables.as_ptr(), Ordering::Release);
+        // SAFETY: The tables begin with this one, and stay until `drop` has unregistered it.
+        to_result(unsafe { bindings::tcp_register_ulp(tables.as_ptr().cast()) }).inspect_err(
+            |_| {
+                // SAFETY: They were leaked above, and the kernel has not kept them.
+                drop(unsafe { KBox::from_raw(tables.as_ptr()) });
+            },
+        )?;
+        Ok(Self(tables, PhantomData))
+    }
+
+    /// # Safety
+    ///
+    /// Only TCP calls this, as `tcp_ulp_ops::init`, from `setsockopt` with the socket locked.
+    unsafe extern "C" fn init(sock: *mut bindings::sock) -> c_int {
+        from_result(|| {
+            // SAFETY: It is a TCP socket.
+            let tcp = unsafe { Tcp::from_raw(sock) };
+            // SAFETY: The socket is valid.
+            let socket = unsafe { bindings::sdp_sock_socket(sock) };
+            let base = base_table(tcp.is_ipv6());
+            // SAFETY: The socket is valid.
+            let is_programs = !unsafe { bindings::sdp_sock_is_kernels(sock) } && !socket.is_null();
+            // SAFETY: A socket that is being called has its `struct socket`.
+            if !is_programs || !ptr::eq(unsafe { bindings::sdp_socket_ops(socket) }, base) {
+                return Err(EOPNOTSUPP);
+            }
+            // SAFETY: The socket is valid.
+            let callback =
+                unsafe { bindings::sdp_sock_on_state_change(sock) }.ok_or(EOPNOTSUPP)? as *mut ();
+            // Kernel code that has borrowed a program's socket may have put in its own.
+            let first = STATE_CHANGE.compare_exchange(
+                ptr::null_mut(),
+                callback,
+                Ordering::AcqRel,
+                Ordering::Acquire,
+            );
+            if first.is_err_and(|known| known != callback) {
+                return Err(EOPNOTSUPP);
+            }
+            let state = U::attach(tcp)?;
+            // SAFETY: It is getting our protocol, and is locked.
+            unsafe { tcp.exchange_upper(Some(state)) };
+            // SAFETY: The tables are registered, or this would not have been called.
+            let [v4, v6] = unsafe { &(*TABLES.load(Ordering::Acquire)).calls };
+            // SAFETY: Releasing the socket drops the owner of whichever table it then has.
+            unsafe { bindings::sdp_swap_module(base.owner, this_module()) };
+            // SAFETY: The socket has the reference that the table's calls need.
+            unsafe { bindings::sdp_socket_set_ops(socket, if tcp.is_ipv6() { v6 } else { v4 }) };
+            // SAFETY: The socket is valid.
+            unsafe { bindings::sdp_socket_claim_options(socket) };
+            Ok(0)
+        })
+    }
+
+    /// # Safety
+    ///
+    /// Only TCP calls this, as `tcp_ulp_ops::clone`, for a child that nothing else can see yet.
+    unsafe extern "C" fn clone(
+        request: *const bindings::request_sock,
+        sock: *mut bindings::sock,
+        _: bindings::gfp_t,
+    ) {
+        // SAFETY: It is a TCP socket.
+        let tcp = unsafe { Tcp::from_raw(sock) };
+        // SAFETY: The request is TCP's, and valid for the call.
+        let ours = unsafe { bindings::sdp_request_sock_sent_isn(request.cast_mut()) };
+        // SAFETY: As above.
+        let theirs = unsafe { bindings::sdp_request_sock_received_isn(request.cast_mut()) };
+        let flag = tcp.ulp_data().addr() & FLAG != 0;
+        // TCP drops a reference to the module with the socket, but takes none for a child.
+        // SAFETY: Softirq holds off the freeing of the module, even if it is unloading.
+        let held = unsafe { bindings::sdp_module_try_get(this_module()) };
+        let state = held.then(|| U::inherit(tcp, flag, (ours, theirs)).ok()).flatten();
+        let has_state = state.is_some();
+        // SAFETY: The child is not shared yet. The old pointer is its listener's, and is ignored.
+        unsafe { tcp.exchange_upper(state) };
+        if !has_state {
+            // SAFETY: The child is not shared yet.
+            unsafe { bindings::sdp_sock_set_ulp(sock, ptr::null()) };
+            // SAFETY: This is the reference that was taken above, or null.
+            unsafe { bindings::sdp_module_put(if held { this_module() } else { ptr::null_mut() }) };
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Only TCP calls this, as `tcp_ulp_ops::release`, with the socket locked.
+    unsafe extern "C" fn release(sock: *mut bindings::sock) {
+        // SAFETY: It is a TCP socket.
+        let tcp = unsafe { Tcp::from_raw(sock) };
+        // SAFETY: It has our protocol, and is locked.
+        if let Some(state) = NonNull::new(unsafe { tcp.exchange_upper::<U>(None) }.cast_mut()) {
+            // SAFETY: The socket's reference is ours now.
+            U::abandoned(unsafe { Arc::from_raw(state.as_ptr()) });
+        }
+    }
+
+    /// Takes the protocol off the socket first, so that TCP's orphan does not hold the module.
+    ///
+    /// # Safety
+    ///
+    /// Only the kernel calls this, as `proto_ops::release`.
+    unsafe extern "C" fn close(raw: *mut bindings::socket) -> c_int {
+        // SAFETY: The socket is valid.
+        let sock = unsafe { bindings::sdp_socket_sock(raw) };
+        // A failed accept releases a socket that has none.
+        if sock.is_null() {
+            return 0;
+        }
+        // SAFETY: It has a `struct sock`, and is released only below.
+        let socket = unsafe { Socket::from_raw(raw) };
+        // SAFETY: Only TCP sockets get these tables.
+        let tcp = unsafe { Tcp::from_raw(sock) };
+        let locked = tcp.lock();
+        // SAFETY: It has our protocol, and is locked.
+        let state = unsafe { tcp.exchange_upper::<U>(None) };
+        // SAFETY: As above.
+        unsafe { bindings::sdp_sock_set_ulp(sock, ptr::null()) };
+        drop(locked);
+        // SAFETY: TCP will not drop the protocol's reference now. The table's keeps us loaded.
+        unsafe { bindings::sdp_module_put(this_module()) };
+        // SAFETY: The socket's reference is ours now.
+        let state = unsafe { Arc::from_raw(state) };
+        U::close(state.clone(), socket);
+
+        let mut kept = false;
+        U::closed(state, &mut |keeper| {
+            // SAFETY: The keeper is valid.
+            if !kept && unsafe { bindings::sdp_socket_sock(keeper.0.as_ptr()) }.is_null() {
+                let _locked = tcp.lock();
+                // SAFETY: The keeper is empty, and takes over the reference of the closing socket.
+                unsafe { bindings::sdp_sock_graft(sock, keeper.0.as_ptr()) };
+                kept = true;
+            }
+        });
+        if let Some(socket) = (!kept).then(|| TcpSocket::new(socket, tcp).ok()).flatten() {
+            // SAFETY: The kernel is releasing it.
+            unsafe { socket.release() };
+        }
+        0
+    }
+}
+
+impl<U: Ulp> Drop for Registration<U> {
+    fn drop(&mut self) {
+        // SAFETY: `new` registered it. This waits for an RCU grace period, and so for softirqs.
+        unsafe { bindings::tcp_unregister_ulp(self.0.as_ptr().cast()) };
+        // SAFETY: `new` leaked them, and no socket has them while the module unloads.
+        drop(unsafe { KBox::from_raw(self.0.as_ptr()) });
+    }
+}

@@ -1,0 +1,299 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! TCP sockets that move to RDMA.
+//!
+//! The program keeps its own TCP socket, with one file and one wait queue, so that epoll, fork,
+//! ports, firewalls and security modules stay TCP's. A connection is built beside it
+//! (`rendezvous.rs`), each direction switches at a byte count (`machine.rs`, and the protocol's
+//! `switch.rs`), and the calls read and write across that boundary (`transfer.rs`).
+//!
+//! Lock order: `machine`, the services, TCP's socket lock, a connection, the rendezvous, `carrier`.
+
+mod calls;
+mod listen;
+mod machine;
+mod readiness;
+mod rendezvous;
+mod report;
+mod transfer;
+
+pub(crate) use rendezvous::{claim, Prover, Rendezvous, Secret};
+pub(crate) use report::{Mode, Reason, Report, Transport};
+
+use crate::connection::{Connection, Host, Status, Tuning};
+use crate::namespace::{Listed, Namespace, Row};
+use crate::native::{tcp_tuning, Native};
+use crate::sys::memcg::Cgroup;
+use crate::sys::socket::{KernelSocket, Sock, Socket, Tcp, TcpSocket, Ulp};
+use crate::sys::task::WaitQueue;
+use crate::sys::work::Work;
+use core::sync::atomic::{AtomicI32, AtomicU32, AtomicUsize, Ordering};
+use kernel::alloc::Flags;
+use kernel::prelude::*;
+use kernel::sync::aref::ARef;
+use kernel::sync::{new_mutex, new_spinlock, Arc, ArcBorrow, Mutex, SpinLock};
+use machine::{Kick, Machine, Tick};
+
+/// What carries a socket's stream, or is about to.
+#[derive(Clone)]
+enum Carrier {
+    Tcp,
+    /// A connection beside TCP. [`Flag`]s say which directions are on it.
+    Beside(Arc<Connection>),
+    /// A native socket in TCP's place or, for a listener in mode `both`, next to it.
+    Native(Arc<Native>),
+    /// The socket is closed, and takes no connection.
+    Closed,
+}
+
+/// What the calls need to know without a lock.
+#[derive(Clone, Copy)]
+enum Flag {
+    /// It is on TCP for good, so calls go straight there.
+    Settled,
+    /// The machine wants to hear of TCP's changes of state.
+    Watching,
+    /// A connection is being set up, or a request for one has been accepted.
+    Claimed,
+    /// Our direction is on the connection. It is set under TCP's socket lock.
+    Committed,
+    /// The peer's direction is on the connection, after `prefix_end`.
+    Switched,
+    /// Everything before that has been read.
+    Drained,
+    /// A strict socket may be used.
+    Ready,
+    /// The program has shut this direction.
+    ReadShut,
+    WriteShut,
+    /// TCP has destroyed the socket, or the program has closed it.
+    Gone,
+}
+
+/// What the connection managers' callbacks may need, and so is not under `machine`.
+struct Shared {
+    carrier: Carrier,
+    /// Where the connection's memory is charged.
+    cgroup: Option<Cgroup>,
+}
+
+#[pin_data]
+pub(crate) struct Upgrade {
+    tcp: ARef<Tcp>,
+    namespace: Arc<Namespace>,
+    /// For a child of a listener, its initial sequence number and its peer's.
+    inherited: Option<(u32, u32)>,
+    mode: AtomicU32,
+    reason: AtomicU32,
+    flags: AtomicU32,
+    /// The sequence number after the peer's last byte on TCP.
+    prefix_end: AtomicU32,
+    /// The bytes that a young connection has moved.
+    traffic: AtomicUsize,
+    zcopy_threshold: AtomicI32,
+    #[pin]
+    shared: SpinLock<Shared>,
+    #[pin]
+    machine: Mutex<Machine>,
+    /// Wakes blocked calls, and not pollers, when a direction switches.
+    #[pin]
+    sleepers: WaitQueue,
+    #[pin]
+    kick: Work<Kick>,
+    #[pin]
+    tick: Work<Tick>,
+}
+
+impl Upgrade {
+    fn new(
+        tcp: &Tcp,
+        inherited: Option<(u32, u32)>,
+        mode: Mode,
+        flags: Flags,
+    ) -> Result<Arc<Self>> {
+        let reason = if inherited.is_some() { Reason::Unasked } else { Reason::None };
+        let upgrade = pin_init!(Self {
+            tcp: tcp.into(),
+            namespace: Namespace::of(tcp.net()),
+            inherited,
+            mode: AtomicU32::new(mode as u32),
+            reason: AtomicU32::new(reason as u32),
+            flags: AtomicU32::new(0),
+            prefix_end: AtomicU32::new(0),
+            traffic: AtomicUsize::new(0),
+            zcopy_threshold: AtomicI32::new(-1),
+            shared <- new_spinlock!(Shared { carrier: Carrier::Tcp, cgroup: None }),
+            machine <- new_mutex!(Machine::new(inherited.is_some())),
+            sleepers <- WaitQueue::new(),
+            kick <- Work::new(),
+            tick <- Work::new(),
+        });
+        Arc::pin_init(upgrade, flags)
+    }
+
+    fn has(&self, flag: Flag) -> bool {
+        self.flags.load(Ordering::SeqCst) & 1 << flag as u32 != 0
+    }
+
+    /// Returns whether it was clear.
+    fn set(&self, flag: Flag) -> bool {
+        self.flags.fetch_or(1 << flag as u32, Ordering::SeqCst) & 1 << flag as u32 == 0
+    }
+
+    fn clear(&self, flags: &[Flag]) {
+        self.flags.fetch_and(
+            !flags.iter().fold(0, |mask, &flag| mask | 1 << flag as u32),
+            Ordering::SeqCst,
+        );
+    }
+
+    fn mode(&self) -> Mode {
+        Mode::from_number(self.mode.load(Ordering::Relaxed)).unwrap_or(Mode::Auto)
+    }
+
+    fn is_strict(&self) -> bool {
+        self.mode.load(Ordering::Relaxed) == Mode::Strict as u32
+    }
+
+    /// Whether it is strict and may not be used yet.
+    fn is_held(&self) -> bool {
+        self.is_strict() && !self.has(Flag::Ready)
+    }
+
+    fn reason(&self) -> Reason {
+        Reason::from_number(self.reason.load(Ordering::Relaxed)).unwrap_or(Reason::None)
+    }
+
+    fn set_reason(&self, reason: Reason) {
+        self.reason.store(reason as u32, Ordering::Relaxed);
+    }
+
+    fn carrier(&self) -> Carrier {
+        self.shared.lock().carrier.clone()
+    }
+
+    /// Returns the old one, which the caller drops outside the spin lock.
+    fn set_carrier(&self, carrier: Carrier) -> Carrier {
+        core::mem::replace(&mut self.shared.lock().carrier, carrier)
+    }
+
+    fn connection(&self) -> Option<Arc<Connection>> {
+        match self.carrier() {
+            Carrier::Beside(connection) => Some(connection),
+            _ => None,
+        }
+    }
+
+    fn open<'a>(&'a self, socket: &'a Socket) -> Result<TcpSocket<'a>> {
+        TcpSocket::new(socket, &self.tcp)
+    }
+
+    fn tuning(&self) -> Tuning {
+        tcp_tuning(&self.tcp, self.zcopy_threshold.load(Ordering::Relaxed))
+    }
+
+    fn report(&self) -> Report {
+        let connection = match self.carrier() {
+            Carrier::Native(native) if self.tcp.state() != Status::LISTEN => {
+                return native.report()
+            }
+            Carrier::Beside(connection) => Some(connection),
+            _ => None,
+        };
+        let transport =
+            if self.has(Flag::Committed) { Transport::Upgraded } else { Transport::Tcp };
+        let mut report = Report::new(transport, connection.as_ref());
+        report.reason = self.reason();
+        if report.reason != Reason::None || connection.is_some() {
+            report.tcp =
+                (self.tcp.bytes_written(self.inherited.is_none()), self.tcp.bytes_received());
+        }
+        report
+    }
+
+    /// The state that the program sees: TCP's own stands still once the stream has left it.
+    fn state(&self) -> u8 {
+        match (self.tcp.state(), self.connection()) {
+            (Status::ESTABLISHED, _) if self.is_held() => Status::SYN_SENT,
+            (Status::CLOSE, _) | (_, None) => self.tcp.state(),
+            (_, Some(connection)) if self.has(Flag::Committed) && self.has(Flag::Switched) => {
+                connection.status().state()
+            }
+            (state, _) => state,
+        }
+    }
+}
+
+impl Ulp for Upgrade {
+    fn attach(tcp: &Tcp) -> Result<Arc<Self>> {
+        if ![Status::CLOSE, Status::LISTEN].contains(&tcp.state()) {
+            return Err(EISCONN);
+        }
+        let upgrade = Self::new(tcp, None, Mode::Auto, GFP_KERNEL_ACCOUNT)?;
+        // A listener that was inherited may never call `listen`. The socket is locked here.
+        if tcp.state() == Status::LISTEN {
+            Work::<Kick>::schedule(&upgrade);
+        }
+        Ok(upgrade)
+    }
+
+    fn inherit(tcp: &Tcp, strict: bool, initial: (u32, u32)) -> Result<Arc<Self>> {
+        let mode = if strict { Mode::Strict } else { Mode::Auto };
+        let upgrade = Self::new(tcp, Some(initial), mode, GFP_ATOMIC | __GFP_NOWARN)?;
+        if strict {
+            // TCP's step to ESTABLISHED then starts the machine.
+            upgrade.set(Flag::Watching);
+        }
+        Ok(upgrade)
+    }
+
+    fn state_changed(this: ArcBorrow<'_, Self>) {
+        if this.has(Flag::Watching) {
+            Work::<Kick>::schedule(&this.into());
+        }
+    }
+
+    fn abandoned(this: Arc<Self>) {
+        this.set(Flag::Gone);
+        Work::<Kick>::schedule(&this);
+    }
+
+    fn closed(this: Arc<Self>, keep: &mut dyn FnMut(&KernelSocket)) {
+        this.finish(keep);
+    }
+}
+
+/// A connection's view of the socket, which can have the socket's machine run.
+struct Hosting(Arc<Upgrade>);
+
+impl Host for Hosting {
+    /// Until a direction is on the connection, nothing that happens to it may show.
+    fn sock(&self) -> Option<&Sock> {
+        (self.0.has(Flag::Committed) || self.0.has(Flag::Switched)).then_some(&self.0.tcp)
+    }
+
+    fn changed(&self, _: &Connection, _: Status, _: Option<Error>) {
+        Work::<Kick>::schedule(&self.0);
+    }
+}
+
+impl Listed for Upgrade {
+    fn row(&self) -> Option<Row> {
+        if let Carrier::Native(native) = self.carrier() {
+            return native.row().map(|row| Row { mode: self.mode(), ..row });
+        }
+        let (unread, unsent) = self.queue_lengths();
+        let shown = |address| Native::shown(address, self.tcp.is_ipv6());
+        (self.tcp.state() != Status::CLOSE).then(|| Row {
+            local: shown(self.tcp.local()),
+            peer: shown(self.tcp.peer()),
+            uid: self.tcp.shown_uid(),
+            inode: self.tcp.inode(),
+            unread,
+            unsent,
+            state: self.state(),
+            mode: self.mode(),
+            report: self.report(),
+        })
+    }
+}

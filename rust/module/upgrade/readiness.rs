@@ -1,0 +1,139 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What is there to read, on both sides of the switch: poll and the queue ioctls.
+
+use super::{Carrier, Flag, Upgrade};
+use crate::connection::{Connection, Status};
+use crate::stream::{
+    self, POLL_ERROR, POLL_HANG_UP, POLL_IN, POLL_OUT, POLL_PRIORITY, POLL_READ_HANG_UP,
+};
+use crate::sys::abi::{SIOCATMARK, SIOCINQ, SIOCOUTQ};
+use crate::sys::socket::TcpSocket;
+use core::sync::atomic::Ordering;
+use kernel::prelude::*;
+use kernel::sync::Arc;
+
+impl Upgrade {
+    /// How far a sequence number is from the end of the peer's bytes on TCP.
+    fn short_of_end(&self, sequence: u32) -> usize {
+        (self.prefix_end.load(Ordering::SeqCst).wrapping_sub(sequence) as i32).max(0) as usize
+    }
+
+    /// The peer's bytes on TCP that have yet to be read, once it has said how many there are.
+    pub(super) fn prefix_left(&self) -> Option<usize> {
+        if self.has(Flag::Drained) {
+            return Some(0);
+        }
+        let left = self.has(Flag::Switched).then(|| self.short_of_end(self.tcp.next_to_read()))?;
+        if left == 0 {
+            self.set(Flag::Drained);
+        }
+        Some(left)
+    }
+
+    /// Those of them that have yet to arrive.
+    pub(super) fn prefix_missing(&self) -> usize {
+        self.short_of_end(self.tcp.next_to_arrive())
+    }
+
+    /// The connection beside TCP, after the socket has caught up with both. FIN and RST can
+    /// overtake the work item, and must not be acted on while a Switch waits in the queue.
+    pub(super) fn current(self: &Arc<Self>) -> Option<Arc<Connection>> {
+        let connection = self.connection()?;
+        let (status, tcp_state) = (connection.status(), self.tcp.state());
+        let behind = if self.has(Flag::Switched) {
+            status.has(Status::FAILED) != (tcp_state == Status::CLOSE)
+                && status.state() != Status::CLOSE
+                || status.has(Status::FAILED) && tcp_state != Status::CLOSE
+        } else {
+            status.has(Status::PEER_SWITCHED | Status::FAILED) || tcp_state != Status::ESTABLISHED
+        };
+        if !behind {
+            return Some(connection);
+        }
+        self.progress();
+        self.connection()
+    }
+
+    /// What `poll` reports, once the poller is on the socket's queue.
+    pub(super) fn events(self: &Arc<Self>, socket: TcpSocket<'_>) -> u32 {
+        if self.tcp.state() == Status::LISTEN {
+            return self.listener_events(socket);
+        }
+        self.fall_back(socket);
+        if let Carrier::Native(native) = self.carrier() {
+            return native.events(socket.socket);
+        }
+        let connection = self.current();
+        let tcp = socket.poll(None);
+        if self.is_held() && self.tcp.state() != Status::CLOSE {
+            return tcp & POLL_ERROR;
+        }
+        let Some(connection) =
+            connection.filter(|_| self.tcp.state() != Status::CLOSE || self.has(Flag::Switched))
+        else {
+            return tcp;
+        };
+        let (status, has) = (connection.poll(), |events: u32| tcp & events != 0);
+        let is_reset = self.tcp.state() == Status::CLOSE;
+        let (readable, read_shut) = match self.prefix_left() {
+            None => (has(POLL_IN), has(POLL_READ_HANG_UP)),
+            Some(0) => (status.has(Status::READABLE), status.has(Status::READ_SHUT)),
+            Some(left) if self.prefix_missing() > 0 => {
+                (has(POLL_IN) && left > self.prefix_missing(), self.tcp.is_read_shut())
+            }
+            Some(left) => {
+                let wanted = (self.tcp.low_water() as usize).saturating_sub(left);
+                let queued =
+                    || connection.session().endpoint().map_or(0, |endpoint| endpoint.queued());
+                (wanted == 0 || queued() >= wanted, status.has(Status::READ_SHUT))
+            }
+        };
+        let (writable, write_shut) = if self.has(Flag::Committed) {
+            (status.has(Status::WRITABLE), status.has(Status::WRITE_SHUT))
+        } else {
+            (has(POLL_OUT), self.tcp.is_write_shut())
+        };
+        let urgent = has(POLL_PRIORITY) || self.has(Flag::Switched) && status.has(Status::URGENT);
+        let merged = Status::established()
+            .with(Status::READABLE, readable)
+            .with(Status::READ_SHUT, read_shut || is_reset)
+            .with(Status::WRITABLE, writable)
+            .with(Status::WRITE_SHUT, write_shut || is_reset)
+            .with(Status::URGENT, urgent);
+        stream::poll_mask(socket.socket, merged) | if is_reset { POLL_HANG_UP } else { 0 }
+    }
+
+    /// Answers an ioctl about the queues, for both paths together.
+    pub(super) fn queue_ioctl(
+        &self,
+        connection: Option<&Arc<Connection>>,
+        command: u32,
+    ) -> Option<Result<i32>> {
+        let beside = stream::queue_ioctl(connection, command)?;
+        Some(self.tcp.queue_ioctl(command).map(|tcp| match (command, self.prefix_left()) {
+            _ if self.is_held() => 0,
+            (SIOCINQ | SIOCATMARK, Some(0)) => beside,
+            // Bytes that are still to come, or an urgent one, stand between the two.
+            (SIOCINQ, Some(left)) if tcp as usize == left => tcp.saturating_add(beside),
+            (SIOCINQ | SIOCATMARK, _) => tcp,
+            _ => tcp.saturating_add(beside),
+        }))
+    }
+
+    /// The bytes that wait to be read, and to be acknowledged.
+    pub(super) fn queue_lengths(&self) -> (usize, usize) {
+        let (beside_in, beside_out) = self
+            .connection()
+            .and_then(|connection| {
+                connection.session().endpoint().map(|endpoint| {
+                    (endpoint.queued(), endpoint.unsent().saturating_add(endpoint.in_flight()))
+                })
+            })
+            .unwrap_or_default();
+        // SIOCINQ would wait for the socket's lock.
+        let unread = self.tcp.next_to_arrive().wrapping_sub(self.tcp.next_to_read()) as usize;
+        let unsent = self.tcp.queue_ioctl(SIOCOUTQ).unwrap_or(0) as usize;
+        (unread.saturating_add(beside_in), unsent.saturating_add(beside_out))
+    }
+}

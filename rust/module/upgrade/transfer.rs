@@ -1,0 +1,248 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Sending and receiving across the switch.
+//!
+//! While a stream may still move, no call blocks inside TCP: each takes what TCP has without
+//! waiting, and does its own sleeping, so that it can go on over the connection afterwards.
+
+use super::{Flag, Reason, Upgrade};
+use crate::connection::{Status, Wait};
+use crate::stream::{self, Reading, Stop, POLL_ERROR, POLL_HANG_UP, POLL_OUT};
+use crate::sys::abi::{
+    MSG_DONTWAIT, MSG_FASTOPEN, MSG_NOSIGNAL, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, SIOCATMARK,
+};
+use crate::sys::socket::{Incoming, Outgoing, TcpSocket};
+use crate::sys::task::FOREVER;
+use core::sync::atomic::Ordering;
+use kernel::prelude::*;
+use kernel::sync::Arc;
+
+/// How long to pause when TCP refuses bytes although it reports room, as it does short of memory.
+const MEMORY_PAUSE_JIFFIES: isize = 2;
+
+impl Upgrade {
+    /// Waits for TCP or for a change in the upgrade. `flags` is what the caller last acted on.
+    fn pause(
+        &self,
+        socket: TcpSocket<'_>,
+        wait: &mut Wait,
+        most: isize,
+        flags: u32,
+        is_ready: impl FnOnce() -> bool,
+    ) -> Result {
+        wait.check()?;
+        let queues = [Some(socket.socket.wait_queue()), Some(&self.sleepers)];
+        wait.sleep(queues, most, || self.flags.load(Ordering::SeqCst) != flags || is_ready());
+        Ok(())
+    }
+
+    /// Waits while a strict socket is connecting.
+    pub(super) fn await_ready(&self, socket: TcpSocket<'_>, wait: &mut Wait) -> Result {
+        let is_over =
+            || !self.is_held() || [Status::CLOSE, Status::LISTEN].contains(&self.tcp.state());
+        while !is_over() {
+            self.pause(socket, wait, FOREVER, self.flags.load(Ordering::SeqCst), is_over)?;
+        }
+        Ok(())
+    }
+
+    /// Whether calls can go straight to TCP, and block there.
+    fn is_plain(&self) -> bool {
+        self.has(Flag::Settled) && !self.is_strict()
+    }
+
+    pub(super) fn send_stream(
+        self: &Arc<Self>,
+        socket: TcpSocket<'_>,
+        message: &mut Outgoing,
+    ) -> Result<usize> {
+        if message.flags() & MSG_FASTOPEN != 0 && self.tcp.state() == Status::CLOSE {
+            if self.is_strict() {
+                return Err(EOPNOTSUPP);
+            }
+            // The payload in its SYN would upset the counts.
+            self.stay(&mut self.machine.lock(), Reason::Disabled);
+        }
+        if self.is_plain() {
+            return socket.send(message);
+        }
+        let mut wait = stream::patience(message.flags(), self.tcp.send_timeout());
+        self.await_ready(socket, &mut wait)?;
+        message.notifying(&self.tcp, |message| {
+            let whole = message.left();
+            let stop = self.send_parts(socket, message, &mut wait);
+            match whole.saturating_sub(message.left()) {
+                0 => stop.map(|()| 0),
+                sent => Ok(sent),
+            }
+        })
+    }
+
+    fn send_parts(
+        self: &Arc<Self>,
+        socket: TcpSocket<'_>,
+        message: &mut Outgoing,
+        wait: &mut Wait,
+    ) -> Result {
+        let (whole, blocking) = (message.left(), message.flags() & MSG_DONTWAIT == 0);
+        let mut refused = false;
+        loop {
+            let (flags, has_sent) = (self.flags.load(Ordering::SeqCst), message.left() < whole);
+            if let Some(connection) = self.has(Flag::Committed).then(|| self.current()).flatten() {
+                message.check_control(&self.tcp)?;
+                match stream::send(&connection, socket.socket, message, wait) {
+                    (_, Stop::Error(error)) => return Err(error),
+                    (_, Stop::Closed) if self.current().is_none() => continue,
+                    (0, Stop::Closed) if !has_sent => {
+                        return Err(self.tcp.broken_pipe(message.flags()))
+                    }
+                    _ => return Ok(()),
+                }
+            }
+            // As in TCP, an error after some bytes is left for the next call.
+            if has_sent && self.tcp.has_error() {
+                return Ok(());
+            }
+            // A strict socket gets here only without a connection, for TCP to say what is wrong.
+            let allowed = || {
+                !self.has(Flag::Committed)
+                    && (!self.is_strict()
+                        || self.tcp.is_write_shut()
+                        || self.tcp.state() != Status::ESTABLISHED)
+            };
+            match socket.send_if(message, if has_sent { MSG_NOSIGNAL } else { 0 }, allowed) {
+                None if self.is_held() => self.await_ready(socket, wait)?,
+                None if self.is_strict() && !self.has(Flag::Committed) => return Err(ECONNRESET),
+                None => {}
+                Some(Ok(count)) => {
+                    self.note_traffic(count);
+                    refused = false;
+                    if message.left() == 0 || !blocking {
+                        return Ok(());
+                    }
+                }
+                Some(Err(EAGAIN)) => {
+                    let has_room =
+                        || socket.poll(None) & (POLL_OUT | POLL_ERROR | POLL_HANG_UP) != 0;
+                    let in_vain = core::mem::replace(&mut refused, true) && has_room();
+                    let most = if in_vain { MEMORY_PAUSE_JIFFIES } else { FOREVER };
+                    self.pause(socket, wait, most, flags, || !in_vain && has_room())?;
+                }
+                Some(Err(error)) => return Err(error),
+            }
+        }
+    }
+
+    pub(super) fn recv_stream(
+        self: &Arc<Self>,
+        socket: TcpSocket<'_>,
+        message: &mut Incoming,
+        flags: u32,
+    ) -> Result<usize> {
+        if self.is_plain() {
+            return socket.recv(message, flags);
+        }
+        if flags & MSG_OOB != 0 {
+            return match self.current().filter(|connection| {
+                self.has(Flag::Switched) && connection.status().has(Status::URGENT)
+            }) {
+                Some(connection) => stream::recv_urgent(&connection, message, flags),
+                None if self.is_held() => Err(EINVAL),
+                None => socket.recv(message, flags),
+            };
+        }
+        let mut reading = Reading::new(&self.tcp, message, flags);
+        self.await_ready(socket, &mut reading.wait)?;
+        // Whatever came by TCP for a strict socket is never delivered.
+        if self.is_held() && self.tcp.bytes_received() > 0 {
+            return self.tcp.take_error().and(Ok(0));
+        }
+        loop {
+            let seen =
+                (self.flags.load(Ordering::SeqCst), self.tcp.next_to_arrive(), self.tcp.state());
+            let connection = self.current();
+            // How far into the unread bytes the call stands.
+            let ahead = match (flags & MSG_PEEK != 0, self.tcp.peek_offset()) {
+                (false, _) => 0,
+                (true, ..0) => reading.count,
+                (true, offset) => offset as usize,
+            };
+            let stop =
+                match (&connection, self.prefix_left().and_then(|left| ahead.checked_sub(left))) {
+                    (Some(connection), Some(beyond)) => {
+                        reading.peek_offset = beyond;
+                        match stream::recv(connection, socket.socket, message, &mut reading) {
+                            Stop::Closed if self.current().is_none() => continue,
+                            stop => stop,
+                        }
+                    }
+                    _ => match self.recv_prefix(socket, message, &mut reading, seen) {
+                        Ok(()) => continue,
+                        Err(stop) => stop,
+                    },
+                };
+            return reading.result(&self.tcp, stop);
+        }
+    }
+
+    /// Takes what TCP has, and waits if that is not enough. Returns an error to end the call.
+    fn recv_prefix(
+        self: &Arc<Self>,
+        socket: TcpSocket<'_>,
+        message: &mut Incoming,
+        reading: &mut Reading,
+        seen: (u32, u32, u8),
+    ) -> Result<(), Stop> {
+        let (flags, before) = (reading.flags & !MSG_WAITALL, reading.count);
+        let peeks = flags & MSG_PEEK != 0;
+        // As in TCP, a call that has bytes leaves an error for the next, and stops at an urgent byte.
+        if before > 0
+            && (self.tcp.has_error() || !peeks && self.tcp.queue_ioctl(SIOCATMARK) == Ok(1))
+        {
+            return Err(Stop::Done);
+        }
+        // Without `SO_PEEK_OFF`, each peek starts again from the first byte.
+        let repeats = peeks && self.tcp.peek_offset() < 0;
+        let (room, prefix) = (message.left(), self.prefix_left());
+        let result = if repeats {
+            socket.recv_in_place(message, flags)
+        } else {
+            socket.recv(message, flags | MSG_DONTWAIT)
+        };
+        let count = match result {
+            Ok(0) if room > 0 => {
+                // FIN ends the stream only if no Switch came before it.
+                self.current();
+                let has_switched = self.prefix_left() != prefix;
+                return if has_switched { Ok(()) } else { Err(Stop::EndOfStream) };
+            }
+            Ok(0) => return Err(Stop::Done),
+            Ok(count) => count,
+            Err(EAGAIN) => 0,
+            Err(error) => return Err(Stop::Error(error)),
+        };
+        let goes_on =
+            self.prefix_left().is_some_and(|left| left <= if repeats { count } else { 0 });
+        let is_full = count == room && count > 0;
+        let total = if repeats { count } else { before.saturating_add(count) };
+        let is_enough = total >= reading.target || self.tcp.is_read_shut() && repeats && !goes_on;
+        if !repeats || goes_on || is_enough || reading.wait.check().is_err() {
+            reading.count = total;
+            // TCP does not move on over bytes that it discards.
+            message.advance(if repeats || flags & MSG_TRUNC != 0 { count } else { 0 });
+        }
+        self.note_traffic(if peeks { 0 } else { count });
+        if is_full || is_enough && !goes_on {
+            return Err(Stop::Done);
+        }
+        if goes_on || count > 0 && !repeats {
+            return Ok(());
+        }
+        let has_moved = || {
+            (self.tcp.next_to_arrive(), self.tcp.state()) != (seen.1, seen.2)
+                || self.tcp.is_read_shut()
+                || self.tcp.has_error()
+        };
+        self.pause(socket, &mut reading.wait, FOREVER, seen.0, has_moved).map_err(Stop::Error)
+    }
+}
