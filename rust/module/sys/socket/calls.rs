@@ -184,7 +184,7 @@ impl<H: Home> Adapter<H> {
         status(Calls::accept(this, socket, &mut Accept { new: NewSocket(new), arguments }))
     }
 
-    unsafe extern "C" fn getname(
+    pub(super) unsafe extern "C" fn getname(
         socket: *mut bindings::socket,
         to: *mut bindings::sockaddr,
         peer: c_int,

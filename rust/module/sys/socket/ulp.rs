@@ -267,7 +267,7 @@ impl<U: Ulp> Registration<U> {
     pub(crate) fn new() -> Result<Self> {
         let calls = [false, true].map(|ipv6| {
             // The calls that are left out would reach TCP's queues behind our back.
-            Adapter::<Self>::table(bindings::proto_ops {
+            let table = Adapter::<Self>::table(bindings::proto_ops {
                 release: Some(Self::close),
                 mmap: Some(bindings::sock_no_mmap),
                 getsockopt_iter: None,
@@ -277,7 +277,8 @@ impl<U: Ulp> Registration<U> {
                 read_skb: None,
                 sendmsg_locked: None,
                 ..*base_table(ipv6)
-            })
+            });
+            bindings::proto_ops { getname: Some(Self::getname), ..table }
         });
         let mut ulp = bindings::tcp_ulp_ops {
             init: Some(Self::init),
@@ -384,6 +385,28 @@ impl<U: Ulp> Registration<U> {
             // SAFETY: The socket's reference is ours now.
             U::abandoned(unsafe { Arc::from_raw(state.as_ptr()) });
         }
+    }
+
+    /// `accept` asks its listener's table for the name of the new socket, which may have another.
+    ///
+    /// # Safety
+    ///
+    /// Only the kernel calls this, as `proto_ops::getname`.
+    unsafe extern "C" fn getname(
+        socket: *mut bindings::socket,
+        to: *mut bindings::sockaddr,
+        peer: c_int,
+    ) -> c_int {
+        // SAFETY: The socket is valid.
+        let table = unsafe { bindings::sdp_socket_ops(socket) };
+        // SAFETY: The tables are registered, or this would not have been called.
+        let ours =
+            unsafe { &(*TABLES.load(Ordering::Acquire)).calls }.as_ptr_range().contains(&table);
+        // SAFETY: An open socket has a table.
+        let name =
+            if ours { Some(Adapter::<Self>::getname as _) } else { unsafe { (*table).getname } };
+        // SAFETY: It is the function of the socket's own table.
+        name.map_or(EOPNOTSUPP.to_errno(), |name| unsafe { name(socket, to, peer) })
     }
 
     /// Takes the protocol off the socket first, so that TCP's orphan does not hold the module.
