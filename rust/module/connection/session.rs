@@ -255,21 +255,13 @@ impl<'a> Session<'a> {
 
     /// Waits for a change. Fails at once if the call may not wait, or a signal is pending.
     pub(crate) fn wait(&mut self, wait: &mut Wait) -> Result {
-        self.wait_with(wait, None, FOREVER, || false)
+        self.wait_up_to(wait, FOREVER)
     }
 
-    /// The same for at most so many jiffies, and also until another queue is woken or `is_ready`.
-    pub(crate) fn wait_with(
-        &mut self,
-        wait: &mut Wait,
-        other: Option<&WaitQueue>,
-        most: isize,
-        is_ready: impl FnOnce() -> bool,
-    ) -> Result {
+    /// The same, for at most so many jiffies.
+    pub(crate) fn wait_up_to(&mut self, wait: &mut Wait, most: isize) -> Result {
         wait.check()?;
-        self.doze(|queue, signalled| {
-            wait.sleep([Some(queue), other], most, || signalled() || is_ready())
-        });
+        self.doze(|queue, signalled| wait.sleep([Some(queue), None], most, signalled));
         Ok(())
     }
 

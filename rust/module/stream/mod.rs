@@ -16,37 +16,11 @@ pub(crate) use send::send;
 
 use crate::connection::{Session, Wait};
 use crate::sys::abi::MSG_DONTWAIT;
-use crate::sys::socket::{Sock, Socket};
-use crate::sys::task::{self, Until, WaitQueue, FOREVER};
+use crate::sys::task::{self, Until, FOREVER};
 use kernel::prelude::*;
 
 /// How long a dying task waits for its pages before it resets the connection to get them.
 const KILL_GRACE_MICROS: u64 = 2_000_000;
-
-/// The socket that a call is made on.
-pub(crate) trait Caller {
-    fn socket(&self) -> &Socket;
-
-    fn sock(&self) -> &Sock {
-        self.socket().sock()
-    }
-
-    /// Another queue whose wake-ups matter to a blocked call.
-    fn other_queue(&self) -> Option<&WaitQueue> {
-        None
-    }
-
-    /// Whether something outside the connection has broken the stream. It must not sleep.
-    fn is_broken(&self) -> bool {
-        false
-    }
-}
-
-impl Caller for Socket {
-    fn socket(&self) -> &Socket {
-        self
-    }
-}
 
 /// Why a call stopped.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,27 +31,12 @@ pub(crate) enum Stop {
     EndOfStream,
     /// The connection has failed, or this direction of it is shut.
     Closed,
-    /// The host says that the stream is broken.
-    Broken,
     Error(Error),
 }
 
 /// How long a call with these flags may wait, given the socket's timeout.
 pub(crate) fn patience(flags: u32, timeout: isize) -> Wait {
     Wait::new(if flags & MSG_DONTWAIT != 0 { 0 } else { timeout })
-}
-
-/// Waits for room or for data, for at most so many jiffies.
-fn wait_blocked(
-    session: &mut Session<'_>,
-    caller: &impl Caller,
-    wait: &mut Wait,
-    most: isize,
-) -> Result<(), Stop> {
-    if caller.is_broken() {
-        return Err(Stop::Broken);
-    }
-    session.wait_with(wait, caller.other_queue(), most, || caller.is_broken()).map_err(Stop::Error)
 }
 
 /// Waits for another call to finish a page fault, as one would for TCP's socket lock.

@@ -2,13 +2,12 @@
 
 //! Receiving.
 
-use super::{patience, wait_blocked, wait_busy, Caller, Loan, Stop};
+use super::{patience, wait_busy, Loan, Stop};
 use crate::connection::{Connection, Session, Wait};
 use crate::protocol::{Destination, Receiving, RecvOptions, Step, Urgent};
 use crate::stats::Counter;
 use crate::sys::abi::{MSG_DONTWAIT, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, SOL_TCP, TCP_INQ};
-use crate::sys::socket::{Incoming, Sock};
-use crate::sys::task::FOREVER;
+use crate::sys::socket::{Incoming, Sock, Socket};
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
@@ -58,7 +57,7 @@ impl Reading {
         match stop {
             _ if self.count > 0 => Ok(self.count),
             Stop::Done | Stop::EndOfStream => Ok(0),
-            Stop::Closed | Stop::Broken => sock.take_error().map(|()| 0),
+            Stop::Closed => sock.take_error().map(|()| 0),
             Stop::Error(error) => Err(error),
         }
     }
@@ -67,7 +66,7 @@ impl Reading {
 /// Receives until the call is satisfied or may wait no longer, and says which.
 pub(crate) fn recv(
     connection: &Arc<Connection>,
-    caller: &impl Caller,
+    socket: &Socket,
     message: &mut Incoming,
     reading: &mut Reading,
 ) -> Stop {
@@ -101,9 +100,7 @@ pub(crate) fn recv(
             {
                 Err(Stop::Done)
             }
-            Step::Blocked | Step::NoMemory => {
-                wait_blocked(session, caller, &mut reading.wait, FOREVER)
-            }
+            Step::Blocked | Step::NoMemory => session.wait(&mut reading.wait).map_err(Stop::Error),
             Step::Busy => wait_busy(session),
             Step::Fault => {
                 let outcome = session.away(|| message.fault_in());
@@ -129,7 +126,7 @@ pub(crate) fn recv(
     };
     let count = session.endpoint().map_or(0, |endpoint| endpoint.end_recv(call));
     reading.count = reading.count.saturating_add(count);
-    move_peek_offset(caller.sock(), count, peek);
+    move_peek_offset(socket.sock(), count, peek);
     let unread =
         unread(session, message).filter(|_| reading.count > 0 || !matches!(stop, Stop::Error(_)));
     if let Some((count, as_control)) = unread {

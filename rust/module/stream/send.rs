@@ -2,14 +2,14 @@
 
 //! Sending.
 
-use super::{wait_blocked, wait_busy, Caller, Loan, Stop};
+use super::{wait_busy, Loan, Stop};
 use crate::connection::{Connection, Session, Wait};
 use crate::params;
 use crate::protocol::{SendOptions, Sending, Source, Step};
 use crate::stats::Counter;
 use crate::sys::abi::{MSG_DONTWAIT, MSG_MORE, MSG_OOB, SDP_ZCOPY_THRESH_MIN};
-use crate::sys::socket::Outgoing;
-use crate::sys::task::{self, FOREVER};
+use crate::sys::socket::{Outgoing, Socket};
+use crate::sys::task;
 use kernel::sync::Arc;
 
 /// How soon a blocking send tries again for memory.
@@ -46,7 +46,7 @@ fn options(session: &mut Session<'_>, flags: u32) -> SendOptions {
 /// Sends as much of a message as `wait` allows. Returns how much that was, and why no more.
 pub(crate) fn send(
     connection: &Arc<Connection>,
-    caller: &impl Caller,
+    socket: &Socket,
     message: &mut Outgoing,
     wait: &mut Wait,
 ) -> (usize, Stop) {
@@ -71,13 +71,13 @@ pub(crate) fn send(
             Step::Done => Err(Stop::Done),
             Step::Closed => Err(Stop::Closed),
             Step::Blocked => {
-                caller.socket().want_space();
-                wait_blocked(session, caller, wait, FOREVER)
+                socket.want_space();
+                session.wait(wait).map_err(Stop::Error)
             }
             Step::NoMemory => {
                 // Nothing else would wake an edge-triggered poller.
-                caller.sock().write_space();
-                wait_blocked(session, caller, wait, task::jiffies(MEMORY_RETRY_MICROS))
+                socket.sock().write_space();
+                session.wait_up_to(wait, task::jiffies(MEMORY_RETRY_MICROS)).map_err(Stop::Error)
             }
             Step::Busy => wait_busy(session),
             Step::Fault => {

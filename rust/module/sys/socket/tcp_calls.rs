@@ -104,9 +104,9 @@ impl<'a> TcpSocket<'a> {
     }
 
     pub(super) fn ioctl(&self, command: u32, argument: usize) -> c_int {
-        // SAFETY: By the invariant; the argument is only ever taken as a user pointer.
         self.base
             .ioctl
+            // SAFETY: By the invariant; the argument is only ever taken as a user pointer.
             .map_or(ENOIOCTLCMD.to_errno(), |ioctl| unsafe { ioctl(self.raw(), command, argument) })
     }
 

@@ -82,8 +82,8 @@ impl Tcp {
     /// The socket's Rust half, if it has our upper-layer protocol.
     pub(crate) fn upper<U: Ulp>(&self) -> Option<Arc<U>> {
         self.with_callbacks_locked(|| {
-            // SAFETY: The socket's reference is taken away only under this lock.
             NonNull::new(self.ulp_state::<U>().cast_mut())
+                // SAFETY: The socket's reference is taken away only under this lock.
                 .map(|state| unsafe { ArcBorrow::from_raw(state.as_ptr()) }.into())
         })
     }
@@ -152,8 +152,9 @@ impl Tcp {
             if found.is_some() {
                 break;
             }
+            previous = request;
             // SAFETY: The queue is locked.
-            (previous, request) = (request, unsafe { bindings::sdp_request_sock_next(request) });
+            request = unsafe { bindings::sdp_request_sock_next(request) };
         }
         if promote && found.is_some() && !previous.is_null() {
             // SAFETY: The queue is locked, and `request` follows `previous` in it.
@@ -316,8 +317,8 @@ impl<U: Ulp> Registration<U> {
             if !is_programs || !ptr::eq(unsafe { bindings::sdp_socket_ops(socket) }, base) {
                 return Err(EOPNOTSUPP);
             }
-            // SAFETY: The socket is valid.
             let callback =
+                // SAFETY: The socket is valid.
                 unsafe { bindings::sdp_sock_on_state_change(sock) }.ok_or(EOPNOTSUPP)? as *mut ();
             // Kernel code that has borrowed a program's socket may have put in its own.
             let first = STATE_CHANGE.compare_exchange(
@@ -399,12 +400,15 @@ impl<U: Ulp> Registration<U> {
     ) -> c_int {
         // SAFETY: The socket is valid.
         let table = unsafe { bindings::sdp_socket_ops(socket) };
-        // SAFETY: The tables are registered, or this would not have been called.
         let ours =
+            // SAFETY: The tables are registered, or this would not have been called.
             unsafe { &(*TABLES.load(Ordering::Acquire)).calls }.as_ptr_range().contains(&table);
+        if ours {
+            // SAFETY: The socket has one of our tables.
+            return unsafe { Adapter::<Self>::getname(socket, to, peer) };
+        }
         // SAFETY: An open socket has a table.
-        let name =
-            if ours { Some(Adapter::<Self>::getname as _) } else { unsafe { (*table).getname } };
+        let name = unsafe { (*table).getname };
         // SAFETY: It is the function of the socket's own table.
         name.map_or(EOPNOTSUPP.to_errno(), |name| unsafe { name(socket, to, peer) })
     }
