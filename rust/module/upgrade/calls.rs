@@ -23,7 +23,7 @@ const INHERITED_BACKLOG: usize = 128;
 
 impl Upgrade {
     /// The native half, if it stands in TCP's place.
-    fn substitute(&self) -> Option<Arc<Native>> {
+    pub(super) fn substitute(&self) -> Option<Arc<Native>> {
         match self.carrier() {
             Carrier::Native(native) if self.tcp.state() != Status::LISTEN => Some(native),
             _ => None,
@@ -82,7 +82,9 @@ impl Upgrade {
     /// In mode `both`, turns to native SDP once TCP has been refused, before the program hears.
     pub(super) fn fall_back(&self, socket: TcpSocket<'_>) {
         let is_refused = || {
-            self.mode() == Mode::Both && self.tcp.state() == Status::CLOSE && self.tcp.has_error()
+            self.mode() == Mode::Both
+                && self.tcp.state() == Status::CLOSE
+                && self.tcp.error() == Some(ECONNREFUSED)
         };
         let Some(address) = is_refused().then(|| self.machine.lock().fallback).flatten() else {
             return;
@@ -128,7 +130,7 @@ impl Upgrade {
     }
 
     /// Ends whatever the socket was doing beside TCP, which is about to become unconnected.
-    fn stop(&self, machine: &mut Machine, socket: &Socket) {
+    pub(super) fn stop(&self, machine: &mut Machine, socket: &Socket) {
         self.stop_listening(machine);
         self.close_native(socket);
         self.reset(machine);
@@ -283,14 +285,16 @@ impl Calls for Upgrade {
         value: &OptionIn,
     ) -> Result {
         let this: Arc<Self> = this.into();
-        let (open, machine) = (this.open(socket)?, &mut *this.machine.lock());
+        let open = this.open(socket)?;
         match (level, name) {
+            // The machine lifts the cork for a moment when it switches.
+            (SOL_TCP, TCP_CORK) => {
+                let (on, _machine) = (value.int()? != 0, this.machine.lock());
+                this.tcp.set_cork(on);
+            }
             (SOL_TCP, SDP_MODE) => {
-                return this.set_mode(
-                    open,
-                    machine,
-                    Mode::from_number(value.int()? as u32).ok_or(EINVAL)?,
-                )
+                let mode = Mode::from_number(value.int()? as u32).ok_or(EINVAL)?;
+                return this.set_mode(open, &mut this.machine.lock(), mode);
             }
             (SOL_TCP, SDP_ZCOPY_THRESH) => match value.int()? as u32 {
                 size @ (0 | SDP_ZCOPY_THRESH_MIN..=SDP_ZCOPY_THRESH_MAX) => {

@@ -45,8 +45,15 @@ impl Upgrade {
     ) -> Result {
         let machine = &mut *self.machine.lock();
         if self.mode() != Mode::Native {
+            let is_new = self.tcp.state() != Status::LISTEN;
+            if is_new && self.substitute().is_some_and(|native| !native.is_idle()) {
+                return Err(EINVAL);
+            }
             socket.listen(backlog)?;
-            self.clear(&[Flag::Settled]);
+            if is_new {
+                self.stop(machine, socket.socket);
+                self.set_reason(Reason::None);
+            }
             self.tend_listener(machine);
         }
         self.list(machine);
@@ -80,7 +87,7 @@ impl Upgrade {
     pub(super) fn tend_listener(self: &Arc<Self>, machine: &mut Machine) {
         if self.tcp.state() != Status::LISTEN
             || self.inherited.is_some()
-            || machine.service.is_some()
+            || machine.is_listener
             || self.mode() == Mode::Tcp
             || self.has(Flag::Settled)
         {
@@ -90,13 +97,14 @@ impl Upgrade {
         self.shared.lock().cgroup = cgroup;
         let service = Service::new(self.tcp.net(), UPGRADE_PORT)
             .and_then(|service| Ok(Arc::new(service, GFP_KERNEL_ACCOUNT)?));
-        machine.service =
-            service.ok().filter(|_| self.namespace.rendezvous.add_listener(self).is_ok());
+        machine.is_listener = self.namespace.rendezvous.add_listener(self).is_ok();
+        machine.service = service.ok();
         self.list(machine);
     }
 
     pub(super) fn stop_listening(&self, machine: &mut Machine) {
-        if self.inherited.is_none() && machine.service.take().is_some() {
+        if core::mem::take(&mut machine.is_listener) {
+            machine.service = None;
             self.namespace.rendezvous.remove_listener(self);
         }
     }
@@ -195,7 +203,8 @@ impl Upgrade {
         } else if threshold != -1 {
             child.retune();
         }
-        if child.has(Flag::Settled) {
+        // A failure that came while it was in the queue could not be applied there.
+        if child.has(Flag::Claimed) {
             Work::<Kick>::schedule(&child);
         }
     }

@@ -11,6 +11,7 @@ use crate::connection::{Connection, Dial, Endpoint, Errand, Setback, Status};
 use crate::params;
 use crate::protocol::{Instant, Span};
 use crate::stats::Counter;
+use crate::sys::abi::SIOCINQ;
 use crate::sys::cm::Request;
 use crate::sys::memcg::Cgroup;
 use crate::sys::socket::{Flag as SockFlag, KernelSocket};
@@ -56,6 +57,8 @@ pub(super) struct Machine {
     /// Where a client in mode `both` turns if TCP is refused.
     pub(super) fallback: Option<core::net::SocketAddr>,
     pub(super) is_listed: bool,
+    /// Whether the rendezvous knows it as a listener.
+    pub(super) is_listener: bool,
 }
 
 impl Machine {
@@ -69,6 +72,7 @@ impl Machine {
             has_checked: false,
             fallback: None,
             is_listed: false,
+            is_listener: false,
         }
     }
 }
@@ -124,6 +128,7 @@ impl Upgrade {
     /// Notes that a client has begun to connect.
     pub(super) fn begin(self: &Arc<Self>, machine: &mut Machine) {
         self.reset(machine);
+        self.tcp.watch_state::<Self>();
         self.set_reason(Reason::Young);
         // A socket that was once accepted would be taken for the server.
         if self.mode() == Mode::Tcp || self.tcp.defers_connect() || self.inherited.is_some() {
@@ -148,6 +153,7 @@ impl Upgrade {
         }
         self.flags.store(0, Ordering::SeqCst);
         self.traffic.store(0, Ordering::Relaxed);
+        machine.fallback = None;
         (machine.stage, machine.retries, machine.has_checked) = (Stage::Idle, 0, false);
         self.sleepers.wake_all();
     }
@@ -217,7 +223,7 @@ impl Upgrade {
 
     /// What forbids an upgrade, on either side.
     fn obstacle(&self) -> Result<(), Reason> {
-        if params::UPGRADE.get() == 0 || self.mode() == Mode::Tcp {
+        if params::UPGRADE.get() == 0 || self.mode() == Mode::Tcp || self.tcp.is_bypassed() {
             Err(Reason::Disabled)
         } else if self.tcp.is_secured() {
             Err(Reason::Secured)
@@ -370,23 +376,26 @@ impl Upgrade {
     /// Moves our direction, at whatever TCP has been given by now.
     fn commit(self: &Arc<Self>, machine: &mut Machine, connection: &Arc<Connection>) {
         let active = self.inherited.is_none();
-        // The server must go through with it, since the client may have sent already.
         let keeper = KernelSocket::new(&self.tcp);
-        let locked = self.tcp.lock();
-        let open =
-            self.tcp.state() == Status::ESTABLISHED || !active && self.tcp.state() != Status::CLOSE;
-        let count = self.tcp.bytes_written(active);
-        if !open || keeper.is_err() {
-            drop(locked);
-            return self.give_up(
-                machine,
-                connection,
-                if open { Reason::NoResources } else { Reason::Closing },
-            );
+        let obstacle = match self.tcp.state() {
+            _ if keeper.is_err() => Some(Reason::NoResources),
+            _ if self.tcp.is_bypassed() => Some(Reason::Disabled),
+            Status::CLOSE => Some(Reason::Closing),
+            // A server that has shut its side must go through with it: the client may have sent.
+            state => (active && state != Status::ESTABLISHED).then_some(Reason::Closing),
+        };
+        if let Some(reason) = obstacle {
+            return self.give_up(machine, connection, reason);
         }
         self.set(Flag::Committed);
-        drop(locked);
-        self.tcp.flush();
+        // The lock waits for a sender that has not seen the flag. An unaccepted child has none.
+        let mut count = 0;
+        if self.tcp.is_accepted() {
+            let locked = self.tcp.lock();
+            count = self.tcp.bytes_written(active);
+            drop(locked);
+            self.tcp.flush();
+        }
         (machine.stage, machine.keeper, machine.service) = (Stage::Switched, keeper.ok(), None);
         self.set_reason(Reason::None);
         self.namespace.stats.count(Counter::Upgrades);
@@ -451,7 +460,7 @@ impl Upgrade {
             self.conclude(machine);
         } else if tcp_state == Status::CLOSE && !complete && !status.has(Status::FINISHED) {
             connection.session().abort();
-        } else if tcp_state != Status::ESTABLISHED
+        } else if (tcp_state != Status::ESTABLISHED || self.is_overrun())
             && !status.has(Status::READ_SHUT)
             && !machine.has_checked
         {
@@ -497,7 +506,7 @@ impl Upgrade {
         let is_used = session.endpoint().is_some_and(|endpoint| endpoint.switch_progress().is_used);
         drop(session);
         connection.close(Some(0));
-        if is_used {
+        if is_used || self.has(Flag::Aborted) {
             self.tcp.abort(ECONNRESET);
         }
         let was_committed = self.has(Flag::Committed);
@@ -537,25 +546,30 @@ impl Upgrade {
         let connection = self.connection();
         // A Switch that has arrived is answered, so that the peer need not be reset.
         connection.iter().for_each(|_| self.progress());
-        let machine = &mut *self.machine.lock();
+        let mut machine = self.machine.lock();
         self.set(Flag::Gone);
         let (Some(connection), Some(keeper)) =
             (self.connection().filter(|_| self.has(Flag::Committed)), &machine.keeper)
         else {
             machine.keeper = None;
-            return self.step(machine);
+            return self.step(&mut machine);
         };
-        self.set(Flag::WriteShut);
         // As in TCP, unread data makes it a reset, whichever path that took.
-        let unread = self.tcp.queue_ioctl(crate::sys::abi::SIOCINQ).is_ok_and(|count| count > 0)
+        let unread = self.tcp.queue_ioctl(SIOCINQ).is_ok_and(|count| count > 0)
             || self.prefix_left().is_some_and(|left| left > 0);
         let linger = if unread { Some(0) } else { self.tcp.linger() };
-        if linger != Some(0) {
+        if linger == Some(0) {
+            // Going back to TCP must not turn the reset into a FIN.
+            self.set(Flag::Aborted);
+        } else {
+            self.set(Flag::WriteShut);
             self.tcp.lock().set_flag(SockFlag::Linger, false);
         }
         keep(keeper);
+        // The machine must be able to run for as long as this lingers.
+        drop(machine);
         connection.finish(linger);
-        self.step(machine);
+        self.progress();
     }
 
     /// Lets go of everything, for a socket that is gone and has nothing left to deliver.

@@ -55,7 +55,7 @@ enum Flag {
     Watching,
     /// A connection is being set up, or a request for one has been accepted.
     Claimed,
-    /// Our direction is on the connection. It is set under TCP's socket lock.
+    /// Our direction is on the connection. Senders test it under TCP's socket lock.
     Committed,
     /// The peer's direction is on the connection, after `prefix_end`.
     Switched,
@@ -66,6 +66,8 @@ enum Flag {
     /// The program has shut this direction.
     ReadShut,
     WriteShut,
+    /// The program has closed it in a way that resets the connection.
+    Aborted,
     /// TCP has destroyed the socket, or the program has closed it.
     Gone,
 }
@@ -226,9 +228,6 @@ impl Upgrade {
 
 impl Ulp for Upgrade {
     fn attach(tcp: &Tcp) -> Result<Arc<Self>> {
-        if ![Status::CLOSE, Status::LISTEN].contains(&tcp.state()) {
-            return Err(EISCONN);
-        }
         let upgrade = Self::new(tcp, None, Mode::Auto, GFP_KERNEL_ACCOUNT)?;
         // A listener that was inherited may never call `listen`. The socket is locked here.
         if tcp.state() == Status::LISTEN {

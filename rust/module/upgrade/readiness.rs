@@ -36,6 +36,13 @@ impl Upgrade {
         self.short_of_end(self.tcp.next_to_arrive())
     }
 
+    /// Whether the peer has gone on writing to TCP after its switch.
+    pub(super) fn is_overrun(&self) -> bool {
+        let beyond = self.tcp.next_to_arrive().wrapping_sub(self.prefix_end.load(Ordering::SeqCst));
+        // A FIN counts as one.
+        self.has(Flag::Switched) && beyond as i32 > (self.tcp.state() != Status::ESTABLISHED).into()
+    }
+
     /// The connection beside TCP, after the socket has caught up with both. FIN and RST can
     /// overtake the work item, and must not be acted on while a Switch waits in the queue.
     pub(super) fn current(self: &Arc<Self>) -> Option<Arc<Connection>> {
@@ -45,6 +52,7 @@ impl Upgrade {
             status.has(Status::FAILED) != (tcp_state == Status::CLOSE)
                 && status.state() != Status::CLOSE
                 || status.has(Status::FAILED) && tcp_state != Status::CLOSE
+                || self.is_overrun()
         } else {
             status.has(Status::PEER_SWITCHED | Status::FAILED) || tcp_state != Status::ESTABLISHED
         };

@@ -203,7 +203,7 @@ impl Upgrade {
         }
         // Without `SO_PEEK_OFF`, each peek starts again from the first byte.
         let repeats = peeks && self.tcp.peek_offset() < 0;
-        let (room, prefix) = (message.left(), self.prefix_left());
+        let (room, had_switched) = (message.left(), seen.0 & 1 << Flag::Switched as u32 != 0);
         let result = if repeats {
             socket.recv_in_place(message, flags)
         } else {
@@ -213,7 +213,8 @@ impl Upgrade {
             Ok(0) if room > 0 => {
                 // FIN ends the stream only if no Switch came before it.
                 self.current();
-                let has_switched = self.prefix_left() != prefix;
+                let has_switched =
+                    self.prefix_left().is_some_and(|left| left == 0 || !had_switched);
                 return if has_switched { Ok(()) } else { Err(Stop::EndOfStream) };
             }
             Ok(0) => return Err(Stop::Done),
@@ -225,7 +226,10 @@ impl Upgrade {
             self.prefix_left().is_some_and(|left| left <= if repeats { count } else { 0 });
         let is_full = count == room && count > 0;
         let total = if repeats { count } else { before.saturating_add(count) };
-        let is_enough = total >= reading.target || self.tcp.is_read_shut() && repeats && !goes_on;
+        let is_enough = total >= reading.target
+            || (self.tcp.is_read_shut() || self.tcp.has_error() && count > 0)
+                && repeats
+                && !goes_on;
         if !repeats || goes_on || is_enough || reading.wait.check().is_err() {
             reading.count = total;
             // TCP does not move on over bytes that it discards.

@@ -179,6 +179,11 @@ impl Sock {
         self.raw_error() != 0
     }
 
+    /// The pending error.
+    pub(crate) fn error(&self) -> Option<Error> {
+        to_result(self.raw_error().saturating_neg()).err()
+    }
+
     /// Returns the pending error, and clears it.
     pub(crate) fn take_error(&self) -> Result {
         to_result(self.take_raw_error())

@@ -76,7 +76,8 @@ impl Tcp {
         pub(crate) fn next_to_read() -> u32 = sdp_sock_copied_seq;
         /// Turns an option of level TCP off.
         pub(crate) fn clear_option(name: i32) -> i32 = sdp_sock_clear_tcp_option;
-        fn set_cork(on: bool) = tcp_sock_set_cork;
+        fn raw_socket() -> *mut bindings::socket = sdp_sock_socket;
+        pub(crate) fn set_cork(on: bool) = tcp_sock_set_cork;
         fn raw_abort(errno: i32) -> i32 = tcp_abort;
         fn shutdown_bits() -> u8 = sdp_sock_shutdown;
         fn next_to_write() -> u32 = sdp_sock_write_seq;
@@ -132,6 +133,12 @@ impl Tcp {
         // SAFETY: This gives up the reference, whatever its kind.
         unsafe { bindings::sdp_sock_put_any(found.as_ptr()) };
         lesser
+    }
+
+    /// Whether it has left its listener's accept queue. Until then it must not be locked, since a
+    /// listener that closes destroys its children without waiting for their locks.
+    pub(crate) fn is_accepted(&self) -> bool {
+        !self.raw_socket().is_null()
     }
 
     pub(crate) fn is_ipv6(&self) -> bool {
@@ -223,8 +230,10 @@ impl Tcp {
         unsafe { bindings::sdp_sock_shut_write(self.raw()) };
     }
 
-    /// Resets the connection and makes `error` pending, unless it is closed already.
+    /// Resets the connection and makes `error` pending, unless it is closed or not accepted.
     pub(crate) fn abort(&self, error: Error) {
-        self.raw_abort(error.to_errno().saturating_neg());
+        if self.is_accepted() {
+            self.raw_abort(error.to_errno().saturating_neg());
+        }
     }
 }

@@ -197,7 +197,7 @@ impl<'a> TcpSocket<'a> {
         to_result(result)
     }
 
-    /// Accepts the next connection and closes it.
+    /// Accepts the next connection and resets it.
     pub(crate) fn discard_child(&self) -> Result {
         let (call, new) = (self.base.accept.ok_or(EOPNOTSUPP)?, KernelSocket::new(self.tcp)?);
         let mut arguments = bindings::proto_accept_arg {
@@ -205,7 +205,12 @@ impl<'a> TcpSocket<'a> {
             ..Default::default()
         };
         // SAFETY: By the invariant; the new socket has no `struct sock` yet.
-        to_result(unsafe { call(self.raw(), new.0.as_ptr(), &mut arguments) })
+        to_result(unsafe { call(self.raw(), new.0.as_ptr(), &mut arguments) })?;
+        // SAFETY: The new socket is ours alone.
+        let child = unsafe { bindings::sdp_socket_sock(new.0.as_ptr()) };
+        // SAFETY: TCP has just given it a TCP socket.
+        unsafe { Tcp::from_raw(child) }.abort(ECONNRESET);
+        Ok(())
     }
 
     /// # Safety

@@ -35,7 +35,7 @@ type Callback = unsafe extern "C" fn(*mut bindings::sock);
 
 /// The Rust half of a TCP socket that has our upper-layer protocol. The module has one such type.
 pub(crate) trait Ulp: Calls {
-    /// The program has asked for it. The socket is locked.
+    /// The program has asked for it. The socket is locked, and unconnected or listening.
     fn attach(tcp: &Tcp) -> Result<Arc<Self>>;
 
     /// A listener, whose flag this is, has a new child. It runs in softirq. `initial` are the
@@ -88,6 +88,32 @@ impl Tcp {
         })
     }
 
+    /// Has [`Ulp::state_changed`] called from now on. Not for a listener: a child would copy the
+    /// callback, and one made just before the protocol was set would not hold the module.
+    pub(crate) fn watch_state<U: Ulp>(&self) {
+        self.with_callbacks_locked(|| {
+            if !self.ulp_state::<U>().is_null() {
+                // SAFETY: It is a TCP socket, and `exchange_upper` takes the callback away again.
+                unsafe {
+                    bindings::sdp_sock_set_on_state_change(self.raw(), Some(state_change::<U>))
+                };
+            }
+        });
+    }
+
+    /// Whether its program's calls go past us. An `accept` that was already waiting when its
+    /// listener got the protocol gives the child TCP's own table.
+    pub(crate) fn is_bypassed(&self) -> bool {
+        self.with_callbacks_locked(|| {
+            // SAFETY: The socket is valid.
+            let socket = unsafe { bindings::sdp_sock_socket(self.raw()) };
+            let table = NonNull::new(socket)
+                // SAFETY: The lock holds the `struct socket` in place.
+                .map(|socket| unsafe { bindings::sdp_socket_ops(socket.as_ptr()) });
+            table.is_some_and(|table| ptr::eq(table, base_table(self.is_ipv6())))
+        })
+    }
+
     /// Sets the flag that a listener's children are made with.
     pub(crate) fn set_upper_flag<U: Ulp>(&self, flag: bool) {
         self.with_callbacks_locked(|| {
@@ -104,25 +130,20 @@ impl Tcp {
         });
     }
 
-    /// Gives the socket a Rust half and our callback, or takes both away, and returns the old
-    /// pointer without its flag.
+    /// Gives the socket a Rust half or takes it away, and returns the old pointer without its flag.
+    /// Either way the socket is left with TCP's own callback.
     ///
     /// # Safety
     ///
     /// The socket has, or is getting, our upper-layer protocol, and is locked or not yet shared.
     unsafe fn exchange_upper<U: Ulp>(&self, state: Option<Arc<U>>) -> *const U {
-        let callback = if state.is_some() {
-            Some(state_change::<U> as Callback)
-        } else {
-            original_state_change()
-        };
         let new = state.map_or(ptr::null(), Arc::into_raw);
         self.with_callbacks_locked(|| {
             let old = self.ulp_data().map_addr(|address| address & !FLAG);
             // SAFETY: The caller vouches that the field is ours.
             unsafe { bindings::sdp_sock_set_ulp_data(self.raw(), new.cast_mut().cast()) };
-            // SAFETY: Either callback suits any TCP socket.
-            unsafe { bindings::sdp_sock_set_on_state_change(self.raw(), callback) };
+            // SAFETY: It is the callback that the socket was made with.
+            unsafe { bindings::sdp_sock_set_on_state_change(self.raw(), original_state_change()) };
             old.cast_const().cast()
         })
     }
@@ -310,6 +331,9 @@ impl<U: Ulp> Registration<U> {
             let tcp = unsafe { Tcp::from_raw(sock) };
             // SAFETY: The socket is valid.
             let socket = unsafe { bindings::sdp_sock_socket(sock) };
+            if ![bindings::TCP_CLOSE, bindings::TCP_LISTEN].contains(&tcp.state().into()) {
+                return Err(EISCONN);
+            }
             let base = base_table(tcp.is_ipv6());
             // SAFETY: The socket is valid.
             let is_programs = !unsafe { bindings::sdp_sock_is_kernels(sock) } && !socket.is_null();
@@ -367,6 +391,7 @@ impl<U: Ulp> Registration<U> {
         let has_state = state.is_some();
         // SAFETY: The child is not shared yet. The old pointer is its listener's, and is ignored.
         unsafe { tcp.exchange_upper(state) };
+        tcp.watch_state::<U>();
         if !has_state {
             // SAFETY: The child is not shared yet.
             unsafe { bindings::sdp_sock_set_ulp(sock, ptr::null()) };
