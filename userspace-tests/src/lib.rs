@@ -6,8 +6,4 @@ pub mod suites;
 pub mod testbed;
 
 pub use harness::Registry;
-
-/// The constants of `rdma/sdp_socket.h`.
-pub mod abi {
-    include!(concat!(env!("OUT_DIR"), "/abi.rs"));
-}
+pub use sdp_abi as abi;

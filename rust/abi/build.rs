@@ -2,7 +2,7 @@
 
 use std::{env, fs, path::Path};
 
-const HEADER: &str = "../include/rdma/sdp_socket.h";
+const HEADER: &str = "../../include/rdma/sdp_socket.h";
 
 fn main() {
     println!("cargo::rerun-if-changed={HEADER}");
@@ -10,7 +10,7 @@ fn main() {
     let mut constants = String::new();
     for line in header.lines() {
         if let ["#define", name, value, ..] = line.split_whitespace().collect::<Vec<_>>()[..] {
-            constants += &format!("pub const {name}: std::ffi::c_int = {value};\n");
+            constants += &format!("pub const {name}: core::ffi::c_int = {value};\n");
         }
     }
     let out = env::var("OUT_DIR").expect("cargo sets OUT_DIR");
