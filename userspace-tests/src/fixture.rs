@@ -2,6 +2,7 @@
 //!
 //! Fixtures panic when they fail, as tests do.
 
+pub mod launch;
 mod machine;
 pub mod module;
 pub mod pattern;

@@ -11,6 +11,8 @@ pub mod peer;
 pub mod programs;
 pub mod soak;
 pub mod streams;
+pub mod tools;
+pub mod unmodified;
 
 /// Adds the tests of every suite.
 pub fn register(tests: &mut Registry) {
@@ -23,4 +25,6 @@ pub fn register(tests: &mut Registry) {
     faults::register(tests);
     limits::register(tests);
     soak::register(tests);
+    tools::register(tests);
+    unmodified::register(tests);
 }

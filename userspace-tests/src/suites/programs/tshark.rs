@@ -136,7 +136,7 @@ fn check_handshake(packets: &[Packet], (client_port, server_port): (u16, u16)) {
     }
     assert_eq!(hello.number("serviceid"), 0x1_0000 + u64::from(server_port));
     assert_eq!(["majv", "minv", "ipv", "maxadverts"].map(|f| hello.number(f)), [2, 2, 4, 1]);
-    assert_eq!(hello.number("localport"), client_port.into());
+    assert_eq!(hello.number("localport"), u64::from(client_port));
     assert!(hello.number("localrcvsz") >= 37);
     assert_eq!(hello.text("src_ip"), format!("::{}", Side::A.ipv4()));
     assert_eq!(hello.text("dst_ip"), format!("::{}", Side::B.ipv4()));

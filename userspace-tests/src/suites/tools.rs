@@ -1,0 +1,22 @@
+//! `libsdp.so` and the `sdp` command, with a small program of our own under them.
+
+mod check;
+mod fallback;
+mod harmless;
+mod launcher;
+mod logging;
+mod probe;
+mod reports;
+mod rules;
+
+use crate::Registry;
+
+pub fn register(tests: &mut Registry) {
+    harmless::register(tests);
+    logging::register(tests);
+    launcher::register(tests);
+    rules::register(tests);
+    fallback::register(tests);
+    reports::register(tests);
+    check::register(tests);
+}
