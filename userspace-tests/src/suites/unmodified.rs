@@ -60,7 +60,7 @@ fn iperf3(mode: Mode) {
         ("--bidir", 2, &[forward, (Side::A, "sum_received_bidir_reverse")]),
         ("-Z", 1, &[forward]),
     ] {
-        let traffic = Traffic::start();
+        let traffic = Traffic::afresh();
         let mut server = serve(mode, "iperf3 --server --one-off --interval 0", 5201);
         let host = Side::B.address(options.contains("-6"), 0).ip();
         // Unpaced, TCP would carry nearly everything in the moment before the switch.
@@ -82,7 +82,7 @@ fn socat(mode: Mode) {
     const SIZE: u64 = 4 * MIB;
     let data = pattern::bytes(3, SIZE as usize);
 
-    let traffic = Traffic::start();
+    let traffic = Traffic::afresh();
     let _server = serve(mode, "socat TCP-LISTEN:7007,fork,reuseaddr EXEC:cat,nofork", 7007);
     let clients: Vec<_> = (0..CLIENTS)
         .map(|number| {
@@ -112,7 +112,7 @@ fn socat(mode: Mode) {
 
 /// Go's listeners are MPTCP unless that is refused, and neither end would load a library.
 fn go(mode: Mode) {
-    let traffic = Traffic::start();
+    let traffic = Traffic::afresh();
     let _server = serve(mode, "/out/go-http serve :8080", 8080);
     let mut client = mode.run(Side::A, "/out/go-http post http://192.0.2.2:8080/ 3");
     let mut client = Background::spawn(client.stdin(Stdio::piped()));

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpStream};
 
 use super::probe::{assert_fails, Probe, AUTO, BUSY, PLAIN, STRICT};
 use crate::fixture::launch::{run, write, Traffic};
-use crate::fixture::{eventually, local_address, parameter, pattern, provider, rebuild_network};
+use crate::fixture::{local_address, parameter, pattern, provider, rebuild_network};
 use crate::fixture::{Side, Transport};
 use crate::Registry;
 
@@ -50,11 +50,9 @@ fn plain_peers() {
 
 fn few_queue_pairs() {
     let (_server, address) = Probe::server(AUTO);
-    let in_use = || Side::BOTH.iter().map(|side| side.stats()["connections"]).sum::<u64>();
-    eventually("earlier connections to end", || in_use() == 0);
+    let traffic = Traffic::afresh();
     // Both ends of a connection are in this kernel.
     let _limit = parameter("max_connections", 4);
-    let traffic = Traffic::start();
     let connect = || Probe::client(AUTO, address).unwrap();
     let _lucky = [connect(), connect()].map(|mut client| (client.assert_rdma("upgraded"), client));
     for _ in 0..3 {

@@ -104,6 +104,8 @@ fn inherited_listener() {
 
 /// Neither MPTCP, nor Fast Open, nor a rule takes a strict program's payload to a plain server.
 fn no_way_round() {
+    // Without this one B would be remembered as having no SDP, to the cost of other tests.
+    let _upgrading = Probe::server(AUTO);
     let (_server, address) = Probe::server(PLAIN);
     let rules = write("rules", "use tcp client * *:*");
     Probe::client_with(AUTO, address, "fastopen").unwrap().echo(1);
@@ -142,7 +144,7 @@ fn daemon() {
     for signal in [Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM] {
         kill(supervisor, signal).unwrap();
     }
-    let traffic = Traffic::start();
+    let traffic = Traffic::afresh();
     fs::write(format!("{directory}/go"), "\n").unwrap();
     await_listener(Side::B, address.port());
     let fetch = format!("busybox wget -q -O {page}.copy http://{address}/page");

@@ -40,7 +40,7 @@ fn results(report: &str) -> BTreeMap<&str, &str> {
 }
 
 fn compare(modules: &str) {
-    let traffic = Traffic::start();
+    let traffic = Traffic::afresh();
     let runs = [(Side::A, "sdp run --mode strict"), (Side::B, "")].map(|(side, under)| {
         let stem = format!("{}/{}", scratch(), side.name());
         let line = format!("{under} python3 -m test -v --timeout 1500 --junit-xml {stem}.xml");

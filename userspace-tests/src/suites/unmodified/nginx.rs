@@ -43,7 +43,7 @@ pub fn reload_under_load(mode: Mode) {
     let (directory, url) = (scratch(), format!("http://192.0.2.2:{PORT}"));
     write("page", pattern::bytes(1, PAGE as usize));
     let large = write("large", pattern::bytes(2, 2 * MIB as usize));
-    let traffic = Traffic::start();
+    let traffic = Traffic::afresh();
     output(&mut mode.run(Side::B, &format!("nginx -c {}", configure("first"))));
     let pid = || fs::read_to_string(format!("{directory}/pid")).ok()?.trim().parse().ok();
     eventually("the master", || pid().is_some());

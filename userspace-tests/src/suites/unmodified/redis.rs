@@ -38,7 +38,7 @@ pub fn replica(mode: Mode) {
     const SIZE: u64 = 8192;
     let primary = |line: &str| output(&mut mode.run(Side::A, &format!("redis-cli -h b {line}")));
     let replica = |line: &str| output(&mut mode.run(Side::B, &format!("redis-cli -h a {line}")));
-    let traffic = Traffic::start();
+    let traffic = Traffic::afresh();
     let _primary = serve(mode, &server_line(""), PORT);
     primary("debug populate 2000 old 100");
     let follow = server_line("--dbfilename replica.rdb --replicaof b 6379");
@@ -67,7 +67,7 @@ fn activity(server: &Background) -> (u64, u64) {
 fn idle_clients() {
     const CLIENTS: u64 = 100;
     const SECONDS: u64 = 10;
-    let traffic = Traffic::start();
+    let traffic = Traffic::afresh();
     let server = serve(Mode::Strict, &server_line("--hz 1 --dynamic-hz no"), PORT);
     let line = format!("redis-benchmark -h b -I -c {CLIENTS}");
     let mut clients = Mode::Strict.run(Side::A, &line);
@@ -104,7 +104,7 @@ fn many_clients() {
 /// The debug kernel's own checks and the closing audit judge this, beside the gauge here.
 fn short_connections(mode: Mode) {
     const REQUESTS: u64 = 300;
-    let traffic = Traffic::start();
+    let traffic = Traffic::afresh();
     let server = serve(mode, &server_line(""), PORT);
     benchmark(mode, &format!("-t get -k 0 -c 100 -n {REQUESTS}"));
     if mode == Mode::Strict {
