@@ -27,7 +27,7 @@ pub fn register(tests: &mut Registry) {
         add(tests, &name("redis_replica"), move || redis::replica(mode));
         add(tests, &name("nginx"), move || nginx::reload_under_load(mode));
     }
-    add(tests, "postgres", postgres::pgbench).timeout(600);
+    add(tests, "postgres", postgres::pgbench).soak().timeout(600);
     redis::register(tests);
     cpython::register(tests);
 }

@@ -76,7 +76,9 @@ fn idle_clients() {
         let info = run(Side::A, "sdp run --mode strict redis-cli -h b info clients");
         info.contains(&format!("connected_clients:{}\r", CLIENTS + 1))
     });
-    eventually("the asker to go", || Side::B.stats()["connections"] == CLIENTS);
+    eventually("the asker to go", || {
+        Side::BOTH.iter().all(|side| side.stats()["connections"] == CLIENTS)
+    });
 
     let (idle, before) = (Traffic::start(), activity(&server));
     thread::sleep(Duration::from_secs(SECONDS));
