@@ -79,6 +79,13 @@ fn idle_clients() {
     eventually("the asker to go", || {
         Side::BOTH.iter().all(|side| side.stats()["connections"] == CLIENTS)
     });
+    // The completion of a connection's last send raises no interrupt. A timer collects it a
+    // second later, and only then is the connection idle.
+    eventually("the last sends to be reaped", || {
+        let lately = Traffic::start();
+        thread::sleep(Duration::from_secs(2));
+        Side::BOTH.iter().all(|&side| lately.of(side)["completions"] == 0)
+    });
 
     let (idle, before) = (Traffic::start(), activity(&server));
     thread::sleep(Duration::from_secs(SECONDS));
