@@ -13,7 +13,7 @@ const SRC_AVAIL: &str = "fe 00 00 40 00 00 00 24  00 00 00 02 00 00 00 01
                          00 02 00 00 00 00 12 34  00 00 00 00 00 00 0f fc   61 62 63 64";
 
 /// Each message, with its MID and what follows its BSDH.
-const LAYOUTS: [(Message, u8, &str); 9] = [
+const LAYOUTS: [(Message, u8, &str); 11] = [
     (Message::DisConn, 0x02, ""),
     (Message::AbortConn, 0x03, ""),
     (Message::SendSm, 0x04, ""),
@@ -21,6 +21,8 @@ const LAYOUTS: [(Message, u8, &str); 9] = [
     (Message::SrcAvailCancel, 0x08, ""),
     (Message::ChRcvBuf(32768), 0x0b, "00 00 80 00"),
     (Message::ChRcvBufAck(0x0102_0304), 0x0c, "01 02 03 04"),
+    (Message::Switch(0x0102_0304_0506_0708), 0x40, "01 02 03 04 05 06 07 08"),
+    (Message::PathProbe(0), 0x41, ""),
     (
         Message::SrcAvail {
             buffer: Remote { key: 0x0506_0708, address: 0x090a_0b0c_0d0e_0f10, len: 0x0102_0304 },
@@ -86,6 +88,15 @@ fn every_message_has_its_layout() {
 }
 
 #[test]
+fn a_path_probe_is_padding_and_no_payload() {
+    let bytes = hex("41 00 00 08 00 00 00 13  00 00 00 01 00 00 00 00   aa aa aa");
+    let (header, message) = (header(8, 1, 0), Message::PathProbe(3));
+    assert_eq!(encode(&header, message, b""), bytes);
+    assert_eq!(Message::parse(&bytes), Ok((header, message)));
+    assert_eq!(message.payload(), 0);
+}
+
+#[test]
 fn urgent_flags_are_independent() {
     for (flags, urgent, urgent_pending) in [(1, true, false), (2, false, true), (3, true, true)] {
         let header = Header { urgent_pending, ..header(64, 1, 0) };
@@ -139,7 +150,7 @@ fn len_must_agree() {
 
 #[test]
 fn control_messages_have_no_payload() {
-    for (message, ..) in LAYOUTS.into_iter().filter(|layout| layout.1 < 0x40) {
+    for (message, ..) in LAYOUTS.into_iter().filter(|layout| layout.1 <= 0x40) {
         let bytes = resized(sample(message), message.wire_len() + 1);
         assert_eq!(Message::parse(&bytes), Err(Violation::Length), "{message:?}");
     }

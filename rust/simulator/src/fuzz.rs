@@ -86,7 +86,7 @@ impl Input<'_> {
     }
 
     fn setup(&mut self) -> Setup {
-        let Setup { mut config, mut settings, mut peer, mut device } = Setup::default();
+        let Setup { mut config, mut settings, mut peer, mut device, .. } = Setup::default();
         let [active, start_large, fixed, iwarp, unmarked, unread, wraps, tiny] = self.flags();
         (config.active, config.start_large, config.can_register) = (active, start_large, !fixed);
         (config.can_stage, config.sends_are_acknowledged) = (!iwarp, !iwarp);
@@ -99,8 +99,10 @@ impl Input<'_> {
         peer.buffer_size = self.pick(&[config.small_buffer, 37, 32784, u32::MAX as usize]);
         settings.send_buffer = self.pick(&[32, 1, 4]) * config.large_buffer;
         settings.receive_buffer = self.pick(&[32, 1, 8]) * config.large_buffer;
-        device.send_depth = self.pick(&[64, 1, 4]);
-        Setup { config, settings, peer, device }
+        let upgrade;
+        (device.send_depth, upgrade) =
+            self.pick(&[(64, false), (1, false), (4, false), (64, true), (1, true), (4, false)]);
+        Setup { config, settings, peer, device, upgrade }
     }
 }
 
@@ -134,7 +136,7 @@ impl Session<'_> {
                     ..self.setup.device
                 });
             }
-            _ => match input.byte() % 12 {
+            _ => match input.byte() % 14 {
                 0 => script.endpoint.shut_read(),
                 1 | 2 => script.endpoint.shut_write(),
                 3 => script.endpoint.abort(),
@@ -144,6 +146,8 @@ impl Session<'_> {
                 7 => script.endpoint.want_all_queued(),
                 8 => script.endpoint.announce(),
                 9 => script.endpoint.push(),
+                12 => script.endpoint.switch(input.word().into()),
+                13 => script.endpoint.check_link(),
                 peek => _ = script.endpoint.recv_urgent(peek == 10),
             },
         }
@@ -157,7 +161,7 @@ impl Session<'_> {
         };
         let [urgent, pending, grants, lags, damaged, ..] = input.flags();
         let payload = input.size().min(room - 32);
-        let message = match input.byte() % 12 {
+        let message = match input.byte() % 14 {
             0..=2 => Message::Data { payload, urgent },
             3 | 4 => script.offer(input.word(), payload),
             5 => Message::RdmaRdCompl(input.word()),
@@ -166,6 +170,8 @@ impl Session<'_> {
             8 => Message::SendSm,
             9 => Message::SrcAvailCancel,
             10 => Message::DisConn,
+            12 => Message::Switch(input.word().into()),
+            13 => Message::PathProbe(payload),
             _ => Message::AbortConn,
         };
         script.next.urgent_pending = pending;

@@ -34,6 +34,8 @@ pub struct Setup {
     pub settings: Settings,
     pub peer: Peer,
     pub device: Device,
+    /// Whether the connection is the upgrade of a TCP connection.
+    pub upgrade: bool,
 }
 
 impl Default for Setup {
@@ -61,6 +63,7 @@ impl Default for Setup {
                 round_trip: Span(0),
             },
             device: Device::SOUND,
+            upgrade: false,
         }
     }
 }
@@ -83,10 +86,13 @@ pub struct Script {
 }
 
 impl Script {
-    pub fn new(Setup { config, settings, peer, device }: Setup) -> Self {
+    pub fn new(Setup { config, settings, peer, device, upgrade }: Setup) -> Self {
         let (nic, now) = (Nic::new("script", device, Rc::default()), Instant(0));
         let endpoint = Endpoint::new(SimLink(nic.clone()), config, settings, now);
         let mut endpoint = endpoint.expect("an endpoint");
+        if upgrade {
+            endpoint.expect_switch();
+        }
         endpoint.establish(peer, now);
         let base = Sequence(config.sequence_base);
         let last = Header { sequence: base, acknowledged: base, ..Header::default() };

@@ -5,6 +5,7 @@
 mod closing;
 mod credits;
 mod resizing;
+mod switching;
 mod timers;
 mod transfer;
 mod violations;

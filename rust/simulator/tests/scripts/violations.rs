@@ -20,7 +20,7 @@ fn assert_refuses_bytes(mut script: Script, bytes: &[u8], violation: Violation) 
 }
 
 #[track_caller]
-fn assert_refuses(mut script: Script, message: Message, violation: Violation) {
+pub fn assert_refuses(mut script: Script, message: Message, violation: Violation) {
     let bytes = script.encode(message);
     assert_refuses_bytes(script, &bytes, violation);
 }

@@ -1,0 +1,107 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The upgrade's four messages, in their order and out of it.
+
+use crate::violations::assert_refuses;
+use crate::*;
+use sdp_protocol::{Progress, Violation};
+use Message::{DisConn, PathProbe, Switch};
+use Posted::Send;
+
+const PROBE: Message = PathProbe(SEGMENT);
+
+/// One side, after the first `steps` of: hearing the probe, and each of the two Switch messages.
+fn after(active: bool, steps: usize) -> Script {
+    let mut script = with(|setup| (setup.upgrade, setup.config.active) = (true, active));
+    assert_eq!(script.settle(), [Send(PROBE)][..usize::from(active)]);
+    for step in 0..steps {
+        match (step, active) {
+            (0, _) => script.receive(PROBE),
+            (1, true) | (2, false) => script.endpoint.switch(7),
+            _ => script.receive(Switch(9)),
+        }
+        script.settle();
+    }
+    script
+}
+
+fn progress(may_switch: bool, peer_count: Option<u64>) -> Progress {
+    Progress { may_switch, peer_count, is_used: false }
+}
+
+#[test]
+fn the_connecting_side_switches_first() {
+    let mut script = after(true, 0);
+    script.endpoint.switch(1);
+    assert_eq!(script.settle(), []);
+    script.receive(PROBE);
+    assert_eq!(script.endpoint.switch_progress(), progress(true, None));
+    script.endpoint.switch(u64::MAX);
+    script.endpoint.switch(2);
+    assert_eq!(script.settle(), [Send(Switch(u64::MAX))]);
+    script.receive(Switch(9));
+    assert_eq!(script.endpoint.switch_progress(), progress(false, Some(9)));
+}
+
+#[test]
+fn the_accepting_side_answers() {
+    let mut script = after(false, 0);
+    script.receive(PROBE);
+    script.endpoint.switch(1);
+    assert_eq!(script.settle(), [Send(PROBE)]);
+    script.receive(Switch(9));
+    assert_eq!(script.endpoint.switch_progress(), progress(true, Some(9)));
+    script.endpoint.switch(7);
+    assert_eq!(script.settle(), [Send(Switch(7))]);
+}
+
+#[test]
+fn payload_and_disconn_wait_for_our_switch() {
+    let mut script = after(true, 1);
+    script.write(5);
+    script.endpoint.shut_write();
+    assert_eq!(script.settle(), []);
+    script.endpoint.switch(7);
+    assert_eq!(script.settle(), [Send(Switch(7)), Send(data(5)), Send(DisConn)]);
+}
+
+#[test]
+fn what_makes_a_connection_used() {
+    let is_used = |event: fn(&mut Script)| {
+        let mut script = after(false, 3);
+        event(&mut script);
+        script.endpoint.switch_progress().is_used
+    };
+    assert!(is_used(|script| _ = script.write(1)));
+    assert!(is_used(|script| script.receive(data(1))));
+    assert!(is_used(|script| script.receive(DisConn)));
+    assert!(!is_used(|script| script.receive(Message::UPDATE)));
+    assert!(!is_used(|script| script.endpoint.shut_write()));
+}
+
+#[test]
+fn every_message_out_of_turn_is_refused() {
+    for (active, switch_is_due) in [(true, 2), (false, 1)] {
+        for steps in 0..=3 {
+            let early = steps <= switch_is_due;
+            let cases = [
+                (PROBE, steps != 0),
+                (Switch(0), steps != switch_is_due),
+                (data(1), early),
+                (ours().offer(100, 1), early),
+                (DisConn, early),
+            ];
+            for (message, _) in cases.into_iter().filter(|case| case.1) {
+                assert_refuses(after(active, steps), message, Violation::OutOfTurn);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_native_connection_has_no_switch() {
+    for (active, message) in [(true, PROBE), (false, PROBE), (true, Switch(0)), (false, Switch(0))]
+    {
+        assert_refuses(with(|setup| setup.config.active = active), message, Violation::OutOfTurn);
+    }
+}
