@@ -49,8 +49,14 @@ impl Upgrade {
             return Native::connect(native.as_arc_borrow(), socket.socket, address, blocking);
         }
         if address::family(address)? == AF_UNSPEC {
+            // TCP may still be open under a stream that has ended, and would report a reset.
+            let has_ended = self.state() == Status::CLOSE && !self.tcp.has_error();
             self.stop(&mut machine, socket.socket);
-            return socket.connect(address, false);
+            let result = socket.connect(address, false);
+            if has_ended {
+                self.tcp.set_error(None);
+            }
+            return result;
         }
         let mut unfinished = EALREADY;
         if self.tcp.state() == Status::CLOSE {
@@ -66,12 +72,17 @@ impl Upgrade {
                 return Err(EINPROGRESS);
             }
         }
+        let generation = machine.generation;
         drop(machine);
 
         let mut wait = Wait::new(if blocking { self.tcp.send_timeout() } else { 0 });
         let translate =
             |error| if error == EAGAIN || error == EALREADY { unfinished } else { error };
         self.await_ready(socket, &mut wait).map_err(translate)?;
+        // Another thread has abandoned the attempt, and asking TCP would begin a new one.
+        if self.is_strict() && self.machine.lock().generation != generation {
+            return self.tcp.take_error().and(Err(ECONNABORTED));
+        }
         match socket.connect(address, blocking) {
             Err(EISCONN) if unfinished == EINPROGRESS => Ok(()),
             Err(ECONNREFUSED) if self.mode() == Mode::Both => self.turn_native(socket, blocking),
@@ -257,7 +268,10 @@ impl Calls for Upgrade {
         if (read || write) && state == Status::SYN_SENT || read && state == Status::LISTEN {
             this.stop(machine, socket);
             // A strict socket may be connected already, as far as TCP knows.
-            return open.connect(&(AF_UNSPEC as u16).to_ne_bytes(), false);
+            let result = open.connect(&(AF_UNSPEC as u16).to_ne_bytes(), false);
+            // That alone wakes only one of the threads that wait in `accept`.
+            this.tcp.state_change();
+            return result;
         }
         if !(read || write) || [Status::LISTEN, Status::CLOSE].contains(&this.tcp.state()) {
             return open.shutdown(how);

@@ -45,6 +45,8 @@ pub(super) enum Stage {
 pub(super) struct Machine {
     pub(super) stage: Stage,
     retries: u32,
+    /// Changes whenever the socket abandons a connection or begins another.
+    pub(super) generation: u32,
     /// The sequence number of the first byte from the peer.
     first_in: u32,
     /// Keeps requests for upgrades coming in.
@@ -66,6 +68,7 @@ impl Machine {
         Self {
             stage: if is_child { Stage::Unasked(None) } else { Stage::Idle },
             retries: 0,
+            generation: 0,
             first_in: 0,
             service: None,
             keeper: None,
@@ -155,6 +158,7 @@ impl Upgrade {
         self.traffic.store(0, Ordering::Relaxed);
         machine.fallback = None;
         (machine.stage, machine.retries, machine.has_checked) = (Stage::Idle, 0, false);
+        machine.generation = machine.generation.wrapping_add(1);
         self.sleepers.wake_all();
     }
 
@@ -321,6 +325,7 @@ impl Upgrade {
             self.peer_switched(machine, count);
         }
         let status = connection.status();
+        self.rename_reset(connection);
         if self.is_strict() && progress.peer_count.is_some_and(|count| count > 0) {
             self.give_up(machine, connection, Reason::PeerRefused);
         } else if setback == Some(Setback::Refused(Some(Rejection::TryAgain)))
@@ -366,9 +371,21 @@ impl Upgrade {
         None
     }
 
+    /// A reset after the peer's end of file is `EPIPE`, but TCP has not seen that end.
+    fn rename_reset(&self, connection: &Arc<Connection>) {
+        let is_broken_pipe = self.tcp.has_error()
+            && !self.has(Flag::WriteShut)
+            && connection.session().endpoint().is_some_and(|endpoint| endpoint.peer_ended())
+            && self.prefix_missing() == 0;
+        if let Some(error) = is_broken_pipe.then(|| self.tcp.take_error().err()).flatten() {
+            self.tcp.set_error(Some(if error == ECONNRESET { EPIPE } else { error }));
+        }
+    }
+
     fn peer_switched(&self, machine: &Machine, count: u64) {
         self.prefix_end.store(machine.first_in.wrapping_add(count as u32), Ordering::SeqCst);
         if self.set(Flag::Switched) {
+            self.share_low_water();
             self.sleepers.wake_all();
         }
     }
@@ -512,7 +529,8 @@ impl Upgrade {
         let was_committed = self.has(Flag::Committed);
         self.clear(&[Flag::Committed, Flag::Switched, Flag::Drained]);
         self.set_carrier(Carrier::Tcp);
-        if was_committed && self.has(Flag::WriteShut) {
+        // A closed socket ends TCP by itself, and a FIN before its reset would read as the end.
+        if was_committed && self.has(Flag::WriteShut) && !self.has(Flag::Gone) {
             self.tcp.shut_write();
         }
         self.stay(machine, reason);
@@ -557,7 +575,9 @@ impl Upgrade {
         // As in TCP, unread data makes it a reset, whichever path that took.
         let unread = self.tcp.queue_ioctl(SIOCINQ).is_ok_and(|count| count > 0)
             || self.prefix_left().is_some_and(|left| left > 0);
-        let linger = if unread { Some(0) } else { self.tcp.linger() };
+        // Once both streams have ended, there is nothing for `SO_LINGER` to reset.
+        let has_ended = connection.status().state() == Status::CLOSE;
+        let linger = if unread { Some(0) } else { self.tcp.linger().filter(|_| !has_ended) };
         if linger == Some(0) {
             // Going back to TCP must not turn the reset into a FIN.
             self.set(Flag::Aborted);

@@ -191,7 +191,18 @@ impl Upgrade {
     }
 
     fn tuning(&self) -> Tuning {
-        tcp_tuning(&self.tcp, self.zcopy_threshold.load(Ordering::Relaxed))
+        let mut tuning = tcp_tuning(&self.tcp, self.zcopy_threshold.load(Ordering::Relaxed));
+        // What is left to read from TCP counts towards the mark.
+        let mark = &mut tuning.settings.low_water;
+        *mark = mark.saturating_sub(self.prefix_left().unwrap_or(0)).max(1);
+        tuning
+    }
+
+    /// Tells the connection its part of `SO_RCVLOWAT`, because TCP's part has changed.
+    fn share_low_water(&self) {
+        if self.has(Flag::Switched) && self.tcp.low_water() > 1 {
+            self.retune();
+        }
     }
 
     fn report(&self) -> Report {

@@ -147,7 +147,7 @@ impl Upgrade {
                 self.has(Flag::Switched) && connection.status().has(Status::URGENT)
             }) {
                 Some(connection) => stream::recv_urgent(&connection, message, flags),
-                None if self.is_held() => Err(EINVAL),
+                None if self.is_held() && self.tcp.state() != Status::LISTEN => Err(EINVAL),
                 None => socket.recv(message, flags),
             };
         }
@@ -222,8 +222,12 @@ impl Upgrade {
             Err(EAGAIN) => 0,
             Err(error) => return Err(Stop::Error(error)),
         };
-        let goes_on =
-            self.prefix_left().is_some_and(|left| left <= if repeats { count } else { 0 });
+        let passed = match (repeats, peeks) {
+            (true, _) => count,
+            (false, true) => self.tcp.peek_offset().max(0) as usize,
+            (false, false) => 0,
+        };
+        let goes_on = self.prefix_left().is_some_and(|left| left <= passed);
         let is_full = count == room && count > 0;
         let total = if repeats { count } else { before.saturating_add(count) };
         let is_enough = total >= reading.target
@@ -235,7 +239,10 @@ impl Upgrade {
             // TCP does not move on over bytes that it discards.
             message.advance(if repeats || flags & MSG_TRUNC != 0 { count } else { 0 });
         }
-        self.note_traffic(if peeks { 0 } else { count });
+        if !peeks && count > 0 {
+            self.note_traffic(count);
+            self.share_low_water();
+        }
         if is_full || is_enough && !goes_on {
             return Err(Stop::Done);
         }
