@@ -12,6 +12,7 @@ mod side;
 mod stats;
 pub(crate) mod sys;
 mod transport;
+mod upgrade;
 
 pub use machine::{eventually, eventually_within, kernel, provider, rebuild_network};
 pub use machine::{Kernel, Provider};
@@ -20,3 +21,4 @@ pub use process::{output, Background};
 pub use side::Side;
 pub use stats::Stats;
 pub use transport::{int_option, local_address, set_int_option, Transport};
+pub use upgrade::{socket_in_mode, switch_after_bytes, Status};

@@ -13,6 +13,7 @@ pub mod soak;
 pub mod streams;
 pub mod tools;
 pub mod unmodified;
+pub mod upgrade;
 
 /// Adds the tests of every suite.
 pub fn register(tests: &mut Registry) {
@@ -27,4 +28,5 @@ pub fn register(tests: &mut Registry) {
     soak::register(tests);
     tools::register(tests);
     unmodified::register(tests);
+    upgrade::register(tests);
 }

@@ -18,6 +18,7 @@ mod setup;
 mod socket;
 pub(super) mod sys;
 mod transcript;
+mod upgraded;
 
 pub(super) use run::{compare, Call, Run, PATIENCE};
 pub(super) use setup::{
@@ -30,10 +31,12 @@ use crate::Registry;
 
 /// What is compared with TCP, over which devices, and whether only in the soak. TCP itself is among
 /// them, to prove that the cases are deterministic.
-const CANDIDATES: [(&str, Transport, Provider, bool); 3] = [
+const CANDIDATES: [(&str, Transport, Provider, bool); 5] = [
     ("sdp", Transport::Sdp, Provider::Rxe, false),
     ("siw", Transport::Sdp, Provider::Siw, true),
     ("tcp", Transport::Tcp, Provider::Rxe, true),
+    ("strict", Transport::Strict, Provider::Rxe, true),
+    ("auto", Transport::Auto, Provider::Rxe, true),
 ];
 
 /// The debug kernel is so slow that only one in this many cases is not left to its soak.
@@ -87,6 +90,8 @@ impl<'a> Group<'a> {
         let deferred = kernel() == Kernel::Debug && !needs.debug && self.added % DEBUG_SHARE != 0;
         self.added += 1;
         for (label, candidate, provider, soak) in CANDIDATES {
+            let case = format!("{}::{}{name}", self.suite, self.prefix);
+            let Some(needs) = upgraded::needs(candidate, &case, needs) else { continue };
             let name = format!("{}::{label}::{}{name}", self.suite, self.prefix);
             let test = self.tests.add(name, move || test(candidate));
             if let Some(seconds) = needs.timeout {

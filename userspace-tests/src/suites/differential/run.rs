@@ -13,9 +13,9 @@ use socket2::Socket;
 
 use super::quiet::Barrier;
 use super::socket::{Sock, Watched};
-use super::sys;
 use super::transcript::{outcome, Transcript};
-use crate::fixture::{provider, Provider, Side, Transport};
+use super::{sys, upgraded};
+use crate::fixture::{provider, switch_after_bytes, Provider, Side, Transport};
 
 /// How long anything that must happen may take.
 pub const PATIENCE: Duration = Duration::from_secs(20);
@@ -31,7 +31,9 @@ pub fn compare(candidate: Transport, case: impl Fn(&Run)) {
     }
     transcript.rewind();
 
-    let before = (candidate != Transport::Tcp).then(Counters::read);
+    // In mid-stream, `Run::await_switch` has each socket prove that it moved.
+    let _trigger = (candidate == Transport::Auto).then(|| switch_after_bytes(1));
+    let before = matches!(candidate, Transport::Sdp | Transport::Strict).then(Counters::read);
     let run = Run::new(candidate, transcript, true);
     case(&run);
     assert!(run.transcript.borrow().agrees(), "{candidate:?} (+) differs from TCP (-)");
@@ -52,7 +54,10 @@ impl Counters {
     fn read() -> Self {
         let sides = [Side::A.stats(), Side::B.stats()];
         let sum = |label: &str| sides.iter().map(|stats| stats[label]).sum::<u64>();
-        Self { connections: sum("connects") + sum("accepts"), received: sum("rx_bytes") }
+        Self {
+            connections: sum("connects") + sum("accepts") + sum("upgrades"),
+            received: sum("rx_bytes"),
+        }
     }
 }
 
@@ -104,7 +109,17 @@ impl Run {
     /// Records the state of every socket and of every call in another thread, once it is final.
     #[track_caller]
     pub fn settle(&self) {
+        self.await_switch();
         self.converge("then", || self.state());
+    }
+
+    /// Lets a switch that the last call set off finish, with that call's bytes still on TCP.
+    fn await_switch(&self) {
+        if self.transport == Transport::Auto {
+            upgraded::await_switch(|| {
+                self.sockets.borrow().iter().filter_map(Watched::status).collect()
+            });
+        }
     }
 
     #[track_caller]

@@ -13,6 +13,7 @@ use socket2::{SockAddr, Socket};
 use super::run::{Call, Run, PATIENCE};
 use super::sys::{self, Opt, State};
 use super::transcript::{outcome, Bytes, Flags};
+use crate::fixture::Status;
 
 struct Shared {
     name: String,
@@ -274,6 +275,10 @@ impl Watched {
         info.is_some_and(|info| {
             !matches!(info.state(), State::Listen | State::SynSent) && info.unacked() != 0
         })
+    }
+
+    pub fn status(&self) -> Option<Status> {
+        self.0.upgrade().map(|shared| Status::of(&shared.socket))
     }
 
     pub fn acknowledge(&self) {

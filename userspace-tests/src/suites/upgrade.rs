@@ -1,0 +1,105 @@
+//! TCP sockets that move to RDMA: what crosses the switch, what stays on TCP and why, and what
+//! a failure does. The differential suite compares single calls on such sockets with TCP.
+
+mod boundary;
+mod failures;
+mod load;
+mod modes;
+mod network;
+mod reasons;
+mod unseen;
+
+use std::ffi::c_int;
+use std::io::{Read, Write};
+use std::net::SocketAddr;
+
+use socket2::Socket;
+
+use crate::abi::SDP_TRANSPORT_TCP;
+use crate::fixture::{eventually, kernel, local_address, pattern, Kernel, Side, Status, Transport};
+use crate::harness::Test;
+use crate::Registry;
+
+pub fn register(tests: &mut Registry) {
+    boundary::register(tests);
+    load::register(tests);
+    unseen::register(tests);
+    modes::register(tests);
+    reasons::register(tests);
+    failures::register(tests);
+}
+
+/// Adds an exclusive test. The debug kernel leaves it to its soak.
+fn add<'a>(tests: &'a mut Registry, name: &str, body: impl Fn() + 'static) -> &'a mut Test {
+    let test = tests.add(format!("upgrade::{name}"), body).exclusive();
+    if kernel() == Kernel::Debug {
+        test.soak();
+    }
+    test
+}
+
+/// Adds tests under a subject, each by its function's name.
+macro_rules! add_tests {
+    ($tests:expr, $subject:literal $(, $limit:ident)*; $first:ident $(, $rest:ident)* $(,)?) => {
+        super::add($tests, concat!($subject, "::", stringify!($first)), $first)$(.$limit())*;
+        add_tests!($tests, $subject $(, $limit)*; $($rest),*);
+    };
+    ($tests:expr, $subject:literal $(, $limit:ident)*;) => {};
+}
+use add_tests;
+
+/// Connects a client in A to a listener, and accepts it.
+fn join(client: Socket, listener: &Socket) -> (Socket, Socket) {
+    Side::A.run(|| client.connect(&local_address(listener).into())).expect("connect");
+    (client, listener.accept().expect("accept").0)
+}
+
+/// A connection from a client of one kind to a server of another, at an address of B's.
+fn mixed_pair(client: Transport, server: Transport, address: SocketAddr) -> (Socket, Socket) {
+    join(client.socket(Side::A, address.is_ipv6()), &server.listener_at(Side::B, address))
+}
+
+/// Sends a few bytes one way, and checks them.
+#[track_caller]
+fn pass(mut from: &Socket, mut to: &Socket) {
+    let (sent, mut received) = (pattern::bytes(1, 100), [0; 100]);
+    from.write_all(&sent).expect("write");
+    to.read_exact(&mut received).expect("read");
+    pattern::check(1, 0, &received);
+}
+
+#[track_caller]
+fn exchange(client: &Socket, server: &Socket) {
+    pass(client, server);
+    pass(server, client);
+}
+
+#[track_caller]
+fn await_upgrade(sockets: [&Socket; 2]) {
+    eventually("the switch", || sockets.iter().all(|socket| Status::of(socket).is_upgraded()));
+}
+
+/// Checks that RDMA carries an exchange.
+#[track_caller]
+fn assert_on_rdma(client: &Socket, server: &Socket) {
+    let before = Status::of(client);
+    exchange(client, server);
+    let after = Status::of(client);
+    assert_eq!((after.tcp_sent, after.tcp_received), (before.tcp_sent, before.tcp_received));
+    assert!(after.rdma_sent > before.rdma_sent && after.rdma_received > before.rdma_received);
+}
+
+/// Waits until a socket has settled on TCP, which must be for this reason.
+#[track_caller]
+fn assert_stays(socket: &Socket, reason: c_int) {
+    use crate::abi::{SDP_REASON_PENDING, SDP_REASON_YOUNG};
+    eventually("a decision", || {
+        ![SDP_REASON_YOUNG, SDP_REASON_PENDING].contains(&Status::of(socket).reason)
+    });
+    let status = Status::of(socket);
+    assert_eq!((status.transport, status.reason), (SDP_TRANSPORT_TCP, reason), "{status:?}");
+}
+
+fn errno<T>(result: std::io::Result<T>) -> Option<i32> {
+    result.err()?.raw_os_error()
+}

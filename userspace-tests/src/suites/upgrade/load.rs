@@ -1,0 +1,106 @@
+//! The switch under traffic, and with the end of the stream racing it.
+
+use std::io::{Read, Write};
+use std::net::Shutdown;
+use std::thread;
+use std::time::Duration;
+
+use socket2::Socket;
+
+use super::{errno, mixed_pair};
+use crate::fixture::{pattern, switch_after_bytes, Side, Status, Transport};
+use crate::Registry;
+
+/// The most that one call moves, which is enough for zero copy.
+const LARGEST: usize = 200_000;
+
+pub fn register(tests: &mut Registry) {
+    let mut add = |name: &str, rounds: [u64; 2], round: fn(u64)| {
+        let [few, many] = rounds;
+        super::add(tests, &format!("load::{name}"), move || (0..few).for_each(round));
+        let long = format!("load::{name}_{many}");
+        super::add(tests, &long, move || (0..many).for_each(round)).soak().timeout(600);
+    };
+    add("both_directions", [2, 20], both_directions);
+    add("close_races_the_switch", [24, 240], close_races_the_switch);
+}
+
+/// Writes until RDMA has carried enough, and ends the stream. Returns its length.
+fn pour(mut socket: &Socket, seed: u64) -> usize {
+    let (mut sizes, mut sent) = (fastrand::Rng::with_seed(seed), 0);
+    let mut buffer = vec![0; LARGEST];
+    while Status::of(socket).rdma_sent < 3 * LARGEST {
+        let most = [100, 5000, LARGEST][sizes.usize(..3)];
+        let part = &mut buffer[..sizes.usize(1..=most)];
+        pattern::fill(seed, sent, part);
+        socket.write_all(part).unwrap();
+        sent += part.len();
+    }
+    socket.shutdown(Shutdown::Write).unwrap();
+    sent
+}
+
+/// Reads and checks a stream. Returns its length, and the error that ended it if one did.
+fn drain(mut socket: &Socket, seed: u64) -> (usize, Option<i32>) {
+    let (mut sizes, mut received) = (fastrand::Rng::with_seed(!seed), 0);
+    let mut buffer = vec![0; LARGEST];
+    loop {
+        match socket.read(&mut buffer[..sizes.usize(1..=LARGEST)]) {
+            Ok(count @ 1..) => {
+                pattern::check(seed, received, &buffer[..count]);
+                received += count;
+            }
+            end => return (received, errno(end)),
+        }
+    }
+}
+
+fn both_directions(round: u64) {
+    let _trigger = switch_after_bytes(LARGEST);
+    let address = Side::B.address(round % 2 == 1, 0);
+    let (client, server) = mixed_pair(Transport::Auto, Transport::Auto, address);
+    // Each direction begins on TCP, however the threads are scheduled.
+    super::exchange(&client, &server);
+    let opening = Status::of(&client).tcp_sent;
+    thread::scope(|scope| {
+        for (seed, writer, reader) in
+            [(2 * round, &client, &server), (2 * round + 1, &server, &client)]
+        {
+            let writing = scope.spawn(move || pour(writer, seed));
+            scope.spawn(move || {
+                let read = drain(reader, seed);
+                assert_eq!(read, (writing.join().unwrap(), None));
+                let (out, into) = (Status::of(writer), Status::of(reader));
+                assert_eq!((out.tcp_sent, out.rdma_sent), (into.tcp_received, into.rdma_received));
+                assert_eq!(into.tcp_received + into.rdma_received, opening + read.0);
+            });
+        }
+    });
+}
+
+/// Sets a switch off, and has one side write on until a moment that differs from round to round.
+/// Returns the writer, the reader and the count.
+fn race(round: u64) -> (Socket, Socket, usize) {
+    let (client, server) = Transport::Auto.pair();
+    super::pass(&client, &server);
+    let (mut writer, reader) = if round % 2 == 0 { (client, server) } else { (server, client) };
+    let data = pattern::bytes(round, 500 * (round as usize / 2 % 12));
+    for part in data.chunks(500) {
+        writer.write_all(part).unwrap();
+        thread::sleep(Duration::from_micros(fastrand::u64(..3000)));
+    }
+    (writer, reader, data.len())
+}
+
+fn close_races_the_switch(round: u64) {
+    let _trigger = switch_after_bytes(1);
+    let (writer, reader, count) = race(round);
+    if round % 3 == 0 {
+        writer.shutdown(Shutdown::Write).unwrap();
+        assert_eq!(drain(&reader, round), (count, None), "round {round}");
+        super::pass(&reader, &writer);
+    } else {
+        drop(writer);
+        assert_eq!(drain(&reader, round), (count, None), "round {round}");
+    }
+}

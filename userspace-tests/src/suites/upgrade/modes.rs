@@ -1,0 +1,107 @@
+//! The values of `SDP_MODE`.
+
+use libc::{ECONNREFUSED, EINPROGRESS, POLLOUT};
+use socket2::Socket;
+
+use super::{add_tests, assert_on_rdma, assert_stays, await_upgrade, errno, exchange, join};
+use crate::abi::*;
+use crate::fixture::{local_address, socket_in_mode, switch_after_bytes, Side, Status, Transport};
+use crate::suites::differential::{sys, PATIENCE};
+use crate::Registry;
+
+pub fn register(tests: &mut Registry) {
+    add_tests!(tests, "modes"; auto_by_age, strict, strict_refuses_a_plain_server,
+        strict_hides_a_plain_client, tcp);
+    // Soft-iWARP's listeners take the TCP port.
+    add_tests!(tests, "modes", rxe_only; native, both_as_a_server, both_as_a_client);
+}
+
+fn client(mode: i32) -> Socket {
+    socket_in_mode(Side::A, false, mode)
+}
+
+fn listener(mode: i32) -> Socket {
+    let socket = socket_in_mode(Side::B, false, mode);
+    socket.bind(&Side::B.address(false, 0).into()).unwrap();
+    socket.listen(8).unwrap();
+    socket
+}
+
+#[track_caller]
+fn assert_native((client, server): (Socket, Socket)) {
+    assert_on_rdma(&client, &server);
+    assert_eq!([&client, &server].map(|end| Status::of(end).transport), [SDP_TRANSPORT_NATIVE; 2]);
+}
+
+fn auto_by_age() {
+    let _forgetful = crate::fixture::parameter("upgrade_memory_s", 0);
+    let (client, server) = Transport::Auto.pair();
+    await_upgrade([&client, &server]);
+    assert_on_rdma(&client, &server);
+}
+
+fn strict() {
+    let (client, server) = Transport::Strict.pair();
+    assert_on_rdma(&client, &server);
+    assert_eq!([&client, &server].map(|end| Status::of(end).tcp_sent), [0, 0]);
+}
+
+fn strict_refuses_a_plain_server() {
+    let (address, _undo) = super::network::spare_address(12);
+    let (listener, client) =
+        (Transport::Tcp.listener_at(Side::B, address), client(SDP_MODE_STRICT));
+    let result = Side::A.run(|| client.connect(&local_address(&listener).into()));
+    assert_eq!(errno(result), Some(ECONNREFUSED));
+    assert_eq!(Status::of(&client).reason, SDP_REASON_PEER_WITHOUT_SDP);
+}
+
+fn strict_hides_a_plain_client() {
+    let listener = listener(SDP_MODE_STRICT);
+    let plain = Transport::Tcp.connect(Side::A, local_address(&listener)).unwrap();
+    plain.send(b"payload").unwrap();
+    let (client, server) = join(client(SDP_MODE_STRICT), &listener);
+    assert_on_rdma(&client, &server);
+    assert_eq!(errno(sys::recv(&plain, 1, 0)), Some(libc::ECONNRESET));
+}
+
+fn tcp() {
+    let _trigger = switch_after_bytes(1);
+    let (client, server) = join(client(SDP_MODE_TCP), &listener(SDP_MODE_AUTO));
+    exchange(&client, &server);
+    assert_stays(&client, SDP_REASON_DISABLED);
+}
+
+fn native() {
+    let hosted = listener(SDP_MODE_NATIVE);
+    assert_native(join(client(SDP_MODE_NATIVE), &hosted));
+    assert_native(join(Transport::Sdp.socket(Side::A, false), &hosted));
+    assert_native(join(client(SDP_MODE_NATIVE), &Transport::Sdp.listener(Side::B)));
+    assert_eq!(errno(Transport::Tcp.connect(Side::A, local_address(&hosted))), Some(ECONNREFUSED));
+}
+
+fn both_as_a_server() {
+    let (_trigger, listener) = (switch_after_bytes(1), listener(SDP_MODE_BOTH));
+    assert_native(join(Transport::Sdp.socket(Side::A, false), &listener));
+    let (plain, server) = join(Transport::Tcp.socket(Side::A, false), &listener);
+    exchange(&plain, &server);
+    let (client, server) = join(client(SDP_MODE_BOTH), &listener);
+    exchange(&client, &server);
+    await_upgrade([&client, &server]);
+    assert_on_rdma(&client, &server);
+}
+
+fn both_as_a_client() {
+    let listener = Transport::Sdp.listener(Side::B);
+    let address = local_address(&listener).into();
+    assert_native(join(client(SDP_MODE_BOTH), &listener));
+
+    let hasty = client(SDP_MODE_BOTH);
+    hasty.set_nonblocking(true).unwrap();
+    assert_eq!(errno(Side::A.run(|| hasty.connect(&address))), Some(EINPROGRESS));
+    assert_eq!(sys::poll(&hasty, POLLOUT, PATIENCE), POLLOUT);
+    hasty.set_nonblocking(false).unwrap();
+    assert_native((hasty, listener.accept().unwrap().0));
+
+    drop(listener);
+    assert_eq!(errno(Side::A.run(|| client(SDP_MODE_BOTH).connect(&address))), Some(ECONNREFUSED));
+}
