@@ -279,10 +279,14 @@ impl QueuePair {
 
     /// Posts an empty RDMA Write, as OFED does. On iWARP that would complete without the peer, so
     /// there it is an empty Read, with the key 1 that iWARP's own handshake uses for one.
+    ///
+    /// Soft-iWARP gets the Write all the same. If it is busy when an empty Read arrives, it answers
+    /// from the memory of the request that it last sent, or terminates the connection.
     pub(crate) fn probe(&mut self) -> Result {
         self.check()?;
         let mut entry = ib_sge { addr: 0, length: 0, lkey: self.queues.local_key };
-        let probe = if self.queues.device.is_iwarp() {
+        let device = &self.queues.device;
+        let probe = if device.is_iwarp() && !device.is_soft_iwarp() {
             read(PROBE, &mut entry, RemoteRange { key: 1, address: 0, len: 0 })
         } else {
             ib_rdma_wr {
