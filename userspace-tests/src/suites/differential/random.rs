@@ -27,8 +27,10 @@ pub fn register(group: &mut Group) {
         group.add_test(&name, needs, move |candidate| try_seeds(candidate, first..first + count));
     };
     add(0, 3, Needs::NOTHING);
-    add(3, 17, Needs { stock: true, ..Needs::NOTHING });
-    add(20, 20, Needs { stock: true, ..Needs::NOTHING });
+    add(3, 7, Needs { stock: true, ..Needs::NOTHING });
+    for first in (10..40).step_by(5) {
+        add(first, 5, Needs { stock: true, ..Needs::NOTHING });
+    }
     for first in (40..1040).step_by(100) {
         add(first, 100, Needs { soak: true, timeout: Some(1200), ..Needs::NOTHING });
     }

@@ -136,20 +136,25 @@ fn small_reads(socket: &Socket) -> usize {
     3 * 8 * KIB
 }
 
-/// B's counters after a reader that is not worth registering memory for.
-fn read_indirectly(reader: fn(&Socket) -> usize) -> Stats {
+/// The counters after a reader that is not worth registering memory for.
+fn read_indirectly(reader: fn(&Socket) -> usize) -> [Stats; 2] {
     let mut direct_limit = 0;
-    let [_, b] = run(big_writes, |socket| direct_limit = reader(socket));
+    let [a, b] = run(big_writes, |socket| direct_limit = reader(socket));
     assert!(b["rx_zcopy_bytes"] <= direct_limit as u64);
-    b
+    [a, b]
 }
 
+/// A reader that the host keeps waiting lets an advertisement expire, and the sender then rightly
+/// copies for a while. Nothing else may keep bytes from being staged.
 fn is_staged(reader: fn(&Socket) -> usize) {
-    assert!(most(read_indirectly(reader)["rx_staged_bytes"]));
+    let [a, b] = read_indirectly(reader);
+    assert!(b["rx_staged_bytes"] > 0);
+    assert!(most(b["rx_staged_bytes"]) || a["zcopy_timeouts"] > 0);
+    assert!(b["post_send SDP_MID_SENDSM"] <= a["post_send SDP_MID_SRCAVAIL_CANCEL"]);
 }
 
 fn is_declined(reader: fn(&Socket) -> usize) {
-    let b = read_indirectly(reader);
+    let [_, b] = read_indirectly(reader);
     assert!(b["post_send SDP_MID_SENDSM"] > 0);
     assert_eq!(b["rx_staged_bytes"], 0);
 }

@@ -6,8 +6,8 @@ use std::net::Shutdown;
 use std::thread;
 use std::time::Duration;
 
-use libc::{MSG_DONTWAIT, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, POLLRDHUP};
 use libc::SOL_SOCKET;
+use libc::{MSG_DONTWAIT, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, POLLRDHUP};
 use nix::fcntl::{splice, SpliceFFlags};
 use socket2::Socket;
 
