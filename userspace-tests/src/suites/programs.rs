@@ -4,9 +4,10 @@ mod java;
 mod tshark;
 
 use std::process::Command;
+use std::time::Duration;
 
 use crate::fixture::qperf::Qperf;
-use crate::fixture::{module, output, Side};
+use crate::fixture::{kernel, module, output, Side};
 use crate::Registry;
 
 pub fn register(tests: &mut Registry) {
@@ -33,7 +34,9 @@ fn demo() {
 
 fn qperf(test: &str, size: usize) {
     Side::BOTH.into_iter().for_each(Side::clear_stats);
-    let figure = Qperf::start().measure(test, size);
+    // qperf stops by the clock, and a whole message must have time to go there and back.
+    let time = kernel().stretch(Duration::from_secs(if size > 64 << 10 { 4 } else { 1 }));
+    let figure = Qperf::start().measure_for(test, size, time);
     let [a, b] = Side::BOTH.map(Side::stats);
     println!("{figure}\na: {a:?}\nb: {b:?}");
 
