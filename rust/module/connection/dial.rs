@@ -12,14 +12,18 @@ use crate::protocol::wire::Greeting;
 use crate::stats::Counter;
 use crate::sys::cm::{Request, Resolver};
 use crate::sys::net::Net;
+use crate::sys::verbs::Device;
 use crate::upgrade::Secret;
 use core::net::{IpAddr, SocketAddr, SocketAddrV6};
 use core::sync::atomic::Ordering;
 use kernel::prelude::*;
+use kernel::sync::aref::ARef;
 use kernel::sync::Arc;
 
 /// The most interfaces that are searched for a device to carry a local connection.
 const MAX_CARRIERS: usize = 256;
+/// The most queue pairs that one connection tries, while the peer calls each of them stale.
+const MAX_ATTEMPTS: u8 = 16;
 
 /// Why a handshake failed.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,6 +32,8 @@ pub(crate) enum Setback {
     Unresolved(Error),
     /// The peer refused, and said why unless nothing listens there.
     Refused(Option<Rejection>),
+    /// The peer takes our queue pair for one that our device had before it was restarted.
+    Stale,
     Silent,
     /// The peer's HelloAck is not one.
     Malformed,
@@ -43,7 +49,7 @@ impl Setback {
             // As for TCP, when ARP gets no answer.
             Self::Unresolved(ETIMEDOUT | ENODATA) => EHOSTUNREACH,
             Self::Unresolved(error) | Self::Broken(error) => error,
-            Self::Refused(_) => ECONNREFUSED,
+            Self::Refused(_) | Self::Stale => ECONNREFUSED,
             Self::Silent => ETIMEDOUT,
             Self::Malformed | Self::Aborted => ECONNRESET,
             Self::DeviceRemoved => ENETRESET,
@@ -68,6 +74,13 @@ pub(crate) struct Dial {
     /// Whether the destination is this namespace.
     pub(crate) is_local: bool,
     pub(crate) errand: Errand,
+}
+
+/// A dial that is under way.
+pub(super) struct Attempt {
+    pub(super) dial: Dial,
+    net: ARef<Net>,
+    number: u8,
 }
 
 /// What a connection is for, with the means to prove it.
@@ -100,7 +113,7 @@ fn with_scope(ip: IpAddr, port: u16, interface: i32) -> SocketAddr {
 impl Connection {
     /// Starts connecting. Fails with `ENODEV` if no RDMA device has the source address.
     pub(crate) fn dial(self: &Arc<Self>, net: &Net, dial: Dial) -> Result {
-        let (mut resolver, target) = self.find_device(net, &dial)?;
+        let (resolver, target) = self.find_device(net, &dial)?;
         if params::INFINIBAND_ONLY.get() != 0 && !resolver.is_infiniband() {
             return Err(ENETUNREACH);
         }
@@ -109,11 +122,25 @@ impl Connection {
         if seat.device.is_soft_iwarp() && !net.is_initial() {
             return Err(ENODEV);
         }
-        resolver.configure(dial.traffic_class, params::ACK_TIMEOUT.get().clamp(8, 24) as u8);
         self.is_dialling_iwarp.store(seat.device.is_iwarp(), Ordering::Relaxed);
         self.count(Counter::Connects);
-        self.start(seat, Stage::Bound { resolver, dial, target });
+        let attempt = Attempt { dial, net: net.into(), number: 1 };
+        self.start(seat, Stage::Bound { resolver, attempt, target });
         Ok(())
+    }
+
+    /// Begins again after [`Setback::Stale`], which gets the connection another queue pair.
+    pub(super) fn redial(
+        self: &Arc<Self>,
+        attempt: Attempt,
+        device: &Device,
+    ) -> Result<Stage, Setback> {
+        let (resolver, target) = self.find_device(&attempt.net, &attempt.dial)?;
+        if attempt.number == MAX_ATTEMPTS || resolver.device() != device.id() {
+            return Err(Setback::Stale);
+        }
+        let attempt = Attempt { number: attempt.number.saturating_add(1), ..attempt };
+        Ok(Stage::Bound { resolver, attempt, target })
     }
 
     /// Binds a resolver, and returns it with the address that it is to resolve. A local connection

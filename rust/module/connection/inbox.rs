@@ -131,6 +131,7 @@ impl Handler for Connection {
             },
             Event::Unresolved(error) => Setback::Unresolved(error),
             Event::Rejected(private) => Setback::Refused(private.map(Rejection::parse)),
+            Event::Stale => Setback::Stale,
             Event::Unanswered => Setback::Silent,
             Event::Failed => Setback::Broken(ECONNABORTED),
         };

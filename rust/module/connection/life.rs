@@ -5,8 +5,9 @@
 //! Both sleep, and wait for callbacks to return, so neither is done under the connection's lock or
 //! in a `Drop` that an interrupt can reach. One sequence serves close, reset and device removal.
 
+use super::dial::Attempt;
 use super::inbox::{Mail, Note, Notes};
-use super::{now, Connection, Dial, Endpoint, Errand, Setback, CONNECTIONS, ORPHANS};
+use super::{now, Connection, Endpoint, Errand, Setback, CONNECTIONS, ORPHANS};
 use crate::device::Seat;
 use crate::link::{self, Link};
 use crate::params;
@@ -44,17 +45,17 @@ pub(super) enum Stage {
     None,
     Bound {
         resolver: Resolver<Connection>,
-        dial: Dial,
+        attempt: Attempt,
         target: SocketAddr,
     },
     Resolving {
         resolver: Resolver<Connection>,
-        dial: Dial,
+        attempt: Attempt,
     },
     /// Our Hello is sent.
     Requested {
         handshake: Handshake,
-        dial: Dial,
+        attempt: Attempt,
     },
     /// The peer's Hello waits for room in the backlog.
     Parked {
@@ -216,25 +217,31 @@ impl Connection {
         let removed = notes.has(Note::DeviceRemoved).then_some(Setback::DeviceRemoved);
         let aborted = notes.has(Note::Abort).then_some(Setback::Aborted);
         let given_up = self.session().setback();
-        if let Some(setback) =
-            given_up.or(removed).or(aborted).or(mail.setback.filter(|_| mail.answer.is_none()))
-        {
-            return Err(setback);
-        }
+        let mailed = mail.setback.filter(|_| mail.answer.is_none());
+        let stage = match (given_up.or(removed).or(aborted).or(mailed), stage) {
+            (None, stage) => stage,
+            (Some(Setback::Stale), Stage::Requested { handshake, attempt }) => {
+                drop(handshake);
+                self.redial(attempt, device)?
+            }
+            (Some(setback), _) => return Err(setback),
+        };
         Ok(match (stage, mail.answer) {
-            (Stage::Bound { mut resolver, dial, target }, _) => {
+            (Stage::Bound { mut resolver, attempt, target }, _) => {
+                let timeout = params::ACK_TIMEOUT.get().clamp(8, 24) as u8;
+                resolver.configure(attempt.dial.traffic_class, timeout);
                 resolver.resolve_address(target).map_err(Setback::Unresolved)?;
-                Stage::Resolving { resolver, dial }
+                Stage::Resolving { resolver, attempt }
             }
-            (Stage::Resolving { mut resolver, dial }, _) if notes.has(Note::AddressResolved) => {
+            (Stage::Resolving { mut resolver, attempt }, _) if notes.has(Note::AddressResolved) => {
                 resolver.resolve_route().map_err(Setback::Unresolved)?;
-                Stage::Resolving { resolver, dial }
+                Stage::Resolving { resolver, attempt }
             }
-            (Stage::Resolving { resolver, dial }, _) if notes.has(Note::RouteResolved) => {
-                self.request(resolver, dial, device)?
+            (Stage::Resolving { resolver, attempt }, _) if notes.has(Note::RouteResolved) => {
+                self.request(resolver, attempt, device)?
             }
-            (Stage::Requested { mut handshake, dial }, Some((peer, queue_pair))) => {
-                if let Errand::Upgrade(secret) = &dial.errand {
+            (Stage::Requested { mut handshake, attempt }, Some((peer, queue_pair))) => {
+                if let Errand::Upgrade(secret) = &attempt.dial.errand {
                     let genuine = peer.marker.is_some_and(|marker| {
                         secret.verifies(Prover::Server, queue_pair, &marker.proof)
                     });
@@ -291,9 +298,10 @@ impl Connection {
     fn request(
         self: &Arc<Self>,
         resolver: Resolver<Self>,
-        dial: Dial,
+        attempt: Attempt,
         device: &Device,
     ) -> Result<Stage> {
+        let dial = &attempt.dial;
         let channel = resolver.into_channel(device, service_id(dial.port()))?;
         let mut handshake = self.prepare(channel, device, true)?;
         let greeting = match &dial.errand {
@@ -309,7 +317,7 @@ impl Connection {
         }
         let retries = params::RETRY_COUNT.get().min(7) as u8;
         handshake.with_pair(|channel, pair| channel.request(pair, &hello, retries))?;
-        Ok(Stage::Requested { handshake, dial })
+        Ok(Stage::Requested { handshake, attempt })
     }
 
     fn accept(

@@ -99,7 +99,7 @@ impl From<Setback> for Reason {
             Setback::Unresolved(_) => Self::Unresolved,
             Setback::Refused(None) => Self::PeerWithoutSdp,
             Setback::Refused(Some(Rejection::NoResources)) => Self::NoResources,
-            Setback::Refused(Some(_)) | Setback::Malformed => Self::PeerRefused,
+            Setback::Refused(Some(_)) | Setback::Stale | Setback::Malformed => Self::PeerRefused,
             Setback::Silent => Self::PeerSilent,
             Setback::Broken(error) => error.into(),
             Setback::Aborted => Self::Closing,

@@ -201,10 +201,12 @@ unsafe extern "C" fn on_event<H: Handler>(
         | bindings::IB_CM_DREP_RECEIVED
         | bindings::IB_CM_DREQ_ERROR => Event::Disconnected,
         bindings::IB_CM_REJ_RECEIVED => {
-            let listens =
-                // SAFETY: This is the member for this kind of event.
-                unsafe { event.param.rej_rcvd.reason } != bindings::IB_CM_REJ_INVALID_SERVICE_ID;
-            Event::Rejected(listens.then(|| private(bindings::IB_CM_REJ_PRIVATE_DATA_SIZE)))
+            // SAFETY: This is the member for this kind of event.
+            match unsafe { event.param.rej_rcvd.reason } {
+                bindings::IB_CM_REJ_INVALID_SERVICE_ID => Event::Rejected(None),
+                bindings::IB_CM_REJ_STALE_CONN => Event::Stale,
+                _ => Event::Rejected(Some(private(bindings::IB_CM_REJ_PRIVATE_DATA_SIZE))),
+            }
         }
         _ => return 0,
     };

@@ -31,6 +31,8 @@ pub(crate) enum Event<'a> {
     Established,
     /// The peer refused. There is private data unless nothing listens there.
     Rejected(Option<&'a [u8]>),
+    /// The peer still has a connection to a queue pair with our number, and now drops it.
+    Stale,
     /// The peer did not answer.
     Unanswered,
     /// The peer has disconnected, or has answered our disconnect, or never will.
