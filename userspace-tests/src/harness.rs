@@ -111,6 +111,13 @@ impl Registry {
         self.0.last_mut().expect("just pushed")
     }
 
+    /// Moves the tests whose names begin so from `make test` to `make soak`.
+    pub fn leave_to_soak(&mut self, prefix: &str) {
+        for test in self.0.iter_mut().filter(|test| test.name.starts_with(prefix)) {
+            test.soak();
+        }
+    }
+
     /// The selected tests, in the order of their adding.
     pub fn select(&self, selection: &Selection) -> Vec<&Test> {
         self.0.iter().filter(|test| selection.includes(test)).collect()

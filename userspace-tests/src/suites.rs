@@ -1,5 +1,6 @@
 //! Every suite of guest tests.
 
+use crate::fixture::{kernel, Kernel};
 use crate::Registry;
 
 pub mod differential;
@@ -15,6 +16,9 @@ pub mod tools;
 pub mod unmodified;
 pub mod upgrade;
 
+/// What the debug kernel leaves to its soak, because there it would take most of `make test`'s time.
+const SLOW_ON_DEBUG: [&str; 4] = ["peer::", "faults::", "limits::", "unmodified::"];
+
 /// Adds the tests of every suite.
 pub fn register(tests: &mut Registry) {
     lab::register(tests);
@@ -29,4 +33,7 @@ pub fn register(tests: &mut Registry) {
     tools::register(tests);
     unmodified::register(tests);
     upgrade::register(tests);
+    if kernel() == Kernel::Debug {
+        SLOW_ON_DEBUG.into_iter().for_each(|suite| tests.leave_to_soak(suite));
+    }
 }

@@ -11,7 +11,7 @@ use crate::fixture::{kernel, module, output, Side};
 use crate::Registry;
 
 pub fn register(tests: &mut Registry) {
-    tests.add("programs::demo", demo).exclusive().timeout(240);
+    tests.add("programs::demo", demo).exclusive().rxe_only().timeout(240);
     for test in ["sdp_lat", "sdp_bw"] {
         for (name, size) in [("1_byte", 1), ("64_kib", 64 << 10), ("1_mib", 1 << 20)] {
             let name = format!("programs::qperf_{test}_{name}");
