@@ -11,7 +11,10 @@ use crate::fixture::{Background, Side};
 use crate::Registry;
 
 /// Tests whose result differs in strict mode, each with the reason.
-const EXCEPTIONS: &[(&str, &str)] = &[];
+const EXCEPTIONS: &[(&str, &str)] = &[(
+    "test.test_epoll.TestEPoll.test_control_and_wait",
+    "accept can return before the client has heard the server's Switch, and so is writable",
+)];
 
 pub fn register(tests: &mut Registry) {
     // test_socketserver asks for the resource `network`, though it stays on loopback.
