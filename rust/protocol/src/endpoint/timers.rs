@@ -177,7 +177,9 @@ impl<L: Link> Endpoint<L> {
                 None => probed.after(keepalive.patience),
             });
         let orphaned = self.close.orphan.then_some(ORPHAN_STALL_LIMIT);
-        let unsent_end = self.close.sending == Sending::Shut && self.tx.is_empty();
+        // Payload that waits for the switch, not for credits, does not count as starved.
+        let unsent_end = self.close.sending == Sending::Shut
+            && (self.tx.is_empty() || !self.switch.is_announced());
         let stalled = clocks.starved.or(unsent_end.then(|| self.close.since.max(clocks.sent)));
         earliest([
             unanswered.or((self.outstanding > 0)
