@@ -115,8 +115,10 @@ impl<L: Link> Endpoint<L> {
         if self.close.fate == Fate::Down {
             return;
         }
-        let orderly = matches!(self.close.sending, Sending::Ended(_))
-            || self.peer.marked && self.has_all_arrived();
+        // The peer's device still completes a Send that comes just after the peer has closed.
+        let confirmed = self.has_all_arrived() && self.credits.is_acknowledged(self.last_payload);
+        let orderly =
+            matches!(self.close.sending, Sending::Ended(_)) || self.peer.marked && confirmed;
         if self.close.peer_ended && orderly {
             self.close.fate = Fate::Down;
             self.tx.clear();
