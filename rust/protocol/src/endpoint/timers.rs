@@ -13,6 +13,8 @@ use super::Endpoint;
 const CORK_LIMIT: Span = Span::millis(200);
 /// How long the device may complete nothing. Some devices retry for ever.
 const SILENCE_LIMIT: Span = Span::seconds(60);
+/// The slowest Read that keepalive allows for, in bytes a millisecond: about 1 Mbit/s.
+const SLOWEST_READ: u64 = 128;
 /// How soon to look at completions that wake nobody, since one of them may be an error.
 const REAP_INTERVAL: Span = Span::seconds(1);
 /// How often to check on a peer that grants no credits.
@@ -157,7 +159,7 @@ impl<L: Link> Endpoint<L> {
 
     /// As in TCP, keepalive is for a connection with no data in flight.
     fn keepalive(&self) -> Option<super::super::config::Keepalive> {
-        self.settings.keepalive.filter(|_| self.tx.in_flight() == 0 && !self.sink.is_reading())
+        self.settings.keepalive.filter(|_| self.tx.in_flight() == 0)
     }
 
     fn probe_due(&self) -> Option<Instant> {
@@ -169,21 +171,34 @@ impl<L: Link> Endpoint<L> {
         .filter(|_| clocks.probed.is_none())
     }
 
+    /// When a peer that answers nothing counts as dead.
+    fn silence_due(&self) -> Option<Instant> {
+        let (clocks, limit) = (&self.clocks, self.settings.user_timeout);
+        let silent =
+            (self.outstanding > 0).then(|| clocks.completed.after(limit.unwrap_or(SILENCE_LIMIT)));
+        let Some((probed, keepalive)) = clocks.probed.zip(self.keepalive()) else { return silent };
+        let unanswered = probed.after(keepalive.patience);
+        match (self.sink.longest_read(self.config.large_buffer), limit) {
+            (None, None) => Some(unanswered),
+            (None, Some(limit)) => Some(clocks.heard.after(limit).max(probed.after(REAP_INTERVAL))),
+            // The probe waits behind the Read, which gives no sign of life until all has landed.
+            (Some(len), None) => {
+                let allowance = Span::millis(len as u64 / SLOWEST_READ);
+                earliest([silent, Some(unanswered.after(allowance))])
+            }
+            (Some(_), Some(_)) => silent,
+        }
+    }
+
     fn give_up_due(&self) -> Option<Instant> {
         let (clocks, limit) = (&self.clocks, self.settings.user_timeout);
-        let unanswered =
-            self.keepalive().zip(clocks.probed).map(|(keepalive, probed)| match limit {
-                Some(limit) => clocks.heard.after(limit).max(probed.after(REAP_INTERVAL)),
-                None => probed.after(keepalive.patience),
-            });
         let orphaned = self.close.orphan.then_some(ORPHAN_STALL_LIMIT);
         // Payload that waits for the switch, not for credits, does not count as starved.
         let unsent_end = self.close.sending == Sending::Shut
             && (self.tx.is_empty() || !self.switch.is_announced());
         let stalled = clocks.starved.or(unsent_end.then(|| self.close.since.max(clocks.sent)));
         earliest([
-            unanswered.or((self.outstanding > 0)
-                .then(|| clocks.completed.after(limit.unwrap_or(SILENCE_LIMIT)))),
+            self.silence_due(),
             stalled.zip(limit.or(orphaned)).map(|(since, limit)| since.after(limit)),
         ])
     }

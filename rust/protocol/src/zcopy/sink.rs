@@ -52,6 +52,11 @@ impl Sink {
         self.staging > 0 || self.direct.is_some()
     }
 
+    /// The most bytes that a Read in flight may have, given the size of a staging buffer.
+    pub(in super::super) fn longest_read(&self, buffer: usize) -> Option<usize> {
+        self.direct.map(|len| len as usize).or((self.staging > 0).then_some(buffer))
+    }
+
     pub(in super::super) fn staging(&self) -> usize {
         self.staging
     }

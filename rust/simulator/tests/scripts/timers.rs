@@ -3,7 +3,7 @@
 //! Giving up, keeping alive, and giving memory back.
 
 use crate::*;
-use sdp_protocol::{Failure, Keepalive, Span};
+use sdp_protocol::{Failure, Keepalive, RecvOptions, Span};
 use sdp_simulator::{Chance, Device};
 
 const KEEPALIVE: Keepalive = Keepalive { idle: Span::seconds(10), patience: Span::seconds(3) };
@@ -52,6 +52,48 @@ fn keepalive_probes_a_quiet_peer() {
     script.wait(KEEPALIVE.idle);
     assert_eq!(script.settle(), [Posted::Probe]);
     assert_times_out(&mut script, 13);
+}
+
+/// An endpoint that has begun to read 1,024,000 bytes, for which keepalive allows 8 seconds.
+fn reading(keepalive: Keepalive, user_timeout: Option<Span>) -> Script {
+    let mut script = with(|setup| {
+        (setup.settings.keepalive, setup.settings.user_timeout) = (Some(keepalive), user_timeout);
+    });
+    script.receive(script.offer(1_024_001, 1));
+    let mut call = script.begin_recv(2 << 20, RecvOptions { blocking: true, ..Default::default() });
+    assert_eq!(script.resume_recv(&mut call), Step::Lent);
+    assert_eq!(script.posted(), [Posted::ReadDirect(1_024_000)]);
+    script
+}
+
+#[test]
+fn keepalive_notices_a_death_during_a_read() {
+    assert_times_out(&mut reading(KEEPALIVE, None), 10 + 3 + 8);
+}
+
+#[test]
+fn keepalive_allows_little_for_a_staged_read() {
+    let mut script = with(|setup| setup.settings.keepalive = Some(KEEPALIVE));
+    script.endpoint.want_all_queued();
+    script.receive(script.offer(1001, 1));
+    assert_eq!(script.posted(), [Posted::ReadStaged(1000)]);
+    script.wait(Span::millis(256));
+    assert_times_out(&mut script, 10 + 3);
+}
+
+#[test]
+fn a_slow_read_is_a_sign_of_life() {
+    let mut script = reading(KEEPALIVE, None);
+    script.wait(Span::seconds(20));
+    script.settle();
+    assert_times_out(&mut script, 10 + 3);
+}
+
+#[test]
+fn keepalive_leaves_the_other_limits_of_a_read() {
+    let patient = Keepalive { patience: Span::seconds(600), ..KEEPALIVE };
+    assert_times_out(&mut reading(patient, None), 60);
+    assert_times_out(&mut reading(KEEPALIVE, Some(Span::seconds(30))), 30);
 }
 
 #[test]
