@@ -69,11 +69,6 @@ impl Credits {
         self.heard_news
     }
 
-    /// The last of our messages that the peer has seen.
-    pub(super) fn acknowledged(&self) -> Sequence {
-        self.acknowledged
-    }
-
     /// Whether the peer has seen one of our messages.
     pub(super) fn is_acknowledged(&self, message: Sequence) -> bool {
         self.acknowledged.covers(message)

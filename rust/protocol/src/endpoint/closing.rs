@@ -104,21 +104,18 @@ impl<L: Link> Endpoint<L> {
         self.link_closed();
     }
 
-    /// Whether the peer has every byte that was written.
-    pub(super) fn has_all_arrived(&self) -> bool {
-        self.tx.is_empty()
-            && !self.lender.is_offering()
-            && (self.tx.in_flight() == 0 || self.credits.is_acknowledged(self.last_payload))
+    /// Whether the peer has every byte that was written. It must have said so, since its device
+    /// still completes a Send that comes just after it has closed.
+    fn has_all_arrived(&self) -> bool {
+        self.tx.is_empty() && !self.lender.is_offering() && self.last_payload.is_none()
     }
 
     pub(super) fn link_closed(&mut self) {
         if self.close.fate == Fate::Down {
             return;
         }
-        // The peer's device still completes a Send that comes just after the peer has closed.
-        let confirmed = self.has_all_arrived() && self.credits.is_acknowledged(self.last_payload);
-        let orderly =
-            matches!(self.close.sending, Sending::Ended(_)) || self.peer.marked && confirmed;
+        let orderly = matches!(self.close.sending, Sending::Ended(_))
+            || self.peer.marked && self.has_all_arrived();
         if self.close.peer_ended && orderly {
             self.close.fate = Fate::Down;
             self.tx.clear();

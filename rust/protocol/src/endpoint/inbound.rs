@@ -18,7 +18,9 @@ impl<L: Link> Endpoint<L> {
             Completion::Received(buffer, len) => return self.receive(buffer, len),
             Completion::Flushed => self.link_closed(),
             // An update for a peer that has closed and gone can fail before its disconnect is here.
-            Completion::Failed(Failure::Reset) if self.has_all_arrived() => self.link_closed(),
+            Completion::Failed(Failure::Reset) if !self.has_payload_under_way() => {
+                self.link_closed()
+            }
             Completion::Failed(failure) => self.break_link(failure),
             Completion::Sent(buffer, payload) => {
                 self.retire(self.config.sends_are_acknowledged);
@@ -52,6 +54,11 @@ impl<L: Link> Endpoint<L> {
         Ok(())
     }
 
+    /// Whether there is payload that neither the peer nor its device has acknowledged.
+    fn has_payload_under_way(&self) -> bool {
+        self.tx.in_flight() > 0 && self.last_payload.is_some()
+    }
+
     /// Accounts for an operation of the send queue, whose completion may prove the peer `alive`.
     fn retire(&mut self, alive: bool) {
         self.outstanding = self.outstanding.saturating_sub(1);
@@ -70,6 +77,7 @@ impl<L: Link> Endpoint<L> {
         self.link.note(Event::Received(header, message));
         self.totals.messages_in = self.totals.messages_in.wrapping_add(1);
         self.credits.receive(&header, &message)?;
+        self.last_payload.take_if(|last| self.credits.is_acknowledged(*last));
         self.clocks.hear(self.now);
         self.switch.receive(&message)?;
         self.news.urgent |= header.urgent_pending;

@@ -71,8 +71,8 @@ pub struct Endpoint<L: Link> {
     pushing: bool,
     /// Whether the last send promised more.
     more: bool,
-    /// Our latest message with payload.
-    last_payload: Sequence,
+    /// Our latest message with payload, until the peer acknowledges it.
+    last_payload: Option<Sequence>,
 
     rx: ReceiveQueue<L>,
     posted: Posted,
@@ -115,7 +115,7 @@ impl<L: Link> Endpoint<L> {
             send_turn: Turn::Free,
             pushing: false,
             more: false,
-            last_payload: base,
+            last_payload: None,
             posted: Posted::new(&config, settings.receive_buffer),
             sink: Sink::default(),
             recv_turn: Turn::Free,

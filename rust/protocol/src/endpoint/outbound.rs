@@ -63,12 +63,9 @@ impl<L: Link> Endpoint<L> {
         (self.owes_update, self.close.owes_acknowledgement) = (false, false);
         self.begin_operation();
         if message.payload() > 0 {
-            self.last_payload = header.sequence;
+            self.last_payload = Some(header.sequence);
             self.tx.posted(message.payload());
             self.count_out(Path::Buffered, message.payload());
-        } else if self.credits.is_acknowledged(self.last_payload) {
-            // Left behind, it would seem to lie ahead once the numbers have wrapped.
-            self.last_payload = self.credits.acknowledged();
         }
         let last_word =
             self.close.orphan || matches!(message, Message::DisConn | Message::AbortConn);

@@ -129,6 +129,19 @@ fn a_failed_send_after_disconn_is_an_error_only_if_it_had_payload() {
 }
 
 #[test]
+fn an_update_may_fail_behind_the_last_disconn() {
+    let mut script = ours();
+    script.receive(DisConn);
+    script.write(1);
+    script.endpoint.shut_write();
+    script.endpoint.announce();
+    assert_eq!(script.posted(), [Send(data(1)), Send(DisConn), UPDATE]);
+    script.complete(2);
+    script.break_link();
+    assert_ended(&script, None);
+}
+
+#[test]
 fn a_disconnect_without_disconn_is_a_reset() {
     let mut script = ours();
     script.endpoint.peer_disconnected();
