@@ -9,6 +9,9 @@
 //! a socket that is closed altogether does not wait for that. It disconnects as soon as its DisConn
 //! and its last acknowledgement have arrived, and the other side goes on as a TCP socket does whose
 //! peer has closed: it reads to the end, and a write brings the reset.
+//!
+//! After an upgrade, only the peer's word proves that payload has arrived (see `switch.rs`). So
+//! DisConn is answered if payload is still unacknowledged, and nobody leaves before that has arrived.
 
 use super::error::Failure;
 use super::time::Instant;
@@ -58,7 +61,7 @@ pub(super) enum Fate {
 #[derive(Default)]
 pub(super) struct Close {
     pub(super) sending: Sending,
-    /// Whether our DisConn is known to have arrived.
+    /// Whether our DisConn, and all before it, is known to have arrived.
     pub(super) delivered: bool,
     pub(super) peer_ended: bool,
     /// Whether the peer's DisConn acknowledged ours.
@@ -69,6 +72,8 @@ pub(super) struct Close {
     pub(super) orphan: bool,
     /// Whether the peer must still be told that its DisConn or its last payload arrived.
     pub(super) owes_acknowledgement: bool,
+    /// Whether payload has arrived since we last sent.
+    pub(super) heard_payload: bool,
     pub(super) owes_abort: bool,
     pub(super) failure: Option<Failure>,
     pub(super) fate: Fate,

@@ -16,6 +16,10 @@
 //!
 //! If the link fails, a side that has neither written nor received anything here goes back to TCP,
 //! and any other resets TCP. So either both go back, or both see a reset.
+//!
+//! A side that has gone back takes FIN for the end of the stream, and its device may acknowledge
+//! Sends that nobody will look at. So a side that has written here is *in doubt* until the peer has
+//! switched too and has acknowledged all the payload. An end while in doubt is a failure.
 
 use super::error::Violation;
 use super::wire::Message;
@@ -39,6 +43,7 @@ enum Ours {
 }
 
 pub(super) struct Switch {
+    is_upgrade: bool,
     active: bool,
     sent_probe: bool,
     heard_probe: bool,
@@ -51,6 +56,7 @@ impl Switch {
     /// For a connection that carries its stream from the first byte.
     pub(super) fn unneeded() -> Self {
         Self {
+            is_upgrade: false,
             active: false,
             sent_probe: true,
             heard_probe: true,
@@ -62,6 +68,7 @@ impl Switch {
 
     pub(super) fn new(active: bool) -> Self {
         Self {
+            is_upgrade: true,
             active,
             sent_probe: false,
             heard_probe: false,
@@ -78,6 +85,15 @@ impl Switch {
             peer_count: self.theirs,
             is_used: self.is_used,
         }
+    }
+
+    pub(super) fn is_upgrade(&self) -> bool {
+        self.is_upgrade
+    }
+
+    /// Whether the peer might yet go back to TCP without bytes that were written here.
+    pub(super) fn is_in_doubt(&self, has_unacknowledged: bool) -> bool {
+        self.is_upgrade && (has_unacknowledged || self.is_used && self.theirs.is_none())
     }
 
     /// Whether payload and DisConn may be sent.

@@ -110,13 +110,18 @@ impl<L: Link> Endpoint<L> {
         self.tx.is_empty() && !self.lender.is_offering() && self.last_payload.is_none()
     }
 
+    /// Whether the peer might go back to TCP without some of our bytes.
+    pub(super) fn is_in_doubt(&self) -> bool {
+        self.switch.is_in_doubt(self.last_payload.is_some())
+    }
+
     pub(super) fn link_closed(&mut self) {
         if self.close.fate == Fate::Down {
             return;
         }
         let orderly = matches!(self.close.sending, Sending::Ended(_))
             || self.peer.marked && self.has_all_arrived();
-        if self.close.peer_ended && orderly {
+        if self.close.peer_ended && orderly && !self.is_in_doubt() {
             self.close.fate = Fate::Down;
             self.tx.clear();
         } else {
@@ -130,14 +135,14 @@ impl<L: Link> Endpoint<L> {
             (Fate::Up, Sending::Ended(disconn)) => {
                 let acknowledged = self.credits.is_acknowledged(disconn);
                 let flushed = self.outstanding == 0 && !self.unconfirmed;
-                self.close.delivered |= acknowledged || flushed;
-                let finished = if self.close.peer_ended {
-                    self.close.answered || acknowledged && self.peer.marked
-                } else {
-                    let owing = self.close.owes_acknowledgement || self.sink.is_open();
-                    self.close.orphan && self.peer.marked && flushed && !owing
+                self.close.delivered |= (acknowledged || flushed) && !self.is_in_doubt();
+                let settled = flushed && !self.close.owes_acknowledgement && !self.sink.is_open();
+                let finished = match (self.close.peer_ended, self.switch.is_upgrade()) {
+                    (true, false) => self.close.answered || acknowledged && self.peer.marked,
+                    (true, true) => acknowledged && settled,
+                    (false, _) => self.close.orphan && self.peer.marked && settled,
                 };
-                if finished {
+                if finished && self.close.delivered {
                     self.close.fate = Fate::Down;
                 }
             }

@@ -106,6 +106,7 @@ impl<L: Link> Endpoint<L> {
         if self.close.read_shut && self.close.is_write_shut() {
             return Err(Failure::Reset);
         }
+        self.close.heard_payload = true;
         if self.credits.granted() < PAYLOAD_CREDITS {
             self.posted.ran_out(&self.config);
         }
@@ -165,6 +166,12 @@ impl<L: Link> Endpoint<L> {
             self.close.answered = self.credits.is_acknowledged(ours);
             // When two DisConns cross, neither acknowledges the other.
             self.close.owes_acknowledgement = !self.close.answered;
+            self.close.delivered |= self.close.answered;
+        }
+        if self.switch.is_upgrade() {
+            self.close.owes_acknowledgement |= self.close.heard_payload;
+            // An earlier acknowledgement may still be on its way.
+            self.unconfirmed = !self.config.sends_are_acknowledged;
         }
         Ok(())
     }

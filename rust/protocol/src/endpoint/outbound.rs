@@ -60,15 +60,17 @@ impl<L: Link> Endpoint<L> {
         message.emit(&header, bytes);
         self.link.note(Event::Sent(header, message));
         self.totals.messages_out = self.totals.messages_out.wrapping_add(1);
-        (self.owes_update, self.close.owes_acknowledgement) = (false, false);
+        let awaited = core::mem::take(&mut self.close.owes_acknowledgement);
+        (self.owes_update, self.close.heard_payload) = (false, false);
         self.begin_operation();
         if message.payload() > 0 {
             self.last_payload = Some(header.sequence);
             self.tx.posted(message.payload());
             self.count_out(Path::Buffered, message.payload());
         }
-        let last_word =
-            self.close.orphan || matches!(message, Message::DisConn | Message::AbortConn);
+        let last_word = self.close.orphan
+            || awaited && self.switch.is_upgrade()
+            || matches!(message, Message::DisConn | Message::AbortConn);
         if message.payload() > 0 || last_word {
             self.unconfirmed = !self.config.sends_are_acknowledged;
         }

@@ -99,7 +99,7 @@ impl<L: Link> Endpoint<L> {
             || !self.link.has_room()
             || self.lender.awaits_device()
             || self.sink.is_reading()
-            || self.close.is_write_shut() && !self.close.delivered
+            || self.close.is_write_shut() && (!self.close.delivered || self.close.peer_ended)
             || self.close.orphan
             || self.close.fate != Fate::Up;
         if !self.peer.marked || awaited && self.outstanding > 0 {

@@ -197,8 +197,12 @@ impl<L: Link> Endpoint<L> {
         let unsent_end = self.close.sending == Sending::Shut
             && (self.tx.is_empty() || !self.switch.is_announced());
         let stalled = clocks.starved.or(unsent_end.then(|| self.close.since.max(clocks.sent)));
+        let doubting = matches!(self.close.sending, Sending::Ended(_)) && self.is_in_doubt();
         earliest([
             self.silence_due(),
+            doubting.then(|| {
+                self.close.since.max(clocks.completed).after(limit.unwrap_or(CLOSE_LIMIT))
+            }),
             stalled.zip(limit.or(orphaned)).map(|(since, limit)| since.after(limit)),
         ])
     }

@@ -4,7 +4,7 @@
 
 use crate::violations::assert_refuses;
 use crate::*;
-use sdp_protocol::{Progress, Violation};
+use sdp_protocol::{Failure, Progress, Span, Violation};
 use Message::{DisConn, PathProbe, Switch};
 use Posted::Send;
 
@@ -77,6 +77,77 @@ fn what_makes_a_connection_used() {
     assert!(is_used(|script| script.receive(DisConn)));
     assert!(!is_used(|script| script.receive(Message::UPDATE)));
     assert!(!is_used(|script| script.endpoint.shut_write()));
+}
+
+/// A side whose last byte and DisConn only the peer's device has acknowledged.
+fn in_doubt(mut script: Script) -> Script {
+    script.write(1);
+    script.endpoint.close();
+    assert_eq!(script.settle(), [Send(data(1)), Send(DisConn)]);
+    assert!(script.endpoint.is_flushing() && !script.endpoint.is_finished());
+    script
+}
+
+fn ending(script: &Script) -> (bool, Option<Failure>) {
+    (script.endpoint.is_finished(), script.endpoint.failure())
+}
+
+#[test]
+fn a_writer_leaves_once_its_payload_is_acknowledged() {
+    let mut script = in_doubt(after(true, 3));
+    script.receive(Message::UPDATE);
+    assert_eq!(ending(&script), (true, None));
+}
+
+#[test]
+fn a_writer_also_waits_for_the_peer_to_switch() {
+    let mut script = in_doubt(after(true, 2));
+    script.receive(Message::UPDATE);
+    assert_eq!(ending(&script), (false, None));
+    script.receive(Switch(9));
+    assert_eq!(ending(&script), (true, None));
+}
+
+#[test]
+fn a_peer_that_goes_back_resets_a_writer_even_after_its_disconn() {
+    for has_ended in [false, true] {
+        let mut script = after(true, 3);
+        if has_ended {
+            script.receive(DisConn);
+        }
+        let mut script = in_doubt(script);
+        script.endpoint.peer_disconnected();
+        assert_eq!(ending(&script), (true, Some(Failure::Reset)));
+    }
+}
+
+#[test]
+fn doubt_lasts_a_minute() {
+    let mut script = in_doubt(after(true, 3));
+    script.wait(Span::seconds(59));
+    assert_eq!(ending(&script), (false, None));
+    script.wait(Span::seconds(1));
+    assert_eq!(ending(&script), (true, Some(Failure::TimedOut)));
+}
+
+#[test]
+fn a_side_that_wrote_nothing_leaves_at_once() {
+    let mut script = after(true, 2);
+    script.endpoint.close();
+    assert_eq!(script.settle(), [Send(DisConn)]);
+    assert_eq!(ending(&script), (true, None));
+}
+
+#[test]
+fn the_last_payload_is_acknowledged_before_leaving() {
+    let mut script = after(false, 3);
+    script.endpoint.shut_write();
+    script.settle();
+    script.receive(data(1));
+    script.receive(DisConn);
+    assert_eq!((script.posted(), ending(&script)), (vec![UPDATE], (false, None)));
+    script.complete(1);
+    assert_eq!(ending(&script), (true, None));
 }
 
 #[test]
