@@ -157,8 +157,9 @@ impl<L: Link> Endpoint<L> {
     }
 
     /// Finds out whether the link still works, because something else suggests that it does not.
+    /// The check is repeated until the peer ends its stream, since its device may outlast it.
     pub fn check_link(&mut self) {
-        self.owes_probe = true;
+        (self.owes_probe, self.clocks.suspected) = (true, true);
         self.drive();
     }
 

@@ -17,8 +17,8 @@ const SILENCE_LIMIT: Span = Span::seconds(60);
 const SLOWEST_READ: u64 = 128;
 /// How soon to look at completions that wake nobody, since one of them may be an error.
 const REAP_INTERVAL: Span = Span::seconds(1);
-/// How often to check on a peer that grants no credits.
-const STARVED_PROBE_INTERVAL: Span = Span::seconds(5);
+/// How often to check on a peer that grants no credits, or that may have gone back to TCP.
+const PROBE_INTERVAL: Span = Span::seconds(5);
 /// How long a closed socket's data may wait for a peer that reads none of it.
 const ORPHAN_STALL_LIMIT: Span = Span::seconds(300);
 /// How long to wait for the peer's part in closing, once ours is done.
@@ -51,6 +51,8 @@ pub(super) struct Clocks {
     probed: Option<Instant>,
     /// The first message was sent, or repeated so many times, and nothing has been heard.
     pub(super) announced: Option<(Instant, u32)>,
+    /// Whether the owner has reason to think that the peer has left.
+    pub(super) suspected: bool,
     /// Payload began to wait for credits.
     pub(super) starved: Option<Instant>,
     /// Payload began to wait behind a cork.
@@ -71,6 +73,7 @@ impl Clocks {
             expired: now,
             probed: None,
             announced: None,
+            suspected: false,
             starved: None,
             corked: None,
             short_of_memory: None,
@@ -166,7 +169,9 @@ impl<L: Link> Endpoint<L> {
         let clocks = &self.clocks;
         earliest([
             self.keepalive().map(|keepalive| clocks.heard.after(keepalive.idle)),
-            clocks.starved.map(|since| since.max(clocks.heard).after(STARVED_PROBE_INTERVAL)),
+            clocks.starved.map(|since| since.max(clocks.heard).after(PROBE_INTERVAL)),
+            (clocks.suspected && !self.close.peer_ended)
+                .then(|| clocks.heard.after(PROBE_INTERVAL)),
         ])
         .filter(|_| clocks.probed.is_none())
     }

@@ -151,6 +151,20 @@ fn the_last_payload_is_acknowledged_before_leaving() {
 }
 
 #[test]
+fn a_suspect_link_is_checked_until_the_stream_ends() {
+    let mut script = after(true, 3);
+    script.endpoint.check_link();
+    for _ in 0..3 {
+        assert_eq!(script.settle(), [Posted::Probe]);
+        script.wait(Span::seconds(5));
+    }
+    script.receive(DisConn);
+    script.settle();
+    script.wait(Span::seconds(100));
+    assert_eq!((script.settle(), ending(&script)), (vec![], (false, None)));
+}
+
+#[test]
 fn every_message_out_of_turn_is_refused() {
     for (active, switch_is_due) in [(true, 2), (false, 1)] {
         for steps in 0..=3 {
