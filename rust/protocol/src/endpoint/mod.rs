@@ -134,6 +134,7 @@ impl<L: Link> Endpoint<L> {
     /// Starts the connection, once the queue pair can send.
     pub fn establish(&mut self, peer: Peer, now: Instant) {
         (self.peer, self.established, self.clocks) = (peer, true, Clocks::new(now));
+        self.clocks.unverified = self.switch.is_upgrade();
         self.credits.open(peer.credits, peer.marked, self.config.active);
         self.peer_buffers = PeerBuffers::new(peer.buffer_size, &self.config);
         self.lender.measure(peer.round_trip);

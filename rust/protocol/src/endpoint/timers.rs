@@ -53,6 +53,8 @@ pub(super) struct Clocks {
     pub(super) announced: Option<(Instant, u32)>,
     /// Whether the owner has reason to think that the peer has left.
     pub(super) suspected: bool,
+    /// Whether this is an upgrade whose link has not been probed behind unacknowledged payload.
+    pub(super) unverified: bool,
     /// Payload began to wait for credits.
     pub(super) starved: Option<Instant>,
     /// Payload began to wait behind a cork.
@@ -74,6 +76,7 @@ impl Clocks {
             probed: None,
             announced: None,
             suspected: false,
+            unverified: false,
             starved: None,
             corked: None,
             short_of_memory: None,
@@ -92,6 +95,7 @@ enum Timer {
     Advertisement,
     Reap,
     Probe,
+    Verify,
     Nudge,
     GiveUp,
     Close,
@@ -100,9 +104,9 @@ enum Timer {
     Memory,
 }
 
-const TIMERS: [Timer; 10] = {
+const TIMERS: [Timer; 11] = {
     use Timer::*;
-    [Cork, Advertisement, Reap, Probe, Nudge, GiveUp, Close, Shrink, Trim, Memory]
+    [Cork, Advertisement, Reap, Probe, Verify, Nudge, GiveUp, Close, Shrink, Trim, Memory]
 };
 
 fn earliest<const N: usize>(deadlines: [Option<Instant>; N]) -> Option<Instant> {
@@ -143,6 +147,15 @@ impl<L: Link> Endpoint<L> {
             Timer::Reap => (self.outstanding > 0 || self.unconfirmed)
                 .then(|| clocks.completed.max(clocks.expired).after(REAP_INTERVAL)),
             Timer::Probe => self.probe_due(),
+            // A peer that went back to TCP did so before our first payload, so one probe will do.
+            // After DisConn, the wait for the acknowledgement has a limit of its own.
+            Timer::Verify => {
+                let waiting = clocks.unverified && self.last_payload.is_some();
+                (waiting
+                    && self.outstanding == 0
+                    && !matches!(self.close.sending, Sending::Ended(_)))
+                .then(|| clocks.completed.after(PROBE_INTERVAL))
+            }
             Timer::Nudge => {
                 let (since, count) = clocks.announced.filter(|&(_, count)| count < NUDGES)?;
                 Some(since.after(NUDGE_PAUSE.times(4u64.saturating_pow(count))))
@@ -221,6 +234,7 @@ impl<L: Link> Endpoint<L> {
             },
             Timer::Reap => self.owes_probe |= self.unconfirmed,
             Timer::Probe => (self.owes_probe, self.clocks.probed) = (true, Some(self.now)),
+            Timer::Verify => (self.owes_probe, self.clocks.unverified) = (true, false),
             Timer::Nudge => {
                 self.owes_probe = true;
                 self.clocks.announced =

@@ -165,6 +165,17 @@ fn a_suspect_link_is_checked_until_the_stream_ends() {
 }
 
 #[test]
+fn one_probe_follows_payload_that_is_never_acknowledged() {
+    let mut script = after(true, 3);
+    for probes in [vec![Posted::Probe], vec![]] {
+        script.write(1);
+        script.settle();
+        script.wait(Span::seconds(5));
+        assert_eq!(script.settle(), probes);
+    }
+}
+
+#[test]
 fn every_message_out_of_turn_is_refused() {
     for (active, switch_is_due) in [(true, 2), (false, 1)] {
         for steps in 0..=3 {
