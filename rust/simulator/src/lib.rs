@@ -6,6 +6,7 @@
 //! several threads, talk over a simulated fabric in virtual time. Any broken promise is a panic.
 //! One of the two may be a model of OFED or FreeBSD instead. [`script`] plays single exchanges by
 //! hand, and [`fuzz`] lets arbitrary bytes play them.
+//! [`switch`] plays the upgrade of a TCP connection.
 
 #![forbid(unsafe_code)]
 
@@ -22,6 +23,7 @@ mod scenario;
 mod scheduler;
 pub mod script;
 mod stream;
+pub mod switch;
 
 pub use nic::{Device, Tally};
 pub use random::Chance;
