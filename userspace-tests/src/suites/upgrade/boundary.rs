@@ -6,8 +6,8 @@ use std::net::Shutdown;
 use std::thread;
 use std::time::Duration;
 
-use libc::SOL_SOCKET;
-use libc::{MSG_DONTWAIT, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, POLLRDHUP};
+use libc::{MSG_DONTWAIT, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, POLLIN, POLLRDHUP};
+use libc::{SOL_SOCKET, SO_PEEK_OFF, SO_RCVLOWAT};
 use nix::fcntl::{splice, SpliceFFlags};
 use socket2::Socket;
 
@@ -22,8 +22,8 @@ const PREFIX: usize = 1000;
 const WHOLE: usize = 3000;
 
 pub fn register(tests: &mut Registry) {
-    add_tests!(tests, "boundary"; one_read, peek, discard, wait_all, peek_and_wait_all,
-        splice_to_a_pipe, end_of_file, prefix_still_unsent);
+    add_tests!(tests, "boundary"; one_read, peek, peek_offset, discard, wait_all, peek_and_wait_all,
+        low_water_mark, splice_to_a_pipe, end_of_file, prefix_still_unsent);
 }
 
 /// Runs a check for each direction, on a writer and a reader that has the prefix unread.
@@ -87,6 +87,17 @@ fn peek() {
     });
 }
 
+fn peek_offset() {
+    straddle(|writer, reader| {
+        write_rest(writer, reader);
+        set_int_option(reader, SOL_SOCKET, SO_PEEK_OFF, 0).unwrap();
+        for from in (0..WHOLE).step_by(600) {
+            expect(reader, 600, MSG_PEEK | MSG_DONTWAIT, from, from + 600);
+        }
+        expect(reader, WHOLE, 0, 0, WHOLE);
+    });
+}
+
 fn discard() {
     straddle(|writer, reader| {
         write_rest(writer, reader);
@@ -115,6 +126,21 @@ fn peek_and_wait_all() {
     straddle(|writer, reader| {
         waits_for_the_rest(writer, reader, WHOLE, MSG_PEEK | MSG_WAITALL);
         expect(reader, WHOLE, 0, 0, WHOLE);
+    });
+}
+
+/// Neither part reaches the mark alone.
+fn low_water_mark() {
+    straddle(|writer, reader| {
+        set_int_option(reader, SOL_SOCKET, SO_RCVLOWAT, WHOLE as i32).unwrap();
+        write(writer, PREFIX, WHOLE - 1);
+        await_unread(reader, WHOLE - 1);
+        assert_eq!(sys::poll(reader, POLLIN, Duration::ZERO), 0);
+        let epoll = super::unseen::Edges::of(reader);
+        epoll.take(Duration::ZERO);
+        write(writer, WHOLE - 1, WHOLE);
+        epoll.expect(POLLIN);
+        expect(reader, 2 * WHOLE, 0, 0, WHOLE);
     });
 }
 

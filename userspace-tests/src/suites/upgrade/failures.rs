@@ -3,15 +3,21 @@
 use libc::ECONNRESET;
 use socket2::Socket;
 
-use super::network::run;
-use super::{add_tests, assert_on_rdma, await_upgrade, exchange};
-use crate::fixture::{eventually, provider, rebuild_network, switch_after_bytes};
-use crate::fixture::{Side, Status, Transport};
+use super::network::{drop_roce, run};
+use super::{add_tests, assert_on_rdma, await_upgrade, errno, exchange};
+use crate::fixture::{eventually, parameter, provider, rebuild_network, switch_after_bytes};
+use crate::fixture::{Parameter, Side, Status, Transport};
 use crate::suites::differential::sys;
 use crate::Registry;
 
 pub fn register(tests: &mut Registry) {
     add_tests!(tests, "failures"; device_removed);
+    add_tests!(tests, "failures", rxe_only; packets_lost, last_bytes_lost_after_close);
+}
+
+/// Soft-RoCE takes the default of 7 retries to mean that it never gives up.
+fn few_retries() -> [Parameter; 2] {
+    [parameter("sdp_retry_count", 4), parameter("sdp_ack_timeout", 16)]
 }
 
 fn switched() -> (Socket, Socket) {
@@ -41,4 +47,28 @@ fn device_removed() {
     exchange(&unused.0, &unused.1);
     drop((used, unused, strict));
     rebuild_network(provider());
+}
+
+fn packets_lost() {
+    let _quick = few_retries();
+    let (used, unused) = (switched(), switched());
+    assert_on_rdma(&used.0, &used.1);
+    let _loss = drop_roce(Side::B, 0);
+    for (client, _) in [&used, &unused] {
+        client.send(b"lost").unwrap();
+    }
+    [&used.0, &used.1, &unused.0, &unused.1].into_iter().for_each(assert_reset);
+    assert_eq!(errno(used.0.send_with_flags(b"x", libc::MSG_NOSIGNAL)), Some(libc::EPIPE));
+}
+
+/// TCP's FIN must not tell the reader that a stream without its last bytes is whole.
+fn last_bytes_lost_after_close() {
+    let _quick = few_retries();
+    let ((client, reading_server), (reading_client, server)) = (switched(), switched());
+    let _loss = Side::BOTH.map(|side| drop_roce(side, 0));
+    for writer in [client, server] {
+        writer.send(b"lost").unwrap();
+    }
+    assert_reset(&reading_server);
+    assert_reset(&reading_client);
 }

@@ -23,6 +23,7 @@ pub fn register(tests: &mut Registry) {
     };
     add("both_directions", [2, 20], both_directions);
     add("close_races_the_switch", [24, 240], close_races_the_switch);
+    add("reset_races_the_switch", [12, 120], reset_races_the_switch);
 }
 
 /// Writes until RDMA has carried enough, and ends the stream. Returns its length.
@@ -103,4 +104,12 @@ fn close_races_the_switch(round: u64) {
         drop(writer);
         assert_eq!(drain(&reader, round), (count, None), "round {round}");
     }
+}
+
+fn reset_races_the_switch(round: u64) {
+    let _trigger = switch_after_bytes(1);
+    let (writer, reader, _) = race(2 * round + round % 2);
+    writer.set_linger(Some(Duration::ZERO)).unwrap();
+    drop(writer);
+    assert_eq!(drain(&reader, 2 * round + round % 2).1, Some(libc::ECONNRESET), "round {round}");
 }

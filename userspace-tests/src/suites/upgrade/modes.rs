@@ -5,13 +5,14 @@ use socket2::Socket;
 
 use super::{add_tests, assert_on_rdma, assert_stays, await_upgrade, errno, exchange, join};
 use crate::abi::*;
+use crate::fixture::{int_option, set_int_option};
 use crate::fixture::{local_address, socket_in_mode, switch_after_bytes, Side, Status, Transport};
 use crate::suites::differential::{sys, PATIENCE};
 use crate::Registry;
 
 pub fn register(tests: &mut Registry) {
     add_tests!(tests, "modes"; auto_by_age, strict, strict_refuses_a_plain_server,
-        strict_hides_a_plain_client, tcp);
+        strict_hides_a_plain_client, strict_ignores_early_data, tcp);
     // Soft-iWARP's listeners take the TCP port.
     add_tests!(tests, "modes", rxe_only; native, both_as_a_server, both_as_a_client);
 }
@@ -62,6 +63,16 @@ fn strict_hides_a_plain_client() {
     let (client, server) = join(client(SDP_MODE_STRICT), &listener);
     assert_on_rdma(&client, &server);
     assert_eq!(errno(sys::recv(&plain, 1, 0)), Some(libc::ECONNRESET));
+}
+
+fn strict_ignores_early_data() {
+    for option in [libc::TCP_DEFER_ACCEPT, libc::TCP_FASTOPEN] {
+        for (mode, kept) in [(SDP_MODE_AUTO, 1), (SDP_MODE_STRICT, 0)] {
+            let socket = client(mode);
+            set_int_option(&socket, libc::SOL_TCP, option, 1).unwrap();
+            assert_eq!(int_option(&socket, libc::SOL_TCP, option).unwrap(), kept);
+        }
+    }
 }
 
 fn tcp() {

@@ -18,9 +18,9 @@ use crate::Registry;
 
 pub fn register(tests: &mut Registry) {
     add_tests!(tests, "reasons"; young_and_unasked, loopback, disabled, peer_refused, peer_remembered,
-        secured, closing, forged_claim);
+        few_queue_pairs, secured, closing, forged_claim);
     add_tests!(tests, "reasons", rxe_only; interface_without_rdma);
-    add_tests!(tests, "reasons", rxe_only, soak; probe_failed);
+    add_tests!(tests, "reasons", rxe_only, soak; unresolved, peer_silent, probe_failed);
 }
 
 fn counted(side: Side, word: &str) -> u64 {
@@ -116,6 +116,24 @@ fn peer_remembered() {
     await_upgrade([&client, &server]);
 }
 
+/// Both ends are in one kernel, so a limit of 2 stops the second client, and 3 its server.
+fn few_queue_pairs() {
+    let _trigger = switch_after_bytes(1);
+    let in_use = || Side::BOTH.iter().map(|side| side.stats()["connections"]).sum::<u64>();
+    eventually("earlier connections to end", || in_use() == 0);
+    let (client, server) = upgraded_pair();
+    let _limit = parameter("max_connections", 2);
+    check(SDP_REASON_NO_RESOURCES, "no_resources", || Transport::Auto.pair());
+
+    let (_limit, before) = (parameter("max_connections", 3), counted(Side::B, "no_resources"));
+    let (asking, refusing) = Transport::Auto.pair();
+    exchange(&asking, &refusing);
+    eventually("the refusal to be counted", || counted(Side::B, "no_resources") == before + 1);
+    assert_stays(&refusing, SDP_REASON_NO_RESOURCES);
+    exchange(&asking, &refusing);
+    assert_on_rdma(&client, &server);
+}
+
 fn secured() {
     let sign = |socket: &Socket, peer: Side| {
         // A struct tcp_md5sig: the address, the key's length at 130, and the key at 136.
@@ -156,6 +174,22 @@ fn interface_without_rdma() {
     }
     check(SDP_REASON_NO_DEVICE, "no_device", || auto_pair("192.0.2.22:0".parse().unwrap()));
     upgraded_pair();
+}
+
+/// The server's address goes away just before the client asks.
+fn unresolved() {
+    let (_trigger, (address, undo)) = (switch_after_bytes(1), spare_address(14));
+    let (client, _server) = auto_pair(address);
+    drop(undo);
+    run(Side::A, &format!("ip neighbour flush to {}", address.ip()));
+    client.send(b"x").unwrap();
+    assert_stays(&client, SDP_REASON_UNRESOLVED);
+}
+
+fn peer_silent() {
+    let (_trigger, (address, _undo)) = (switch_after_bytes(1), spare_address(15));
+    let _silence = drop_roce(Side::B, 0);
+    check(SDP_REASON_PEER_SILENT, "peer_silent", || auto_pair(address));
 }
 
 /// The handshake's packets pass, and full ones do not.
