@@ -6,7 +6,7 @@ use super::super::bindings::{self, ib_rdma_wr, ib_send_wr, ib_sge};
 use super::super::pages::Pages;
 use super::dma::Mapped;
 use super::queues::{Notify, Queues, RECEIVE_DEPTH, SEND_DEPTH};
-use super::window::Window;
+use super::window::{Registration, Window};
 use super::{Buffer, Device};
 use core::ptr;
 use kernel::prelude::*;
@@ -19,7 +19,7 @@ pub(crate) const SHORT_MESSAGE: usize = 64;
 const READ_SIZE: u32 = 64 << 10;
 const MAX_READS: usize = 16;
 /// The requests of a Read in one part. No other operation needs as many.
-const SHORTEST_READ: usize = 3;
+const SHORTEST_READ: usize = 4;
 const FLAGS: kernel::alloc::Flags = GFP_KERNEL_ACCOUNT;
 
 /// What a completion's identifier says of it. Unsignalled requests complete only in error.
@@ -141,8 +141,8 @@ fn read(id: u64, into: &mut ib_sge, from: RemoteRange) -> ib_rdma_wr {
     ib_rdma_wr { wr, remote_addr: from.address, rkey: from.key }
 }
 
-fn invalidate(key: u32, flags: c_int) -> ib_send_wr {
-    let mut request = request(bindings::IB_WR_LOCAL_INV, SIGNALLED, flags);
+fn invalidate(key: u32, id: u64, flags: c_int) -> ib_send_wr {
+    let mut request = request(bindings::IB_WR_LOCAL_INV, id, flags);
     request.ex.invalidate_rkey = key;
     request
 }
@@ -317,11 +317,37 @@ impl QueuePair {
         queues: &Queues,
         pages: Pages,
         access: u32,
-    ) -> Option<(bindings::ib_reg_wr, ib_sge)> {
+    ) -> Option<Registration> {
         if window.is_none() {
             *window = Window::new(queues).ok();
         }
         window.as_mut()?.load(pages, access).ok()
+    }
+
+    /// Posts a registration, which `following` more requests are chained to.
+    ///
+    /// When soft-RoCE retransmits, it also repeats any registration that was posted afterwards, and
+    /// fails on it. It holds an invalidation back until all earlier requests have completed, so
+    /// there one of the dead key goes in front.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::post`].
+    unsafe fn register(
+        &mut self,
+        registration: &mut Registration,
+        following: usize,
+        operation: Option<Operation>,
+    ) -> Result {
+        let first: *mut ib_send_wr = ptr::from_mut(&mut registration.request).cast();
+        let barrier = ib_send_wr { next: first, ..invalidate(registration.dead_key, UNSIGNALLED, 0) };
+        let (chain, own) = if self.requests > 0 && self.queues.device.is_soft_roce() {
+            (ptr::from_ref(&barrier), 2)
+        } else {
+            (first.cast_const(), 1)
+        };
+        // SAFETY: The caller vouches for the rest, and the barrier names only the same region.
+        unsafe { self.post(chain, following.saturating_add(own), operation) }
     }
 
     /// Reads as much of `from` as fits into writable pages, and returns how much that is: 0 if
@@ -335,17 +361,18 @@ impl QueuePair {
         let remote =
             if self.queues.device.is_iwarp() { bindings::IB_ACCESS_REMOTE_WRITE } else { 0 };
         let access = bindings::IB_ACCESS_LOCAL_WRITE | remote;
-        let Some((mut register, range)) = Self::load(&mut self.sink, &self.queues, pages, access)
+        let Some(mut registration) = Self::load(&mut self.sink, &self.queues, pages, access)
         else {
             return Ok(0);
         };
+        let range = registration.range;
         // A registration and an invalidation go with the Reads, and a Send must still fit.
         let room = SEND_DEPTH.saturating_sub(self.requests).saturating_sub(SHORTEST_READ).max(1);
         let len = range.length.min(from.len);
         let count = (len.div_ceil(READ_SIZE) as usize).min(room).min(MAX_READS);
         let len = len.min(READ_SIZE.saturating_mul(count as u32));
 
-        let mut invalidate = invalidate(register.key, bindings::IB_SEND_FENCE);
+        let mut invalidate = invalidate(registration.request.key, SIGNALLED, bindings::IB_SEND_FENCE);
         let mut parts = [(ib_rdma_wr::default(), ib_sge::default()); MAX_READS];
         let mut next: *mut ib_send_wr = &mut invalidate;
         for (index, (request, entry)) in parts.iter_mut().enumerate().take(count).rev() {
@@ -357,10 +384,10 @@ impl QueuePair {
             request.wr.next = next;
             next = ptr::from_mut(request).cast();
         }
-        register.wr.next = next;
-        let (chain, count) = (ptr::from_ref(&register).cast(), count.saturating_add(2));
+        registration.request.wr.next = next;
+        let (following, operation) = (count.saturating_add(1), Some(Operation::ReadToPages));
         // SAFETY: There is room, the requests outlive the call, and `sink` holds the pages.
-        unsafe { self.post(chain, count, Some(Operation::ReadToPages)) }.map(|()| len)
+        unsafe { self.register(&mut registration, following, operation) }.map(|()| len)
     }
 
     /// Lets the peer read pages, or the first part of them, from the next Send on. Returns `None`
@@ -368,20 +395,21 @@ impl QueuePair {
     pub(crate) fn expose(&mut self, pages: Pages) -> Result<Option<RemoteRange>> {
         self.check()?;
         let access = bindings::IB_ACCESS_REMOTE_READ;
-        let Some((register, range)) = Self::load(&mut self.source, &self.queues, pages, access)
+        let Some(mut registration) = Self::load(&mut self.source, &self.queues, pages, access)
         else {
             return Ok(None);
         };
         // SAFETY: There is room, and `source` holds the pages.
-        unsafe { self.post(ptr::from_ref(&register).cast(), 1, None) }?;
-        Ok(Some(RemoteRange { key: register.key, address: range.addr, len: range.length }))
+        unsafe { self.register(&mut registration, 0, None) }?;
+        let Registration { request, range, .. } = registration;
+        Ok(Some(RemoteRange { key: request.key, address: range.addr, len: range.length }))
     }
 
     /// Kills the key of [`Self::expose`]. Soft-RoCE's invalidation does not wait for a copy that is
     /// under way, so if one may be, `destroy` has the region destroyed too, which does.
     pub(crate) fn revoke(&mut self, destroy: bool) -> Result {
         self.check()?;
-        let invalidate = invalidate(self.source.as_ref().and_then(Window::key).ok_or(EINVAL)?, 0);
+        let invalidate = invalidate(self.source.as_ref().and_then(Window::key).ok_or(EINVAL)?, SIGNALLED, 0);
         // SAFETY: There is room, and the request names only the key of `source`.
         unsafe { self.post(&invalidate, 1, Some(Operation::Revoke { destroy })) }
     }

@@ -23,6 +23,14 @@ pub(super) struct Window {
     device: Device,
 }
 
+/// What makes loaded pages reachable.
+pub(super) struct Registration {
+    pub(super) request: bindings::ib_reg_wr,
+    pub(super) range: bindings::ib_sge,
+    /// The region's previous key, which is dead.
+    pub(super) dead_key: u32,
+}
+
 struct Loaded {
     pages: Pages,
     entries: c_int,
@@ -61,13 +69,12 @@ impl Window {
         self.loaded.is_some()
     }
 
-    /// Maps as much of the pages as the region holds, under a new key. Returns the request that
-    /// makes the key valid, and the range.
+    /// Maps as much of the pages as the region holds, under a new key.
     pub(super) fn load(
         &mut self,
         pages: Pages,
         access: u32,
-    ) -> Result<(bindings::ib_reg_wr, bindings::ib_sge)> {
+    ) -> Result<Registration> {
         let region = self.region.as_ref().filter(|_| self.loaded.is_none()).ok_or(EBUSY)?.raw();
         let count = pages.parts().len().min(self.list.len());
         if count == 0 {
@@ -98,6 +105,8 @@ impl Window {
             return Err(EINVAL);
         }
         // SAFETY: The region is valid, and no request names it.
+        let dead_key = unsafe { (*region).rkey };
+        // SAFETY: As above.
         unsafe { bindings::sdp_ib_mr_next_key(region) };
         // SAFETY: As above, so it is ours alone.
         let fields = unsafe { &mut *region };
@@ -106,10 +115,8 @@ impl Window {
         let range =
             bindings::ib_sge { addr: fields.iova, length: fields.length as u32, lkey: fields.lkey };
         let wr = bindings::ib_send_wr { opcode: bindings::IB_WR_REG_MR, ..Default::default() };
-        Ok((
-            bindings::ib_reg_wr { wr, mr: region, key: fields.rkey, access: access as c_int },
-            range,
-        ))
+        let request = bindings::ib_reg_wr { wr, mr: region, key: fields.rkey, access: access as c_int };
+        Ok(Registration { request, range, dead_key })
     }
 
     /// The key that the pages were loaded under.

@@ -2,12 +2,12 @@
 
 use crate::fixture::{eventually, parameter};
 use crate::testbed::fabric::Fabric;
-use crate::testbed::flow::{self, Flow, Shape};
+use crate::testbed::flow::{self, Flow, Outcome, Shape};
 use crate::testbed::ledger::Ledger;
 use crate::testbed::{add, BROKEN};
 use crate::Registry;
 use socket2::Socket;
-use std::thread::sleep;
+use std::thread::{self, sleep};
 use std::time::Duration;
 
 /// A lost last packet costs 4.096 microseconds times two to the power of this: 134 ms.
@@ -26,6 +26,7 @@ pub fn register(tests: &mut Registry) {
             .timeout(900);
     }
     add(tests, "faults::network::brief_outage", brief_outage);
+    add(tests, "faults::network::advertisement_behind_a_loss", advertisement_behind_a_loss).rxe_only();
     add(tests, "faults::network::link_down_and_up", || link_down_and_up(1));
     add(tests, "faults::network::link_down_and_up_at_each_end", || link_down_and_up(2)).soak();
     add(tests, "faults::network::link_stays_down", link_stays_down);
@@ -118,6 +119,26 @@ fn brief_outage() {
         flow.advance(512 << 10);
         flow.finish().assert_intact();
     }
+    ledger.settle();
+}
+
+/// A message is lost, and pages are registered before it has been repeated.
+fn advertisement_behind_a_loss() {
+    let fabric = Fabric::standing().with_netem();
+    let ledger = Ledger::open(fabric.hosts());
+    let (client, server) = fabric.pair_on_rdma();
+    let size = Shape::ZERO_COPY.write;
+    fabric.impair("loss 100%");
+    let lost = client.send(flow::bytes(0, 100)).unwrap();
+    let outcome = thread::scope(|scope| {
+        let writer = scope.spawn(|| flow::write_from(&client, lost, |sent| lost + size - sent));
+        eventually("the advertisement", || fabric.near.count("registrations") > 0);
+        fabric.mend();
+        let reader = flow::read(&server, |_| size);
+        Outcome::new(writer.join().unwrap(), reader)
+    });
+    outcome.assert_intact();
+    drop((client, server));
     ledger.settle();
 }
 
