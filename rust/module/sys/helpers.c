@@ -196,6 +196,7 @@ GET(sock, int, tos, READ_ONCE(inet_sk(it)->tos))
 GET(sock, int, tclass, inet6_sk(it) ? inet6_sk(it)->tclass : 0)
 int sdp_sock_queue_ioctl(struct sock *sk, int command, int *answer) { return sk->sk_prot->ioctl(sk, command, answer); }
 int sdp_sock_clear_tcp_option(struct sock *sk, int name) { int off = 0; return sk->sk_prot->setsockopt(sk, SOL_TCP, name, KERNEL_SOCKPTR(&off), sizeof(off)); }
+struct sock *sdp_sock_accept(struct sock *sk, struct proto_accept_arg *arg) { return READ_ONCE(sk->sk_prot)->accept(sk, arg); }
 void sdp_sock_graft(struct sock *sk, struct socket *socket) { sock_graft(sk, socket); }
 void sdp_module_put(struct module *module) { module_put(module); }
 bool sdp_module_try_get(struct module *module) { return try_module_get(module); }

@@ -54,7 +54,11 @@ impl Upgrade {
                 self.stop(machine, socket.socket);
                 self.set_reason(Reason::None);
             }
-            self.tend_listener(machine);
+            // A strict listener that cannot be asked for upgrades would never have a connection.
+            if let Some(error) = self.tend_listener(machine).err().filter(|_| self.is_strict()) {
+                self.stop_listening(machine);
+                return socket.shutdown(0).and(Err(error));
+            }
         }
         self.list(machine);
         self.listen_natively(socket, backlog)
@@ -84,22 +88,23 @@ impl Upgrade {
     }
 
     /// Makes a TCP listener reachable for upgrades. If that fails, its connections stay on TCP.
-    pub(super) fn tend_listener(self: &Arc<Self>, machine: &mut Machine) {
+    pub(super) fn tend_listener(self: &Arc<Self>, machine: &mut Machine) -> Result {
         if self.tcp.state() != Status::LISTEN
             || self.inherited.is_some()
             || machine.is_listener
             || self.mode() == Mode::Tcp
             || self.has(Flag::Settled)
         {
-            return;
+            return Ok(());
         }
         let cgroup = Cgroup::current().ok();
         self.shared.lock().cgroup = cgroup;
-        let service = Service::new(self.tcp.net(), UPGRADE_PORT)
-            .and_then(|service| Ok(Arc::new(service, GFP_KERNEL_ACCOUNT)?));
-        machine.is_listener = self.namespace.rendezvous.add_listener(self).is_ok();
-        machine.service = service.ok();
         self.list(machine);
+        self.namespace.rendezvous.add_listener(self)?;
+        machine.is_listener = true;
+        let service = Service::new(self.tcp.net(), UPGRADE_PORT)?;
+        machine.service = Some(Arc::new(service, GFP_KERNEL_ACCOUNT)?);
+        Ok(())
     }
 
     pub(super) fn stop_listening(&self, machine: &mut Machine) {
@@ -112,17 +117,28 @@ impl Upgrade {
     /// Says that a strict child is ready, or is to be thrown away.
     pub(super) fn tell_listeners(&self) {
         if self.inherited.is_some() {
-            self.namespace
-                .rendezvous
-                .each_listener(self.tcp.local().port(), |listener| listener.tcp.data_ready());
+            self.namespace.rendezvous.each_listener(self.tcp.local().port(), |listener| {
+                if self.has(Flag::Ready) {
+                    listener.tcp.data_ready();
+                } else {
+                    Work::<Kick>::schedule(listener);
+                }
+            });
         }
     }
 
-    /// Throws away the children that have failed. Returns whether one that is ready is now first.
-    fn sort_children(&self, socket: TcpSocket<'_>, _: &mut Machine) -> bool {
-        while self.tcp.find_child(true, |child| verdict(child).filter(|&ready| !ready)).is_some()
-            && socket.discard_child().is_ok()
+    /// Resets a strict listener's children that have failed, whether or not it is accepting.
+    pub(super) fn discard_failures(&self, _: &mut Machine) {
+        let has_failed = |child: Option<&Self>| verdict(child).filter(|&ready| !ready);
+        while self.is_strict()
+            && self.tcp.find_child(true, has_failed).is_some()
+            && self.tcp.discard_child().is_ok()
         {}
+    }
+
+    /// Returns whether a child that is ready is now first.
+    fn sort_children(&self, machine: &mut Machine) -> bool {
+        self.discard_failures(machine);
         self.tcp.find_child(true, |child| verdict(child).filter(|&ready| ready)).is_some()
     }
 
@@ -141,7 +157,7 @@ impl Upgrade {
             _ => 0,
         };
         let ready = self.has_child(socket)
-            && (!self.is_strict() || self.sort_children(socket, &mut self.machine.lock()));
+            && (!self.is_strict() || self.sort_children(&mut self.machine.lock()));
         native | if ready { POLL_IN } else { 0 }
     }
 
@@ -164,7 +180,7 @@ impl Upgrade {
             }
             let accepted = if self.is_strict() && self.tcp.state() == Status::LISTEN {
                 let mut machine = self.machine.lock();
-                self.sort_children(socket, &mut machine)
+                self.sort_children(&mut machine)
                     .then(|| socket.accept_upper(accept, false))
                     .unwrap_or(Err(EAGAIN))
             } else if native.is_some() {

@@ -219,7 +219,8 @@ impl Upgrade {
                 None
             }
             _ => {
-                self.tend_listener(machine);
+                let _ = self.tend_listener(machine);
+                self.discard_failures(machine);
                 None
             }
         }

@@ -197,22 +197,6 @@ impl<'a> TcpSocket<'a> {
         to_result(result)
     }
 
-    /// Accepts the next connection and resets it.
-    pub(crate) fn discard_child(&self) -> Result {
-        let (call, new) = (self.base.accept.ok_or(EOPNOTSUPP)?, KernelSocket::new(self.tcp)?);
-        let mut arguments = bindings::proto_accept_arg {
-            flags: bindings::O_NONBLOCK as c_int,
-            ..Default::default()
-        };
-        // SAFETY: By the invariant; the new socket has no `struct sock` yet.
-        to_result(unsafe { call(self.raw(), new.0.as_ptr(), &mut arguments) })?;
-        // SAFETY: The new socket is ours alone.
-        let child = unsafe { bindings::sdp_socket_sock(new.0.as_ptr()) };
-        // SAFETY: TCP has just given it a TCP socket.
-        unsafe { Tcp::from_raw(child) }.abort(ECONNRESET);
-        Ok(())
-    }
-
     /// # Safety
     ///
     /// The kernel is releasing the socket, and nothing uses it afterwards.
@@ -221,6 +205,25 @@ impl<'a> TcpSocket<'a> {
             // SAFETY: By the invariant, and the caller's promise.
             unsafe { release(self.raw()) };
         }
+    }
+}
+
+impl Tcp {
+    /// Accepts the next connection and resets it.
+    pub(crate) fn discard_child(&self) -> Result {
+        let keeper = KernelSocket::new(self)?;
+        let flags = bindings::O_NONBLOCK as c_int;
+        let mut arguments = bindings::proto_accept_arg { flags, ..Default::default() };
+        // SAFETY: The socket is TCP's, which checks under its lock that it listens.
+        let raw = unsafe { bindings::sdp_sock_accept(self.raw(), &mut arguments) };
+        // SAFETY: It is a TCP socket, and its reference is ours until the keeper is dropped.
+        let child = unsafe { Tcp::from_raw(NonNull::new(raw).ok_or(EAGAIN)?.as_ptr()) };
+        let locked = child.lock();
+        // SAFETY: The keeper is empty, and takes that reference over.
+        unsafe { bindings::sdp_sock_graft(raw, keeper.0.as_ptr()) };
+        drop(locked);
+        child.abort(ECONNRESET);
+        Ok(())
     }
 }
 
