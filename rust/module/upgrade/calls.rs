@@ -78,7 +78,9 @@ impl Upgrade {
         let mut wait = Wait::new(if blocking { self.tcp.send_timeout() } else { 0 });
         let translate =
             |error| if error == EAGAIN || error == EALREADY { unfinished } else { error };
-        self.await_ready(socket, &mut wait).map_err(translate)?;
+        // One that blocks also waits for the server's answer, so that `accept` is ready after it.
+        let stage = if blocking { Self::is_held } else { Self::is_connecting };
+        self.await_handshake(socket, &mut wait, stage).map_err(translate)?;
         // Another thread has abandoned the attempt, and asking TCP would begin a new one.
         if self.is_strict() && self.machine.lock().generation != generation {
             return self.tcp.take_error().and(Err(ECONNABORTED));

@@ -398,6 +398,7 @@ impl Upgrade {
         let obstacle = match self.tcp.state() {
             _ if keeper.is_err() => Some(Reason::NoResources),
             _ if self.tcp.is_bypassed() => Some(Reason::Disabled),
+            _ if self.is_strict() && self.tcp.bytes_received() > 0 => Some(Reason::PeerRefused),
             Status::CLOSE => Some(Reason::Closing),
             // A server that has shut its side must go through with it: the client may have sent.
             state => (active && state != Status::ESTABLISHED).then_some(Reason::Closing),
@@ -425,6 +426,10 @@ impl Upgrade {
         self.pass_shutdown(&mut session);
         drop(session);
         self.sleepers.wake_all();
+        if active && self.is_strict() {
+            self.tcp.state_change();
+            self.tcp.write_space();
+        }
         self.catch_up(connection);
         Work::<Kick>::schedule(self);
     }
@@ -455,8 +460,6 @@ impl Upgrade {
             && self.has(Flag::Switched)
             && self.set(Flag::Ready)
         {
-            self.tcp.state_change();
-            self.tcp.write_space();
             self.sleepers.wake_all();
             self.tell_listeners();
         }

@@ -157,9 +157,15 @@ impl Upgrade {
         self.mode.load(Ordering::Relaxed) == Mode::Strict as u32
     }
 
-    /// Whether it is strict and may not be used yet.
+    /// Whether it is strict and may not be read yet.
     fn is_held(&self) -> bool {
         self.is_strict() && !self.has(Flag::Ready)
+    }
+
+    /// Whether it may not be written either. As in TCP, a client is connected once it has sent the
+    /// last message that its server needs, and so before `accept` can return.
+    fn is_connecting(&self) -> bool {
+        self.is_held() && !(self.inherited.is_none() && self.has(Flag::Committed))
     }
 
     fn reason(&self) -> Reason {
@@ -227,7 +233,7 @@ impl Upgrade {
     /// The state that the program sees: TCP's own stands still once the stream has left it.
     fn state(&self) -> u8 {
         match (self.tcp.state(), self.connection()) {
-            (Status::ESTABLISHED, _) if self.is_held() => Status::SYN_SENT,
+            (Status::ESTABLISHED, _) if self.is_connecting() => Status::SYN_SENT,
             (Status::CLOSE, _) | (_, None) => self.tcp.state(),
             (_, Some(connection)) if self.has(Flag::Committed) && self.has(Flag::Switched) => {
                 connection.status().state()

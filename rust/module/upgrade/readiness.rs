@@ -74,7 +74,7 @@ impl Upgrade {
         }
         let connection = self.current();
         let tcp = socket.poll(None);
-        if self.is_held() && self.tcp.state() != Status::CLOSE {
+        if self.is_connecting() && self.tcp.state() != Status::CLOSE {
             return tcp & POLL_ERROR;
         }
         let Some(connection) =
@@ -120,7 +120,8 @@ impl Upgrade {
     ) -> Option<Result<i32>> {
         let beside = stream::queue_ioctl(connection, command)?;
         Some(self.tcp.queue_ioctl(command).map(|tcp| match (command, self.prefix_left()) {
-            _ if self.is_held() => 0,
+            _ if self.is_connecting() => 0,
+            (SIOCINQ | SIOCATMARK, _) if self.is_held() => 0,
             (SIOCINQ | SIOCATMARK, Some(0)) => beside,
             // Bytes that are still to come, or an urgent one, stand between the two.
             (SIOCINQ, Some(left)) if tcp as usize == left => tcp.saturating_add(beside),

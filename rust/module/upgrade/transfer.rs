@@ -36,10 +36,10 @@ impl Upgrade {
         Ok(())
     }
 
-    /// Waits while a strict socket is connecting.
-    pub(super) fn await_ready(&self, socket: TcpSocket<'_>, wait: &mut Wait) -> Result {
+    /// Waits while a strict socket's handshake is `unfinished`.
+    pub(super) fn await_handshake(&self, socket: TcpSocket<'_>, wait: &mut Wait, unfinished: fn(&Self) -> bool) -> Result {
         let is_over =
-            || !self.is_held() || [Status::CLOSE, Status::LISTEN].contains(&self.tcp.state());
+            || !unfinished(self) || [Status::CLOSE, Status::LISTEN].contains(&self.tcp.state());
         while !is_over() {
             self.pause(socket, wait, FOREVER, self.flags.load(Ordering::SeqCst), is_over)?;
         }
@@ -67,7 +67,7 @@ impl Upgrade {
             return socket.send(message);
         }
         let mut wait = stream::patience(message.flags(), self.tcp.send_timeout());
-        self.await_ready(socket, &mut wait)?;
+        self.await_handshake(socket, &mut wait, Self::is_connecting)?;
         message.notifying(&self.tcp, |message| {
             let whole = message.left();
             let stop = self.send_parts(socket, message, &mut wait);
@@ -111,7 +111,7 @@ impl Upgrade {
                         || self.tcp.state() != Status::ESTABLISHED)
             };
             match socket.send_if(message, if has_sent { MSG_NOSIGNAL } else { 0 }, allowed) {
-                None if self.is_held() => self.await_ready(socket, wait)?,
+                None if self.is_connecting() => self.await_handshake(socket, wait, Self::is_connecting)?,
                 None if self.is_strict() && !self.has(Flag::Committed) => return Err(ECONNRESET),
                 None => {}
                 Some(Ok(count)) => {
@@ -152,7 +152,7 @@ impl Upgrade {
             };
         }
         let mut reading = Reading::new(&self.tcp, message, flags);
-        self.await_ready(socket, &mut reading.wait)?;
+        self.await_handshake(socket, &mut reading.wait, Self::is_held)?;
         // Whatever came by TCP for a strict socket is never delivered.
         if self.is_held() && self.tcp.bytes_received() > 0 {
             return self.tcp.take_error().and(Ok(0));
