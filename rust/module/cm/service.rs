@@ -41,16 +41,25 @@ struct Listens {
     /// For IPv4 and IPv6. They take a port of rdma_cm's and of TCP's, so they are made only once
     /// there is an iWARP device.
     iwarp: Option<(IwarpListener, Option<IwarpListener>)>,
+    /// Whether there is an iWARP card, and this namespace or port may not use it.
+    is_barred: bool,
 }
 
 impl Listens {
     fn extend(&mut self, device: &Device) -> Result {
+        // A card takes the SYNs for the initial namespace's addresses, and does not ask TCP first.
+        let is_card = device.is_iwarp() && !device.is_soft_iwarp();
+        let is_taken = || self.net.port_is_tcps(transport_port(self.port));
+        if is_card && (!self.net.is_initial() || is_taken()) {
+            (self.iwarp, self.is_barred) = (None, true);
+            return if self.net.is_initial() { Err(EADDRINUSE) } else { Ok(()) };
+        }
         if !device.is_iwarp() {
             self.ib.push(
                 IbListener::new::<Gate>(device, service_id(self.port))?,
                 GFP_KERNEL_ACCOUNT,
             )?;
-        } else if self.iwarp.is_none() {
+        } else if self.iwarp.is_none() && !self.is_barred {
             let listen = |any: IpAddr| {
                 IwarpListener::new::<Gate>(
                     &self.net,
@@ -126,7 +135,14 @@ impl Service {
             listens.users = listens.users.saturating_add(1);
             return Ok(Self(key));
         }
-        let mut listens = Listens { net: net.into(), port, users: 1, ib: KVec::new(), iwarp: None };
+        let mut listens = Listens {
+            net: net.into(),
+            port,
+            users: 1,
+            ib: KVec::new(),
+            iwarp: None,
+            is_barred: false,
+        };
         table.devices.iter().try_for_each(|device| listens.extend(device))?;
         table.listens.try_create_and_insert(key, listens, GFP_KERNEL_ACCOUNT)?;
         Ok(Self(key))

@@ -250,6 +250,10 @@ impl Connection {
                 handshake.with_pair(|channel, pair| channel.confirm(pair))?;
                 self.open(handshake, &peer, device.is_iwarp())?
             }
+            // iWARP has connected, with no HelloAck at all.
+            (Stage::Requested { .. }, None) if notes.has(Note::Established) => {
+                return Err(Setback::Malformed)
+            }
             (Stage::Parked { channel, peer, secret }, _) if notes.has(Note::Admitted) => {
                 self.accept(channel, peer, secret, device)?
             }

@@ -19,6 +19,9 @@ use core::net::{IpAddr, SocketAddr};
 use kernel::prelude::*;
 use kernel::sync::{Arc, ArcBorrow};
 
+/// The length of the private data with which we refuse a request.
+const REJECTION_LEN: usize = 4;
+
 /// Something that happened to a connection.
 pub(crate) enum Event<'a> {
     AddressResolved,
@@ -88,7 +91,7 @@ enum Arrival<'a> {
 /// What becomes of a request that was not adopted.
 pub(crate) enum Refusal {
     /// The peer is told, with this private data.
-    Reject([u8; 4]),
+    Reject([u8; REJECTION_LEN]),
     /// The peer is left to ask again, where the transport allows.
     Ignore,
 }

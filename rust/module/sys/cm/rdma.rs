@@ -7,7 +7,7 @@ use super::super::bindings;
 use super::super::net::{Interface, Net};
 use super::super::verbs::{Device, QueuePair};
 use super::ib::IbChannel;
-use super::{private_data, Acceptor, Channel, Event, Handler, Refusal, Request};
+use super::{private_data, Acceptor, Channel, Event, Handler, Refusal, Request, REJECTION_LEN};
 use core::net::SocketAddr;
 use core::ptr::{self, NonNull};
 use kernel::error::{from_err_ptr, to_result};
@@ -273,9 +273,10 @@ unsafe extern "C" fn on_event<H: Handler>(
         // Only the side that connected gets private data with this.
         bindings::RDMA_CM_EVENT_ESTABLISHED if private().is_empty() => Event::Established,
         bindings::RDMA_CM_EVENT_ESTABLISHED => Event::Accepted(private(), 0),
-        bindings::RDMA_CM_EVENT_REJECTED => {
-            Event::Rejected(Some(private()).filter(|data| !data.is_empty()))
-        }
+        // When nothing listens, irdma hands our own request back as the reason.
+        bindings::RDMA_CM_EVENT_REJECTED => Event::Rejected(
+            Some(private()).filter(|data| (1..=REJECTION_LEN).contains(&data.len())),
+        ),
         bindings::RDMA_CM_EVENT_UNREACHABLE => Event::Unanswered,
         bindings::RDMA_CM_EVENT_DISCONNECTED => Event::Disconnected,
         bindings::RDMA_CM_EVENT_DEVICE_REMOVAL => Event::DeviceRemoved,

@@ -56,10 +56,11 @@ impl Device {
         unsafe { &*self.raw_attributes() }
     }
 
-    /// The most pages in one fast registration: 0 if it has none.
+    /// The most pages in one fast registration: 0 if it has none for pages of our size.
     pub(crate) fn registration_pages(&self) -> usize {
         let attributes = self.attributes();
-        let able = attributes.device_cap_flags & bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64 != 0;
+        let able = attributes.device_cap_flags & bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64 != 0
+            && attributes.page_size_cap & kernel::page::PAGE_SIZE as u64 != 0;
         if able {
             attributes.max_fast_reg_page_list_len as usize
         } else {

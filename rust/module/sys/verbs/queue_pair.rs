@@ -278,13 +278,13 @@ impl QueuePair {
     }
 
     /// Posts an empty RDMA Write, as OFED does. On iWARP that would complete without the peer, so
-    /// there it is an empty Read, with the key 1 that iWARP's own handshake uses for one.
+    /// there it is an empty Read, with the keys of 1 that iWARP's own handshake uses for one.
     ///
     /// Soft-iWARP gets the Write all the same. If it is busy when an empty Read arrives, it answers
     /// from the memory of the request that it last sent, or terminates the connection.
     pub(crate) fn probe(&mut self) -> Result {
         self.check()?;
-        let mut entry = ib_sge { addr: 0, length: 0, lkey: self.queues.local_key };
+        let mut entry = ib_sge { addr: 0, length: 0, lkey: 1 };
         let device = &self.queues.device;
         let probe = if device.is_iwarp() && !device.is_soft_iwarp() {
             read(PROBE, &mut entry, RemoteRange { key: 1, address: 0, len: 0 })
@@ -340,7 +340,8 @@ impl QueuePair {
         operation: Option<Operation>,
     ) -> Result {
         let first: *mut ib_send_wr = ptr::from_mut(&mut registration.request).cast();
-        let barrier = ib_send_wr { next: first, ..invalidate(registration.dead_key, UNSIGNALLED, 0) };
+        let barrier =
+            ib_send_wr { next: first, ..invalidate(registration.dead_key, UNSIGNALLED, 0) };
         let (chain, own) = if self.requests > 0 && self.queues.device.is_soft_roce() {
             (ptr::from_ref(&barrier), 2)
         } else {
@@ -361,8 +362,7 @@ impl QueuePair {
         let remote =
             if self.queues.device.is_iwarp() { bindings::IB_ACCESS_REMOTE_WRITE } else { 0 };
         let access = bindings::IB_ACCESS_LOCAL_WRITE | remote;
-        let Some(mut registration) = Self::load(&mut self.sink, &self.queues, pages, access)
-        else {
+        let Some(mut registration) = Self::load(&mut self.sink, &self.queues, pages, access) else {
             return Ok(0);
         };
         let range = registration.range;
@@ -372,7 +372,8 @@ impl QueuePair {
         let count = (len.div_ceil(READ_SIZE) as usize).min(room).min(MAX_READS);
         let len = len.min(READ_SIZE.saturating_mul(count as u32));
 
-        let mut invalidate = invalidate(registration.request.key, SIGNALLED, bindings::IB_SEND_FENCE);
+        let mut invalidate =
+            invalidate(registration.request.key, SIGNALLED, bindings::IB_SEND_FENCE);
         let mut parts = [(ib_rdma_wr::default(), ib_sge::default()); MAX_READS];
         let mut next: *mut ib_send_wr = &mut invalidate;
         for (index, (request, entry)) in parts.iter_mut().enumerate().take(count).rev() {
@@ -409,7 +410,8 @@ impl QueuePair {
     /// under way, so if one may be, `destroy` has the region destroyed too, which does.
     pub(crate) fn revoke(&mut self, destroy: bool) -> Result {
         self.check()?;
-        let invalidate = invalidate(self.source.as_ref().and_then(Window::key).ok_or(EINVAL)?, SIGNALLED, 0);
+        let invalidate =
+            invalidate(self.source.as_ref().and_then(Window::key).ok_or(EINVAL)?, SIGNALLED, 0);
         // SAFETY: There is room, and the request names only the key of `source`.
         unsafe { self.post(&invalidate, 1, Some(Operation::Revoke { destroy })) }
     }

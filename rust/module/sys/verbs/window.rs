@@ -70,11 +70,7 @@ impl Window {
     }
 
     /// Maps as much of the pages as the region holds, under a new key.
-    pub(super) fn load(
-        &mut self,
-        pages: Pages,
-        access: u32,
-    ) -> Result<Registration> {
+    pub(super) fn load(&mut self, pages: Pages, access: u32) -> Result<Registration> {
         let region = self.region.as_ref().filter(|_| self.loaded.is_none()).ok_or(EBUSY)?.raw();
         let count = pages.parts().len().min(self.list.len());
         if count == 0 {
@@ -115,7 +111,8 @@ impl Window {
         let range =
             bindings::ib_sge { addr: fields.iova, length: fields.length as u32, lkey: fields.lkey };
         let wr = bindings::ib_send_wr { opcode: bindings::IB_WR_REG_MR, ..Default::default() };
-        let request = bindings::ib_reg_wr { wr, mr: region, key: fields.rkey, access: access as c_int };
+        let request =
+            bindings::ib_reg_wr { wr, mr: region, key: fields.rkey, access: access as c_int };
         Ok(Registration { request, range, dead_key })
     }
 
