@@ -129,7 +129,9 @@ fn wake(sock: &Sock, old: Status, new: Status, news: News) {
         sock.state_change();
     }
     let ended = risen.has(Status::READ_SHUT) && !new.has(Status::FAILED);
-    if ended
+    if ended && new.has(Status::WRITE_SHUT) && !news.readable {
+        sock.send_hang_up();
+    } else if ended
         || risen.has(Status::READABLE | Status::URGENT)
         || news.readable && new.has(Status::READABLE)
     {

@@ -81,8 +81,11 @@ impl Table {
     fn free_port(&self, net: &Net) -> Option<u16> {
         let range = net.ephemeral_ports();
         let start = usize::from(u16::from_ne_bytes(random())).checked_rem(range.len())?;
-        let mut candidates = range.clone().cycle().skip(start).take(range.len());
-        candidates.find(|&port| self.ports.get(&port).is_none() && !net.port_is_reserved(port))
+        let candidates = range.clone().cycle().skip(start).take(range.len());
+        let mut free = candidates
+            .filter(|&port| self.ports.get(&port).is_none() && !net.port_is_reserved(port));
+        // On iWARP a listener needs the TCP port too.
+        free.clone().find(|&port| !net.port_is_tcps(port)).or_else(|| free.next())
     }
 }
 

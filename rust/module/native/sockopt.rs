@@ -33,6 +33,12 @@ impl Native {
             (SOL_SOCKET, SO_ATTACH_FILTER | SO_ATTACH_BPF) => return Err(ENOPROTOOPT),
             // Servers clear these, to be rid of source routes.
             (SOL_IP, IP_OPTIONS) if value.len() == 0 => {}
+            // As in TCP, the mark is lowered to what a buffer of the program's choice can hold.
+            (SOL_SOCKET, SO_RCVLOWAT) => {
+                socket.set_generic_option(name, value)?;
+                let most = self.sock.chosen_buffers().1.map_or(i32::MAX, |size| (size / 2) as i32);
+                self.sock.set_low_water(self.sock.low_water().min(most));
+            }
             // OFED's library redirects SO_KEEPALIVE to the family's level.
             (SOL_SOCKET, _) | (AF_INET_SDP, SO_KEEPALIVE) => {
                 socket.set_generic_option(name, value)?

@@ -11,7 +11,7 @@ pub(crate) use query::{
     poll_mask, queue_ioctl, tcp_info, POLL_ERROR, POLL_HANG_UP, POLL_IN, POLL_OUT, POLL_PRIORITY,
     POLL_READ_HANG_UP,
 };
-pub(crate) use recv::{recv, recv_urgent, Reading};
+pub(crate) use recv::{recv, recv_urgent, report_unread, unread_hint, Reading};
 pub(crate) use send::send;
 
 use crate::connection::{Session, Wait};

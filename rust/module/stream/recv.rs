@@ -81,7 +81,10 @@ pub(crate) fn recv(
     let mut loan = None;
     let stop = loop {
         let (before, failed) = (call.count(), session.setback().is_some());
+        let is_fresh = reading.count > 0 && before == 0 && loan.is_none();
         let (step, ended) = match session.endpoint() {
+            // A call that has bytes from elsewhere stops at an urgent one too.
+            Some(endpoint) if is_fresh && endpoint.is_at_mark() => (Step::Done, false),
             Some(endpoint) => (endpoint.recv(&mut call, message), endpoint.peer_ended()),
             None if failed => (Step::Closed, false),
             None => (Step::Blocked, false),
@@ -127,9 +130,10 @@ pub(crate) fn recv(
     let count = session.endpoint().map_or(0, |endpoint| endpoint.end_recv(call));
     reading.count = reading.count.saturating_add(count);
     move_peek_offset(socket.sock(), count, peek);
-    let unread =
-        unread(session, message).filter(|_| reading.count > 0 || !matches!(stop, Stop::Error(_)));
-    if let Some((count, as_control)) = unread {
+    let as_control = session.tuning().report_unread;
+    let succeeds = reading.count > 0 || !matches!(stop, Stop::Error(_));
+    if succeeds && (as_control || message.wants_unread()) {
+        let count = unread_hint(session);
         // The control message goes to user memory, which may fault.
         session.away(|| report_unread(message, count, as_control));
     }
@@ -148,15 +152,16 @@ fn move_peek_offset(sock: &Sock, count: usize, peeked: bool) {
     }
 }
 
-/// What is left to read, if the caller asks, and whether it asks for a control message. As in TCP,
-/// the end of the stream counts as one byte, so that the program reads again.
-fn unread(session: &mut Session<'_>, message: &Incoming) -> Option<(usize, bool)> {
-    let as_control = session.tuning().report_unread;
-    let endpoint = session.endpoint().filter(|_| as_control || message.wants_unread())?;
-    Some((endpoint.queued().saturating_add(endpoint.peer_ended().into()), as_control))
+/// What is left to read. As in TCP, the end of the stream counts as one byte, so that the program
+/// reads again.
+pub(crate) fn unread_hint(session: &mut Session<'_>) -> usize {
+    session
+        .endpoint()
+        .map_or(0, |endpoint| endpoint.queued().saturating_add(endpoint.peer_ended().into()))
 }
 
-fn report_unread(message: &mut Incoming, count: usize, as_control: bool) {
+/// Tells io_uring what is left to read, and with `as_control` the program too.
+pub(crate) fn report_unread(message: &mut Incoming, count: usize, as_control: bool) {
     message.set_unread(count as i32);
     if as_control {
         message.put_control(SOL_TCP, TCP_INQ, count as i32);

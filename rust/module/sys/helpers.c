@@ -84,6 +84,7 @@ GET(msghdr, size_t, user_segment, user_backed_iter(&it->msg_iter) ? iov_iter_sin
 GET(msghdr, bool, wants_inq, it->msg_get_inq)
 GET(msghdr, bool, has_ubuf, it->msg_ubuf)
 SET(msghdr, int, inq, it->msg_inq = value)
+FIELD(msghdr, size_t, control_room, it->msg_controllen)
 FIELD(msghdr, unsigned int, flags, it->msg_flags)
 size_t sdp_copy_from_msg(struct msghdr *msg, void *to, size_t len) { guard(pagefault)(); return copy_from_iter(to, len, &msg->msg_iter); }
 size_t sdp_copy_to_msg(struct msghdr *msg, const void *from, size_t len) { guard(pagefault)(); return copy_to_iter(from, len, &msg->msg_iter); }
@@ -121,6 +122,7 @@ void sdp_sock_wake_writers(struct sock *sk)
 }
 DO(sock, state_change, READ_ONCE(it->sk_state_change)(it))
 DO(sock, error_report, sk_error_report(it))
+DO(sock, send_hang_up, sk_wake_async(it, SOCK_WAKE_WAITD, POLL_HUP))
 DO(sock, send_sigurg, read_lock_bh(&it->sk_callback_lock); sk_send_sigurg(it); read_unlock_bh(&it->sk_callback_lock))
 GET(sock, struct net *, net, sock_net(it))
 GET(sock, int, take_error, sock_error(it))
@@ -180,6 +182,8 @@ GET(sock, u32, write_seq, READ_ONCE(tcp_sk(it)->write_seq))
 GET(sock, u32, snd_una, READ_ONCE(tcp_sk(it)->snd_una))
 GET(sock, u32, rcv_nxt, READ_ONCE(tcp_sk(it)->rcv_nxt))
 GET(sock, u32, copied_seq, READ_ONCE(tcp_sk(it)->copied_seq))
+FIELD(sock, u16, urg_data, tcp_sk(it)->urg_data)
+GET(sock, u32, urg_seq, READ_ONCE(tcp_sk(it)->urg_seq))
 GET(sock, u64, bytes_acked, READ_ONCE(tcp_sk(it)->bytes_acked))
 GET(sock, u64, bytes_received, READ_ONCE(tcp_sk(it)->bytes_received))
 GET(sock, bool, is_corked, tcp_sk(it)->nonagle & TCP_NAGLE_CORK)
@@ -240,6 +244,18 @@ GET(net, int, keepalive_interval, READ_ONCE(it->ipv4.sysctl_tcp_keepalive_intvl)
 GET(net, int, keepalive_count, READ_ONCE(it->ipv4.sysctl_tcp_keepalive_probes))
 GET(net, int, default_ttl, READ_ONCE(it->ipv4.sysctl_ip_default_ttl))
 bool sdp_net_port_is_reserved(struct net *net, u16 port) { return inet_is_local_reserved_port(net, port); }
+bool sdp_net_port_is_tcps(struct net *net, u16 port)
+{
+	struct inet_hashinfo *table = net->ipv4.tcp_death_row.hashinfo;
+	struct inet_bind_hashbucket *bucket = &table->bhash[inet_bhashfn(net, port, table->bhash_size)];
+	struct inet_bind_bucket *bound;
+
+	guard(spinlock_bh)(&bucket->lock);
+	inet_bind_bucket_for_each(bound, &bucket->chain)
+		if (net_eq(ib_net(bound), net) && bound->port == port)
+			return true;
+	return false;
+}
 bool sdp_net_port_is_privileged(struct net *net, u16 port) { return inet_port_requires_bind_service(net, port); }
 bool sdp_net_capable(struct net *net, int capability) { return ns_capable(net->user_ns, capability); }
 void *sdp_net_generic(struct net *net, unsigned int id) { return net_generic(net, id); }

@@ -99,7 +99,7 @@ pub(crate) mod abi {
     };
     pub(crate) use super::bindings::{SIOCATMARK, SIOCINQ, SIOCOUTQ, SIOCOUTQNSD};
     pub(crate) use super::bindings::{
-        SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_TCP, SO_KEEPALIVE, SO_REUSEPORT, SO_ZEROCOPY,
+        SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_TCP, SO_KEEPALIVE, SO_RCVLOWAT, SO_REUSEPORT, SO_ZEROCOPY,
     };
     pub(crate) use super::bindings::{
         TCP_CORK, TCP_DEFER_ACCEPT, TCP_FASTOPEN, TCP_INFO, TCP_INQ, TCP_KEEPCNT, TCP_KEEPIDLE,

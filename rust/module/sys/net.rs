@@ -50,6 +50,8 @@ impl Net {
         pub(crate) fn keepalive_count() -> i32 = sdp_net_keepalive_count;
         pub(crate) fn default_ttl() -> i32 = sdp_net_default_ttl;
         pub(crate) fn port_is_reserved(port: u16) -> bool = sdp_net_port_is_reserved;
+        /// Whether any TCP socket holds the port.
+        pub(crate) fn port_is_tcps(port: u16) -> bool = sdp_net_port_is_tcps;
         fn port_is_privileged(port: u16) -> bool = sdp_net_port_is_privileged;
         fn port_range() -> u32 = sdp_net_port_range;
         fn binds_foreign_v4() -> bool = sdp_net_binds_foreign_v4;

@@ -180,7 +180,8 @@ impl Upgrade {
         for option in NOT_STRICT.into_iter().filter(|_| mode == Mode::Strict) {
             self.tcp.clear_option(option as i32);
         }
-        self.tend_listener(machine).or_else(|error| if self.is_strict() { Err(error) } else { Ok(()) })?;
+        self.tend_listener(machine)
+            .or_else(|error| if self.is_strict() { Err(error) } else { Ok(()) })?;
         if listens {
             self.listen_natively(socket, INHERITED_BACKLOG)?;
         }

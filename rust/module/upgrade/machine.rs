@@ -23,6 +23,8 @@ use kernel::sync::Arc;
 
 /// How long a strict listener's child may wait to be claimed, and a probe to be answered.
 const PATIENCE: Span = Span::seconds(10);
+/// A probe that is unanswered for this long has failed, however its link then ends.
+const SLOW_PROBE: Span = Span::seconds(3);
 /// How often to look for what TCP gives no notice of.
 const GLANCE: Span = Span::millis(20);
 /// The first pause before asking a server again whose handshake was unfinished. It doubles.
@@ -341,8 +343,10 @@ impl Upgrade {
         } else if let Some(setback) = setback {
             self.give_up(machine, connection, setback.into());
         } else if failure.is_some() && !progress.is_used && !self.has(Flag::Ready) {
+            // The peer's patience may run out first, and it then only disconnects.
+            let has_waited = matches!(machine.stage, Stage::Pending(Some(since)) if now().since(since) > SLOW_PROBE);
             let closing = self.tcp.state() != Status::ESTABLISHED
-                || failure != Some(crate::protocol::Failure::TimedOut);
+                || failure != Some(crate::protocol::Failure::TimedOut) && !has_waited;
             self.give_up(
                 machine,
                 connection,
@@ -579,9 +583,12 @@ impl Upgrade {
         // As in TCP, unread data makes it a reset, whichever path that took.
         let unread = self.tcp.queue_ioctl(SIOCINQ).is_ok_and(|count| count > 0)
             || self.prefix_left().is_some_and(|left| left > 0);
-        // Once both streams have ended, there is nothing for `SO_LINGER` to reset.
-        let has_ended = connection.status().state() == Status::CLOSE;
-        let linger = if unread { Some(0) } else { self.tcp.linger().filter(|_| !has_ended) };
+        // Once both streams have ended, there is nothing to reset.
+        let has_ended = connection.status().state() == Status::CLOSE && self.prefix_missing() == 0;
+        if has_ended {
+            self.tcp.discard(usize::MAX, &self.tcp.lock());
+        }
+        let linger = if unread { Some(0) } else { self.tcp.linger() }.filter(|_| !has_ended);
         if linger == Some(0) {
             // Going back to TCP must not turn the reset into a FIN.
             self.set(Flag::Aborted);

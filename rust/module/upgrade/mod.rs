@@ -61,6 +61,8 @@ enum Flag {
     Switched,
     /// Everything before that has been read.
     Drained,
+    /// An urgent byte has come by the connection, so none that came by TCP is urgent any longer.
+    Superseded,
     /// A strict socket may be used.
     Ready,
     /// The program has shut this direction.
@@ -200,7 +202,7 @@ impl Upgrade {
         let mut tuning = tcp_tuning(&self.tcp, self.zcopy_threshold.load(Ordering::Relaxed));
         // What is left to read from TCP counts towards the mark.
         let mark = &mut tuning.settings.low_water;
-        *mark = mark.saturating_sub(self.prefix_left().unwrap_or(0)).max(1);
+        *mark = mark.saturating_sub(self.prefix_readable().unwrap_or(0)).max(1);
         tuning
     }
 

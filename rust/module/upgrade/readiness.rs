@@ -7,7 +7,7 @@ use crate::connection::{Connection, Status};
 use crate::stream::{
     self, POLL_ERROR, POLL_HANG_UP, POLL_IN, POLL_OUT, POLL_PRIORITY, POLL_READ_HANG_UP,
 };
-use crate::sys::abi::{SIOCATMARK, SIOCINQ, SIOCOUTQ};
+use crate::sys::abi::{SIOCATMARK, SIOCINQ, SIOCOUTQ, SIOCOUTQNSD};
 use crate::sys::socket::TcpSocket;
 use core::sync::atomic::Ordering;
 use kernel::prelude::*;
@@ -29,6 +29,12 @@ impl Upgrade {
             self.set(Flag::Drained);
         }
         Some(left)
+    }
+
+    /// The same, less an urgent byte that the next read will skip.
+    pub(super) fn prefix_readable(&self) -> Option<usize> {
+        self.prefix_left()
+            .map(|left| left.saturating_sub((left > 0 && self.tcp.skips_next()).into()))
     }
 
     /// Those of them that have yet to arrive.
@@ -56,11 +62,37 @@ impl Upgrade {
         } else {
             status.has(Status::PEER_SWITCHED | Status::FAILED) || tcp_state != Status::ESTABLISHED
         };
-        if !behind {
-            return Some(connection);
+        let connection = if behind {
+            self.progress();
+            self.connection()?
+        } else {
+            connection
+        };
+        self.keep_one_mark(&connection);
+        Some(connection)
+    }
+
+    /// A stream has only one urgent byte, which is the latest on either path.
+    fn keep_one_mark(&self, connection: &Connection) {
+        if self.prefix_left().is_some_and(|left| left > 0) {
+            if connection.status().has(Status::URGENT) {
+                self.set(Flag::Superseded);
+            }
+            if self.has(Flag::Superseded) && self.tcp.distance_to_mark().is_some() {
+                self.tcp.supersede_urgent();
+            }
         }
-        self.progress();
-        self.connection()
+    }
+
+    /// What `TCP_INQ` reports. As in TCP, the end of the stream counts as one byte.
+    pub(super) fn unread_hint(&self) -> usize {
+        let on_tcp = self.tcp.next_to_arrive().wrapping_sub(self.tcp.next_to_read()) as usize;
+        match (self.prefix_left(), self.connection()) {
+            (Some(left), Some(connection)) if self.prefix_missing() == 0 => {
+                left.saturating_add(stream::unread_hint(&mut connection.session()))
+            }
+            _ => on_tcp.max(self.tcp.has_ended().into()),
+        }
     }
 
     /// What `poll` reports, once the poller is on the socket's queue.
@@ -91,6 +123,7 @@ impl Upgrade {
                 (has(POLL_IN) && left > self.prefix_missing(), self.tcp.is_read_shut())
             }
             Some(left) => {
+                let left = self.prefix_readable().unwrap_or(left);
                 let wanted = (self.tcp.low_water() as usize).saturating_sub(left);
                 let queued =
                     || connection.session().endpoint().map_or(0, |endpoint| endpoint.queued());
@@ -98,7 +131,9 @@ impl Upgrade {
             }
         };
         let (writable, write_shut) = if self.has(Flag::Committed) {
-            (status.has(Status::WRITABLE), status.has(Status::WRITE_SHUT))
+            // The bytes that TCP still holds back count against the limits too.
+            let is_clogged = !has(POLL_OUT) && self.tcp.queue_ioctl(SIOCOUTQNSD) != Ok(0);
+            (status.has(Status::WRITABLE) && !is_clogged, status.has(Status::WRITE_SHUT))
         } else {
             (has(POLL_OUT), self.tcp.is_write_shut())
         };

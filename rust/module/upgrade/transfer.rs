@@ -37,7 +37,12 @@ impl Upgrade {
     }
 
     /// Waits while a strict socket's handshake is `unfinished`.
-    pub(super) fn await_handshake(&self, socket: TcpSocket<'_>, wait: &mut Wait, unfinished: fn(&Self) -> bool) -> Result {
+    pub(super) fn await_handshake(
+        &self,
+        socket: TcpSocket<'_>,
+        wait: &mut Wait,
+        unfinished: fn(&Self) -> bool,
+    ) -> Result {
         let is_over =
             || !unfinished(self) || [Status::CLOSE, Status::LISTEN].contains(&self.tcp.state());
         while !is_over() {
@@ -111,7 +116,9 @@ impl Upgrade {
                         || self.tcp.state() != Status::ESTABLISHED)
             };
             match socket.send_if(message, if has_sent { MSG_NOSIGNAL } else { 0 }, allowed) {
-                None if self.is_connecting() => self.await_handshake(socket, wait, Self::is_connecting)?,
+                None if self.is_connecting() => {
+                    self.await_handshake(socket, wait, Self::is_connecting)?
+                }
                 None if self.is_strict() && !self.has(Flag::Committed) => return Err(ECONNRESET),
                 None => {}
                 Some(Ok(count)) => {
@@ -151,6 +158,22 @@ impl Upgrade {
                 None => socket.recv(message, flags),
             };
         }
+        let as_control = self.tcp.reports_unread();
+        if self.has(Flag::Drained) || !(as_control || message.wants_unread()) {
+            return self.recv_parts(socket, message, flags);
+        }
+        // Each part would report what is left on its own path.
+        let count = message.without_control(|message| self.recv_parts(socket, message, flags))?;
+        stream::report_unread(message, self.unread_hint(), as_control);
+        Ok(count)
+    }
+
+    fn recv_parts(
+        self: &Arc<Self>,
+        socket: TcpSocket<'_>,
+        message: &mut Incoming,
+        flags: u32,
+    ) -> Result<usize> {
         let mut reading = Reading::new(&self.tcp, message, flags);
         self.await_handshake(socket, &mut reading.wait, Self::is_held)?;
         // Whatever came by TCP for a strict socket is never delivered.
@@ -162,25 +185,24 @@ impl Upgrade {
                 (self.flags.load(Ordering::SeqCst), self.tcp.next_to_arrive(), self.tcp.state());
             let connection = self.current();
             // How far into the unread bytes the call stands.
-            let ahead = match (flags & MSG_PEEK != 0, self.tcp.peek_offset()) {
-                (false, _) => 0,
-                (true, ..0) => reading.count,
-                (true, offset) => offset as usize,
+            let (ahead, left) = match (flags & MSG_PEEK != 0, self.tcp.peek_offset()) {
+                (false, _) => (0, self.prefix_left()),
+                (true, ..0) => (reading.count, self.prefix_readable()),
+                (true, offset) => (offset as usize, self.prefix_readable()),
             };
-            let stop =
-                match (&connection, self.prefix_left().and_then(|left| ahead.checked_sub(left))) {
-                    (Some(connection), Some(beyond)) => {
-                        reading.peek_offset = beyond;
-                        match stream::recv(connection, socket.socket, message, &mut reading) {
-                            Stop::Closed if self.current().is_none() => continue,
-                            stop => stop,
-                        }
+            let stop = match (&connection, left.and_then(|left| ahead.checked_sub(left))) {
+                (Some(connection), Some(beyond)) => {
+                    reading.peek_offset = beyond;
+                    match stream::recv(connection, socket.socket, message, &mut reading) {
+                        Stop::Closed if self.current().is_none() => continue,
+                        stop => stop,
                     }
-                    _ => match self.recv_prefix(socket, message, &mut reading, seen) {
-                        Ok(()) => continue,
-                        Err(stop) => stop,
-                    },
-                };
+                }
+                _ => match self.recv_prefix(socket, message, &mut reading, seen) {
+                    Ok(()) => continue,
+                    Err(stop) => stop,
+                },
+            };
             return reading.result(&self.tcp, stop);
         }
     }
@@ -227,10 +249,13 @@ impl Upgrade {
             (false, true) => self.tcp.peek_offset().max(0) as usize,
             (false, false) => 0,
         };
-        let goes_on = self.prefix_left().is_some_and(|left| left <= passed);
+        let left = if peeks { self.prefix_readable() } else { self.prefix_left() };
+        let goes_on = left.is_some_and(|left| left <= passed);
+        let meets_mark = repeats && count > 0 && self.tcp.distance_to_mark() == Some(count);
         let is_full = count == room && count > 0;
         let total = if repeats { count } else { before.saturating_add(count) };
         let is_enough = total >= reading.target
+            || meets_mark
             || (self.tcp.is_read_shut() || self.tcp.has_error() && count > 0)
                 && repeats
                 && !goes_on;

@@ -50,13 +50,21 @@ pub(super) struct Needs {
     pub stock: bool,
     pub debug: bool,
     pub soak: bool,
+    /// It is too long to repeat for any but native sockets on soft-RoCE.
+    pub once: bool,
     /// Seconds, if the default is too few.
     pub timeout: Option<u64>,
 }
 
 impl Needs {
-    pub const NOTHING: Self =
-        Self { exclusive: false, stock: false, debug: false, soak: false, timeout: None };
+    pub const NOTHING: Self = Self {
+        exclusive: false,
+        stock: false,
+        debug: false,
+        soak: false,
+        once: false,
+        timeout: None,
+    };
 }
 
 /// Registers cases under a common name, once for each candidate.
@@ -90,6 +98,9 @@ impl<'a> Group<'a> {
         let deferred = kernel() == Kernel::Debug && !needs.debug && self.added % DEBUG_SHARE != 0;
         self.added += 1;
         for (label, candidate, provider, soak) in CANDIDATES {
+            if needs.once && label != "sdp" || label == "tcp" && kernel() == Kernel::Debug {
+                continue;
+            }
             let case = format!("{}::{}{name}", self.suite, self.prefix);
             let Some(needs) = upgraded::needs(candidate, &case, needs) else { continue };
             let name = format!("{}::{label}::{}{name}", self.suite, self.prefix);

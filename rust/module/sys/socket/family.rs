@@ -37,6 +37,7 @@ impl<F: Family> Tail<F> {
         release: Some(Self::release),
         socketpair: Some(bindings::sock_no_socketpair),
         mmap: Some(bindings::sock_no_mmap),
+        gettstamp: Some(bindings::sock_gettstamp),
         set_peek_off: Some(bindings::sk_set_peek_off),
         ..Adapter::<Self>::EMPTY
     });

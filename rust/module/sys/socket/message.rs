@@ -137,6 +137,7 @@ impl Incoming {
     accessors! {
         /// Whether io_uring asks how much is left to read, and the answer.
         pub(crate) fn wants_unread() -> bool = sdp_msghdr_wants_inq;
+        fn control_room() -> usize = sdp_msghdr_control_room;
         pub(crate) fn set_unread(count: i32) = sdp_msghdr_set_inq;
     }
 
@@ -147,6 +148,18 @@ impl Incoming {
 
     pub(crate) fn add_flags(&mut self, flags: u32) {
         self.set_flags(self.flags() | flags);
+    }
+
+    /// Runs `receive` with no room for control messages, and no sign that any was left out.
+    pub(crate) fn without_control<T>(&mut self, receive: impl FnOnce(&mut Self) -> T) -> T {
+        let room = self.control_room();
+        // SAFETY: The message is ours, and less room is always safe.
+        unsafe { bindings::sdp_msghdr_set_control_room(self.raw(), 0) };
+        let result = receive(self);
+        // SAFETY: Without room, nothing has moved the place that this is the length of.
+        unsafe { bindings::sdp_msghdr_set_control_room(self.raw(), room) };
+        self.set_flags(self.flags() & !bindings::MSG_CTRUNC);
+        result
     }
 
     /// Adds a control message that holds an `int`. Without room, that sets `MSG_CTRUNC`.

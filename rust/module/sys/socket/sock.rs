@@ -99,6 +99,8 @@ impl Sock {
         fn wake_writers() = sdp_sock_wake_writers;
         pub(crate) fn state_change() = sdp_sock_state_change;
         pub(crate) fn error_report() = sdp_sock_error_report;
+        /// Sends `SIGIO` for a stream that has ended both ways.
+        pub(crate) fn send_hang_up() = sdp_sock_send_hang_up;
         pub(crate) fn send_sigurg() = sdp_sock_send_sigurg;
         /// Whether the error queue holds anything.
         pub(crate) fn has_queued_error() -> bool = sdp_sock_has_queued_error;
@@ -123,7 +125,7 @@ impl Sock {
         pub(super) fn set_receive_buffer(size: i32) = sdp_sock_set_receive_buffer;
         fn send_buffer() -> i32 = sdp_sock_send_buffer;
         fn receive_buffer() -> i32 = sdp_sock_receive_buffer;
-        fn set_low_water(count: i32) = sdp_sock_set_low_water;
+        pub(crate) fn set_low_water(count: i32) = sdp_sock_set_low_water;
         fn set_send_timeout(jiffies: isize) = sdp_sock_set_send_timeout;
         fn set_receive_timeout(jiffies: isize) = sdp_sock_set_receive_timeout;
         fn linger_time() -> usize = sdp_sock_linger_time;

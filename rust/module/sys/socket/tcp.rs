@@ -6,7 +6,7 @@ use super::super::address::canonical;
 use super::super::bindings;
 use super::super::net::{from_raw_v6, raw_v4, raw_v6, Net};
 use super::sock::Locked;
-use super::Sock;
+use super::{Flag, Sock};
 use core::net::{IpAddr, Ipv4Addr, SocketAddr};
 use core::ops::Deref;
 use core::ptr::NonNull;
@@ -79,6 +79,8 @@ impl Tcp {
         fn raw_socket() -> *mut bindings::socket = sdp_sock_socket;
         pub(crate) fn set_cork(on: bool) = tcp_sock_set_cork;
         fn raw_abort(errno: i32) -> i32 = tcp_abort;
+        fn urgent_state() -> u16 = sdp_sock_urg_data;
+        fn urgent_sequence() -> u32 = sdp_sock_urg_seq;
         fn shutdown_bits() -> u8 = sdp_sock_shutdown;
         fn next_to_write() -> u32 = sdp_sock_write_seq;
         fn first_unacknowledged() -> u32 = sdp_sock_snd_una;
@@ -190,13 +192,46 @@ impl Tcp {
 
     /// The bytes of the stream that have arrived.
     pub(crate) fn bytes_received(&self) -> u64 {
-        self.bytes_arrived().saturating_sub(self.has_flag(bindings::SOCK_DONE).into())
+        self.bytes_arrived().saturating_sub(self.has_ended().into())
     }
 
     /// The initial sequence numbers of a socket that connected: its own, and its peer's.
     pub(crate) fn initial_sequences(&self, _: &Locked<'_>) -> (u32, u32) {
         let ours = self.first_unacknowledged().wrapping_sub(self.bytes_acknowledged() as u32);
         (ours, self.next_to_arrive().wrapping_sub(self.bytes_arrived() as u32).wrapping_sub(1))
+    }
+
+    /// How many unread bytes come before the urgent one, if there is one.
+    pub(crate) fn distance_to_mark(&self) -> Option<usize> {
+        let distance = self.urgent_sequence().wrapping_sub(self.next_to_read()) as i32;
+        distance.try_into().ok().filter(|_| self.urgent_state() != 0)
+    }
+
+    /// Whether the next unread byte is urgent, and so will be skipped.
+    pub(crate) fn skips_next(&self) -> bool {
+        self.distance_to_mark() == Some(0)
+            && self.next_to_read() != self.next_to_arrive()
+            && !self.flag(Flag::UrgentInline)
+    }
+
+    /// Does to the urgent byte what a later one would: skips it if it is next, and else makes it
+    /// ordinary data.
+    pub(crate) fn supersede_urgent(&self) {
+        let locked = self.lock();
+        self.discard(self.skips_next().into(), &locked);
+        // SAFETY: The socket is TCP's, and locked.
+        unsafe { bindings::sdp_sock_set_urg_data(self.raw(), 0) };
+    }
+
+    /// Throws away up to `count` unread bytes.
+    pub(crate) fn discard(&self, count: usize, _: &Locked<'_>) {
+        // SAFETY: The socket is TCP's, and locked.
+        unsafe { bindings::tcp_read_done(self.raw(), count) };
+    }
+
+    /// Whether the peer's FIN has arrived.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.has_flag(bindings::SOCK_DONE)
     }
 
     /// The answer to an ioctl about the queues.

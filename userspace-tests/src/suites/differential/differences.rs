@@ -36,10 +36,8 @@ pub fn register(tests: &mut Registry) {
     add!(shutdown_before_connect);
     add!(default_buffers);
     add!(send_queue_limit);
-    add!(large_low_water_marks);
     add!(urgent_notice);
     add!(output_queue_after_a_reset);
-    add!(reason_for_the_last_sigio);
     add!(refused_options);
     add!(inert_options);
     add!(negative_lengths);
@@ -189,17 +187,6 @@ fn send_queue_limit() {
     });
 }
 
-fn large_low_water_marks() {
-    differ(20_000, 1 << 20, |transport| {
-        let (client, server) = pair_with(transport, |s| s.set_recv_buffer_size(20_000).unwrap());
-        opt!(SOL_SOCKET, SO_RCVLOWAT).set(&server, 1 << 20).unwrap();
-        opt!(SOL_SOCKET, SO_SNDBUFFORCE).set(&client, 1 << 20).unwrap();
-        client.send_with_flags(&counting(200_000), MSG_DONTWAIT).unwrap();
-        await_event(&server, POLLIN);
-        opt!(SOL_SOCKET, SO_RCVLOWAT).get(&server).unwrap()
-    });
-}
-
 fn urgent_notice() {
     const SIZE: usize = 60_000;
     differ(true, false, |transport| {
@@ -228,21 +215,6 @@ fn output_queue_after_a_reset() {
         client.send(b"lost").unwrap();
         await_event(&client, POLLERR);
         sys::ioctl(&client, sys::SIOCOUTQ).unwrap()
-    });
-}
-
-fn reason_for_the_last_sigio() {
-    const POLL_IN: u32 = 1;
-    const POLL_HUP: u32 = 6;
-    differ([false, true], [true, false], |transport| {
-        let (client, server) = transport.pair();
-        client.shutdown(Shutdown::Write).unwrap();
-        eventually("FIN_WAIT2", || sys::tcp_info(&client).unwrap().state() == State::FinWait2);
-        sys::catch(Signal::SIGIO, SaFlags::SA_RESTART);
-        sys::own(&client, true);
-        drop(server);
-        eventually("SIGIO", || sys::caught(Signal::SIGIO));
-        [POLL_IN, POLL_HUP].map(|reason| sys::caught_with(Signal::SIGIO, reason))
     });
 }
 
@@ -284,10 +256,8 @@ fn negative_lengths() {
 }
 
 fn no_timestamps() {
-    const SIOCGSTAMP: u64 = 0x8906;
-    differ((true, ENOENT), (false, ENOTTY), |transport| {
+    differ(true, false, |transport| {
         let (client, server) = transport.pair();
-        let unstamped = errno(sys::ioctl(&client, SIOCGSTAMP));
         opt!(SOL_SOCKET, SO_TIMESTAMP).set(&server, 1).unwrap();
         let stamped = || {
             client.send(b"x").unwrap();
@@ -297,7 +267,7 @@ fn no_timestamps() {
         if transport == Transport::Tcp {
             eventually("a timestamp", stamped);
         }
-        (stamped(), unstamped)
+        stamped()
     });
 }
 

@@ -31,8 +31,10 @@ pub fn register(group: &mut Group) {
     for first in (10..40).step_by(5) {
         add(first, 5, Needs { stock: true, ..Needs::NOTHING });
     }
-    for first in (40..1040).step_by(100) {
-        add(first, 100, Needs { soak: true, timeout: Some(1200), ..Needs::NOTHING });
+    let long = Needs { soak: true, timeout: Some(1200), ..Needs::NOTHING };
+    add(40, 30, long);
+    for first in (70..1070).step_by(100) {
+        add(first, 100, Needs { stock: true, once: true, ..long });
     }
 }
 

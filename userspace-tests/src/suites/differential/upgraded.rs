@@ -6,22 +6,23 @@ use crate::abi::{SDP_REASON_PEER_REFUSED, SDP_REASON_UNASKED, SDP_REASON_YOUNG};
 use crate::fixture::{eventually, kernel, Kernel, Status, Transport};
 
 /// The subjects that run in mid-stream. Until it moves data, a socket in auto mode does not switch.
-const MID_STREAM: [&str; 7] =
-    ["blocking", "closing", "data", "processes", "queues", "readiness", "splice"];
+const MID_STREAM: [&str; 11] = [
+    "blocking",
+    "closing",
+    "data",
+    "processes",
+    "queues",
+    "readiness",
+    "splice",
+    "urgent",
+    "uring",
+    "lending",
+    "random",
+];
 
 /// The cases that do not agree with TCP when the switch comes in their middle.
-const DIFFERENT_IN_MID_STREAM: &[&str] = &[
-    "blocking::receive_timeout",
-    "blocking::recv_outlives_close",
-    "closing::unread_data_after_both_have_closed",
-    "closing::delivery_after_close",
-    "closing::linger_until_delivered",
-    "data::bytes_left_in_control_message",
-    "queues::cork_holds_for_a_while",
-    "queues::more_holds_for_a_while",
-    "queues::corked_data_is_released",
-    "queues::unsent_low_water_mark",
-];
+const DIFFERENT_IN_MID_STREAM: &[&str] =
+    &["queues::cork_holds_for_a_while", "queues::more_holds_for_a_while"];
 
 /// What a case needs on a candidate, if it runs there.
 pub fn needs(candidate: Transport, case: &str, needs: Needs) -> Option<Needs> {

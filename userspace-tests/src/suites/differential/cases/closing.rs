@@ -4,6 +4,7 @@ use std::net::Shutdown;
 use std::time::{Duration, Instant};
 
 use libc::*;
+use nix::sys::signal::{SaFlags, Signal};
 
 use crate::fixture::Side;
 use crate::suites::differential::sys;
@@ -11,6 +12,7 @@ use crate::suites::differential::{add_cases, clogged, Group, Run, Sock, PATIENCE
 
 pub fn register(group: &mut Group) {
     add_cases!(group;
+        reason_for_the_last_sigio,
         half_close, shut_for_reading, shut_both_ways, data_after_shutting_both_ways,
         shutdown_repeated, shutdown_unconnected, shutdown_with_bad_argument, close_after_sending,
         send_to_a_closed_peer, close_with_unread_data, reset_keeps_queued_data, error_is_taken_once,
@@ -251,4 +253,15 @@ fn reset_discards_unsent_data(run: &Run) {
     client.reset();
     server.wait_for(POLLERR);
     server.ask("read to the end", |mut socket| std::io::copy(&mut socket, &mut std::io::sink()));
+}
+
+fn reason_for_the_last_sigio(run: &Run) {
+    const POLL_IN: u32 = 1;
+    const POLL_HUP: u32 = 6;
+    let (client, server) = run.pair();
+    client.shutdown(Shutdown::Write);
+    sys::catch(Signal::SIGIO, SaFlags::SA_RESTART);
+    sys::own(client.raw(), true);
+    server.close();
+    run.watch("reasons", || [POLL_IN, POLL_HUP].map(|code| sys::caught_with(Signal::SIGIO, code)));
 }

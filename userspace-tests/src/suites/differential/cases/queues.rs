@@ -17,7 +17,7 @@ pub fn register(group: &mut Group) {
     add_cases!(group;
         cork_holds_for_a_while, more_holds_for_a_while, corked_data_is_released,
         cork_passes_full_segments, no_delay, ioctls_in_each_state, interface_ioctls,
-        queues_add_up, unsent_low_water_mark, info_counts_bytes, info_lengths,
+        queues_add_up, unsent_low_water_mark, low_water_mark_above_the_buffer, info_counts_bytes, info_lengths,
     );
 }
 
@@ -82,11 +82,12 @@ fn no_delay(run: &Run) {
 
 fn ioctls_in_each_state(run: &Run) {
     const SIOCGPGRP: u64 = 0x8904;
+    const SIOCGSTAMP: u64 = 0x8906;
     let (client, server) = run.pair();
     client.send(b"data");
     for socket in [run.socket("fresh", Side::A), run.listener(), client, server] {
         let queues = [sys::SIOCINQ, sys::SIOCOUTQ, sys::SIOCOUTQNSD, sys::SIOCATMARK];
-        for request in queues.into_iter().chain([SIOCGPGRP, TCGETS, FIONBIO, 0x89ef]) {
+        for request in queues.into_iter().chain([SIOCGPGRP, SIOCGSTAMP, TCGETS, FIONBIO, 0x89ef]) {
             socket.ask(&format!("ioctl({request:#x})"), |socket| sys::ioctl(socket, request));
         }
     }
@@ -121,6 +122,17 @@ fn unsent_low_water_mark(run: &Run) {
     run.note("writable", sys::poll(client.raw(), POLLOUT, Duration::ZERO));
     client.spawn("poll", |socket| Ok(sys::poll(socket, POLLOUT, PATIENCE * 2)));
     server.recv_with(CLOG / 2, MSG_WAITALL);
+}
+
+fn low_water_mark_above_the_buffer(run: &Run) {
+    let (client, server) = run.pair_with(|socket| socket.set_recv_buffer_size(20_000).unwrap());
+    server.set(opt!(SOL_SOCKET, SO_RCVLOWAT), 1 << 20);
+    server.get(opt!(SOL_SOCKET, SO_RCVLOWAT));
+    client.hide();
+    server.hide();
+    opt!(SOL_SOCKET, SO_SNDBUFFORCE).set(client.raw(), 1 << 20).unwrap();
+    client.raw().send_with_flags(&counting(200_000), MSG_DONTWAIT).unwrap();
+    server.wait_for(POLLIN);
 }
 
 fn info_counts_bytes(run: &Run) {
