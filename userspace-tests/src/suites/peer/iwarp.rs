@@ -182,9 +182,9 @@ fn receive(mut stream: TcpStream, output: &Output, card: &Card) -> io::Result<()
 
 impl Wire for Connection {
     fn reply(&mut self, private_data: &[u8]) {
-        self.output.greet(REPLY, private_data);
         // MPA has no third message.
         self.card.report(Event::Confirmed);
+        self.output.greet(REPLY, private_data);
     }
 
     fn confirm(&mut self) {}

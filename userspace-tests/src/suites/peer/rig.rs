@@ -87,14 +87,20 @@ impl Rig {
 
     /// The peer's side of a whole handshake, or `None` if the module rejects it.
     pub fn try_establish(&self, listener: &Socket, hello: &Message) -> Option<Session> {
+        let accepted = self.host().count("accepts");
         let mut link = self.request(listener, hello);
         let ack = Message(link.greeting()?);
         link.wire.confirm();
         let mut session = Session::new(link, &ack);
         session.solicits = hello.is_marked();
         if provider() == Provider::Siw {
-            // Over iWARP the connecting side speaks first.
+            // Over iWARP the connecting side speaks first. Soft-iWARP overlooks a message that
+            // comes just as it accepts, until more follows.
             session.send(DATA, &[]);
+            crate::fixture::eventually("the first message to be seen", || {
+                session.link.wire.write(0, 0, &[]);
+                self.host().count("accepts") > accepted
+            });
         }
         Some(session)
     }
