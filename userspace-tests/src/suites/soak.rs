@@ -40,7 +40,7 @@ fn soak(duration: Duration) {
     let seed =
         setting("SDP_SOAK_SEED").unwrap_or(SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs());
     let mut rng = Rng::with_seed(seed);
-    let _timeout = parameter("sdp_ack_timeout", 16);
+    let _settings = (parameter("sdp_ack_timeout", 16), parameter("upgrade_memory_s", 0));
     let fabric = Fabric::with_devices().with_netem();
     let ledger = Ledger::open(fabric.hosts());
     let (start, mut total, mut rounds) = (Instant::now(), Tally::default(), 0);

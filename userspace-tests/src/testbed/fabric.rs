@@ -5,10 +5,10 @@
 
 use super::ledger::SETTLING;
 use super::sys;
-use crate::abi::AF_INET_SDP;
 use crate::fixture::sys::enter_network;
-use crate::fixture::{eventually_within, output, provider, Provider, Side, Stats};
-use socket2::{SockAddr, Socket, Type};
+use crate::fixture::{eventually, eventually_within, output, parameter, provider};
+use crate::fixture::{Parameter, Provider, Side, Stats, Status, Transport};
+use socket2::{SockAddr, Socket};
 use std::fs::{self, File};
 use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
@@ -16,6 +16,7 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::process::{self, Command};
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
+use std::sync::OnceLock;
 
 /// Gives an RDMA MTU of 4096.
 const MTU: u32 = 4200;
@@ -96,6 +97,16 @@ impl Fabric {
     /// A connection: its near end and its far end.
     pub fn pair(&self) -> (Socket, Socket) {
         self.join(&self.far.listener())
+    }
+
+    /// The same, once it depends on RDMA in both directions.
+    pub fn pair_on_rdma(&self) -> (Socket, Socket) {
+        let pair = self.pair();
+        eventually("RDMA to carry the stream", || {
+            super::flow::ping(&pair);
+            [&pair.0, &pair.1].iter().all(|end| Status::of(end).rdma_received > 0)
+        });
+        pair
     }
 
     /// A connection to a listener of the far host.
@@ -258,9 +269,22 @@ impl Host {
     }
 }
 
-/// An SDP socket in the calling thread's namespace.
+static TRANSPORT: OnceLock<Transport> = OnceLock::new();
+
+/// Chooses the kind of all the test's sockets, which are otherwise native. In auto mode each then
+/// begins its upgrade at once, so that the switch races whatever the test does.
+pub fn choose(transport: Transport) -> [Parameter; 2] {
+    TRANSPORT.set(transport).unwrap();
+    [parameter("upgrade_after_ms", 0), parameter("upgrade_memory_s", 0)]
+}
+
+pub fn transport() -> Transport {
+    TRANSPORT.get().copied().unwrap_or(Transport::Sdp)
+}
+
+/// A socket in the calling thread's namespace.
 pub fn socket() -> io::Result<Socket> {
-    Socket::new(AF_INET_SDP.into(), Type::STREAM, None)
+    transport().open(false)
 }
 
 pub fn port_of(socket: &Socket) -> u16 {

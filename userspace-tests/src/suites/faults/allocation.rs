@@ -3,13 +3,14 @@
 //! A call may fail and a connection may end. No byte may be wrong, lost in silence or doubled, and
 //! nothing may hang or be left behind.
 
+use super::Suite;
 use crate::fixture::parameter;
+use crate::harness::Test;
 use crate::testbed::fabric::{self, Fabric};
 use crate::testbed::flow::{self, bytes, End, Outcome, Shape};
 use crate::testbed::inject::{self, Allocator, Workers};
 use crate::testbed::ledger::Ledger;
-use crate::testbed::{add, BROKEN};
-use crate::Registry;
+use crate::testbed::BROKEN;
 use libc::{ECONNABORTED, ECONNREFUSED, EFAULT, EHOSTUNREACH, ENETUNREACH, ENOBUFS, ENOMEM};
 use socket2::Socket;
 use std::io::{self, Read};
@@ -30,7 +31,7 @@ const UNCONNECTED: [i32; 4] = [ECONNREFUSED, ECONNABORTED, EHOSTUNREACH, ENETUNR
 /// Runs a connection's life with the `nth` fault in one step. Says whether the step had that many.
 type Step = fn(&Fabric, &Socket, usize) -> bool;
 
-pub fn register(tests: &mut Registry) {
+pub fn register(suite: &mut Suite) {
     let groups: [(_, &[(_, Step)]); 4] = [
         ("connect", &[("listen", listen), ("connect", connect), ("accept", accept)]),
         (
@@ -55,16 +56,14 @@ pub fn register(tests: &mut Registry) {
     ];
     for (name, steps) in groups {
         let steps = steps.to_vec();
-        add(tests, format!("faults::allocation::{name}"), move || in_the_caller(&steps))
-            .debug_only();
+        suite.add(format!("allocation::{name}"), move || in_the_caller(&steps)).debug_only();
     }
     for (name, allocator) in [("slab", Allocator::Slab), ("pages", Allocator::Pages)] {
-        let name = format!("faults::allocation::workers_{name}");
-        add(tests, &name, move || in_the_workers(allocator, Some(12))).debug_only();
-        add(tests, name + "_all", move || in_the_workers(allocator, None))
-            .debug_only()
-            .soak()
-            .timeout(900);
+        let name = format!("allocation::workers_{name}");
+        suite.add(&name, move || in_the_workers(allocator, Some(12))).debug_only();
+        suite
+            .add_long(name + "_all", move || in_the_workers(allocator, None))
+            .map(Test::debug_only);
     }
 }
 

@@ -1,10 +1,9 @@
 //! Connections and listeners that come and go while others use them.
 
-use crate::testbed::add;
+use super::Suite;
 use crate::testbed::fabric::Fabric;
 use crate::testbed::flow::{self, bytes};
 use crate::testbed::ledger::Ledger;
-use crate::Registry;
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -14,11 +13,11 @@ use std::{fs, thread};
 const PORT: u16 = 5002;
 const CLIENTS: usize = 3;
 
-pub fn register(tests: &mut Registry) {
-    add(tests, "faults::churn::status_files", || status_files(30));
-    add(tests, "faults::churn::status_files_long", || status_files(1500)).soak().timeout(900);
-    add(tests, "faults::churn::listener", || listener(15));
-    add(tests, "faults::churn::listener_long", || listener(1000)).soak().timeout(900);
+pub fn register(suite: &mut Suite) {
+    suite.add("churn::status_files", || status_files(30));
+    suite.add_long("churn::status_files_long", || status_files(1500));
+    suite.add("churn::listener", || listener(15));
+    suite.add_long("churn::listener_long", || listener(1000));
 }
 
 fn status_files(connections: usize) {
@@ -38,7 +37,7 @@ fn status_files(connections: usize) {
             for host in fabric.hosts() {
                 let table = host.proc_net("sdp");
                 assert!(table.lines().all(|line| line.len() == 149), "{table}");
-                rows += table.lines().count() - 1;
+                rows += host.proc_net("sdp_sockets").lines().count() - 1;
                 assert!(host.count("connections") <= connections as u64 * 2);
                 host.clear_counters();
             }

@@ -21,7 +21,7 @@ fn assert_undisturbed(listener: &Socket) {
 }
 
 fn loopback() {
-    for transport in [Transport::Tcp, Transport::Sdp] {
+    for transport in [Transport::Tcp, Transport::Sdp, Transport::Strict] {
         for address in [SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), (Ipv6Addr::LOCALHOST, 0).into()]
         {
             for side in Side::BOTH {

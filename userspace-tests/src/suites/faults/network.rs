@@ -1,11 +1,11 @@
 //! Loss, reordering, delay and a link that goes down, in the middle of each kind of transfer.
 
+use super::Suite;
 use crate::fixture::{eventually, parameter};
 use crate::testbed::fabric::Fabric;
 use crate::testbed::flow::{self, Flow, Outcome, Shape};
 use crate::testbed::ledger::Ledger;
-use crate::testbed::{add, BROKEN};
-use crate::Registry;
+use crate::testbed::BROKEN;
 use socket2::Socket;
 use std::thread::{self, sleep};
 use std::time::Duration;
@@ -18,23 +18,21 @@ const ATTEMPTS: usize = 20;
 const IMPAIRMENTS: [(&str, &str); 3] =
     [("loss", "loss 5%"), ("reordering", "delay 2ms reorder 25%"), ("delay", "delay 20ms")];
 
-pub fn register(tests: &mut Registry) {
+pub fn register(suite: &mut Suite) {
     for (name, netem) in IMPAIRMENTS {
-        add(tests, format!("faults::network::{name}"), move || impaired(netem, 256 << 10, 0));
-        add(tests, format!("faults::network::{name}_long"), move || impaired(netem, 8 << 20, 30))
-            .soak()
-            .timeout(900);
+        suite.add(format!("network::{name}"), move || impaired(netem, 256 << 10, 0));
+        suite.add_long(format!("network::{name}_long"), move || impaired(netem, 8 << 20, 30));
     }
-    add(tests, "faults::network::brief_outage", brief_outage);
-    add(tests, "faults::network::advertisement_behind_a_loss", advertisement_behind_a_loss).rxe_only();
-    add(tests, "faults::network::link_down_and_up", || link_down_and_up(1));
-    add(tests, "faults::network::link_down_and_up_at_each_end", || link_down_and_up(2)).soak();
-    add(tests, "faults::network::link_stays_down", link_stays_down);
+    suite.add("network::brief_outage", brief_outage);
+    suite.add("network::advertisement_behind_a_loss", advertisement_behind_a_loss).rxe_only();
+    suite.add("network::link_down_and_up", || link_down_and_up(1));
+    suite.add("network::link_down_and_up_at_each_end", || link_down_and_up(2)).soak();
+    suite.add("network::link_stays_down", link_stays_down);
 }
 
 /// Starts a flow, and waits until it is taking the path that its shape asks for.
 pub fn flowing(fabric: &Fabric, shape: Shape) -> Flow {
-    flowing_on(fabric, shape, || flow::watchful(fabric.pair()))
+    flowing_on(fabric, shape, || flow::watchful(fabric.pair_on_rdma()))
 }
 
 /// On a busy machine a connection may miss its first advertisements, and then copies for long.
@@ -59,7 +57,7 @@ fn impaired(netem: &str, amount: u64, connections: usize) {
     let ledger = Ledger::open(fabric.hosts());
     let shapes = [Shape::ZERO_COPY, Shape::BUFFERED];
     let pair = || {
-        let pair = fabric.pair();
+        let pair = fabric.pair_on_rdma();
         // What is queued must drain when the flow stops.
         pair.0.set_send_buffer_size(64 << 10).unwrap();
         pair

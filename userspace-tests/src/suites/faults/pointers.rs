@@ -14,15 +14,14 @@ use std::net::Shutdown;
 use std::thread;
 
 const SIZE: usize = 256 << 10;
+const KINDS: [Transport; 4] = [Transport::Tcp, Transport::Sdp, Transport::Strict, Transport::Auto];
 
 pub fn register(tests: &mut Registry) {
-    tests.add("faults::pointers::calls", || {
-        [Transport::Tcp, Transport::Sdp].into_iter().for_each(calls)
-    });
+    tests.add("faults::pointers::calls", || KINDS.into_iter().for_each(calls));
     tests.add("faults::pointers::options", options);
     add(tests, "faults::pointers::hole_in_a_buffer", || {
         let (pins, before) = (pinned_pages(), Side::A.stats());
-        for transport in [Transport::Tcp, Transport::Sdp] {
+        for transport in KINDS {
             for hole in [0, PAGE, SIZE / 2, SIZE - PAGE] {
                 send_with_hole(transport, hole);
                 receive_with_hole(transport, hole);

@@ -1,22 +1,20 @@
 //! Devices, links and namespaces that are deleted under traffic.
 
 use super::network::flowing;
-use crate::fixture::{eventually, module, parameter};
-use crate::testbed::fabric::{Fabric, Host};
+use super::Suite;
+use crate::fixture::{eventually, module, parameter, Transport};
+use crate::testbed::fabric::{transport, Fabric, Host};
 use crate::testbed::flow::{self, bytes, Flow, Shape};
 use crate::testbed::ledger::Ledger;
-use crate::testbed::{add, errno, BROKEN};
-use crate::Registry;
+use crate::testbed::{errno, BROKEN};
 use std::io::Read;
 use std::thread;
 
-pub fn register(tests: &mut Registry) {
-    add(tests, "faults::removal::device", device);
-    add(tests, "faults::removal::device_during_handshakes", || during_handshakes(2));
-    add(tests, "faults::removal::device_during_handshakes_long", || during_handshakes(60))
-        .soak()
-        .timeout(900);
-    add(tests, "faults::removal::everything_then_the_module", everything);
+pub fn register(suite: &mut Suite) {
+    suite.add("removal::device", device);
+    suite.add("removal::device_during_handshakes", || during_handshakes(2));
+    suite.add_long("removal::device_during_handshakes_long", || during_handshakes(60));
+    suite.add("removal::everything_then_the_module", everything);
 }
 
 fn traffic(fabric: &Fabric) -> [Flow; 3] {
@@ -33,11 +31,13 @@ fn device() {
     let ledger = Ledger::open(fabric.hosts());
     let listener = fabric.far.listener();
     for (index, host) in fabric.hosts().into_iter().enumerate() {
-        let (client, server) = fabric.join(&listener);
+        let (client, server) = fabric.pair_on_rdma();
         let mut idle = if index == 0 { &client } else { &server };
         let flows = traffic(&fabric);
         host.remove_device();
-        assert_eq!(errno(idle.read(&mut [0])), libc::ENETRESET);
+        // A program that asked for TCP would not know ENETRESET.
+        let error = if transport() == Transport::Sdp { libc::ENETRESET } else { libc::ECONNRESET };
+        assert_eq!(errno(idle.read(&mut [0])), error);
         assert_eq!(errno(idle.send_with_flags(b"x", libc::MSG_NOSIGNAL)), libc::EPIPE);
         eventually("every call to fail", || flows.iter().all(|flow| flow.ended() == [true; 2]));
         assert_eq!(ledger.pins(), 0);
@@ -46,11 +46,13 @@ fn device() {
             assert!(errors[index].is_some() && errors[1 - index].is_some(), "{outcome:?}");
             outcome.assert_errors_among(&allowed());
         }
-        if index == 0 {
+        if transport() == Transport::Auto {
+            flow::ping(&fabric.join(&listener));
+        } else if index == 0 {
             assert_eq!(errno(host.connect(&listener.local_addr().unwrap())), libc::ENODEV);
         }
         host.add_device();
-        flow::ping(&fabric.pair());
+        fabric.pair_on_rdma();
     }
     flow::ping(&fabric.join(&listener));
     drop(listener);
@@ -85,7 +87,7 @@ fn during_handshakes(rounds: usize) {
         });
         drop((clients, listener));
         host.add_device();
-        flow::ping(&fabric.pair());
+        fabric.pair_on_rdma();
     }
     ledger.settle();
 }

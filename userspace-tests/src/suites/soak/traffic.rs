@@ -1,5 +1,6 @@
-//! One connection of the soak, with random options, call sizes, signals and ending.
+//! One connection of the soak, with a random kind of socket, options, call sizes, signals and ending.
 
+use crate::fixture::Transport;
 use crate::testbed::fabric::Fabric;
 use crate::testbed::flow::{self, End, Outcome, LARGEST};
 use crate::testbed::{sys, BROKEN};
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use std::thread::{self, sleep, JoinHandle};
 use std::time::Duration;
 
+const KINDS: [Transport; 4] = [Transport::Sdp, Transport::Sdp, Transport::Strict, Transport::Auto];
 /// The most bytes and calls in one direction of one connection.
 const MOST_BYTES: usize = 2 << 20;
 const MOST_CALLS: usize = 200;
@@ -36,14 +38,16 @@ impl AddAssign for Tally {
 }
 
 fn connect(fabric: &Fabric, rng: &mut Rng) -> io::Result<(Socket, Socket)> {
-    let listener = fabric.far.socket();
+    let transport = rng.choice(KINDS).unwrap();
+    let listener = fabric.far.run(|| transport.open(false))?;
     listener.bind(&fabric.far.port(0))?;
     if rng.bool() {
         listener.set_recv_buffer_size(1 << rng.u8(12..20))?;
     }
     fabric.far.run(|| listener.listen(1))?;
     listener.set_read_timeout(Some(ACCEPT_LIMIT))?;
-    let client = fabric.near.connect(&listener.local_addr()?)?;
+    let client = fabric.near.run(|| transport.open(false))?;
+    client.connect(&listener.local_addr()?)?;
     let server = listener.accept()?.0;
     server.set_read_timeout(None)?;
     for socket in [&client, &server] {
