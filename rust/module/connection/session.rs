@@ -34,6 +34,11 @@ impl Wait {
         Self { jiffies }
     }
 
+    /// The jiffies that are left, if any are.
+    pub(crate) fn left(&self) -> Option<isize> {
+        (self.jiffies > 0).then_some(self.jiffies)
+    }
+
     /// The error of a call that may not wait any longer, as TCP chooses it.
     pub(crate) fn check(&self) -> Result {
         match self.jiffies {

@@ -11,7 +11,6 @@ use crate::connection::{Connection, Dial, Endpoint, Errand, Setback, Status};
 use crate::params;
 use crate::protocol::{Instant, Span};
 use crate::stats::Counter;
-use crate::sys::abi::SIOCINQ;
 use crate::sys::cm::Request;
 use crate::sys::memcg::Cgroup;
 use crate::sys::socket::{Flag as SockFlag, KernelSocket};
@@ -26,7 +25,7 @@ const PATIENCE: Span = Span::seconds(10);
 /// A probe that is unanswered for this long has failed, however its link then ends.
 const SLOW_PROBE: Span = Span::seconds(3);
 /// How often to look for what TCP gives no notice of.
-const GLANCE: Span = Span::millis(20);
+pub(super) const GLANCE: Span = Span::millis(20);
 /// The first pause before asking a server again whose handshake was unfinished. It doubles.
 const RETRY_PAUSE: Span = Span::millis(10);
 const MAX_RETRIES: u32 = 10;
@@ -55,7 +54,7 @@ pub(super) struct Machine {
     pub(super) service: Option<Arc<Service>>,
     /// Keeps TCP open after the program has closed the socket, until the stream is delivered.
     /// Closing it sooner would let FIN overtake the stream's end, and hide a failure.
-    keeper: Option<KernelSocket>,
+    pub(super) keeper: Option<KernelSocket>,
     /// Whether the link was checked because the peer went on using TCP.
     has_checked: bool,
     /// Where a client in mode `both` turns if TCP is refused.
@@ -504,8 +503,10 @@ impl Upgrade {
 
     /// The stream depended on a connection that has failed, so it is reset.
     fn fail(self: &Arc<Self>, machine: &mut Machine, connection: &Arc<Connection>, status: Status) {
-        let error =
-            connection.session().error().filter(|&error| error != ENETRESET).unwrap_or(ECONNRESET);
+        // TCP's own path may be sound, so only a program that set a time limit hears of a timeout.
+        let has_limit = self.tcp.flag(SockFlag::Keepalive) || self.tcp.user_timeout() != 0;
+        let is_known = |&error: &Error| error == EPIPE || error == ETIMEDOUT && has_limit;
+        let error = connection.session().error().filter(is_known).unwrap_or(ECONNRESET);
         // What was sent before a reset of our own is given its moment to arrive.
         let is_flushing = self.has(Flag::Gone) && !status.has(Status::FINISHED);
         if !is_flushing {
@@ -565,64 +566,5 @@ impl Upgrade {
             self.tell_listeners();
         }
         self.sleepers.wake_all();
-    }
-
-    /// The program has closed the socket. A stream that has switched delivers its last data first.
-    pub(super) fn finish(self: &Arc<Self>, keep: &mut dyn FnMut(&KernelSocket)) {
-        let connection = self.connection();
-        // A Switch that has arrived is answered, so that the peer need not be reset.
-        connection.iter().for_each(|_| self.progress());
-        let mut machine = self.machine.lock();
-        self.set(Flag::Gone);
-        let (Some(connection), Some(keeper)) =
-            (self.connection().filter(|_| self.has(Flag::Committed)), &machine.keeper)
-        else {
-            machine.keeper = None;
-            return self.step(&mut machine);
-        };
-        // As in TCP, unread data makes it a reset, whichever path that took.
-        let unread = self.tcp.queue_ioctl(SIOCINQ).is_ok_and(|count| count > 0)
-            || self.prefix_left().is_some_and(|left| left > 0);
-        // Once both streams have ended, there is nothing to reset.
-        let has_ended = connection.status().state() == Status::CLOSE && self.prefix_missing() == 0;
-        if has_ended {
-            self.tcp.discard(usize::MAX, &self.tcp.lock());
-        }
-        let linger = if unread { Some(0) } else { self.tcp.linger() }.filter(|_| !has_ended);
-        if linger == Some(0) {
-            // Going back to TCP must not turn the reset into a FIN.
-            self.set(Flag::Aborted);
-        } else {
-            self.set(Flag::WriteShut);
-            self.tcp.lock().set_flag(SockFlag::Linger, false);
-        }
-        keep(keeper);
-        // The machine must be able to run for as long as this lingers.
-        drop(machine);
-        connection.finish(linger);
-        self.progress();
-    }
-
-    /// Lets go of everything, for a socket that is gone and has nothing left to deliver.
-    fn conclude(self: &Arc<Self>, machine: &mut Machine) {
-        let late = self.set_carrier(Carrier::Closed);
-        if matches!(late, Carrier::Closed) {
-            return;
-        }
-        // A claim may have come in since the caller looked.
-        if let Carrier::Beside(connection) = &late {
-            connection.close(Some(0));
-        }
-        if matches!(machine.stage, Stage::Young(_) | Stage::Unasked(_) | Stage::Pending(_)) {
-            self.namespace.stats.count_reason(self.reason());
-        }
-        if self.reason() != Reason::None || self.has(Flag::Committed) {
-            self.namespace
-                .stats
-                .add(Counter::TxTcp, self.tcp.bytes_written(self.inherited.is_none()) as usize);
-            self.namespace.stats.add(Counter::RxTcp, self.tcp.bytes_received() as usize);
-        }
-        (machine.stage, machine.service, machine.keeper) = (Stage::Idle, None, None);
-        Work::<Tick>::cancel(self);
     }
 }

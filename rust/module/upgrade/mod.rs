@@ -10,6 +10,7 @@
 //! Lock order: `machine`, the services, TCP's socket lock, a connection, the rendezvous, `carrier`.
 
 mod calls;
+mod close;
 mod listen;
 mod machine;
 mod readiness;
