@@ -167,6 +167,7 @@ impl Options {
                 } else {
                     self.unsent_limit as u32 as usize
                 },
+                reader_is_behind: false,
                 urgent_inline: sock.flag(Flag::UrgentInline),
                 cork: self.cork != 0,
                 keepalive: sock.flag(Flag::Keepalive).then_some(keepalive),

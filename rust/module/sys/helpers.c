@@ -100,6 +100,7 @@ GET(socket, short, type, it->type)
 GET(socket, struct wait_queue_head *, wait_queue, &it->wq.wait)
 SET(socket, short, type, it->type = value)
 FIELD(socket, const struct proto_ops *, ops, it->ops)
+FIELD(socket, socket_state, state, it->state)
 DO(socket, want_space, set_bit(SOCKWQ_ASYNC_NOSPACE, &it->wq.flags))
 DO(socket, claim_options, set_bit(SOCK_CUSTOM_SOCKOPT, &it->flags); set_bit(SOCK_SUPPORT_ZC, &it->flags))
 void sdp_poll_wait(struct file *file, struct socket *sock, poll_table *table) { sock_poll_wait(file, sock, table); }

@@ -119,7 +119,6 @@ impl Upgrade {
         let mut machine = self.machine.lock();
         let address = machine.fallback.take().ok_or(ECONNREFUSED)?;
         self.reset(&mut machine);
-        self.set_reason(Reason::None);
         let native = self.native().map_err(|_| ECONNREFUSED)?;
         self.set_carrier(Carrier::Native(native.clone()));
         drop(machine);
@@ -288,6 +287,7 @@ impl Calls for Upgrade {
             return open.shutdown(how);
         };
         this.pass_shutdown(&mut connection.session());
+        open.finish_connecting();
         if read {
             open.shutdown(0)?;
         }

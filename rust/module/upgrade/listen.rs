@@ -52,7 +52,6 @@ impl Upgrade {
             socket.listen(backlog)?;
             if is_new {
                 self.stop(machine, socket.socket);
-                self.set_reason(Reason::None);
             }
             // A strict listener that cannot be asked for upgrades would never have a connection.
             if let Some(error) = self.tend_listener(machine).err().filter(|_| self.is_strict()) {

@@ -156,6 +156,7 @@ impl Upgrade {
             self.set_carrier(Carrier::Tcp);
         }
         self.flags.store(0, Ordering::SeqCst);
+        self.set_reason(Reason::None);
         self.traffic.store(0, Ordering::Relaxed);
         machine.fallback = None;
         (machine.stage, machine.retries, machine.has_checked) = (Stage::Idle, 0, false);
@@ -190,9 +191,7 @@ impl Upgrade {
                         self.ask(machine).unwrap_or_else(|reason| self.stay(machine, reason))
                     }
                     // It never connected, and TCP has its own error for that.
-                    Status::CLOSE
-                        if self.tcp.bytes_written(true) == 0
-                            && self.tcp.info().tcpi_bytes_acked == 0 =>
+                    Status::CLOSE if self.tcp.info().tcpi_bytes_acked == 0 =>
                     {
                         machine.stage = Stage::Idle;
                         self.set_reason(Reason::None);
@@ -389,7 +388,7 @@ impl Upgrade {
     fn peer_switched(&self, machine: &Machine, count: u64) {
         self.prefix_end.store(machine.first_in.wrapping_add(count as u32), Ordering::SeqCst);
         if self.set(Flag::Switched) {
-            self.share_low_water();
+            self.share_prefix();
             self.sleepers.wake_all();
         }
     }

@@ -204,12 +204,13 @@ impl Upgrade {
         // What is left to read from TCP counts towards the mark.
         let mark = &mut tuning.settings.low_water;
         *mark = mark.saturating_sub(self.prefix_readable().unwrap_or(0)).max(1);
+        tuning.settings.reader_is_behind = self.prefix_left() != Some(0);
         tuning
     }
 
-    /// Tells the connection its part of `SO_RCVLOWAT`, because TCP's part has changed.
-    fn share_low_water(&self) {
-        if self.has(Flag::Switched) && self.tcp.low_water() > 1 {
+    /// Tells the connection how much is left to read from TCP, if that matters to it.
+    fn share_prefix(&self) {
+        if self.prefix_left().is_some_and(|left| left == 0 || self.tcp.low_water() > 1) {
             self.retune();
         }
     }

@@ -80,6 +80,7 @@ impl Upgrade {
             }
             if self.has(Flag::Superseded) && self.tcp.distance_to_mark().is_some() {
                 self.tcp.supersede_urgent();
+                self.share_prefix();
             }
         }
     }

@@ -264,9 +264,9 @@ impl Upgrade {
             // TCP does not move on over bytes that it discards.
             message.advance(if repeats || flags & MSG_TRUNC != 0 { count } else { 0 });
         }
-        if !peeks && count > 0 {
+        if !peeks {
             self.note_traffic(count);
-            self.share_low_water();
+            self.share_prefix();
         }
         if is_full || is_enough && !goes_on {
             return Err(Stop::Done);

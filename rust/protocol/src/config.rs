@@ -86,6 +86,8 @@ pub struct Settings {
     pub unsent_limit: usize,
     /// `SO_OOBINLINE`.
     pub urgent_inline: bool,
+    /// Whether the reader has bytes from elsewhere to take before any of the connection's.
+    pub reader_is_behind: bool,
     /// `TCP_CORK`.
     pub cork: bool,
     /// `SO_KEEPALIVE` and its TCP options.
@@ -102,6 +104,7 @@ impl Default for Settings {
             low_water: 1,
             unsent_limit: usize::MAX,
             urgent_inline: false,
+            reader_is_behind: false,
             cork: false,
             keepalive: None,
             user_timeout: None,

@@ -151,9 +151,9 @@ impl<L: Link> ReceiveQueue<L> {
     }
 
     /// Makes the last byte the urgent one. As in TCP, a reader that stands at the previous one
-    /// skips it, unless urgent data is `inline`.
-    pub(super) fn mark_urgent(&mut self, inline: bool, pool: &mut Pool<L>) {
-        if self.is_at_mark() && !inline {
+    /// skips it, unless it `keeps` it.
+    pub(super) fn mark_urgent(&mut self, keeps: bool, pool: &mut Pool<L>) {
+        if self.is_at_mark() && !keeps {
             self.consume(1, pool);
         }
         let byte = self.segments.back().and_then(|last| last.unread().last()).copied();

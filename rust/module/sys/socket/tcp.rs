@@ -185,6 +185,9 @@ impl Tcp {
     /// The bytes that the program has written, exactly if the socket is locked and connected. TCP
     /// counts a FIN as one, and a SYN too on the side that is `active`.
     pub(crate) fn bytes_written(&self, active: bool) -> u64 {
+        if active && self.bytes_acknowledged() == 0 {
+            return 0;
+        }
         let unacknowledged = self.next_to_write().wrapping_sub(self.first_unacknowledged());
         let counted = self.bytes_acknowledged().wrapping_add(unacknowledged.into());
         counted.saturating_sub(active.into()).saturating_sub(self.is_write_shut().into())

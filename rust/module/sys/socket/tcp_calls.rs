@@ -87,6 +87,17 @@ impl<'a> TcpSocket<'a> {
         to_result(unsafe { shutdown(self.raw(), how) })
     }
 
+    /// Does what TCP's `shutdown` does besides sending FIN: a `connect` that did not block no
+    /// longer has a result to report.
+    pub(crate) fn finish_connecting(&self) {
+        let _locked = self.tcp.lock();
+        // SAFETY: The socket is valid, and the lock guards this field.
+        if unsafe { bindings::sdp_socket_state(self.raw()) } == bindings::SS_CONNECTING {
+            // SAFETY: As above.
+            unsafe { bindings::sdp_socket_set_state(self.raw(), bindings::SS_CONNECTED) };
+        }
+    }
+
     pub(crate) fn name(&self, peer: i32) -> Result<SocketAddr> {
         let (name, mut storage) = (self.base.getname.ok_or(EOPNOTSUPP)?, [0u64; 16]);
         // SAFETY: By the invariant; there is room for any address.

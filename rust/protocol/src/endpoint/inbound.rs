@@ -114,7 +114,8 @@ impl<L: Link> Endpoint<L> {
             self.enqueue(buffer, message.header_len()..message.wire_len(), Path::Buffered)?;
         match message {
             Message::Data { urgent: true, .. } => {
-                self.rx.mark_urgent(self.settings.urgent_inline, &mut self.pool);
+                let keeps = self.settings.urgent_inline || self.settings.reader_is_behind;
+                self.rx.mark_urgent(keeps, &mut self.pool);
             }
             Message::SrcAvail { buffer, payload } => {
                 self.sink.offered(buffer, payload)?;
