@@ -62,7 +62,7 @@ counters! {
 }
 
 /// The names of the message types, in the order of [`kind`].
-const KINDS: [&CStr; 11] = [
+const KINDS: [&CStr; 12] = [
     c"DISCONN",
     c"ABORT",
     c"SENDSM",
@@ -74,6 +74,7 @@ const KINDS: [&CStr; 11] = [
     c"DATA",
     c"SWITCH",
     c"PATH_PROBE",
+    c"PING",
 ];
 
 fn kind(message: &Message) -> usize {
@@ -89,6 +90,7 @@ fn kind(message: &Message) -> usize {
         Message::Data { .. } => 8,
         Message::Switch(_) => 9,
         Message::PathProbe(_) => 10,
+        Message::Ping => 11,
     }
 }
 

@@ -31,6 +31,8 @@ pub struct Config {
     pub can_stage: bool,
     /// Whether the completion of a Send proves that it arrived, which on iWARP it does not.
     pub sends_are_acknowledged: bool,
+    /// Whether the completion of a probe proves that the peer is alive. On soft-iWARP it does not.
+    pub probes_are_answered: bool,
     /// The MSeq before the first Send. It is 0 on the wire; tests start near the wrap.
     pub sequence_base: u32,
 }

@@ -13,7 +13,7 @@ const SRC_AVAIL: &str = "fe 00 00 40 00 00 00 24  00 00 00 02 00 00 00 01
                          00 02 00 00 00 00 12 34  00 00 00 00 00 00 0f fc   61 62 63 64";
 
 /// Each message, with its MID and what follows its BSDH.
-const LAYOUTS: [(Message, u8, &str); 11] = [
+const LAYOUTS: [(Message, u8, &str); 12] = [
     (Message::DisConn, 0x02, ""),
     (Message::AbortConn, 0x03, ""),
     (Message::SendSm, 0x04, ""),
@@ -23,6 +23,7 @@ const LAYOUTS: [(Message, u8, &str); 11] = [
     (Message::ChRcvBufAck(0x0102_0304), 0x0c, "01 02 03 04"),
     (Message::Switch(0x0102_0304_0506_0708), 0x40, "01 02 03 04 05 06 07 08"),
     (Message::PathProbe(0), 0x41, ""),
+    (Message::Ping, 0x42, ""),
     (
         Message::SrcAvail {
             buffer: Remote { key: 0x0506_0708, address: 0x090a_0b0c_0d0e_0f10, len: 0x0102_0304 },

@@ -172,6 +172,7 @@ impl Session<'_> {
             10 => Message::DisConn,
             12 => Message::Switch(input.word().into()),
             13 => Message::PathProbe(payload),
+            _ if urgent => Message::Ping,
             _ => Message::AbortConn,
         };
         script.next.urgent_pending = pending;

@@ -152,10 +152,15 @@ impl Host {
         assert!(memory <= limit, "{name} holds {memory} bytes, more than {limit}");
     }
 
+    /// Whether its keepalive makes the peer's endpoint answer, and not just the peer's device.
+    pub fn pings(&self) -> bool {
+        self.settings.get().keepalive.is_some() && !self.machine.config.probes_are_answered
+    }
+
     /// Checks that a connection without traffic costs nothing but its first buffers.
-    pub fn check_idle(&self, peer_is_marked: bool) {
+    pub fn check_idle(&self, peer_is_marked: bool, is_pinged: bool) {
         let name = self.nic.name;
-        if self.settings.get().keepalive.is_none() {
+        if self.settings.get().keepalive.is_none() && !is_pinged {
             assert_eq!(self.endpoint.borrow().deadline(), None, "{name} is idle, with a deadline");
         }
         assert!(!self.nic.keeps_registrations.get(), "{name} is idle, and keeps registrations");

@@ -135,8 +135,9 @@ impl World {
             plan.until(|| last || self.plan.troubled.get() || is_complete()).await;
             if round.rest && !last {
                 plan.pause(REST).await;
+                let is_pinged = self.programs.iter().any(|program| program.host.pings());
                 for program in self.programs.iter().filter(|_| !self.plan.troubled.get()) {
-                    program.host.check_idle(self.pairing == Pairing::Ours);
+                    program.host.check_idle(self.pairing == Pairing::Ours, is_pinged);
                 }
             }
         }

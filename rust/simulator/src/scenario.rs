@@ -133,6 +133,7 @@ impl Scenario {
                 can_register: !one_in(10),
                 can_stage: !fabric.iwarp || one_in(4),
                 sends_are_acknowledged: !fabric.iwarp,
+                probes_are_answered: !fabric.iwarp || initial_posted == 4,
                 sequence_base: base,
             })
         });

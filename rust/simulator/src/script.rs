@@ -52,6 +52,7 @@ impl Default for Setup {
                 can_register: true,
                 can_stage: true,
                 sends_are_acknowledged: true,
+                probes_are_answered: true,
                 sequence_base: 0,
             },
             settings: Settings::default(),

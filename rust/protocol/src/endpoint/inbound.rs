@@ -29,7 +29,7 @@ impl<L: Link> Endpoint<L> {
                     self.pool.put(buffer);
                 }
             }
-            Completion::Probed => self.retire(true),
+            Completion::Probed => self.retire(!self.needs_pings()),
             Completion::Revoked => {
                 self.retire(false);
                 self.lender.released();
@@ -132,6 +132,7 @@ impl<L: Link> Endpoint<L> {
 
     fn take_control(&mut self, header: &Header, message: Message) -> Result<(), Failure> {
         match message {
+            Message::Ping => self.owes_update = true,
             Message::DisConn => self.take_disconn()?,
             Message::AbortConn => self.break_link(Failure::Reset),
             Message::SendSm => self.lender.declined(header.acknowledged, self.peer.marked)?,

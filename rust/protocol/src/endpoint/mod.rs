@@ -61,6 +61,7 @@ pub struct Endpoint<L: Link> {
     /// Whether something was sent whose arrival only a probe can prove.
     unconfirmed: bool,
     owes_probe: bool,
+    owes_ping: bool,
     owes_update: bool,
 
     tx: SendQueue<L>,
@@ -109,6 +110,7 @@ impl<L: Link> Endpoint<L> {
             outstanding: 0,
             unconfirmed: false,
             owes_probe: false,
+            owes_ping: false,
             owes_update: false,
             peer_buffers: PeerBuffers::new(0, &config),
             lender: Lender::new(),

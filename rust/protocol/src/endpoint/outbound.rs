@@ -68,7 +68,7 @@ impl<L: Link> Endpoint<L> {
             self.tx.posted(message.payload());
             self.count_out(Path::Buffered, message.payload());
         }
-        let last_word = self.close.orphan
+        let last_word = self.close.orphan && message != Message::Ping
             || awaited && self.switch.is_upgrade()
             || matches!(message, Message::DisConn | Message::AbortConn);
         if message.payload() > 0 || last_word {
@@ -97,7 +97,8 @@ impl<L: Link> Endpoint<L> {
             .or_else(|| self.switch.take_announcement())
             .or_else(|| self.lender.take_cancel().then_some(Message::SrcAvailCancel))
             .or_else(|| self.posted.take_answer(&self.config, &self.peer))
-            .or_else(|| self.peer_buffers.take_request(&self.config));
+            .or_else(|| self.peer_buffers.take_request(&self.config))
+            .or_else(|| core::mem::take(&mut self.owes_ping).then_some(Message::Ping));
         due.map_or(Ok(false), |message| self.post_control(message).map(|_| true))
     }
 

@@ -49,6 +49,8 @@ pub(super) struct Clocks {
     expired: Instant,
     /// A probe was due, and nothing has been heard since.
     probed: Option<Instant>,
+    /// Ping became due, and nothing has been heard since.
+    pinged: Option<Instant>,
     /// The first message was sent, or repeated so many times, and nothing has been heard.
     pub(super) announced: Option<(Instant, u32)>,
     /// Whether the owner has reason to think that the peer has left.
@@ -74,6 +76,7 @@ impl Clocks {
             received: now,
             expired: now,
             probed: None,
+            pinged: None,
             announced: None,
             suspected: false,
             unverified: false,
@@ -85,7 +88,7 @@ impl Clocks {
     }
 
     pub(super) fn hear(&mut self, now: Instant) {
-        (self.heard, self.probed, self.announced) = (now, None, None);
+        (self.heard, self.probed, self.pinged, self.announced) = (now, None, None, None);
     }
 }
 
@@ -192,8 +195,8 @@ impl<L: Link> Endpoint<L> {
     /// When a peer that answers nothing counts as dead.
     fn silence_due(&self) -> Option<Instant> {
         let (clocks, limit) = (&self.clocks, self.settings.user_timeout);
-        let silent =
-            (self.outstanding > 0).then(|| clocks.completed.after(limit.unwrap_or(SILENCE_LIMIT)));
+        let silent = earliest([(self.outstanding > 0).then_some(clocks.completed), clocks.pinged])
+            .map(|since| since.after(limit.unwrap_or(SILENCE_LIMIT)));
         let Some((probed, keepalive)) = clocks.probed.zip(self.keepalive()) else { return silent };
         let unanswered = probed.after(keepalive.patience);
         match (self.sink.longest_read(self.config.large_buffer), limit) {
@@ -225,6 +228,18 @@ impl<L: Link> Endpoint<L> {
         ])
     }
 
+    /// Whether only a message shows that the peer is alive, and it can be asked for one.
+    pub(super) fn needs_pings(&self) -> bool {
+        !self.config.probes_are_answered && self.peer.marked
+    }
+
+    fn check_on_peer(&mut self) {
+        self.owes_probe = true;
+        if self.needs_pings() && self.clocks.pinged.is_none() {
+            (self.owes_ping, self.clocks.pinged) = (true, Some(self.now));
+        }
+    }
+
     fn fire(&mut self, timer: Timer) {
         match timer {
             Timer::Cork => self.pushing = true,
@@ -232,8 +247,12 @@ impl<L: Link> Endpoint<L> {
                 Expiry::Withdrawn => self.link.note(Event::AdvertisementExpired),
                 Expiry::PeerIsStuck => self.fail(Failure::TimedOut),
             },
-            Timer::Reap => self.owes_probe |= self.unconfirmed,
-            Timer::Probe => (self.owes_probe, self.clocks.probed) = (true, Some(self.now)),
+            Timer::Reap if self.unconfirmed => self.check_on_peer(),
+            Timer::Reap => {}
+            Timer::Probe => {
+                self.clocks.probed = Some(self.now);
+                self.check_on_peer();
+            }
             Timer::Verify => (self.owes_probe, self.clocks.unverified) = (true, false),
             Timer::Nudge => {
                 self.owes_probe = true;

@@ -75,6 +75,8 @@ pub enum Message {
     Switch(u64),
     /// Our own: a message with so many bytes of padding, to prove that full packets get through.
     PathProbe(usize),
+    /// Our own: asks for any message in return, as a sign of life.
+    Ping,
     /// The source advertises a buffer, whose first bytes are this message's payload.
     SrcAvail {
         /// The whole buffer.
@@ -107,6 +109,7 @@ impl Message {
             Self::ChRcvBufAck(_) => 0x0c,
             Self::Switch(_) => 0x40,
             Self::PathProbe(_) => 0x41,
+            Self::Ping => 0x42,
             Self::SrcAvail { .. } => 0xfe,
             Self::Data { .. } => 0xff,
         }
@@ -156,6 +159,7 @@ impl Message {
             0x0c => Self::ChRcvBufAck(reader.u32()?),
             0x40 => Self::Switch(reader.u64()?),
             0x41 => Self::PathProbe(reader.0.len()),
+            0x42 => Self::Ping,
             0xfe => Self::parse_src_avail(reader)?,
             0xff => Self::Data { payload: reader.0.len(), urgent: flags & OOB_PRESENT != 0 },
             _ => return Err(Violation::Type),

@@ -54,6 +54,27 @@ fn keepalive_probes_a_quiet_peer() {
     assert_times_out(&mut script, 13);
 }
 
+#[test]
+fn a_probe_that_proves_nothing_comes_with_a_ping() {
+    let mut script = with(|setup| {
+        setup.settings.keepalive = Some(KEEPALIVE);
+        (setup.config.sends_are_acknowledged, setup.config.probes_are_answered) = (false, false);
+    });
+    script.wait(KEEPALIVE.idle);
+    assert_eq!(script.settle(), [Posted::Send(Message::Ping), Posted::Probe]);
+    script.receive(Message::UPDATE);
+    script.wait(KEEPALIVE.idle);
+    script.settle();
+    assert_times_out(&mut script, 3);
+}
+
+#[test]
+fn a_ping_is_answered() {
+    let mut script = ours();
+    script.receive(Message::Ping);
+    assert_eq!(script.settle(), [Posted::Send(Message::UPDATE)]);
+}
+
 /// An endpoint that has begun to read 1,024,000 bytes, for which keepalive allows 8 seconds.
 fn reading(keepalive: Keepalive, user_timeout: Option<Span>) -> Script {
     let mut script = with(|setup| {
