@@ -14,8 +14,11 @@ pub(crate) use query::{
 pub(crate) use recv::{recv, recv_urgent, report_unread, unread_hint, Reading};
 pub(crate) use send::send;
 
-use crate::connection::{Session, Wait};
+use crate::connection::{Connection, Session, Wait};
+use crate::stats::Counter;
 use crate::sys::abi::MSG_DONTWAIT;
+use crate::sys::pages::Pages;
+use crate::sys::socket::Message;
 use crate::sys::task::{self, Until, FOREVER};
 use kernel::prelude::*;
 
@@ -46,6 +49,28 @@ fn wait_busy(session: &mut Session<'_>) -> Result<(), Stop> {
     }
     session.wait_regardless(Until::Killed, FOREVER);
     Ok(())
+}
+
+/// Brings the next page in, with the connection unlocked.
+fn fault_in<const INCOMING: bool>(
+    session: &mut Session<'_>,
+    message: &mut Message<INCOMING>,
+) -> Result<(), Stop> {
+    let outcome = session.away(|| message.fault_in());
+    session.touch();
+    outcome.map_err(Stop::Error)
+}
+
+/// Pins the next pages, with the connection unlocked. A call that cannot do so copies instead.
+fn pin<const INCOMING: bool>(
+    connection: &Connection,
+    session: &mut Session<'_>,
+    message: &mut Message<INCOMING>,
+    len: usize,
+) -> Option<Pages> {
+    let pages = session.away(|| message.pin(len));
+    session.touch();
+    pages.inspect_err(|_| connection.count(Counter::PinFailures)).ok()
 }
 
 /// The wait of a call whose pages the device has, and which therefore cannot simply return.

@@ -2,7 +2,7 @@
 
 //! Receiving.
 
-use super::{patience, wait_busy, Loan, Stop};
+use super::{fault_in, patience, pin, wait_busy, Loan, Stop};
 use crate::connection::{Connection, Session, Wait};
 use crate::protocol::{Destination, Receiving, RecvOptions, Step, Urgent};
 use crate::stats::Counter;
@@ -105,15 +105,9 @@ pub(crate) fn recv(
             }
             Step::Blocked | Step::NoMemory => session.wait(&mut reading.wait).map_err(Stop::Error),
             Step::Busy => wait_busy(session),
-            Step::Fault => {
-                let outcome = session.away(|| message.fault_in());
-                session.touch();
-                outcome.map_err(Stop::Error)
-            }
+            Step::Fault => fault_in(session, message),
             Step::Pin(len) => {
-                let pages = session.away(|| message.pin(len));
-                call.pinned(pages.inspect_err(|_| connection.count(Counter::PinFailures)).ok());
-                session.touch();
+                call.pinned(pin(connection, session, message, len));
                 Ok(())
             }
             Step::Lent => {

@@ -2,7 +2,7 @@
 
 //! Sending.
 
-use super::{wait_busy, Loan, Stop};
+use super::{fault_in, pin, wait_busy, Loan, Stop};
 use crate::connection::{Connection, Session, Wait};
 use crate::params;
 use crate::protocol::{SendOptions, Sending, Source, Step};
@@ -80,15 +80,9 @@ pub(crate) fn send(
                 session.wait_up_to(wait, task::jiffies(MEMORY_RETRY_MICROS)).map_err(Stop::Error)
             }
             Step::Busy => wait_busy(session),
-            Step::Fault => {
-                let outcome = session.away(|| message.fault_in());
-                session.touch();
-                outcome.map_err(Stop::Error)
-            }
+            Step::Fault => fault_in(session, message),
             Step::Pin(len) => {
-                let pages = session.away(|| message.pin(len));
-                call.pinned(pages.inspect_err(|_| connection.count(Counter::PinFailures)).ok());
-                session.touch();
+                call.pinned(pin(connection, session, message, len));
                 Ok(())
             }
             Step::Lent => {

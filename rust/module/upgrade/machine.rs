@@ -191,8 +191,7 @@ impl Upgrade {
                         self.ask(machine).unwrap_or_else(|reason| self.stay(machine, reason))
                     }
                     // It never connected, and TCP has its own error for that.
-                    Status::CLOSE if self.tcp.info().tcpi_bytes_acked == 0 =>
-                    {
+                    Status::CLOSE if self.tcp.info().tcpi_bytes_acked == 0 => {
                         machine.stage = Stage::Idle;
                         self.set_reason(Reason::None);
                     }

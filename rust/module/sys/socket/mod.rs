@@ -15,7 +15,7 @@ mod ulp;
 pub(crate) use calls::{Accept, Calls};
 pub(crate) use family::{Family, NewSocket, Registration};
 pub(crate) use file::{PollTable, Socket};
-pub(crate) use message::{Incoming, Outgoing};
+pub(crate) use message::{Incoming, Message, Outgoing};
 pub(crate) use option::{OptionIn, OptionOut};
 pub(crate) use sock::{Flag, Sock, SockOptions};
 pub(crate) use tcp::{Lookup, Tcp};
