@@ -38,6 +38,8 @@ impl Status {
     /// The link has no further use.
     pub(crate) const FINISHED: u32 = 1 << 19;
 
+    /// Something of the stream depends on the link.
+    pub(crate) const USED: u32 = 1 << 20;
     /// The bits whose changes a host is told of.
     pub(super) const STAGE: u32 = Self::STATE
         | Self::OPENED
@@ -85,6 +87,7 @@ impl Status {
             .with(Self::UNFETCHED, endpoint.has_unfetched())
             .with(Self::MAY_SWITCH, switch.may_switch)
             .with(Self::PEER_SWITCHED, switch.peer_count.is_some())
+            .with(Self::USED, switch.is_used)
             .with(Self::FINISHED, endpoint.is_finished())
     }
 

@@ -52,6 +52,11 @@ impl Reading {
         }
     }
 
+    /// Whether it wants more, and has time to wait for that.
+    pub(crate) fn may_wait(&self) -> bool {
+        self.count < self.target && self.wait.left().is_some()
+    }
+
     /// What the call returns. As in TCP, bytes come before errors, and so does the end of stream.
     pub(crate) fn result(&self, sock: &Sock, stop: Stop) -> Result<usize> {
         match stop {

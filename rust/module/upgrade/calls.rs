@@ -4,7 +4,7 @@
 
 use super::listen::NOT_STRICT;
 use super::machine::Machine;
-use super::{Carrier, Flag, Mode, Reason, Upgrade};
+use super::{Carrier, Flag, Mode, Upgrade};
 use crate::connection::{Endpoint, Status, Wait};
 use crate::native::Native;
 use crate::stream;

@@ -6,7 +6,7 @@
 //! waiting, and does its own sleeping, so that it can go on over the connection afterwards.
 
 use super::{Flag, Reason, Upgrade};
-use crate::connection::{Status, Wait};
+use crate::connection::{Connection, Status, Wait};
 use crate::stream::{self, Reading, Stop, POLL_ERROR, POLL_HANG_UP, POLL_OUT};
 use crate::sys::abi::{
     MSG_DONTWAIT, MSG_FASTOPEN, MSG_NOSIGNAL, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, SIOCATMARK,
@@ -19,6 +19,10 @@ use kernel::sync::Arc;
 
 /// How long to pause when TCP refuses bytes although it reports room, as it does short of memory.
 const MEMORY_PAUSE_JIFFIES: isize = 2;
+
+fn is_unused(connection: &Connection) -> bool {
+    !connection.status().has(Status::USED | Status::READ_SHUT)
+}
 
 impl Upgrade {
     /// Waits for TCP or for a change in the upgrade. `flags` is what the caller last acted on.
@@ -191,7 +195,15 @@ impl Upgrade {
                 (true, offset) => (offset as usize, self.prefix_readable()),
             };
             let stop = match (&connection, left.and_then(|left| ahead.checked_sub(left))) {
-                (Some(connection), Some(beyond)) => {
+                (Some(connection), Some(_)) if is_unused(connection) && reading.may_wait() => {
+                        // The peer may yet go back to TCP, so the call listens to both paths.
+                        let has_news = || !is_unused(connection) || self.tcp.next_to_arrive() != seen.1;
+                        match self.pause(socket, &mut reading.wait, FOREVER, seen.0, has_news) {
+                            Ok(()) => continue,
+                            Err(error) => Stop::Error(error),
+                        }
+                    }
+                    (Some(connection), Some(beyond)) => {
                     reading.peek_offset = beyond;
                     match stream::recv(connection, socket.socket, message, &mut reading) {
                         Stop::Closed if self.current().is_none() => continue,

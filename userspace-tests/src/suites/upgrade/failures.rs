@@ -12,7 +12,7 @@ use crate::Registry;
 
 pub fn register(tests: &mut Registry) {
     add_tests!(tests, "failures"; device_removed);
-    add_tests!(tests, "failures", rxe_only; packets_lost, last_bytes_lost_after_close);
+    add_tests!(tests, "failures", rxe_only; packets_lost, peer_goes_back_unheard, last_bytes_lost_after_close);
 }
 
 /// Soft-RoCE takes the default of 7 retries to mean that it never gives up.
@@ -59,6 +59,23 @@ fn packets_lost() {
     }
     [&used.0, &used.1, &unused.0, &unused.1].into_iter().for_each(assert_reset);
     assert_eq!(errno(used.0.send_with_flags(b"x", libc::MSG_NOSIGNAL)), Some(libc::EPIPE));
+}
+
+/// The peer's disconnect is lost, so only its bytes on TCP tell a blocked reader that it has left.
+fn peer_goes_back_unheard() {
+    let _quick = few_retries();
+    let (client, server) = switched();
+    std::thread::scope(|scope| {
+        let reader = scope.spawn(|| sys::recv(&client, 10, 0).unwrap());
+        let _loss = drop_roce(Side::A, 0);
+        run(Side::B, &format!("rdma link delete {}", Side::B.device()));
+        eventually("the way back", || !Status::of(&server).is_upgraded());
+        server.send(b"by TCP").unwrap();
+        assert_eq!(reader.join().unwrap(), b"by TCP");
+    });
+    exchange(&client, &server);
+    drop((client, server));
+    rebuild_network(provider());
 }
 
 /// TCP's FIN must not tell the reader that a stream without its last bytes is whole.
