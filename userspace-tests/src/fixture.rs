@@ -15,7 +15,7 @@ mod transport;
 mod upgrade;
 
 pub use machine::{eventually, eventually_within, kernel, provider, rebuild_network};
-pub use machine::{Kernel, Provider};
+pub use machine::{Kernel, Provider, Stopwatch};
 pub use module::{parameter, Parameter};
 pub use process::{output, Background};
 pub use side::Side;

@@ -196,14 +196,14 @@ impl Upgrade {
             };
             let stop = match (&connection, left.and_then(|left| ahead.checked_sub(left))) {
                 (Some(connection), Some(_)) if is_unused(connection) && reading.may_wait() => {
-                        // The peer may yet go back to TCP, so the call listens to both paths.
-                        let has_news = || !is_unused(connection) || self.tcp.next_to_arrive() != seen.1;
-                        match self.pause(socket, &mut reading.wait, FOREVER, seen.0, has_news) {
-                            Ok(()) => continue,
-                            Err(error) => Stop::Error(error),
-                        }
+                    // The peer may yet go back to TCP, so the call listens to both paths.
+                    let has_news = || !is_unused(connection) || self.tcp.next_to_arrive() != seen.1;
+                    match self.pause(socket, &mut reading.wait, FOREVER, seen.0, has_news) {
+                        Ok(()) => continue,
+                        Err(error) => Stop::Error(error),
                     }
-                    (Some(connection), Some(beyond)) => {
+                }
+                (Some(connection), Some(beyond)) => {
                     reading.peek_offset = beyond;
                     match stream::recv(connection, socket.socket, message, &mut reading) {
                         Stop::Closed if self.current().is_none() => continue,

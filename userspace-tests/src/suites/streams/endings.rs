@@ -1,12 +1,13 @@
 //! Peers that die, and links that do.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use libc::{ECONNRESET, ETIMEDOUT};
 use nix::sys::signal::{kill, Signal};
 use nix::sys::wait::waitpid;
 
 use super::{errno, expect, EXCLUSIVE};
+use crate::fixture::Stopwatch;
 use crate::suites::differential::{
     add_cases, keep_alive, small_buffers, sys, CutLink, Group, Run, PATIENCE,
 };
@@ -45,7 +46,7 @@ fn close_on_a_cut_link(run: &Run) {
     });
     let cut = CutLink::new();
     let _servers = pairs.map(|(linger, client, server)| {
-        let start = Instant::now();
+        let start = Stopwatch::start();
         drop(client);
         let time = start.elapsed();
         expect(

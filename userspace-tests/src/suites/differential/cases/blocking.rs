@@ -3,13 +3,14 @@
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use libc::*;
 use nix::sys::signal::{SaFlags, Signal};
 use socket2::Socket;
 
 use crate::fixture::Side;
+use crate::fixture::Stopwatch;
 use crate::suites::differential::sys::{self, opt, Opt};
 use crate::suites::differential::transcript::{outcome, Bytes};
 use crate::suites::differential::{add_cases, small_buffers, Call, Group, Run, Sock, PATIENCE};
@@ -34,7 +35,7 @@ pub fn register(group: &mut Group) {
 #[track_caller]
 fn timed<T: std::fmt::Debug>(socket: &Sock, what: &str, call: impl Fn(&Socket) -> io::Result<T>) {
     socket.call(what, |socket| {
-        let start = Instant::now();
+        let start = Stopwatch::start();
         let result = outcome(&call(socket));
         // The kernel counts in ticks, of which the first may be nearly over.
         Ok((result, start.elapsed() >= TIMEOUT - Duration::from_millis(10)))

@@ -1,12 +1,13 @@
 //! The ends of a connection: half close, close, linger and reset.
 
 use std::net::Shutdown;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use libc::*;
 use nix::sys::signal::{SaFlags, Signal};
 
 use crate::fixture::Side;
+use crate::fixture::Stopwatch;
 use crate::suites::differential::sys;
 use crate::suites::differential::{add_cases, clogged, Group, Run, Sock, PATIENCE};
 
@@ -215,7 +216,7 @@ fn data_for_a_flushing_orphan(run: &Run) {
 /// Closes with a linger time, and returns how long that took.
 fn linger(socket: Sock, time: Duration) -> Duration {
     socket.raw().set_linger(Some(time)).unwrap();
-    let start = Instant::now();
+    let start = Stopwatch::start();
     drop(socket);
     start.elapsed()
 }

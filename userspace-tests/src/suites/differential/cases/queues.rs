@@ -1,11 +1,12 @@
 //! What waits in a socket, and how a program sees and steers that: cork, ioctls and TCP_INFO.
 
 use std::net::Shutdown;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use libc::*;
 
 use crate::fixture::Side;
+use crate::fixture::Stopwatch;
 use crate::suites::differential::sys::{self, opt, Opt};
 use crate::suites::differential::transcript::Bytes;
 use crate::suites::differential::{add_cases, clogged, counting, Group, Run, Sock, CLOG, PATIENCE};
@@ -24,7 +25,7 @@ pub fn register(group: &mut Group) {
 /// Records that what `send` sent arrives by itself, but no sooner than tcp(7)'s 200 ms, less a margin.
 #[track_caller]
 fn held(run: &Run, server: &Sock, send: impl FnOnce()) {
-    let start = Instant::now();
+    let start = Stopwatch::start();
     send();
     run.note("arrives", sys::poll(server.raw(), POLLIN, PATIENCE) == POLLIN);
     run.note("was held", start.elapsed() >= Duration::from_millis(150));

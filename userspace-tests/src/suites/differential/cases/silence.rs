@@ -1,9 +1,10 @@
 //! A peer that has fallen silent, and one that only seems so: keepalive and TCP_USER_TIMEOUT.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use libc::*;
 
+use crate::fixture::Stopwatch;
 use crate::suites::differential::sys::{self, opt};
 use crate::suites::differential::{add_cases, clogged, keep_alive, CutLink, Group, Needs, Run};
 
@@ -37,7 +38,7 @@ fn user_timeout(run: &Run) {
     server.send(b"received in time");
     server.hide();
     let _cut = CutLink::new();
-    let start = Instant::now();
+    let start = Stopwatch::start();
     client.ask("send", |socket| socket.send(b"lost"));
     client.wait_for(POLLERR);
     run.note("not early", start.elapsed() >= TIMEOUT - Duration::from_millis(20));
