@@ -30,9 +30,12 @@ impl Upgrade {
         let unread = self.tcp.queue_ioctl(SIOCINQ).is_ok_and(|count| count > 0)
             || self.prefix_left().is_some_and(|left| left > 0);
         // Once both streams have ended, there is nothing to reset.
-        let has_ended = connection.status().state() == Status::CLOSE && self.prefix_missing() == 0;
+        let status = connection.status();
+        let has_ended = status.state() == Status::CLOSE
+            && !status.has(Status::FAILED)
+            && self.prefix_missing() == 0;
         if has_ended {
-            self.tcp.discard(usize::MAX, &self.tcp.lock());
+            self.tcp.discard_unread();
         }
         let linger = if unread { Some(0) } else { self.tcp.linger() }.filter(|_| !has_ended);
         if linger == Some(0) {

@@ -20,7 +20,8 @@ use core::sync::atomic::Ordering;
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
-/// How long a strict listener's child may wait to be claimed, and a probe to be answered.
+/// How long a strict listener's child may wait to be claimed, and a probe or a Switch to be
+/// answered.
 const PATIENCE: Span = Span::seconds(10);
 /// A probe that is unanswered for this long has failed, however its link then ends.
 const SLOW_PROBE: Span = Span::seconds(3);
@@ -40,7 +41,8 @@ pub(super) enum Stage {
     Unasked(Option<Instant>),
     /// A connection is being set up, and has been open since this time.
     Pending(Option<Instant>),
-    Switched,
+    /// Our direction has been on the connection since this time.
+    Switched(Instant),
 }
 
 pub(super) struct Machine {
@@ -416,7 +418,8 @@ impl Upgrade {
             drop(locked);
             self.tcp.flush();
         }
-        (machine.stage, machine.keeper, machine.service) = (Stage::Switched, keeper.ok(), None);
+        (machine.stage, machine.keeper, machine.service) =
+            (Stage::Switched(now()), keeper.ok(), None);
         self.set_reason(Reason::None);
         self.namespace.stats.count(Counter::Upgrades);
         // The client's connect returns on our Switch, and must find this socket ready to accept.
@@ -455,15 +458,17 @@ impl Upgrade {
         }
     }
 
-    fn become_ready(&self) {
-        if self.is_strict()
+    /// Returns whether a strict socket has become ready just now.
+    fn become_ready(&self) -> bool {
+        let is_new = self.is_strict()
             && self.has(Flag::Committed)
             && self.has(Flag::Switched)
-            && self.set(Flag::Ready)
-        {
+            && self.set(Flag::Ready);
+        if is_new {
             self.sleepers.wake_all();
             self.tell_listeners();
         }
+        is_new
     }
 
     /// Looks after a stream that has switched.
@@ -473,7 +478,9 @@ impl Upgrade {
         connection: &Arc<Connection>,
         status: Status,
     ) -> Option<Instant> {
-        self.become_ready();
+        if self.become_ready() {
+            self.catch_up(connection);
+        }
         let tcp_state = self.tcp.state();
         let complete = status.has(Status::WRITE_SHUT)
             && connection.session().endpoint().is_some_and(|endpoint| endpoint.peer_ended());
@@ -481,6 +488,11 @@ impl Upgrade {
             connection.session().detach();
             self.conclude(machine);
         } else if tcp_state == Status::CLOSE && !complete && !status.has(Status::FINISHED) {
+            connection.session().abort();
+        } else if let (Stage::Switched(since), true) = (machine.stage, self.is_held()) {
+            if now().since(since) < PATIENCE {
+                return Some(since.after(PATIENCE));
+            }
             connection.session().abort();
         } else if (tcp_state != Status::ESTABLISHED || self.is_overrun())
             && !status.has(Status::READ_SHUT)

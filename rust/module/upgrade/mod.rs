@@ -75,6 +75,12 @@ enum Flag {
     Gone,
 }
 
+impl Flag {
+    const fn bit(self) -> u32 {
+        1 << self as u32
+    }
+}
+
 /// What the connection managers' callbacks may need, and so is not under `machine`.
 struct Shared {
     carrier: Carrier,
@@ -137,19 +143,17 @@ impl Upgrade {
     }
 
     fn has(&self, flag: Flag) -> bool {
-        self.flags.load(Ordering::SeqCst) & 1 << flag as u32 != 0
+        self.flags.load(Ordering::SeqCst) & flag.bit() != 0
     }
 
     /// Returns whether it was clear.
     fn set(&self, flag: Flag) -> bool {
-        self.flags.fetch_or(1 << flag as u32, Ordering::SeqCst) & 1 << flag as u32 == 0
+        self.flags.fetch_or(flag.bit(), Ordering::SeqCst) & flag.bit() == 0
     }
 
     fn clear(&self, flags: &[Flag]) {
-        self.flags.fetch_and(
-            !flags.iter().fold(0, |mask, &flag| mask | 1 << flag as u32),
-            Ordering::SeqCst,
-        );
+        self.flags
+            .fetch_and(!flags.iter().fold(0, |mask, &flag| mask | flag.bit()), Ordering::SeqCst);
     }
 
     fn mode(&self) -> Mode {

@@ -26,7 +26,10 @@ impl Upgrade {
         }
         let left = self.has(Flag::Switched).then(|| self.short_of_end(self.tcp.next_to_read()))?;
         if left == 0 {
-            self.set(Flag::Drained);
+            // Unless the stream has just gone back to TCP.
+            let drain =
+                |flags| (flags & Flag::Switched.bit() != 0).then_some(flags | Flag::Drained.bit());
+            self.flags.fetch_update(Ordering::SeqCst, Ordering::SeqCst, drain).ok()?;
         }
         Some(left)
     }
@@ -59,6 +62,7 @@ impl Upgrade {
                 && status.state() != Status::CLOSE
                 || status.has(Status::FAILED) && tcp_state != Status::CLOSE
                 || self.is_overrun()
+                || self.is_held()
         } else {
             status.has(Status::PEER_SWITCHED | Status::FAILED) || tcp_state != Status::ESTABLISHED
         };
@@ -87,12 +91,11 @@ impl Upgrade {
 
     /// What `TCP_INQ` reports. As in TCP, the end of the stream counts as one byte.
     pub(super) fn unread_hint(&self) -> usize {
-        let on_tcp = self.tcp.next_to_arrive().wrapping_sub(self.tcp.next_to_read()) as usize;
         match (self.prefix_left(), self.connection()) {
             (Some(left), Some(connection)) if self.prefix_missing() == 0 => {
                 left.saturating_add(stream::unread_hint(&mut connection.session()))
             }
-            _ => on_tcp.max(self.tcp.has_ended().into()),
+            _ => self.tcp.unread().max(self.tcp.has_ended().into()),
         }
     }
 
@@ -177,7 +180,7 @@ impl Upgrade {
             })
             .unwrap_or_default();
         // SIOCINQ would wait for the socket's lock.
-        let unread = self.tcp.next_to_arrive().wrapping_sub(self.tcp.next_to_read()) as usize;
+        let unread = self.tcp.unread();
         let unsent = self.tcp.queue_ioctl(SIOCOUTQ).unwrap_or(0) as usize;
         (unread.saturating_add(beside_in), unsent.saturating_add(beside_out))
     }

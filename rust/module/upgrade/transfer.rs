@@ -167,7 +167,8 @@ impl Upgrade {
             return self.recv_parts(socket, message, flags);
         }
         // Each part would report what is left on its own path.
-        let count = message.without_control(|message| self.recv_parts(socket, message, flags))?;
+        let recv = |message: &mut Incoming| self.recv_parts(socket, message, flags);
+        let count = if as_control { message.without_control(recv) } else { recv(message) }?;
         stream::report_unread(message, self.unread_hint(), as_control);
         Ok(count)
     }
@@ -188,6 +189,14 @@ impl Upgrade {
             let seen =
                 (self.flags.load(Ordering::SeqCst), self.tcp.next_to_arrive(), self.tcp.state());
             let connection = self.current();
+            // A peek that was past TCP's bytes cannot go back to them.
+            if flags & MSG_PEEK != 0
+                && reading.count > 0
+                && self.tcp.peek_offset() < 0
+                && connection.is_none()
+            {
+                return Ok(reading.count);
+            }
             // How far into the unread bytes the call stands.
             let (ahead, left) = match (flags & MSG_PEEK != 0, self.tcp.peek_offset()) {
                 (false, _) => (0, self.prefix_left()),
@@ -237,7 +246,7 @@ impl Upgrade {
         }
         // Without `SO_PEEK_OFF`, each peek starts again from the first byte.
         let repeats = peeks && self.tcp.peek_offset() < 0;
-        let (room, had_switched) = (message.left(), seen.0 & 1 << Flag::Switched as u32 != 0);
+        let (room, had_switched) = (message.left(), seen.0 & Flag::Switched.bit() != 0);
         let result = if repeats {
             socket.recv_in_place(message, flags)
         } else {

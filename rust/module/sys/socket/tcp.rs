@@ -220,16 +220,22 @@ impl Tcp {
     /// Does to the urgent byte what a later one would: skips it if it is next, and else makes it
     /// ordinary data.
     pub(crate) fn supersede_urgent(&self) {
-        let locked = self.lock();
-        self.discard(self.skips_next().into(), &locked);
+        let _locked = self.lock();
+        // SAFETY: The socket is TCP's, and locked.
+        unsafe { bindings::tcp_read_done(self.raw(), self.skips_next().into()) };
         // SAFETY: The socket is TCP's, and locked.
         unsafe { bindings::sdp_sock_set_urg_data(self.raw(), 0) };
     }
 
-    /// Throws away up to `count` unread bytes.
-    pub(crate) fn discard(&self, count: usize, _: &Locked<'_>) {
+    /// The bytes that have arrived and are not read, with FIN as one.
+    pub(crate) fn unread(&self) -> usize {
+        (self.next_to_arrive().wrapping_sub(self.next_to_read()) as i32).max(0) as usize
+    }
+
+    pub(crate) fn discard_unread(&self) {
+        let _locked = self.lock();
         // SAFETY: The socket is TCP's, and locked.
-        unsafe { bindings::tcp_read_done(self.raw(), count) };
+        unsafe { bindings::tcp_read_done(self.raw(), self.unread()) };
     }
 
     /// Whether the peer's FIN has arrived.
