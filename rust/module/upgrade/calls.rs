@@ -62,7 +62,13 @@ impl Upgrade {
         if self.tcp.state() == Status::CLOSE {
             match socket.connect(address, false) {
                 Ok(()) | Err(EINPROGRESS) => {}
-                Err(error) => return Err(error),
+                Err(error) => {
+                    // In reporting how the last connection ended, TCP has forgotten it.
+                    if !self.tcp.is_read_shut() && self.connection().is_some() {
+                        self.reset(&mut machine);
+                    }
+                    return Err(error);
+                }
             }
             unfinished = EINPROGRESS;
             self.begin(&mut machine);
