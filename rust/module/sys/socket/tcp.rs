@@ -84,6 +84,7 @@ impl Tcp {
         fn shutdown_bits() -> u8 = sdp_sock_shutdown;
         fn next_to_write() -> u32 = sdp_sock_write_seq;
         fn first_unacknowledged() -> u32 = sdp_sock_snd_una;
+        fn bytes_sent_once() -> u64 = sdp_sock_bytes_sent;
         fn bytes_acknowledged() -> u64 = sdp_sock_bytes_acked;
         fn bytes_arrived() -> u64 = sdp_sock_bytes_received;
         fn has_flag(flag: u32) -> bool = sdp_sock_flag;
@@ -185,8 +186,9 @@ impl Tcp {
     /// The bytes that the program has written, exactly if the socket is locked and connected. TCP
     /// counts a FIN as one, and a SYN too on the side that is `active`.
     pub(crate) fn bytes_written(&self, active: bool) -> u64 {
-        if active && self.bytes_acknowledged() == 0 {
-            return 0;
+        // Disconnecting moves the sequence numbers on.
+        if u32::from(self.state()) == bindings::TCP_CLOSE {
+            return self.bytes_sent_once();
         }
         let unacknowledged = self.next_to_write().wrapping_sub(self.first_unacknowledged());
         let counted = self.bytes_acknowledged().wrapping_add(unacknowledged.into());
