@@ -5,7 +5,6 @@
 
 use super::Suite;
 use crate::fixture::parameter;
-use crate::harness::Test;
 use crate::testbed::fabric::{self, Fabric};
 use crate::testbed::flow::{self, bytes, End, Outcome, Shape};
 use crate::testbed::inject::{self, Allocator, Workers};
@@ -63,7 +62,7 @@ pub fn register(suite: &mut Suite) {
         suite.add(&name, move || in_the_workers(allocator, Some(12))).debug_only();
         suite
             .add_long(name + "_all", move || in_the_workers(allocator, None))
-            .map(Test::debug_only);
+            .map(|test| test.debug_only().rxe_only());
     }
 }
 

@@ -1,6 +1,7 @@
 //! Connections and listeners that come and go while others use them.
 
 use super::Suite;
+use crate::harness::Test;
 use crate::testbed::fabric::Fabric;
 use crate::testbed::flow::{self, bytes};
 use crate::testbed::ledger::Ledger;
@@ -15,9 +16,9 @@ const CLIENTS: usize = 3;
 
 pub fn register(suite: &mut Suite) {
     suite.add("churn::status_files", || status_files(30));
-    suite.add_long("churn::status_files_long", || status_files(1500));
+    suite.add_long("churn::status_files_long", || status_files(1500)).map(Test::stock_only);
     suite.add("churn::listener", || listener(15));
-    suite.add_long("churn::listener_long", || listener(1000));
+    suite.add_long("churn::listener_long", || listener(1000)).map(Test::stock_only);
 }
 
 fn status_files(connections: usize) {

@@ -2,6 +2,7 @@
 
 use super::Suite;
 use crate::fixture::{eventually, parameter};
+use crate::harness::Test;
 use crate::testbed::fabric::Fabric;
 use crate::testbed::flow::{self, Flow, Outcome, Shape};
 use crate::testbed::ledger::Ledger;
@@ -21,7 +22,9 @@ const IMPAIRMENTS: [(&str, &str); 3] =
 pub fn register(suite: &mut Suite) {
     for (name, netem) in IMPAIRMENTS {
         suite.add(format!("network::{name}"), move || impaired(netem, 256 << 10, 0));
-        suite.add_long(format!("network::{name}_long"), move || impaired(netem, 8 << 20, 30));
+        suite
+            .add_long(format!("network::{name}_long"), move || impaired(netem, 8 << 20, 30))
+            .map(Test::stock_only);
     }
     suite.add("network::brief_outage", brief_outage);
     suite.add("network::advertisement_behind_a_loss", advertisement_behind_a_loss).rxe_only();

@@ -3,6 +3,7 @@
 use super::network::flowing;
 use super::Suite;
 use crate::fixture::{eventually, module, parameter, Transport};
+use crate::harness::Test;
 use crate::testbed::fabric::{transport, Fabric, Host};
 use crate::testbed::flow::{self, bytes, Flow, Shape};
 use crate::testbed::ledger::Ledger;
@@ -13,7 +14,9 @@ use std::thread;
 pub fn register(suite: &mut Suite) {
     suite.add("removal::device", device);
     suite.add("removal::device_during_handshakes", || during_handshakes(2));
-    suite.add_long("removal::device_during_handshakes_long", || during_handshakes(60));
+    suite
+        .add_long("removal::device_during_handshakes_long", || during_handshakes(60))
+        .map(Test::stock_only);
     suite.add("removal::everything_then_the_module", everything);
 }
 

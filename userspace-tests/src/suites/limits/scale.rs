@@ -17,7 +17,11 @@ pub fn register(tests: &mut Registry) {
     add(tests, "limits::scale::1000", || hold(1000)).stock_only().timeout(300);
     add(tests, "limits::scale::10000", || hold(10_000)).stock_only().soak().timeout(1800);
     add(tests, "limits::scale::100_debug", || hold(100)).debug_only();
-    add(tests, "limits::scale::1000_debug", || hold(1000)).debug_only().soak().timeout(600);
+    add(tests, "limits::scale::1000_debug", || hold(1000))
+        .debug_only()
+        .rxe_only()
+        .soak()
+        .timeout(600);
 }
 
 fn hold(count: usize) {

@@ -25,6 +25,7 @@ pub fn register(tests: &mut Registry) {
     add(tests, "peer::malformed::random", || Rig::test(|rig, _| random(rig, 0..30)));
     add(tests, "peer::malformed::random_many", || Rig::test(|rig, _| random(rig, 30..2000)))
         .soak()
+        .stock_only()
         .timeout(900);
 }
 

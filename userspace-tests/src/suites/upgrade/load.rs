@@ -19,7 +19,10 @@ pub fn register(tests: &mut Registry) {
         let [few, many] = rounds;
         super::add(tests, &format!("load::{name}"), move || (0..few).for_each(round));
         let long = format!("load::{name}_{many}");
-        super::add(tests, &long, move || (0..many).for_each(round)).soak().timeout(600);
+        super::add(tests, &long, move || (0..many).for_each(round))
+            .soak()
+            .stock_only()
+            .timeout(600);
     };
     add("both_directions", [2, 20], both_directions);
     add("close_races_the_switch", [24, 240], close_races_the_switch);
