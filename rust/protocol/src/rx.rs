@@ -153,11 +153,21 @@ impl<L: Link> ReceiveQueue<L> {
     /// Makes the last byte the urgent one. As in TCP, a reader that stands at the previous one
     /// skips it, unless it `keeps` it.
     pub(super) fn mark_urgent(&mut self, keeps: bool, pool: &mut Pool<L>) {
+        let byte = self.segments.back().and_then(|last| last.unread().last()).copied();
+        self.move_mark(0, byte, keeps, pool);
+    }
+
+    /// The same for the last of some bytes that are being dropped, which TCP too takes note of.
+    pub(super) fn mark_dropped(&mut self, bytes: &[u8], keeps: bool, pool: &mut Pool<L>) {
+        self.move_mark(bytes.len(), bytes.last().copied(), keeps, pool);
+    }
+
+    fn move_mark(&mut self, beyond: usize, byte: Option<u8>, keeps: bool, pool: &mut Pool<L>) {
         if self.is_at_mark() && !keeps {
             self.consume(1, pool);
         }
-        let byte = self.segments.back().and_then(|last| last.unread().last()).copied();
-        self.mark = Some(Mark { position: self.arrived.wrapping_sub(1), byte });
+        let position = self.arrived.wrapping_add(beyond as u64).wrapping_sub(1);
+        self.mark = Some(Mark { position, byte });
     }
 
     /// How many bytes lie between a position and the urgent byte, if that is ahead.

@@ -102,19 +102,22 @@ impl<L: Link> Endpoint<L> {
         if self.close.peer_ended || self.sink.is_open() {
             return Err(Violation::OutOfTurn.into());
         }
+        let part = message.header_len()..message.wire_len();
+        let keeps = self.settings.urgent_inline || self.settings.reader_is_behind;
         // As in TCP, data for a socket that is shut both ways resets the connection.
         if self.close.read_shut && self.close.is_write_shut() {
+            if matches!(message, Message::Data { urgent: true, .. }) {
+                self.rx.mark_dropped(buffer.get(part).unwrap_or_default(), keeps, &mut self.pool);
+            }
             return Err(Failure::Reset);
         }
         self.close.heard_payload = true;
         if self.credits.granted() < PAYLOAD_CREDITS {
             self.posted.ran_out(&self.config);
         }
-        let spare =
-            self.enqueue(buffer, message.header_len()..message.wire_len(), Path::Buffered)?;
+        let spare = self.enqueue(buffer, part, Path::Buffered)?;
         match message {
             Message::Data { urgent: true, .. } => {
-                let keeps = self.settings.urgent_inline || self.settings.reader_is_behind;
                 self.rx.mark_urgent(keeps, &mut self.pool);
             }
             Message::SrcAvail { buffer, payload } => {

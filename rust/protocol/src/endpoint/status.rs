@@ -143,7 +143,7 @@ impl<L: Link> Endpoint<L> {
     /// `SIOCINQ`: the bytes that one receive call would return.
     pub fn unread(&self) -> usize {
         let mark = self.rx.distance_to_mark(self.rx.position());
-        mark.filter(|_| !self.settings.urgent_inline).unwrap_or(self.rx.available())
+        mark.filter(|_| !self.settings.urgent_inline).unwrap_or(usize::MAX).min(self.rx.available())
     }
 
     /// All the bytes that wait to be read, even behind an urgent one.
