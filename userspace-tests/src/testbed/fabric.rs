@@ -83,8 +83,11 @@ impl Fabric {
         };
         let (near, far) = (host(near, 1), host(sys::new_namespace(), 2));
         let there = format!("/proc/{}/fd/{}", process::id(), far.namespace.as_raw_fd());
+        // Soft-iWARP tells its listeners apart by the index of their link, whatever its namespace.
+        let index = process::id() * 512 + u32::from(number) * 2;
+        let end = |host: &Host, index| format!("{} index {index} mtu {MTU}", host.link);
         let pair =
-            format!("{} mtu {MTU} type veth peer {} mtu {MTU} netns {there}", near.link, far.link);
+            format!("{} type veth peer {} netns {there}", end(&near, index), end(&far, index + 1));
         near.bring_up(&format!("link add {pair}\n"));
         far.bring_up("");
         Fabric { near, far }
