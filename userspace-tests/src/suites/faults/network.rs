@@ -38,6 +38,11 @@ pub fn flowing(fabric: &Fabric, shape: Shape) -> Flow {
     flowing_on(fabric, shape, || flow::watchful(fabric.pair_on_rdma()))
 }
 
+/// The same, with no keepalive or user timeout.
+fn flowing_patiently(fabric: &Fabric, shape: Shape) -> Flow {
+    flowing_on(fabric, shape, || fabric.pair_on_rdma())
+}
+
 /// On a busy machine a connection may miss its first advertisements, and then copies for long.
 fn flowing_on(fabric: &Fabric, shape: Shape, pair: impl Fn() -> (Socket, Socket)) -> Flow {
     for _ in 0..ATTEMPTS {
@@ -89,9 +94,14 @@ fn impaired(netem: &str, amount: u64, connections: usize) {
 }
 
 /// Cuts the link with `cut` until that catches a zero-copy flow with pages pinned.
-fn cut_while_pinned(fabric: &Fabric, ledger: &Ledger, cut: impl Fn(bool)) -> Flow {
+fn cut_while_pinned(
+    fabric: &Fabric,
+    ledger: &Ledger,
+    start: fn(&Fabric, Shape) -> Flow,
+    cut: impl Fn(bool),
+) -> Flow {
     for _ in 0..ATTEMPTS {
-        let flow = flowing(fabric, Shape::ZERO_COPY);
+        let flow = start(fabric, Shape::ZERO_COPY);
         let registered = fabric.near.count("registrations");
         cut(true);
         // A device that fails at once has unpinned already, from a flow that was still registering.
@@ -111,9 +121,9 @@ fn brief_outage() {
     let _timeout = parameter("sdp_ack_timeout", 18);
     let fabric = Fabric::standing().with_netem();
     let ledger = Ledger::open(fabric.hosts());
-    let buffered = flowing(&fabric, Shape::BUFFERED);
+    let buffered = flowing_patiently(&fabric, Shape::BUFFERED);
     let blackout = |on| if on { fabric.impair("loss 100%") } else { fabric.mend() };
-    let zero_copy = cut_while_pinned(&fabric, &ledger, blackout);
+    let zero_copy = cut_while_pinned(&fabric, &ledger, flowing_patiently, blackout);
     sleep(Duration::from_millis(200));
     blackout(false);
     for flow in [zero_copy, buffered] {
@@ -152,7 +162,7 @@ fn link_down_and_up(hosts: usize) {
     for host in fabric.hosts().into_iter().take(hosts) {
         let idle = fabric.join(&listener);
         let buffered = flowing(&fabric, Shape::BUFFERED);
-        let zero_copy = cut_while_pinned(&fabric, &ledger, |down| host.set_link(!down));
+        let zero_copy = cut_while_pinned(&fabric, &ledger, flowing, |down| host.set_link(!down));
         host.set_link(true);
         for flow in [zero_copy, buffered] {
             let outcome = flow.finish();
@@ -175,7 +185,7 @@ fn link_stays_down() {
     let ledger = Ledger::open(fabric.hosts());
     let buffered = flowing(&fabric, Shape::BUFFERED);
     let blackout = |on| if on { fabric.impair("loss 100%") } else { fabric.mend() };
-    let flows = [cut_while_pinned(&fabric, &ledger, blackout), buffered];
+    let flows = [cut_while_pinned(&fabric, &ledger, flowing, blackout), buffered];
     eventually("every call to fail", || flows.iter().all(|flow| flow.ended() == [true; 2]));
     assert_eq!(ledger.pins(), 0);
     for flow in flows {
