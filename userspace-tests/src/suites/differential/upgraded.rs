@@ -20,7 +20,7 @@ const MID_STREAM: [&str; 11] = [
     "random",
 ];
 
-/// The cases that do not agree with TCP when the switch comes in their middle.
+/// The cases that cannot agree with TCP in mid-stream, because the switch sends what is corked.
 const DIFFERENT_IN_MID_STREAM: &[&str] =
     &["queues::cork_holds_for_a_while", "queues::more_holds_for_a_while"];
 
