@@ -114,7 +114,8 @@ impl<L: Link> Endpoint<L> {
         if !whole {
             return Some(Step::Fault);
         }
-        if source.left() > 0 && !self.tx.has_open_segment() {
+        // As in TCP, a write to a peer that has closed and gone is taken whole before it fails.
+        if source.left() > 0 && !self.tx.has_open_segment() && self.close.fate == Fate::Up {
             // The device works on this message while the next is copied.
             self.peer_buffers.grow(&self.config, &self.peer);
             self.drive();

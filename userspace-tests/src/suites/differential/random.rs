@@ -90,7 +90,7 @@ impl<'a> Sequence<'a> {
                 _ if self.sockets.is_empty() => self.connect(),
                 0..5 if self.sockets.len() < MOST_SOCKETS => self.connect(),
                 5..13 if self.sockets.len() < MOST_SOCKETS => self.accept(),
-                13 => self.listener.shutdown(self.random.choice(WAYS).unwrap()),
+                13 => self.shut_listener(),
                 14..17 => self.listener.listen(STEPS as i32),
                 _ => self.use_a_socket(),
             }
@@ -112,6 +112,14 @@ impl<'a> Sequence<'a> {
         large_buffers(client.raw());
         client.connect(self.address);
         self.sockets.push((client, true));
+    }
+
+    fn shut_listener(&mut self) {
+        let way = self.random.choice(WAYS).unwrap();
+        // See `differences::shutdown_before_connect`.
+        if sys::tcp_info(self.listener.raw()).unwrap().state() == State::Listen {
+            self.listener.shutdown(way);
+        }
     }
 
     fn accept(&mut self) {
