@@ -197,6 +197,15 @@ impl Upgrade {
             {
                 return Ok(reading.count);
             }
+            // Having skipped a last, urgent byte, TCP would report its error ahead of later bytes.
+            if flags & MSG_PEEK == 0
+                && reading.count == 0
+                && self.prefix_left() == Some(1)
+                && self.tcp.skips_next()
+            {
+                self.tcp.supersede_urgent();
+                self.share_prefix();
+            }
             // How far into the unread bytes the call stands.
             let (ahead, left) = match (flags & MSG_PEEK != 0, self.tcp.peek_offset()) {
                 (false, _) => (0, self.prefix_left()),
