@@ -73,7 +73,13 @@ impl Link {
     }
 
     fn post<T>(&mut self, post: impl FnOnce(&mut QueuePair) -> Result<T>) -> Result<T, Failure> {
-        self.pair.as_deref_mut().and_then(|pair| post(pair).ok()).ok_or(Failure::Reset)
+        let result = post(self.pair.as_deref_mut().ok_or(Failure::Reset)?);
+        result.map_err(|error| self.refused(error))
+    }
+
+    fn refused(&self, error: Error) -> Failure {
+        trace::failure(self.connection, c"post_errno", error.to_errno());
+        Failure::Reset
     }
 
     /// Posts an operation that may have to allocate a memory region.
@@ -83,7 +89,7 @@ impl Link {
     ) -> Result<T, Failure> {
         self.namespace.stats.count(Counter::Registrations);
         let pair = self.pair.as_deref_mut().ok_or(Failure::Reset)?;
-        self.cgroup.charge(|| post(pair)).map_err(|_| Failure::Reset)
+        self.cgroup.charge(|| post(pair)).map_err(|error| self.refused(error))
     }
 
     fn note_bytes(
@@ -142,7 +148,10 @@ impl protocol::Link for Link {
             Done::Revoked => Completion::Revoked,
             Done::Flushed => Completion::Flushed,
             Done::Unanswered => Completion::Failed(Failure::TimedOut),
-            Done::Failed => Completion::Failed(Failure::Reset),
+            Done::Failed(status) => {
+                trace::failure(self.connection, c"completion_status", status as i32);
+                Completion::Failed(Failure::Reset)
+            }
         })
     }
 
@@ -225,7 +234,10 @@ impl protocol::Link for Link {
             }
             Event::OutOfCredits => stats.count(OutOfCredits),
             Event::AdvertisementExpired => stats.count(ExpiredAdvertisements),
-            Event::Failed(Failure::Protocol(_)) => stats.count(ProtocolErrors),
+            Event::Failed(Failure::Protocol(violation)) => {
+                trace::failure(self.connection, c"violation", violation as i32);
+                stats.count(ProtocolErrors);
+            }
             Event::Failed(Failure::TimedOut) => stats.count(Timeouts),
             Event::Failed(_) => stats.count(Resets),
         }

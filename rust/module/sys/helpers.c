@@ -368,3 +368,4 @@ struct net_device *sdp_gid_device(const struct ib_gid_attr *gid)
 void sdp_trace_send(u64 id, const char *name, u32 len, u16 bufs, u32 mseq, u32 ack) { trace_sdp_send(id, name, len, bufs, mseq, ack); }
 void sdp_trace_receive(u64 id, const char *name, u32 len, u16 bufs, u32 mseq, u32 ack) { trace_sdp_receive(id, name, len, bufs, mseq, ack); }
 void sdp_trace_state(u64 id, const char *from, const char *to, int error) { trace_sdp_state(id, from, to, error); }
+void sdp_trace_failure(u64 id, const char *cause, int code) { trace_sdp_failure(id, cause, code); }

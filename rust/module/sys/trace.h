@@ -40,6 +40,14 @@ TRACE_EVENT(sdp_state,
 		  __get_str(from), __get_str(to), __entry->error)
 );
 
+TRACE_EVENT(sdp_failure,
+	TP_PROTO(u64 id, const char *cause, int code),
+	TP_ARGS(id, cause, code),
+	TP_STRUCT__entry(__field(u64, id) __string(cause, cause) __field(int, code)),
+	TP_fast_assign(__entry->id = id; __assign_str(cause); __entry->code = code;),
+	TP_printk("connection=%llu %s=%d", __entry->id, __get_str(cause), __entry->code)
+);
+
 #endif
 
 #undef TRACE_INCLUDE_PATH

@@ -18,3 +18,9 @@ pub(crate) fn state(connection: u64, from: &CStr, to: &CStr, error: Option<Error
     // SAFETY: The names end with a NUL, and are copied before the call returns.
     unsafe { bindings::sdp_trace_state(connection, from.as_char_ptr(), to.as_char_ptr(), errno) };
 }
+
+/// What went wrong underneath a connection.
+pub(crate) fn failure(connection: u64, cause: &CStr, code: i32) {
+    // SAFETY: The name ends with a NUL, and is copied before the call returns.
+    unsafe { bindings::sdp_trace_failure(connection, cause.as_char_ptr(), code) };
+}

@@ -50,7 +50,8 @@ pub(crate) enum Done {
     Flushed,
     /// The peer's device did not answer.
     Unanswered,
-    Failed,
+    /// With the device's `ib_wc_status`, which is 0 if the completion was not one that we expect.
+    Failed(u32),
 }
 
 /// An operation on the send queue.
@@ -438,9 +439,9 @@ impl QueuePair {
                 self.requests = self.requests.saturating_sub(1);
                 Done::Probed
             }
-            _ => Done::Failed,
+            (status, _) => Done::Failed(status),
         };
-        self.broken |= matches!(done, Done::Flushed | Done::Unanswered | Done::Failed);
+        self.broken |= matches!(done, Done::Flushed | Done::Unanswered | Done::Failed(_));
         Some(done)
     }
 
@@ -455,12 +456,12 @@ impl QueuePair {
                 unsafe { memory.unmap(&self.queues.device) },
                 completion.byte_len as usize,
             ),
-            None => Done::Failed,
+            None => Done::Failed(0),
         }
     }
 
     fn sent(&mut self) -> Done {
-        let Some((operation, requests)) = self.sends.pop() else { return Done::Failed };
+        let Some((operation, requests)) = self.sends.pop() else { return Done::Failed(0) };
         self.requests = self.requests.saturating_sub(requests);
         // SAFETY: Operations complete in order, since each Read is fenced or on a device that keeps
         // the order, so this is the one that has.

@@ -23,7 +23,8 @@ const MOST: usize = 2000;
 const BULK: usize = 72 << 10;
 
 /// What a call may say when the fault strikes inside it.
-const STRUCK: [i32; 3] = [ENOMEM, ENOBUFS, EFAULT];
+/// Without a new socket, Linux says that the system has too many.
+const STRUCK: [i32; 4] = [ENOMEM, ENOBUFS, EFAULT, libc::ENFILE];
 /// What a connect may say when it strikes on the way.
 const UNCONNECTED: [i32; 4] = [ECONNREFUSED, ECONNABORTED, EHOSTUNREACH, ENETUNREACH];
 
@@ -137,8 +138,7 @@ fn accept(fabric: &Fabric, _: &Socket, nth: usize) -> bool {
     let listener = fabric.far.listener();
     let client = fabric.near.connect(&listener.local_addr().unwrap()).unwrap();
     let (server, struck) = inject::fail_nth(nth, || listener.accept());
-    // Without a new socket, Linux says that the system has too many.
-    match tolerate(server, &[libc::ENFILE]) {
+    match tolerate(server, &[]) {
         Some((server, _)) => flow::ping(&(client, server)),
         None => {
             drop(listener);
