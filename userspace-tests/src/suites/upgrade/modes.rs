@@ -24,7 +24,7 @@ fn client(mode: i32) -> Socket {
 fn listener(mode: i32) -> Socket {
     let socket = socket_in_mode(Side::B, false, mode);
     socket.bind(&Side::B.address(false, 0).into()).unwrap();
-    socket.listen(8).unwrap();
+    Side::B.run(|| socket.listen(8)).unwrap();
     socket
 }
 
