@@ -1,7 +1,6 @@
 //! Connections and listeners that come and go while others use them.
 
 use super::Suite;
-use crate::fixture::{provider, Provider};
 use crate::harness::Test;
 use crate::testbed::fabric::Fabric;
 use crate::testbed::flow::{self, bytes};
@@ -90,11 +89,6 @@ fn listener(rounds: usize) {
     });
     println!("{outcomes:?}");
     assert_eq!(outcomes.remove(&None), Some((0..rounds).map(|number| number % 3).sum()));
-    // The kernel's iWARP connection manager drops, unanswered, a request that it has queued for a
-    // listener that is then destroyed. The module never hears of it.
-    if provider() == Provider::Siw {
-        outcomes.remove(&Some(libc::ETIMEDOUT));
-    }
     assert!(outcomes.keys().flatten().all(|e| [libc::ECONNREFUSED, libc::ECONNRESET].contains(e)));
     ledger.settle();
 }
