@@ -291,7 +291,8 @@ impl QueuePair {
             read(PROBE, &mut entry, RemoteRange { key: 1, address: 0, len: 0 })
         } else {
             ib_rdma_wr {
-                wr: request(bindings::IB_WR_RDMA_WRITE, PROBE, 0),
+                // After an empty Write, soft-RoCE cannot answer an earlier Read a second time.
+                wr: request(bindings::IB_WR_RDMA_WRITE, PROBE, bindings::IB_SEND_FENCE),
                 remote_addr: 0,
                 rkey: 0,
             }
