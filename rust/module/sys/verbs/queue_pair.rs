@@ -197,8 +197,8 @@ impl QueuePair {
         self.queues.arm(solicited_only)
     }
 
-    fn check(&self) -> Result {
-        if self.broken || self.requests.saturating_add(SHORTEST_READ) > SEND_DEPTH {
+    fn check(&self, requests: usize) -> Result {
+        if self.broken || self.requests.saturating_add(requests) > SEND_DEPTH {
             return Err(ENOSPC);
         }
         Ok(())
@@ -243,7 +243,7 @@ impl QueuePair {
 
     /// Sends a message of at most [`Self::max_inline`] or [`SHORT_MESSAGE`] bytes, copying it now.
     pub(crate) fn send_copy(&mut self, message: &[u8], tag: usize) -> Result {
-        self.check()?;
+        self.check(1)?;
         if message.len() > self.queues.max_inline {
             let mut buffer = self.scratch.pop().ok_or(EMSGSIZE)?;
             buffer.get_mut(..message.len()).ok_or(EMSGSIZE)?.copy_from_slice(message);
@@ -263,7 +263,7 @@ impl QueuePair {
 
     /// Sends the first `len` bytes of a buffer.
     pub(crate) fn send(&mut self, buffer: Buffer, len: usize, tag: usize) -> Result {
-        self.check()?;
+        self.check(1)?;
         self.send_mapped(buffer, len, tag, false)
     }
 
@@ -284,7 +284,7 @@ impl QueuePair {
     /// Soft-iWARP gets the Write all the same. If it is busy when an empty Read arrives, it answers
     /// from the memory of the request that it last sent, or terminates the connection.
     pub(crate) fn probe(&mut self) -> Result {
-        self.check()?;
+        self.check(1)?;
         let mut entry = ib_sge { addr: 0, length: 0, lkey: 1 };
         let device = &self.queues.device;
         let probe = if device.is_iwarp() && !device.is_soft_iwarp() {
@@ -305,7 +305,7 @@ impl QueuePair {
 
     /// Reads all of `from` into a buffer. An iWARP device cannot.
     pub(crate) fn read_to_buffer(&mut self, buffer: Buffer, from: RemoteRange) -> Result {
-        self.check()?;
+        self.check(1)?;
         let memory =
             Mapped::new(&self.queues.device, buffer, from.len as usize, bindings::DMA_FROM_DEVICE)?;
         let mut entry = memory.entry(self.queues.local_key);
@@ -356,7 +356,7 @@ impl QueuePair {
     /// Reads as much of `from` as fits into writable pages, and returns how much that is: 0 if
     /// they cannot be registered.
     pub(crate) fn read_to_pages(&mut self, pages: Pages, from: RemoteRange) -> Result<u32> {
-        self.check()?;
+        self.check(SHORTEST_READ)?;
         if !pages.is_writable() {
             return Err(EINVAL);
         }
@@ -396,7 +396,7 @@ impl QueuePair {
     /// Lets the peer read pages, or the first part of them, from the next Send on. Returns `None`
     /// if they cannot be registered.
     pub(crate) fn expose(&mut self, pages: Pages) -> Result<Option<RemoteRange>> {
-        self.check()?;
+        self.check(SHORTEST_READ)?;
         let access = bindings::IB_ACCESS_REMOTE_READ;
         let Some(mut registration) = Self::load(&mut self.source, &self.queues, pages, access)
         else {
@@ -411,7 +411,7 @@ impl QueuePair {
     /// Kills the key of [`Self::expose`]. Soft-RoCE's invalidation does not wait for a copy that is
     /// under way, so if one may be, `destroy` has the region destroyed too, which does.
     pub(crate) fn revoke(&mut self, destroy: bool) -> Result {
-        self.check()?;
+        self.check(1)?;
         let invalidate =
             invalidate(self.source.as_ref().and_then(Window::key).ok_or(EINVAL)?, SIGNALLED, 0);
         // SAFETY: There is room, and the request names only the key of `source`.
