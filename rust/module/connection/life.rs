@@ -72,6 +72,11 @@ pub(super) enum Stage {
         channel: KBox<dyn Channel>,
         _pair: PairCount,
     },
+    /// Given up just after our HelloAck. A rejection could overtake that, or be lost, and leave the
+    /// peer connected to nothing. So its confirmation is awaited, and answered by a disconnect.
+    Withdrawing {
+        channel: KBox<dyn Channel>,
+    },
     /// The queue pair is gone, and the peer has yet to answer our disconnect.
     Disconnecting {
         _channel: KBox<dyn Channel>,
@@ -180,17 +185,23 @@ impl Connection {
 
     fn step(self: &Arc<Self>, stage: Stage, device: &Device, notes: Notes) -> Stage {
         let mail = self.inbox.take_mail();
+        let is_over = [Note::Disconnected, Note::Expired, Note::DeviceRemoved]
+            .into_iter()
+            .any(|note| notes.has(note));
         match stage {
             Stage::Open { .. } => self.serve(stage, notes, mail.setback.is_some()),
-            Stage::Disconnecting { .. } => {
-                let over = [Note::Disconnected, Note::Expired, Note::DeviceRemoved]
-                    .into_iter()
-                    .any(|note| notes.has(note));
-                if over {
-                    Stage::None
-                } else {
-                    stage
-                }
+            Stage::Disconnecting { .. } | Stage::Withdrawing { .. } if is_over => Stage::None,
+            Stage::Disconnecting { .. } => stage,
+            Stage::Withdrawing { channel } => self.withdraw(channel, notes),
+            Stage::Accepted { handshake, .. }
+                if !is_over
+                    && !device.is_iwarp()
+                    && now().since(handshake.began) < STALL
+                    && self.session().setback() == Some(Setback::Aborted) =>
+            {
+                self.count(Counter::ConnectFailures);
+                self.set_patience(STALL);
+                self.withdraw(handshake.channel, notes)
             }
             _ => match self.shake_hands(stage, device, notes, &mail) {
                 Ok(open @ Stage::Open { .. }) => self.serve(open, notes, mail.setback.is_some()),
@@ -205,6 +216,14 @@ impl Connection {
                 }
             },
         }
+    }
+
+    fn withdraw(self: &Arc<Self>, mut channel: KBox<dyn Channel>, notes: Notes) -> Stage {
+        if notes.has(Note::Established) && channel.disconnect() {
+            self.set_patience(ANSWER_LIMIT);
+            return Stage::Disconnecting { _channel: channel };
+        }
+        Stage::Withdrawing { channel }
     }
 
     fn shake_hands(
