@@ -52,6 +52,7 @@ pub(crate) fn config(device: &Device, pair: &QueuePair, active: bool) -> Config 
         copy_limit: pair.max_inline().clamp(SHORT_MESSAGE, COPY_MAX),
         can_register: device.registration_pages() > 0 && params::REGISTRATIONS.get() > 0,
         can_stage: !device.is_iwarp(),
+        stages_alone: device.is_soft_roce(),
         sends_are_acknowledged: !device.is_iwarp(),
         probes_are_answered: !device.is_soft_iwarp(),
         sequence_base: 0,

@@ -29,6 +29,9 @@ pub struct Config {
     pub can_register: bool,
     /// Whether an RDMA Read may land in unregistered memory, which iWARP forbids.
     pub can_stage: bool,
+    /// Whether such a Read must wait for other operations to complete. Soft-RoCE fails one if the
+    /// acknowledgement of an earlier Send arrives in its middle.
+    pub stages_alone: bool,
     /// Whether the completion of a Send proves that it arrived, which on iWARP it does not.
     pub sends_are_acknowledged: bool,
     /// Whether the completion of a probe proves that the peer is alive. On soft-iWARP it does not.

@@ -132,6 +132,7 @@ impl Scenario {
                 copy_limit: pick(&[64, 100, 256]),
                 can_register: !one_in(10),
                 can_stage: !fabric.iwarp || one_in(4),
+                stages_alone: initial_posted == 8,
                 sends_are_acknowledged: !fabric.iwarp,
                 probes_are_answered: !fabric.iwarp || initial_posted == 4,
                 sequence_base: base,

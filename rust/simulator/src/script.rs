@@ -51,6 +51,7 @@ impl Default for Setup {
                 copy_limit: 256,
                 can_register: true,
                 can_stage: true,
+                stages_alone: false,
                 sends_are_acknowledged: true,
                 probes_are_answered: true,
                 sequence_base: 0,

@@ -41,7 +41,7 @@ impl Device {
     accessors! {
         pub(crate) fn is_iwarp() -> bool = sdp_ib_device_is_iwarp;
         pub(crate) fn is_soft_iwarp() -> bool = sdp_ib_device_is_siw;
-        pub(super) fn is_soft_roce() -> bool = sdp_ib_device_is_rxe;
+        pub(crate) fn is_soft_roce() -> bool = sdp_ib_device_is_rxe;
         pub(super) fn vectors() -> i32 = sdp_ib_device_vectors;
         fn raw_attributes() -> *const bindings::ib_device_attr = sdp_ib_device_attr;
     }

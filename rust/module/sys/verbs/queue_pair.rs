@@ -4,6 +4,7 @@
 
 use super::super::bindings::{self, ib_rdma_wr, ib_send_wr, ib_sge};
 use super::super::pages::Pages;
+use super::super::task::random;
 use super::dma::Mapped;
 use super::queues::{Notify, Queues, RECEIVE_DEPTH, SEND_DEPTH};
 use super::window::{Registration, Window};
@@ -120,6 +121,9 @@ pub(crate) struct QueuePair {
     /// The buffer of the Send that completed last, which comes back with the next. Soft-RoCE can
     /// complete a Send on a repeated acknowledgement while it is still retransmitting from it.
     cooling: Option<Buffer>,
+    /// What the end of a buffer holds until a Read has filled it. Soft-RoCE can report success for
+    /// a Read that it has abandoned. One into pages is followed by a request that then fails.
+    unfilled: [u8; 8],
     queues: Queues,
 }
 
@@ -170,6 +174,7 @@ impl QueuePair {
             sink: None,
             scratch,
             cooling: None,
+            unfilled: random(),
             queues,
         })
     }
@@ -304,8 +309,11 @@ impl QueuePair {
     }
 
     /// Reads all of `from` into a buffer. An iWARP device cannot.
-    pub(crate) fn read_to_buffer(&mut self, buffer: Buffer, from: RemoteRange) -> Result {
+    pub(crate) fn read_to_buffer(&mut self, mut buffer: Buffer, from: RemoteRange) -> Result {
         self.check(1)?;
+        if let Some(end) = buffer.get_mut(..from.len as usize).and_then(<[u8]>::last_chunk_mut) {
+            *end = self.unfilled;
+        }
         let memory =
             Mapped::new(&self.queues.device, buffer, from.len as usize, bindings::DMA_FROM_DEVICE)?;
         let mut entry = memory.entry(self.queues.local_key);
@@ -491,7 +499,11 @@ impl QueuePair {
             }
             Operation::ReadToBuffer(memory) => {
                 let len = memory.len();
-                Done::ReadToBuffer(unmap(memory), len)
+                let buffer = unmap(memory);
+                match buffer.get(..len).and_then(<[u8]>::last_chunk) {
+                    Some(end) if *end == self.unfilled => Done::Failed(0),
+                    _ => Done::ReadToBuffer(buffer, len),
+                }
             }
             Operation::ReadToPages => {
                 unload(&mut self.sink);

@@ -165,6 +165,9 @@ impl<L: Link> Endpoint<L> {
     /// Reads the next part of the peer's advertisement into a kernel buffer, if there is room.
     fn stage(&mut self) -> Result<bool, Failure> {
         let Some(offer) = self.sink.next_staged() else { return Ok(false) };
+        if self.config.stages_alone && self.outstanding > self.sink.staging() {
+            return Ok(false);
+        }
         let size =
             Size::fitting((offer.len as usize).min(self.settings.receive_buffer / 2), &self.config);
         let bytes = size.bytes(&self.config);

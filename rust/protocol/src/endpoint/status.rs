@@ -99,6 +99,7 @@ impl<L: Link> Endpoint<L> {
             || !self.link.has_room()
             || self.lender.awaits_device()
             || self.sink.is_reading()
+            || self.sink.next_staged().is_some()
             || self.close.is_write_shut() && (!self.close.delivered || self.close.peer_ended)
             || self.close.orphan
             || self.close.fate != Fate::Up;
