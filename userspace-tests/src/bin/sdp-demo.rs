@@ -1,16 +1,19 @@
-//! `make demo`: loads the module, sends a file from `a` to `b` in both ways, and runs qperf.
+//! `make demo`: loads the module, sends a file from `a` to `b` in both ways, and runs qperf
+//! and Redis.
 //!
 //! It fails unless the copies are exact and the module's counters bear out each path.
 
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::Shutdown;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use sdp_tests::abi::SDP_ZCOPY_THRESH;
+use sdp_tests::fixture::launch::{await_listener, command, sockets};
 use sdp_tests::fixture::qperf::Qperf;
-use sdp_tests::fixture::{module, output, pattern, set_int_option, Side, Stats, Transport};
+use sdp_tests::fixture::{eventually, module, output, pattern, set_int_option};
+use sdp_tests::fixture::{Background, Side, Stats, Transport};
 
 const MIB: usize = 1 << 20;
 const FILE_SIZE: usize = 64 * MIB;
@@ -18,11 +21,16 @@ const ORIGINAL: &str = "/tmp/original";
 /// The least share of the second run that must go uncopied.
 const UNCOPIED_GOAL: f64 = 0.95;
 
-/// Prints a command as if typed, and then its output, which it also returns.
-fn show(command: &mut Command) -> String {
+/// Prints a command as if typed.
+fn typed(command: &mut Command) -> &mut Command {
     let words = [command.get_program()].into_iter().chain(command.get_args());
     println!("$ {}", words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" "));
-    let said = output(command);
+    command
+}
+
+/// Prints a command and then its output, which it also returns.
+fn show(command: &mut Command) -> String {
+    let said = output(typed(command));
     print!("{said}");
     said
 }
@@ -84,6 +92,36 @@ fn run(copy: &str, zero_copy: bool) -> f64 {
     uncopied
 }
 
+/// One connection of `redis-cli` stores a value, and fetches it once it is on RDMA.
+fn redis() {
+    const PORT: u16 = 6379;
+    const VALUE: &str = "hello";
+    let mut server = command(Side::B, "sdp run redis-server --protected-mode no --dir /tmp");
+    let _server = Background::spawn(typed(&mut server).stdout(Stdio::null()));
+    await_listener(Side::B, PORT);
+    let mut client = command(Side::A, &format!("sdp run redis-cli -h {}", Side::B.ipv4()));
+    let mut client =
+        Background::spawn(typed(&mut client).stdin(Stdio::piped()).stdout(Stdio::piped()));
+    let mut replies = BufReader::new(client.stdout.take().expect("a pipe")).lines();
+    let mut ask = |request: &str| {
+        writeln!(client.stdin.as_ref().expect("a pipe"), "{request}").expect("redis-cli");
+        let reply = replies.next().expect("a reply").expect("redis-cli");
+        println!("> {request}\n{reply}");
+        reply
+    };
+
+    assert_eq!(ask(&format!("SET greeting {VALUE}")), "OK");
+    eventually("the connection to move", || {
+        Side::BOTH.iter().all(|&side| sockets(side).iter().any(|s| s["transport"] == "upgraded"))
+    });
+    let before = Side::A.stats();
+    assert_eq!(ask("GET greeting"), VALUE);
+    let moved = Side::A.stats().since(&before);
+    assert!(moved["tx_bytes"] > 0 && moved["rx_bytes"] > VALUE.len() as u64, "{moved:?}");
+    show(&mut command(Side::A, "sdp sockets"));
+    println!("The connection began as TCP. The GET and its reply went by RDMA.");
+}
+
 fn main() {
     println!("== The kernel, its software RDMA devices in namespaces a and b, and the module");
     show(Command::new("uname").arg("-sr"));
@@ -108,5 +146,8 @@ fn main() {
 
     println!("\n== Debian's qperf, unmodified");
     show(Qperf::start().client().args(["sdp_lat", "sdp_bw"]));
+
+    println!("\n== Debian's Redis, unmodified: a lasting TCP connection moves onto RDMA");
+    redis();
     println!("\nThe RDMA devices are software, so these rates say nothing about a real card.");
 }
