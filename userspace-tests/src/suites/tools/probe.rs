@@ -1,5 +1,6 @@
 //! Driving `sdp-probe`. `under` is what comes before it on the command line.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::net::SocketAddr;
 use std::process::{ChildStdout, Command, Stdio};
@@ -7,7 +8,7 @@ use std::process::{ChildStdout, Command, Stdio};
 use serde_json::Value;
 
 use crate::fixture::launch::{command, sockets};
-use crate::fixture::{eventually, local_address, Background, Side, Transport};
+use crate::fixture::{eventually, Background, Side};
 
 pub const PLAIN: &str = "";
 pub const PRELOADED: &str = "env LD_PRELOAD=libsdp.so";
@@ -104,9 +105,11 @@ impl Probe {
     }
 }
 
-/// An address in B that nothing listens at.
+/// An address in B that nothing listens at, and that no other test will get: its port is below
+/// those that the kernel hands out, and a file claims it.
 pub fn free_address() -> SocketAddr {
-    local_address(&Transport::Tcp.listener(Side::B))
+    let claim = |port: &u16| File::create_new(format!("/run/lab/port-{port}")).is_ok();
+    Side::B.address(false, (20_000..32_768).find(claim).expect("a free port"))
 }
 
 /// Panics unless a probe failed with this error.

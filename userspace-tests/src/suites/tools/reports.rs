@@ -6,7 +6,7 @@ use std::process::Stdio;
 use serde_json::{json, Value};
 
 use super::probe::{Probe, STRICT};
-use crate::fixture::launch::{command, run};
+use crate::fixture::launch::{command, run, Traffic};
 use crate::fixture::{Background, Side};
 use crate::Registry;
 
@@ -52,6 +52,8 @@ fn sockets() {
 }
 
 fn stats() {
+    // Connections that earlier tests left closing would add their bytes.
+    Traffic::afresh();
     let (_server, address) = Probe::server(STRICT);
     let mut client = Probe::client(STRICT, address).unwrap();
     Side::A.clear_stats();

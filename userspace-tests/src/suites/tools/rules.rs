@@ -2,12 +2,21 @@
 
 use super::probe::{assert_fails, Probe, AUTO, BUSY, NATIVE, PLAIN, PRELOADED, STRICT};
 use crate::fixture::launch::{command, write};
-use crate::fixture::Side;
+use crate::fixture::{parameter, Side};
 use crate::Registry;
 
 pub fn register(tests: &mut Registry) {
-    tests.add("tools::rules_pick_by_program_and_address", first_match).stock_only();
-    tests.add("tools::rule_both_meets_native_peers", both).stock_only();
+    for (name, test) in [
+        ("tools::rules_pick_by_program_and_address", first_match as fn()),
+        ("tools::rule_both_meets_native_peers", both),
+    ] {
+        // Auto mode would not try B if an upgrade in any other test had lately failed.
+        let forgetful = move || {
+            let _memory = parameter("upgrade_memory_s", 0);
+            test();
+        };
+        tests.add(name, forgetful).stock_only().exclusive();
+    }
     tests.add("tools::no_rule_never_means_native", no_rule).stock_only();
     tests.add("tools::variables_force_native", forced).stock_only();
     tests.add("tools::loopback_moves_only_in_strict_mode", loopback).stock_only();
