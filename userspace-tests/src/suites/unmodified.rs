@@ -1,18 +1,20 @@
 //! Debian's programs, as they are, between the two sides under `sdp run`.
 
 mod cpython;
+mod iperf3;
 mod nginx;
 mod postgres;
 mod redis;
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, Write};
+use std::net::SocketAddr;
 use std::process::Stdio;
 
 use serde_json::Value;
 
-use crate::fixture::launch::{await_listener, scratch, Mode, Traffic};
-use crate::fixture::{eventually, output, pattern, Background, Side};
+use crate::fixture::launch::{await_listener, scratch, sockets, Mode, Traffic};
+use crate::fixture::{eventually, parameter, pattern, Background, Side};
 use crate::harness::Test;
 use crate::Registry;
 
@@ -21,20 +23,33 @@ const MIB: u64 = 1 << 20;
 pub fn register(tests: &mut Registry) {
     for mode in Mode::BOTH {
         let name = |program: &str| format!("{program}_{}", mode.name());
-        add(tests, &name("iperf3"), move || iperf3(mode));
         add(tests, &name("socat"), move || socat(mode));
         add(tests, &name("go"), move || go(mode));
         add(tests, &name("redis_replica"), move || redis::replica(mode));
         add(tests, &name("nginx"), move || nginx::reload_under_load(mode));
     }
     add(tests, "postgres", postgres::pgbench).soak().timeout(600);
+    iperf3::register(tests);
     redis::register(tests);
     cpython::register(tests);
 }
 
-/// Every test here proves its point from the counters, and so runs alone.
 fn add<'a>(tests: &'a mut Registry, name: &str, test: impl Fn() + 'static) -> &'a mut Test {
-    tests.add(format!("unmodified::{name}"), test).stock_only().exclusive().timeout(180)
+    add_for_any_kernel(tests, name, test).stock_only()
+}
+
+/// Every test here proves its point from the counters, and so runs alone.
+fn add_for_any_kernel<'a>(
+    tests: &'a mut Registry,
+    name: &str,
+    test: impl Fn() + 'static,
+) -> &'a mut Test {
+    let body = move || {
+        // A server that ended just as it was asked for an upgrade looks like a peer without SDP.
+        let _forgetful = parameter("upgrade_memory_s", 0);
+        test();
+    };
+    tests.add(format!("unmodified::{name}"), body).exclusive().timeout(180)
 }
 
 /// Starts a server in B.
@@ -44,36 +59,42 @@ fn serve(mode: Mode, line: &str, port: u16) -> Background {
     server
 }
 
-/// How much of `bytes` RDMA must have carried. Auto mode starts on TCP, and does not wait.
+/// How much of `bytes` RDMA must have carried. Auto mode starts on TCP and does not wait, so its
+/// tests hold at least half back until the connections have moved.
 fn share(mode: Mode, bytes: u64) -> u64 {
     match mode {
         Mode::Strict => bytes,
-        Mode::Auto => bytes / 4,
+        Mode::Auto => bytes / 2,
     }
 }
 
-fn iperf3(mode: Mode) {
-    let (forward, back) = ((Side::B, "sum_received"), (Side::A, "sum_received"));
-    for (options, streams, flows) in [
-        ("-P 8", 8, &[forward][..]),
-        ("-R -6", 1, &[back]),
-        ("--bidir", 2, &[forward, (Side::A, "sum_received_bidir_reverse")]),
-        ("-Z", 1, &[forward]),
-    ] {
-        let traffic = Traffic::afresh();
-        let mut server = serve(mode, "iperf3 --server --one-off --interval 0", 5201);
-        let host = Side::B.address(options.contains("-6"), 0).ip();
-        // Unpaced, TCP would carry nearly everything in the moment before the switch.
-        let pace = if mode == Mode::Auto { "--bitrate 10M" } else { "" };
-        let line = format!("iperf3 --client {host} --json --time 2 {pace} {options}");
-        let report: Value = serde_json::from_str(&output(&mut mode.run(Side::A, &line))).unwrap();
-        assert!(server.wait().unwrap().success());
-        for (receiver, sum) in flows {
-            let bytes = report["end"][sum]["bytes"].as_u64().filter(|&bytes| bytes > 0);
-            let bytes = bytes.unwrap_or_else(|| panic!("{options}: {report}"));
-            traffic.assert_rdma(mode, streams, *receiver, share(mode, bytes));
-        }
-    }
+/// Waits until a client in A has so many connections, and both ends of each are on RDMA.
+fn await_upgrades(client: &Background, connections: u64) {
+    eventually("the client's connections to move", || {
+        let [near, far] = Side::BOTH.map(sockets);
+        let is_upgraded = |socket: &&Value| socket["transport"] == "upgraded";
+        let moved = near.iter().filter(is_upgraded).filter(|socket| {
+            socket["processes"][0]["pid"] == client.id()
+                && far
+                    .iter()
+                    .filter(is_upgraded)
+                    .any(|end| port(&end["remote"]) == port(&socket["local"]))
+        });
+        moved.count() as u64 == connections
+    });
+}
+
+/// The port of an address in `sdp sockets`. A server may show the rest as IPv4-mapped.
+fn port(address: &Value) -> u16 {
+    address.as_str().unwrap().parse::<SocketAddr>().unwrap().port()
+}
+
+/// Collects what a program prints until it ends, which must be in success.
+#[track_caller]
+fn finish(mut program: Background) -> String {
+    let said = io::read_to_string(program.stdout.take().unwrap()).unwrap();
+    assert!(program.wait().unwrap().success(), "{said}");
+    said
 }
 
 /// Each connection is forked off, and becomes the standard input and output of another program.
@@ -116,12 +137,12 @@ fn go(mode: Mode) {
     let _server = serve(mode, "/out/go-http serve :8080", 8080);
     let mut client = mode.run(Side::A, "/out/go-http post http://192.0.2.2:8080/ 3");
     let mut client = Background::spawn(client.stdin(Stdio::piped()));
-    eventually("every connection to carry posts by RDMA", || {
-        let counters = traffic.of(Side::A);
-        counters["upgrades"] >= 3 && counters["rx_bcopy_bytes"] >= 6 * MIB
+    await_upgrades(&client, 3);
+    eventually("posts to go by RDMA", || {
+        Side::BOTH.iter().all(|&side| traffic.of(side)["rx_bytes"] >= 6 * MIB)
     });
     assert!(client.wait().unwrap().success());
     for side in Side::BOTH {
-        traffic.assert_rdma(mode, 3, side, 3 * MIB);
+        traffic.assert_rdma(mode, 3, side, 6 * MIB);
     }
 }

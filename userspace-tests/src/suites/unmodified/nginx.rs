@@ -57,8 +57,9 @@ pub fn reload_under_load(mode: Mode) {
         eventually("pages to come by RDMA", || from_here.of(Side::A)["rx_bcopy_bytes"] >= 2 * MIB);
     };
     carry_on(CLIENTS);
-    let old_workers = run(Side::B, &format!("pgrep -d , -u www-data -P {}", master.0));
-    assert_eq!(old_workers.split(',').count(), 2);
+    let workers = || run(Side::B, &format!("pgrep -d , -u www-data -P {}", master.0));
+    eventually("both workers", || workers().split(',').count() == 2);
+    let old_workers = workers();
     configure("second");
     kill(master.0, Signal::SIGHUP).unwrap();
     let mut survivors = command(Side::B, &format!("ps -p {old_workers}"));

@@ -1,13 +1,15 @@
 //! PostgreSQL, which forks for each connection, under pgbench.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::process::Stdio;
 
 use nix::sys::signal::{kill, Signal};
 use nix::unistd::Pid;
 
-use super::{serve, share};
+use super::{await_upgrades, finish, serve, share};
 use crate::fixture::launch::{run, scratch, write, Mode, Traffic};
-use crate::fixture::{eventually, output, Side};
+use crate::fixture::{eventually, output, Background, Side};
 
 const AS_POSTGRES: &str = "setpriv --reuid postgres --regid postgres --clear-groups";
 const CLIENTS: u64 = 4;
@@ -37,8 +39,19 @@ pub fn pgbench() {
             output(&mut client("pgbench --initialize --init-steps dtgp"));
             traffic.assert_rdma(mode, 1, Side::B, 100_000 * "1\t1\t0\t\n".len() as u64);
         }
+        // A lock holds each client's first transaction until all are on RDMA.
+        let mut locker = client("psql -qAt");
+        let mut locker = Background::spawn(locker.stdin(Stdio::piped()).stdout(Stdio::piped()));
+        let lock = "begin; lock pgbench_history; select 'locked';";
+        writeln!(locker.stdin.as_ref().unwrap(), "{lock}").unwrap();
+        let answer = BufReader::new(locker.stdout.take().unwrap()).lines().next();
+        assert_eq!(answer.unwrap().unwrap(), "locked");
         let traffic = Traffic::start();
-        let said = output(&mut client(&format!("pgbench -n -c {CLIENTS} -t {TRANSACTIONS}")));
+        let mut pgbench = client(&format!("pgbench -n -c {CLIENTS} -t {TRANSACTIONS}"));
+        let pgbench = Background::spawn(pgbench.stdout(Stdio::piped()));
+        await_upgrades(&pgbench, CLIENTS);
+        assert!(locker.wait().unwrap().success());
+        let said = finish(pgbench);
         let total = CLIENTS * TRANSACTIONS;
         assert!(said.contains(&format!("actually processed: {total}/{total}")), "{said}");
         // Each transaction is seven statements, of over 300 bytes together.

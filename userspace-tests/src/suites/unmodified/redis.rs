@@ -5,7 +5,7 @@ use std::process::Stdio;
 use std::thread;
 use std::time::Duration;
 
-use super::{add, serve, share};
+use super::{add, add_for_any_kernel, await_upgrades, finish, serve, share};
 use crate::fixture::launch::{await_listener, run, scratch, Mode, Traffic};
 use crate::fixture::{eventually, output, Background, Side};
 use crate::Registry;
@@ -13,11 +13,12 @@ use crate::Registry;
 const PORT: u16 = 6379;
 
 pub fn register(tests: &mut Registry) {
-    add(tests, "redis_idle_clients_cost_nothing", idle_clients);
+    add(tests, "redis_idle_clients_cost_nothing", idle_clients).soak();
     add(tests, "redis_from_1_to_256_clients", many_clients).soak();
     for mode in Mode::BOTH {
-        let name = format!("unmodified::redis_short_connections_{}", mode.name());
-        tests.add(name, move || short_connections(mode)).debug_only().rxe_only().exclusive();
+        let name = format!("redis_short_connections_{}", mode.name());
+        let test = add_for_any_kernel(tests, &name, move || short_connections(mode));
+        test.debug_only().rxe_only().soak().timeout(400);
     }
 }
 
@@ -27,13 +28,22 @@ fn server_line(options: &str) -> String {
 }
 
 fn benchmark(mode: Mode, options: &str) {
-    let said = output(&mut mode.run(Side::A, &format!("redis-benchmark -h b --csv {options}")));
+    benchmark_with(mode, options, |_| {});
+}
+
+/// Runs `redis-benchmark` in A to its end, and does something meanwhile.
+fn benchmark_with(mode: Mode, options: &str, meanwhile: impl FnOnce(&Background)) {
+    let mut clients = mode.run(Side::A, &format!("redis-benchmark -h b --csv {options}"));
+    let clients = Background::spawn(clients.stdout(Stdio::piped()));
+    meanwhile(&clients);
+    let said = finish(clients);
     println!("{options}: {}", said.lines().last().unwrap());
     assert!(said.contains("\"GET\"") || said.contains("\"SET\""), "{said}");
 }
 
 /// The replica, in A, gets a snapshot from a forked child of the primary, and then a live stream.
 pub fn replica(mode: Mode) {
+    const CLIENTS: u64 = 4;
     const WRITES: u64 = 400;
     const SIZE: u64 = 8192;
     let primary = |line: &str| output(&mut mode.run(Side::A, &format!("redis-cli -h b {line}")));
@@ -42,16 +52,26 @@ pub fn replica(mode: Mode) {
     let _primary = serve(mode, &server_line(""), PORT);
     primary("debug populate 2000 old 100");
     let follow = server_line("--dbfilename replica.rdb --replicaof b 6379");
-    let _replica = Background::spawn(&mut mode.run(Side::A, &follow));
+    let follower = Background::spawn(&mut mode.run(Side::A, &follow));
     await_listener(Side::A, PORT);
     eventually("the snapshot", || replica("info replication").contains("master_link_status:up"));
+    await_upgrades(&follower, 1);
 
-    benchmark(mode, &format!("-t set -c 4 -r 100000 -n {WRITES} -d {SIZE}"));
+    // Each client's first write waits until all are on RDMA.
+    assert_eq!(primary("client pause 600000 write"), "OK\n");
+    benchmark_with(
+        mode,
+        &format!("-t set -c {CLIENTS} -r 100000 -n {WRITES} -d {SIZE}"),
+        |clients| {
+            await_upgrades(clients, CLIENTS);
+            assert_eq!(primary("client unpause"), "OK\n");
+        },
+    );
     let digest = primary("debug digest");
     assert!(primary("dbsize").trim().parse::<u64>().unwrap() > 2000);
     eventually("the replica to catch up", || replica("debug digest") == digest);
     for side in Side::BOTH {
-        traffic.assert_rdma(mode, 2, side, share(mode, WRITES * SIZE));
+        traffic.assert_rdma(mode, CLIENTS + 1, side, share(mode, WRITES * SIZE));
     }
 }
 
@@ -123,4 +143,11 @@ fn short_connections(mode: Mode) {
     eventually("every connection to end", || {
         Side::BOTH.iter().all(|side| side.stats()["connections"] == 0)
     });
+    // In auto mode a connection may end at any point of its upgrade, but each is accounted for.
+    let counters = traffic.of(Side::A);
+    let stayed = counters.iter().filter(|(label, _)| label.starts_with("stayed_tcp "));
+    let (moved, stayed) = (counters["upgrades"], stayed.map(|(_, count)| count).sum::<u64>());
+    println!("{moved} moved and {stayed} stayed");
+    assert!(moved + stayed >= REQUESTS, "{counters:?}");
+    assert_eq!(counters["protocol_errors"] + traffic.of(Side::B)["protocol_errors"], 0);
 }
