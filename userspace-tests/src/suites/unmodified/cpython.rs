@@ -2,7 +2,7 @@
 //!
 //! They talk to themselves over loopback: in A under `sdp run`, and meanwhile in B without it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 
 use super::add;
@@ -10,17 +10,21 @@ use crate::fixture::launch::{command, scratch, Traffic};
 use crate::fixture::{Background, Side};
 use crate::Registry;
 
-/// Tests whose result differs in strict mode, each with the reason.
+/// Tests whose result may differ in strict mode, each with the reason.
 const EXCEPTIONS: &[(&str, &str)] = &[(
-    "test.test_epoll.TestEPoll.test_control_and_wait",
-    "accept can return before the client has heard the server's Switch, and so is writable",
+    "test.test_socket.PurePythonSocketPairTest.test_injected_authentication_failure",
+    "it expects accept() to keep the order of two connects, but the first to switch comes first",
 )];
+
+/// The harness keeps only the end of what a test prints.
+const TAIL_LINES: usize = 30;
 
 pub fn register(tests: &mut Registry) {
     // test_socketserver asks for the resource `network`, though it stays on loopback.
     add(tests, "cpython_epoll_socketserver", || compare("-u network test_epoll test_socketserver"));
     for (name, modules) in [
-        ("socket", "test_socket"),
+        // The kernel has no UDP-Lite, and each test of it would wait for modprobe before it failed.
+        ("socket", "--ignore *UDPLITE* test_socket"),
         ("selectors", "test_selectors"),
         ("httpservers", "test_httpservers"),
         ("ftplib", "test_ftplib"),
@@ -42,6 +46,24 @@ fn results(report: &str) -> BTreeMap<&str, &str> {
     cases.map(|case| (case.split('"').next().unwrap(), verdict(case))).collect()
 }
 
+/// The end of a log, or of what it says about one test.
+fn tail(text: &str) -> String {
+    let lines: Vec<_> = text.lines().collect();
+    lines[lines.len().saturating_sub(TAIL_LINES)..].join("\n")
+}
+
+/// How a test failed, if this log says that it did.
+fn traceback(log: &str, name: &str) -> String {
+    let is_its = |part: &&str| {
+        part.lines().nth(1).is_some_and(|heading| heading.contains(&format!("({name})")))
+    };
+    log.split("\n======")
+        .skip(1)
+        .filter(is_its)
+        .map(|part| tail(part.split("\nRan ").next().unwrap()))
+        .collect()
+}
+
 fn compare(modules: &str) {
     let traffic = Traffic::afresh();
     let runs = [(Side::A, "sdp run --mode strict"), (Side::B, "")].map(|(side, under)| {
@@ -52,24 +74,28 @@ fn compare(modules: &str) {
         python.args(modules.split(' ')).current_dir(scratch());
         (Background::spawn(python.stdout(log.try_clone().unwrap()).stderr(log)), stem)
     });
-    let [(strict, log), (plain, _)] = runs.map(|(mut python, stem)| {
-        python.wait().unwrap();
+    let [(strict, strict_log), (plain, plain_log)] = runs.map(|(mut python, stem)| {
+        let status = python.wait().unwrap();
         let read = |suffix| fs::read(format!("{stem}.{suffix}")).unwrap_or_default();
-        ["xml", "log"].map(|suffix| String::from_utf8_lossy(&read(suffix)).into_owned()).into()
+        let [report, log] =
+            ["xml", "log"].map(|suffix| String::from_utf8_lossy(&read(suffix)).into_owned());
+        assert!(report.contains("<testcase"), "{stem} has no results: {status}\n{}", tail(&log));
+        (report, log)
     });
     let (strict, plain) = (results(&strict), results(&plain));
 
+    let names: BTreeSet<_> = strict.keys().chain(plain.keys()).collect();
+    let mut differences: Vec<&str> = Vec::new();
+    for &name in names.into_iter().filter(|&name| strict.get(name) != plain.get(name)) {
+        let [ours, tcps] = [&strict, &plain].map(|run| run.get(name).unwrap_or(&"absent"));
+        let excuse = EXCEPTIONS.iter().find(|(known, _)| *known == name).map(|(_, reason)| reason);
+        println!("{name}: {ours}, but over TCP {tcps}: {excuse:?}");
+        println!("{}{}", traceback(&strict_log, name), traceback(&plain_log, name));
+        differences.extend(excuse.is_none().then_some(name));
+    }
     let passed = plain.values().filter(|&&result| result == "passed").count();
     println!("{} tests, of which {passed} pass over TCP", plain.len());
-    assert!(passed > 0 && strict.keys().eq(plain.keys()), "the runs differ in their tests\n{log}");
-    let mut differences = 0;
-    for (name, result) in strict.iter().filter(|&(name, result)| plain[name] != *result) {
-        let excuse = EXCEPTIONS.iter().find(|(known, _)| known == name).map(|(_, reason)| reason);
-        println!("{name}: {result}, but over TCP {}: {excuse:?}", plain[name]);
-        differences += usize::from(excuse.is_none());
-    }
-    let details = log.find("\n======").map_or("", |start| &log[start..]);
-    assert_eq!(differences, 0, "{}", details.chars().take(24_000).collect::<String>());
+    assert!(passed > 0 && differences.is_empty(), "these differ: {differences:?}");
 
     let counters = traffic.of(Side::A);
     println!("{} upgrades, {} bytes by RDMA", counters["upgrades"], counters["tx_bytes"]);
