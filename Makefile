@@ -43,13 +43,15 @@ test soak:
 	@qemu/lab $(test_kernels)
 	@$(runner) $@ $(addprefix --kernel=,$(test_kernels)) $(addprefix --jobs=,$(JOBS)) $(TEST)
 
-# The core has no unsafe code, so it needs no sanitizer. New inputs gather outside the checkout.
+# The targets are safe Rust but for a call of fnmatch, so they need no sanitizer. New inputs gather
+# outside the checkout.
 FUZZ_SECONDS ?= 120
 fuzz:
 	@qemu/lab exec cargo install --quiet --locked --debug --root /cargo/tools cargo-fuzz@0.12.0
-	@for target in $(or $(TEST),decode endpoint); do \
+	@for target in $(or $(TEST),decode endpoint parse); do \
+		case $$target in parse) crate=rules ;; *) crate=simulator ;; esac; \
 		qemu/lab exec mkdir -p /out/corpus/$$target && \
-		qemu/lab exec env --chdir=rust/simulator RUSTC_BOOTSTRAP=1 /cargo/tools/bin/cargo-fuzz run \
+		qemu/lab exec env --chdir=rust/$$crate RUSTC_BOOTSTRAP=1 /cargo/tools/bin/cargo-fuzz run \
 			--sanitizer none $$target /out/corpus/$$target fuzz/corpus/$$target -- \
 			-max_total_time=$(FUZZ_SECONDS) -max_len=1024 -timeout=20 -verbosity=0 \
 			-print_final_stats=1 || exit; \
@@ -76,7 +78,8 @@ help:
 	@echo '     KERNEL=NAME    only the stock kernel, or only the debug kernel'
 	@echo '     JOBS=N         how many guests may run at once'
 	@echo 'make soak           the long tests; takes the same variables'
-	@echo 'make fuzz           fuzz the decoder and the state machine, FUZZ_SECONDS=120 each'
+	@echo 'make fuzz           fuzz the decoder, the state machine and rule files, FUZZ_SECONDS=120 each'
+	@echo '     TEST=NAME      only decode, endpoint or parse'
 	@echo 'make bench          SDP beside raw verbs, rsockets and TCP'
 	@echo '     WORK=NAME      only latency, bulk or stream'
 	@echo 'make lint           the linters alone'
