@@ -81,6 +81,6 @@ help:
 	@echo 'make fuzz           fuzz the decoder, the state machine and rule files, FUZZ_SECONDS=120 each'
 	@echo '     TEST=NAME      only decode, endpoint or parse'
 	@echo 'make bench          SDP beside raw verbs, rsockets and TCP'
-	@echo '     WORK=NAME      only latency, bulk or stream'
+	@echo '     WORK=NAME      only latency, bulk, stream, connect or clients'
 	@echo 'make lint           the linters alone'
 	@echo "make clean          delete what this checkout built ('qemu/lab clean' deletes the lab)"

@@ -1,17 +1,19 @@
-//! `make bench`: SDP beside raw verbs, rsockets and TCP, all in one guest.
+//! `make bench`: SDP beside raw verbs, rsockets and TCP, and `sdp run` beside TCP, all in one guest.
 //!
 //! Under `qemu/run --icount` a nanosecond is an instruction, so the same programs report either.
 
 mod rstream;
 mod table;
+mod unmodified;
 mod work;
 
 use std::env;
 use std::process::{Command, ExitCode};
+use std::sync::atomic::{AtomicU16, Ordering};
 
+use sdp_tests::fixture::output;
 use sdp_tests::fixture::qperf::Qperf;
-use sdp_tests::fixture::{output, Side};
-use work::{Contender, Transport, Work};
+use work::Work;
 
 /// How the figures are taken.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,13 +32,10 @@ impl Clock {
     }
 }
 
-/// Takes one figure, and checks that SDP carried the bytes exactly when it was meant to.
-fn sample(work: &Work, contender: &Contender, qperf: &Qperf) -> f64 {
-    Side::B.clear_stats();
-    let cost = work.cost(contender, qperf);
-    let carried = Side::B.stats()["rx_bytes"] > 0;
-    assert_eq!(carried, contender.transport == Transport::Sdp, "{contender:?}");
-    cost
+/// A port that no earlier run has left connections at.
+fn fresh_port() -> u16 {
+    static NEXT: AtomicU16 = AtomicU16::new(7000);
+    NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 /// Every contender's figures. The rounds are interleaved, so that drift falls on all alike.
@@ -44,7 +43,7 @@ fn measure(work: &Work, clock: Clock, qperf: &Qperf) -> Vec<Vec<f64>> {
     let mut samples = vec![Vec::new(); work.contenders.len()];
     for _ in 0..clock.rounds() {
         for (contender, samples) in work.contenders.iter().zip(&mut samples) {
-            samples.push(sample(work, contender, qperf));
+            samples.push(contender.cost(qperf) / work.per_byte.unwrap_or(1) as f64);
         }
     }
     samples

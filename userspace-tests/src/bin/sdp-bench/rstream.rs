@@ -2,18 +2,18 @@
 
 use std::fs;
 use std::process::{Command, Stdio};
-use std::sync::atomic::{AtomicU16, Ordering};
 
 use sdp_tests::abi::AF_INET_SDP;
 use sdp_tests::fixture::{eventually, output, Background, Side};
 
+use crate::fresh_port;
 use crate::work::Transport;
 
 const PRELOAD: &str = "/run/lab/libsdp_bench_preload.so";
 const RSOCKET_SETTINGS: &str = "/etc/rdma/rsocket";
 
 /// In each round the client sends `burst` messages of `size` bytes, and the server as many back.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
     pub size: usize,
     pub burst: usize,
@@ -48,8 +48,7 @@ fn listens(transport: Transport, port: u16) -> bool {
 
 /// Runs a server and a client, and returns the nanoseconds for each message.
 pub fn measure(transport: Transport, shape: Shape) -> f64 {
-    static NEXT_PORT: AtomicU16 = AtomicU16::new(7000);
-    let port = NEXT_PORT.fetch_add(1, Ordering::Relaxed);
+    let port = fresh_port();
     let host = Side::B.ipv4().to_string();
 
     let polling_time = format!("{RSOCKET_SETTINGS}/polling_time");

@@ -1,8 +1,10 @@
 //! What is measured, and on which transports.
 
 use sdp_tests::fixture::qperf::Qperf;
+use sdp_tests::fixture::Side;
 
 use crate::rstream::{self, Shape};
+use crate::unmodified;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transport {
@@ -12,6 +14,12 @@ pub enum Transport {
     RsocketsNoSpin,
     Verbs,
     Tcp,
+    /// TCP with both ends under `sdp run --mode strict`.
+    Strict,
+    /// TCP with both ends under `sdp run`.
+    Auto,
+    /// The same at one end, and a plain program at the other.
+    AutoAt(Side),
 }
 
 impl Transport {
@@ -22,22 +30,36 @@ impl Transport {
             Self::RsocketsNoSpin => "rsockets, no spin",
             Self::Verbs => "raw verbs",
             Self::Tcp => "TCP",
+            Self::Strict => "strict",
+            Self::Auto => "auto, both ends",
+            Self::AutoAt(Side::A) => "auto, client only",
+            Self::AutoAt(Side::B) => "auto, server only",
         }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Program {
-    Rstream,
-    /// One of qperf's tests.
-    Qperf(&'static str),
+    Rstream(Shape),
+    /// One of qperf's tests, and the size of its messages.
+    Qperf(&'static str, usize),
+    /// `sdp-probe`, which does nothing but make a connection for each request.
+    ProbeConnecting,
+    /// `redis-benchmark` with a connection for each request.
+    RedisConnecting,
+    /// `redis-benchmark` with so many lasting connections.
+    RedisClients(u64),
 }
 
 impl Program {
-    pub fn name(self) -> &'static str {
+    /// Rows are compared only with others of the same name.
+    pub fn name(self) -> String {
         match self {
-            Self::Rstream => "rstream",
-            Self::Qperf(_) => "qperf",
+            Self::Rstream(_) => "rstream".into(),
+            Self::Qperf(..) => "qperf".into(),
+            Self::ProbeConnecting => "sdp-probe".into(),
+            Self::RedisConnecting => "Redis".into(),
+            Self::RedisClients(clients) => format!("Redis -c {clients}"),
         }
     }
 }
@@ -49,63 +71,113 @@ pub struct Contender {
     pub program: Program,
 }
 
+impl Contender {
+    /// Runs once, and returns the nanoseconds for each message or request. It panics unless the
+    /// module's counters bear out the transport.
+    pub fn cost(&self, qperf: &Qperf) -> f64 {
+        let transport = self.transport;
+        match self.program {
+            Program::Rstream(shape) => self.natively(|| rstream::measure(transport, shape)),
+            Program::Qperf(test, size) if test.ends_with("_lat") => {
+                self.natively(|| qperf.measure(test, size))
+            }
+            Program::Qperf(test, size) => {
+                self.natively(|| size as f64 * 1e9 / qperf.measure(test, size))
+            }
+            Program::ProbeConnecting => unmodified::probe_connecting(transport),
+            Program::RedisConnecting => unmodified::redis_connecting(transport),
+            Program::RedisClients(clients) => unmodified::redis_clients(transport, clients),
+        }
+    }
+
+    /// Takes a figure, and checks that SDP carried the bytes exactly when it was meant to.
+    fn natively(&self, measure: impl FnOnce() -> f64) -> f64 {
+        Side::B.clear_stats();
+        let cost = measure();
+        let carried = Side::B.stats()["rx_bytes"] > 0;
+        assert_eq!(carried, self.transport == Transport::Sdp, "{self:?}");
+        cost
+    }
+}
+
 /// One table.
 pub struct Work {
     pub name: &'static str,
     pub title: &'static str,
-    /// Whether the cost is that of a byte, and not of a message.
-    pub per_byte: bool,
-    shape: Shape,
+    /// The size of a message, if the cost to show is that of a byte.
+    pub per_byte: Option<usize>,
+    /// Each row's ratio is this transport's cost over its own.
+    pub yardstick: Transport,
     pub contenders: Vec<Contender>,
 }
 
-impl Work {
-    /// Runs a contender once, and returns the cost in nanoseconds.
-    pub fn cost(&self, contender: &Contender, qperf: &Qperf) -> f64 {
-        let size = self.shape.size as f64;
-        let per_message = match contender.program {
-            Program::Rstream => rstream::measure(contender.transport, self.shape),
-            Program::Qperf(test) if test.ends_with("_lat") => qperf.measure(test, self.shape.size),
-            Program::Qperf(test) => size * 1e9 / qperf.measure(test, self.shape.size),
-        };
-        per_message / if self.per_byte { size } else { 1.0 }
-    }
+/// Every program on every transport.
+fn each(programs: impl IntoIterator<Item = Program>, transports: &[Transport]) -> Vec<Contender> {
+    let rows = |program| transports.iter().map(move |&transport| Contender { transport, program });
+    programs.into_iter().flat_map(rows).collect()
 }
 
 /// rstream on all that it can drive, and then these tests of qperf. No program drives both rsockets
 /// and raw verbs, so SDP runs under each.
-fn contenders(qperf_tests: &[(Transport, &'static str)]) -> Vec<Contender> {
+fn native(shape: Shape, qperf_tests: &[(Transport, &'static str)]) -> Vec<Contender> {
     use Transport::*;
-    let rstream =
-        [Sdp, Rsockets, RsocketsNoSpin, Tcp].map(|transport| (transport, Program::Rstream));
-    let qperf = qperf_tests.iter().map(|(transport, test)| (*transport, Program::Qperf(test)));
-    let rows = rstream.into_iter().chain(qperf);
-    rows.map(|(transport, program)| Contender { transport, program }).collect()
+    let mut rows = each([Program::Rstream(shape)], &[Sdp, Rsockets, RsocketsNoSpin, Tcp]);
+    for &(transport, test) in qperf_tests {
+        rows.push(Contender { transport, program: Program::Qperf(test, shape.size) });
+    }
+    rows
 }
 
 pub fn all() -> Vec<Work> {
     use Transport::*;
+    const MIB: usize = 1 << 20;
     vec![
         Work {
             name: "latency",
             title: "64-byte ping-pong, one way",
-            per_byte: false,
-            shape: Shape { size: 64, burst: 1, rounds: 2000 },
-            contenders: contenders(&[(Sdp, "sdp_lat"), (Verbs, "rc_lat"), (Tcp, "tcp_lat")]),
+            per_byte: None,
+            yardstick: Sdp,
+            contenders: native(
+                Shape { size: 64, burst: 1, rounds: 2000 },
+                &[(Sdp, "sdp_lat"), (Verbs, "rc_lat"), (Tcp, "tcp_lat")],
+            ),
         },
         Work {
             name: "bulk",
             title: "1 MiB messages, per byte",
-            per_byte: true,
-            shape: Shape { size: 1 << 20, burst: 32, rounds: 1 },
-            contenders: contenders(&[(Sdp, "sdp_bw"), (Verbs, "rc_rdma_read_bw"), (Tcp, "tcp_bw")]),
+            per_byte: Some(MIB),
+            yardstick: Sdp,
+            contenders: native(
+                Shape { size: MIB, burst: 32, rounds: 1 },
+                &[(Sdp, "sdp_bw"), (Verbs, "rc_rdma_read_bw"), (Tcp, "tcp_bw")],
+            ),
         },
         Work {
             name: "stream",
             title: "A stream of 64-byte writes with TCP_NODELAY, per write",
-            per_byte: false,
-            shape: Shape { size: 64, burst: 5000, rounds: 1 },
-            contenders: contenders(&[]),
+            per_byte: None,
+            yardstick: Sdp,
+            contenders: native(Shape { size: 64, burst: 5000, rounds: 1 }, &[]),
+        },
+        Work {
+            name: "connect",
+            title: "A connection for each request, per connection",
+            per_byte: None,
+            yardstick: Tcp,
+            contenders: each(
+                [Program::ProbeConnecting, Program::RedisConnecting],
+                &[Tcp, Auto, AutoAt(Side::A), AutoAt(Side::B)],
+            ),
+        },
+        Work {
+            name: "clients",
+            title: "Redis GET from 1 to 256 clients, per request",
+            per_byte: None,
+            yardstick: Tcp,
+            contenders: each(
+                (0..=8).map(|power| Program::RedisClients(1 << power)),
+                &[Tcp, Strict],
+            ),
         },
     ]
 }

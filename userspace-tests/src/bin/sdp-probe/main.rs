@@ -3,12 +3,16 @@
 //! ```text
 //! sdp-probe serve ADDRESS [GREETING]   echo on every connection; `-` is a listener on stdin
 //! sdp-probe connect ADDRESS [HOW]      then echo as many bytes as each line of stdin says
+//! sdp-probe answer ADDRESS             echo one request on each connection, and close it
+//! sdp-probe ask ADDRESS COUNT          make that many such connections, and print their nanoseconds
 //! sdp-probe awkward                    make unusual calls, and print how they end
 //! ```
 //!
-//! HOW is `mptcp`, `fastopen` or `greeted`. The first line printed is `ok` or the error.
+//! HOW is `mptcp`, `fastopen` or `greeted`. The first line that a server or `connect` prints is
+//! `ok` or the error.
 
 mod awkward;
+mod one_request;
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -27,6 +31,11 @@ fn main() {
     let outcome = match word(0) {
         "serve" => serve(word(1), word(2)),
         "connect" => connect(word(1).parse().expect("an address"), word(2)),
+        "answer" => one_request::answer(word(1)),
+        "ask" => one_request::ask(
+            word(1).parse().expect("an address"),
+            word(2).parse().expect("a count"),
+        ),
         "awkward" => awkward::run(),
         other => panic!("no such command: {other}"),
     };
