@@ -11,10 +11,18 @@ use crate::fixture::{Background, Side};
 use crate::Registry;
 
 /// Tests whose result may differ in strict mode, each with the reason.
-const EXCEPTIONS: &[(&str, &str)] = &[(
-    "test.test_socket.PurePythonSocketPairTest.test_injected_authentication_failure",
-    "it expects accept() to keep the order of two connects, but the first to switch comes first",
-)];
+const EXCEPTIONS: &[(&str, &str)] = &[
+    (
+        "test.test_socket.PurePythonSocketPairTest.test_injected_authentication_failure",
+        "it expects accept() to keep the order of two connects, but the first to switch comes first",
+    ),
+    ("test.test_asyncio.test_sock_lowlevel.EPollEventLoopTests.test_sock_client_racing", FILLING),
+    ("test.test_asyncio.test_sock_lowlevel.PollEventLoopTests.test_sock_client_racing", FILLING),
+    ("test.test_asyncio.test_sock_lowlevel.SelectEventLoopTests.test_sock_client_racing", FILLING),
+];
+const FILLING: &str =
+    "it halves its writes at each EAGAIN, which a tiny SO_SNDBUF gives while the \
+                       peer has room, and filling that room 4 bytes at a time can outlast its 10 s";
 
 /// The harness keeps only the end of what a test prints.
 const TAIL_LINES: usize = 30;
