@@ -16,6 +16,10 @@ const KINDS: [Transport; 4] = [Transport::Sdp, Transport::Sdp, Transport::Strict
 /// The most bytes and calls in one direction of one connection.
 const MOST_BYTES: usize = 2 << 20;
 const MOST_CALLS: usize = 200;
+/// The user timeout under a fault that may kill the peer, and under any other. A Read gives no sign
+/// of life until it ends, and soft-RoCE waits for a retransmission at each packet that is out of order.
+const DEAD_PEER_SECONDS: u64 = 15;
+const LONGEST_READ_SECONDS: u64 = 90;
 /// How long a connection that the client has made may take to reach accept.
 const ACCEPT_LIMIT: Duration = Duration::from_secs(30);
 
@@ -37,7 +41,7 @@ impl AddAssign for Tally {
     }
 }
 
-fn connect(fabric: &Fabric, rng: &mut Rng) -> io::Result<(Socket, Socket)> {
+fn connect(fabric: &Fabric, silence: u64, rng: &mut Rng) -> io::Result<(Socket, Socket)> {
     let transport = rng.choice(KINDS).unwrap();
     let listener = fabric.far.run(|| transport.open(false))?;
     listener.bind(&fabric.far.port(0))?;
@@ -56,7 +60,7 @@ fn connect(fabric: &Fabric, rng: &mut Rng) -> io::Result<(Socket, Socket)> {
             socket.set_send_buffer_size(1 << rng.u8(12..20))?;
         }
     }
-    Ok(flow::watchful_within((client, server), 15))
+    Ok(flow::watchful_within((client, server), silence))
 }
 
 /// Starts one direction: its writer and its reader.
@@ -81,7 +85,8 @@ fn stream(from: &Arc<Socket>, to: &Arc<Socket>, rng: &mut Rng) -> [JoinHandle<En
 
 /// Makes a connection and streams both ways. Calls may fail only with one of `errors`.
 pub fn connection(fabric: &Fabric, errors: &[i32], rng: &mut Rng) -> Tally {
-    let (client, server) = match connect(fabric, rng) {
+    let silence = if errors.is_empty() { LONGEST_READ_SECONDS } else { DEAD_PEER_SECONDS };
+    let (client, server) = match connect(fabric, silence, rng) {
         Ok((client, server)) => (Arc::new(client), Arc::new(server)),
         Err(error) => {
             assert!(errors.contains(&error.raw_os_error().unwrap()), "connecting: {error}");
