@@ -4,7 +4,7 @@
 //! nothing may hang or be left behind.
 
 use super::Suite;
-use crate::fixture::parameter;
+use crate::fixture::{parameter, Transport};
 use crate::testbed::fabric::{self, Fabric};
 use crate::testbed::flow::{self, bytes, End, Outcome, Shape};
 use crate::testbed::inject::{self, Allocator, Workers};
@@ -113,8 +113,10 @@ fn listen(fabric: &Fabric, _: &Socket, nth: usize) -> bool {
             listener.listen(1).map(|()| listener)
         })
     });
+    // This is what TCP's own bind says when it has no memory for a port.
+    let of_tcp = (fabric::transport() != Transport::Sdp).then_some(libc::EADDRINUSE);
     // A listener that is said to listen does.
-    if let Some(listener) = tolerate(listener, &[]) {
+    if let Some(listener) = tolerate(listener, of_tcp.as_slice()) {
         flow::ping(&fabric.join(&listener));
     }
     struck
