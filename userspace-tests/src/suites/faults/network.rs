@@ -3,7 +3,7 @@
 use super::Suite;
 use crate::fixture::{eventually, parameter};
 use crate::harness::Test;
-use crate::testbed::fabric::Fabric;
+use crate::testbed::fabric::{Fabric, Host};
 use crate::testbed::flow::{self, Flow, Outcome, Shape};
 use crate::testbed::ledger::Ledger;
 use crate::testbed::BROKEN;
@@ -28,8 +28,9 @@ pub fn register(suite: &mut Suite) {
     }
     suite.add("network::brief_outage", brief_outage);
     suite.add("network::advertisement_behind_a_loss", advertisement_behind_a_loss).rxe_only();
-    suite.add("network::link_down_and_up", || link_down_and_up(1));
-    suite.add("network::link_down_and_up_at_each_end", || link_down_and_up(2)).soak();
+    suite.add("network::link_down_and_up", link_down_and_up);
+    // Unpatched, soft-RoCE warns if the link goes down just as it begins to answer a Read.
+    suite.add("network::link_down_under_zero_copy", link_down_under_zero_copy).debug_only().soak();
     suite.add("network::link_stays_down", link_stays_down);
 }
 
@@ -153,18 +154,33 @@ fn advertisement_behind_a_loss() {
     ledger.settle();
 }
 
-/// A link that is down has no route, which a device may take for a failure.
-fn link_down_and_up(hosts: usize) {
+fn link_down_and_up() {
+    survives_a_link_flap(1, |fabric, _, host| {
+        let flow = flowing(fabric, Shape::BUFFERED);
+        host.set_link(false);
+        vec![flow]
+    });
+}
+
+fn link_down_under_zero_copy() {
+    survives_a_link_flap(2, |fabric, ledger, host| {
+        let buffered = flowing(fabric, Shape::BUFFERED);
+        vec![cut_while_pinned(fabric, ledger, flowing, |down| host.set_link(!down)), buffered]
+    });
+}
+
+/// A link that is down has no route, which a device may take for a failure. `cut` takes a host's
+/// link down under the flows that it returns.
+fn survives_a_link_flap(hosts: usize, cut: fn(&Fabric, &Ledger, &Host) -> Vec<Flow>) {
     let _timeout = parameter("sdp_ack_timeout", ACK_TIMEOUT);
     let fabric = Fabric::with_devices();
     let ledger = Ledger::open(fabric.hosts());
     let listener = fabric.far.listener();
     for host in fabric.hosts().into_iter().take(hosts) {
         let idle = fabric.join(&listener);
-        let buffered = flowing(&fabric, Shape::BUFFERED);
-        let zero_copy = cut_while_pinned(&fabric, &ledger, flowing, |down| host.set_link(!down));
+        let flows = cut(&fabric, &ledger, host);
         host.set_link(true);
-        for flow in [zero_copy, buffered] {
+        for flow in flows {
             let outcome = flow.finish();
             println!("{outcome:?}");
             outcome.assert_errors_among(&BROKEN);
