@@ -16,6 +16,7 @@ impl Status {
     pub(crate) const SYN_SENT: u8 = 2;
     pub(crate) const SYN_RECV: u8 = 3;
     pub(crate) const CLOSE: u8 = State::Close as u8;
+    pub(crate) const CLOSE_WAIT: u8 = State::CloseWait as u8;
     pub(crate) const LISTEN: u8 = 10;
 
     pub(crate) const READABLE: u32 = 1 << 8;

@@ -489,6 +489,11 @@ impl Upgrade {
             self.conclude(machine);
         } else if tcp_state == Status::CLOSE && !complete && !status.has(Status::FINISHED) {
             connection.session().abort();
+        } else if status.has(Status::FINISHED)
+            && self.has(Flag::WriteShut)
+            && self.owes_fin(connection)
+        {
+            self.tcp.shut_write();
         } else if let (Stage::Switched(since), true) = (machine.stage, self.is_held()) {
             if now().since(since) < PATIENCE {
                 return Some(since.after(PATIENCE));
@@ -509,6 +514,14 @@ impl Upgrade {
             self.tcp.data_ready();
         }
         None
+    }
+
+    /// Whether only FIN can tell the peer of our end of file. One that took nothing from the link
+    /// goes back to TCP when that fails, and after its DisConn that looks like an orderly close.
+    fn owes_fin(&self, connection: &Arc<Connection>) -> bool {
+        let is_open = [Status::ESTABLISHED, Status::CLOSE_WAIT].contains(&self.tcp.state());
+        let totals = connection.session().endpoint().map(|endpoint| endpoint.totals());
+        is_open && totals.is_some_and(|totals| totals.bytes_in == 0 && totals.bytes_out == 0)
     }
 
     /// The stream depended on a connection that has failed, so it is reset.

@@ -90,11 +90,14 @@ fn round(fabric: &Fabric, fault: Fault, rng: &mut Rng) -> Tally {
         while !workers.iter().all(|worker| worker.is_finished()) {
             if Instant::now() > deadline {
                 // Unwinding would wait for the threads.
-                println!(
-                    "calls hang:\n{}{}",
-                    fabric.near.proc_net("sdp"),
-                    fabric.far.proc_net("sdp")
-                );
+                println!("calls hang:");
+                fabric.hosts().iter().for_each(|host| print!("{}", host.proc_net("sdp_sockets")));
+                for task in std::fs::read_dir("/proc/self/task").unwrap().flatten() {
+                    println!(
+                        "{}",
+                        std::fs::read_to_string(task.path().join("stack")).unwrap_or_default()
+                    );
+                }
                 std::process::exit(1);
             }
             thread::sleep(Duration::from_millis(50));

@@ -1,5 +1,7 @@
 //! The RDMA path fails after the switch, while TCP's still works.
 
+use std::net::Shutdown;
+
 use libc::ECONNRESET;
 use socket2::Socket;
 
@@ -11,7 +13,7 @@ use crate::suites::differential::sys;
 use crate::Registry;
 
 pub fn register(tests: &mut Registry) {
-    add_tests!(tests, "failures"; device_removed);
+    add_tests!(tests, "failures"; device_removed, peer_goes_back_after_its_end);
     add_tests!(tests, "failures", rxe_only; packets_lost, peer_goes_back_unheard, last_bytes_lost_after_close);
 }
 
@@ -46,6 +48,21 @@ fn device_removed() {
     });
     exchange(&unused.0, &unused.1);
     drop((used, unused, strict));
+    rebuild_network(provider());
+}
+
+/// To the server the client has closed, yet the client still waits on TCP for the server's end.
+fn peer_goes_back_after_its_end() {
+    let (client, server) = switched();
+    client.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(sys::recv(&server, 1, 0).unwrap(), b"");
+    run(Side::A, &format!("rdma link delete {}", Side::A.device()));
+    eventually("the link to go", || Side::B.stats()["connections"] == 0);
+    // If the link's end came as a failure, TCP has been reset instead.
+    let _ = server.shutdown(Shutdown::Write);
+    let end = sys::recv(&client, 1, 0).map_err(|error| error.raw_os_error());
+    assert!(end == Ok(Vec::new()) || end == Err(Some(ECONNRESET)), "{end:?}");
+    drop((client, server));
     rebuild_network(provider());
 }
 
