@@ -50,6 +50,7 @@ bool sdp_need_resched(void) { return need_resched(); }
 unsigned int sdp_online_cpus(void) { return num_online_cpus(); }
 unsigned long sdp_usecs_to_jiffies(unsigned int us) { return usecs_to_jiffies(us); }
 void sdp_init_wait(struct wait_queue_entry *entry) { init_wait(entry); }
+void sdp_init_lasting_wait(struct wait_queue_entry *entry) { init_wait(entry); entry->func = default_wake_function; }
 void sdp_init_waitqueue(struct wait_queue_head *queue) { init_waitqueue_head(queue); }
 void sdp_wake_all(struct wait_queue_head *queue) { if (wq_has_sleeper(queue)) wake_up_all(queue); }
 struct workqueue_struct *sdp_alloc_workqueue(void) { return alloc_workqueue("sdp", WQ_UNBOUND, 0); }

@@ -111,13 +111,16 @@ pub(crate) fn sleep(
             .zip(&entries)
             .filter_map(|(queue, entry)| Some((queue.as_ref()?.raw(), entry.get())))
     };
+    // Preparing the second entry overwrites a wake-up by the first, which must therefore stay queued.
+    let init =
+        if used().count() > 1 { bindings::sdp_init_lasting_wait } else { bindings::sdp_init_wait };
     for (queue, entry) in used() {
         // SAFETY: The entry is writable.
-        unsafe { bindings::sdp_init_wait(entry) };
+        unsafe { init(entry) };
         // SAFETY: Both are initialised, and the entry stays in place until it is removed below.
         unsafe { bindings::prepare_to_wait(queue, entry, state as c_int) };
     }
-    // A wake-up between the two calls above would be overwritten, were it not for `is_ready`.
+    // This also sees whatever such an overwritten wake-up was for.
     let left = if is_ready() {
         jiffies
     } else {
