@@ -128,6 +128,9 @@ fn wake(sock: &Sock, old: Status, new: Status, news: News) {
     if closed || risen.has(Status::OPENED | Status::READ_SHUT | Status::WRITE_SHUT) {
         sock.state_change();
     }
+    if risen.has(Status::OPENED) {
+        sock.send_connected();
+    }
     let ended = risen.has(Status::READ_SHUT) && !new.has(Status::FAILED);
     if ended && new.has(Status::WRITE_SHUT) && !news.readable {
         sock.send_hang_up();

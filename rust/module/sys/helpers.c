@@ -124,6 +124,7 @@ void sdp_sock_wake_writers(struct sock *sk)
 }
 DO(sock, state_change, READ_ONCE(it->sk_state_change)(it))
 DO(sock, error_report, sk_error_report(it))
+DO(sock, send_connected, sk_wake_async(it, SOCK_WAKE_IO, POLL_OUT))
 DO(sock, send_hang_up, sk_wake_async(it, SOCK_WAKE_WAITD, POLL_HUP))
 DO(sock, send_sigurg, read_lock_bh(&it->sk_callback_lock); sk_send_sigurg(it); read_unlock_bh(&it->sk_callback_lock))
 GET(sock, struct net *, net, sock_net(it))

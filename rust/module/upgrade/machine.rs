@@ -432,6 +432,7 @@ impl Upgrade {
         self.sleepers.wake_all();
         if active && self.is_strict() {
             self.tcp.state_change();
+            self.tcp.send_connected();
             self.tcp.write_space();
         }
         self.catch_up(connection);

@@ -99,6 +99,8 @@ impl Sock {
         fn wake_writers() = sdp_sock_wake_writers;
         pub(crate) fn state_change() = sdp_sock_state_change;
         pub(crate) fn error_report() = sdp_sock_error_report;
+        /// Sends `SIGIO` for a connection that has been made.
+        pub(crate) fn send_connected() = sdp_sock_send_connected;
         /// Sends `SIGIO` for a stream that has ended both ways.
         pub(crate) fn send_hang_up() = sdp_sock_send_hang_up;
         pub(crate) fn send_sigurg() = sdp_sock_send_sigurg;
