@@ -340,7 +340,13 @@ impl Upgrade {
                 (Stage::Young(due), machine.retries.saturating_add(1));
             return Some(due);
         } else if let Some(setback) = setback {
-            self.give_up(machine, connection, setback.into());
+            // A server that has just closed its last socket looks like one without the module.
+            let is_open = self.tcp.state() == Status::ESTABLISHED;
+            self.give_up(
+                machine,
+                connection,
+                if is_open { setback.into() } else { Reason::Closing },
+            );
         } else if failure.is_some() && !progress.is_used && !self.has(Flag::Ready) {
             // The peer's patience may run out first, and it then only disconnects.
             let has_waited = matches!(machine.stage, Stage::Pending(Some(since)) if now().since(since) > SLOW_PROBE);
