@@ -4,18 +4,21 @@
 //!
 //! The program keeps its own TCP socket, with one file and one wait queue, so that epoll, fork,
 //! ports, firewalls and security modules stay TCP's. A connection is built beside it
-//! (`rendezvous.rs`), each direction switches at a byte count (`machine.rs`, and the protocol's
-//! `switch.rs`), and the calls read and write across that boundary (`transfer.rs`).
+//! (`rendezvous.rs`), each direction switches at a byte count (`switch.rs`, here and in the
+//! protocol), and the calls read and write across that boundary (`transfer.rs`).
 //!
 //! Lock order: `machine`, the services, TCP's socket lock, a connection, the rendezvous, `carrier`.
 
 mod calls;
 mod close;
+mod follow;
 mod listen;
 mod machine;
+mod offer;
 mod readiness;
 mod rendezvous;
 mod report;
+mod switch;
 mod transfer;
 
 pub(crate) use rendezvous::{claim, Prover, Rendezvous, Secret};
