@@ -48,9 +48,8 @@ struct Listens {
 impl Listens {
     fn extend(&mut self, device: &Device) -> Result {
         // A card takes the SYNs for the initial namespace's addresses, and does not ask TCP first.
-        let is_card = device.is_iwarp() && !device.is_soft_iwarp();
         let is_taken = || self.iwarp.is_none() && self.net.port_is_tcps(transport_port(self.port));
-        if is_card && (!self.net.is_initial() || is_taken()) {
+        if device.is_iwarp_card() && (!self.net.is_initial() || is_taken()) {
             (self.iwarp, self.is_barred) = (None, true);
             return if self.net.is_initial() { Err(EADDRINUSE) } else { Ok(()) };
         }

@@ -158,10 +158,7 @@ impl Listed for Native {
             Role::Idle { .. } => return None,
             Role::Listening(listener) => (Status::LISTEN, listener.occupancy().0, 0),
             Role::Stream(connection) => {
-                let queues = connection.session().endpoint().map(|endpoint| {
-                    (endpoint.queued(), endpoint.unsent().saturating_add(endpoint.in_flight()))
-                });
-                let (unread, unsent) = queues.unwrap_or_default();
+                let (unread, unsent) = stream::queue_lengths(&connection);
                 (connection.status().state(), unread, unsent)
             }
         };

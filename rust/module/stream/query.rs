@@ -2,7 +2,7 @@
 
 //! Asking about a connection: poll, the queue ioctls and `TCP_INFO`.
 
-use crate::connection::{Connection, Status};
+use crate::connection::{Connection, Endpoint, Status};
 use crate::protocol::{Instant, Span};
 use crate::sys::abi::{tcp_info, SIOCATMARK, SIOCINQ, SIOCOUTQ, SIOCOUTQNSD};
 use crate::sys::socket::Socket;
@@ -38,6 +38,17 @@ pub(crate) fn poll_mask(socket: &Socket, status: Status) -> u32 {
         .fold(0, |mask, (happened, events)| if happened { mask | events } else { mask })
 }
 
+/// The bytes that have been written and are not known to have arrived.
+fn unacknowledged(endpoint: &Endpoint) -> usize {
+    endpoint.unsent().saturating_add(endpoint.in_flight())
+}
+
+/// The bytes that wait to be read, and to be acknowledged.
+pub(crate) fn queue_lengths(connection: &Arc<Connection>) -> (usize, usize) {
+    let mut session = connection.session();
+    session.endpoint().map_or((0, 0), |endpoint| (endpoint.queued(), unacknowledged(endpoint)))
+}
+
 /// Answers an ioctl about the queues, or returns `None` for any other.
 pub(crate) fn queue_ioctl(connection: Option<&Arc<Connection>>, command: u32) -> Option<i32> {
     if ![SIOCINQ, SIOCOUTQ, SIOCOUTQNSD, SIOCATMARK].contains(&command) {
@@ -51,7 +62,7 @@ pub(crate) fn queue_ioctl(connection: Option<&Arc<Connection>>, command: u32) ->
                     endpoint.want_all_queued();
                     endpoint.unread()
                 }
-                SIOCOUTQ => endpoint.unsent().saturating_add(endpoint.in_flight()),
+                SIOCOUTQ => unacknowledged(endpoint),
                 SIOCOUTQNSD => endpoint.unsent(),
                 _ => endpoint.is_at_mark().into(),
             }

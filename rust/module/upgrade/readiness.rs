@@ -171,14 +171,8 @@ impl Upgrade {
 
     /// The bytes that wait to be read, and to be acknowledged.
     pub(super) fn queue_lengths(&self) -> (usize, usize) {
-        let (beside_in, beside_out) = self
-            .connection()
-            .and_then(|connection| {
-                connection.session().endpoint().map(|endpoint| {
-                    (endpoint.queued(), endpoint.unsent().saturating_add(endpoint.in_flight()))
-                })
-            })
-            .unwrap_or_default();
+        let (beside_in, beside_out) =
+            self.connection().as_ref().map_or((0, 0), stream::queue_lengths);
         // SIOCINQ would wait for the socket's lock.
         let unread = self.tcp.unread();
         let unsent = self.tcp.queue_ioctl(SIOCOUTQ).unwrap_or(0) as usize;

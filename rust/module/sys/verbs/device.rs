@@ -46,6 +46,11 @@ impl Device {
         fn raw_attributes() -> *const bindings::ib_device_attr = sdp_ib_device_attr;
     }
 
+    /// Whether it is iWARP hardware, which has a TCP of its own.
+    pub(crate) fn is_iwarp_card(&self) -> bool {
+        self.is_iwarp() && !self.is_soft_iwarp()
+    }
+
     /// A number that no other present device has.
     pub(crate) fn id(&self) -> usize {
         self.raw().addr()

@@ -291,8 +291,7 @@ impl QueuePair {
     pub(crate) fn probe(&mut self) -> Result {
         self.check(1)?;
         let mut entry = ib_sge { addr: 0, length: 0, lkey: 1 };
-        let device = &self.queues.device;
-        let probe = if device.is_iwarp() && !device.is_soft_iwarp() {
+        let probe = if self.queues.device.is_iwarp_card() {
             read(PROBE, &mut entry, RemoteRange { key: 1, address: 0, len: 0 })
         } else {
             ib_rdma_wr {
