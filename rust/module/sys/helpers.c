@@ -138,6 +138,7 @@ SET(sock, u16, protocol, it->sk_protocol = value)
 SET(sock, void *, user_data, it->sk_user_data = value)
 void sdp_sock_copy_label(struct sock *from, struct sock *to) { security_sk_clone(from, to); }
 FIELD(sock, int, error, it->sk_err)
+void sdp_sock_replace_error(struct sock *sk, int from, int to) { cmpxchg(&sk->sk_err, from, to); }
 FIELD(sock, u8, state, it->sk_state)
 FIELD(sock, int, send_buffer, it->sk_sndbuf)
 FIELD(sock, int, receive_buffer, it->sk_rcvbuf)

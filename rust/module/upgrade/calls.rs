@@ -284,9 +284,9 @@ impl Calls for Upgrade {
         if !(read || write) || [Status::LISTEN, Status::CLOSE].contains(&this.tcp.state()) {
             return open.shutdown(how);
         }
-        for (flag, _) in
-            [(Flag::ReadShut, read), (Flag::WriteShut, write)].into_iter().filter(|(_, shut)| *shut)
-        {
+        let is_first = write && state == Status::ESTABLISHED;
+        let flags = [(Flag::ReadShut, read), (Flag::ShutFirst, is_first), (Flag::WriteShut, write)];
+        for (flag, _) in flags.into_iter().filter(|(_, is_due)| *is_due) {
             this.set(flag);
         }
         let Some(connection) = this.connection().filter(|_| this.has(Flag::Committed)) else {

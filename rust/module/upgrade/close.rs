@@ -6,7 +6,7 @@ use super::machine::{Machine, Stage, Tick, GLANCE};
 use super::{Carrier, Flag, Reason, Upgrade};
 use crate::connection::{Status, Wait};
 use crate::stats::Counter;
-use crate::sys::abi::{SIOCINQ, SIOCOUTQ};
+use crate::sys::abi::SIOCINQ;
 use crate::sys::socket::{Flag as SockFlag, KernelSocket};
 use crate::sys::task;
 use crate::sys::work::Work;
@@ -33,7 +33,8 @@ impl Upgrade {
         let status = connection.status();
         let has_ended = status.state() == Status::CLOSE
             && !status.has(Status::FAILED)
-            && self.prefix_missing() == 0;
+            && self.prefix_missing() == 0
+            && !self.tcp_holds_bytes();
         if has_ended {
             self.tcp.discard_unread();
         }
@@ -56,7 +57,7 @@ impl Upgrade {
     fn linger_over_prefix(&self, linger: Option<isize>) -> Option<isize> {
         let Some(jiffies @ 1..) = linger else { return linger };
         let mut wait = Wait::new(if task::is_exiting() { 0 } else { jiffies });
-        while self.tcp.state() != Status::CLOSE && self.tcp.queue_ioctl(SIOCOUTQ) != Ok(0) {
+        while self.tcp_holds_bytes() {
             wait.check().ok()?;
             wait.sleep([Some(&self.sleepers), None], task::jiffies(GLANCE.0), || false);
         }

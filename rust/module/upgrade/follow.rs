@@ -92,17 +92,6 @@ impl Upgrade {
         None
     }
 
-    /// A reset after the peer's end of file is `EPIPE`, but TCP has not seen that end.
-    fn rename_reset(&self, connection: &Arc<Connection>) {
-        let is_broken_pipe = self.tcp.has_error()
-            && !self.has(Flag::WriteShut)
-            && connection.session().endpoint().is_some_and(|endpoint| endpoint.peer_ended())
-            && self.prefix_missing() == 0;
-        if let Some(error) = is_broken_pipe.then(|| self.tcp.take_error().err()).flatten() {
-            self.tcp.set_error(Some(if error == ECONNRESET { EPIPE } else { error }));
-        }
-    }
-
     /// Looks after a stream that has switched.
     fn watch(
         self: &Arc<Self>,

@@ -18,6 +18,7 @@ mod offer;
 mod readiness;
 mod rendezvous;
 mod report;
+mod state;
 mod switch;
 mod transfer;
 
@@ -72,6 +73,8 @@ enum Flag {
     /// The program has shut this direction.
     ReadShut,
     WriteShut,
+    /// It shut its own before the end of the peer's stream had arrived.
+    ShutFirst,
     /// The program has closed it in a way that resets the connection.
     Aborted,
     /// TCP has destroyed the socket, or the program has closed it.
@@ -239,18 +242,6 @@ impl Upgrade {
                 (self.tcp.bytes_written(self.inherited.is_none()), self.tcp.bytes_received());
         }
         report
-    }
-
-    /// The state that the program sees: TCP's own stands still once the stream has left it.
-    fn state(&self) -> u8 {
-        match (self.tcp.state(), self.connection()) {
-            (Status::ESTABLISHED, _) if self.is_connecting() => Status::SYN_SENT,
-            (Status::CLOSE, _) | (_, None) => self.tcp.state(),
-            (_, Some(connection)) if self.has(Flag::Committed) && self.has(Flag::Switched) => {
-                connection.status().state()
-            }
-            (state, _) => state,
-        }
     }
 }
 

@@ -7,7 +7,7 @@ use crate::connection::{Connection, Status};
 use crate::stream::{
     self, POLL_ERROR, POLL_HANG_UP, POLL_IN, POLL_OUT, POLL_PRIORITY, POLL_READ_HANG_UP,
 };
-use crate::sys::abi::{SIOCATMARK, SIOCINQ, SIOCOUTQ, SIOCOUTQNSD};
+use crate::sys::abi::{SIOCATMARK, SIOCINQ, SIOCOUTQ};
 use crate::sys::socket::TcpSocket;
 use core::sync::atomic::Ordering;
 use kernel::prelude::*;
@@ -58,11 +58,12 @@ impl Upgrade {
         let connection = self.connection()?;
         let (status, tcp_state) = (connection.status(), self.tcp.state());
         let behind = if self.has(Flag::Switched) {
-            status.has(Status::FAILED) != (tcp_state == Status::CLOSE)
-                && status.state() != Status::CLOSE
-                || status.has(Status::FAILED) && tcp_state != Status::CLOSE
-                || self.is_overrun()
-                || self.is_held()
+            // One path has failed, and the other has not been told.
+            let disagree = match tcp_state {
+                Status::CLOSE => status.state() != Status::CLOSE,
+                _ => status.has(Status::FAILED),
+            };
+            disagree || self.is_overrun() || self.is_held()
         } else {
             status.has(Status::PEER_SWITCHED | Status::FAILED) || tcp_state != Status::ESTABLISHED
         };
@@ -72,6 +73,7 @@ impl Upgrade {
         } else {
             connection
         };
+        self.rename_reset(&connection);
         self.keep_one_mark(&connection);
         Some(connection)
     }
@@ -136,7 +138,7 @@ impl Upgrade {
         };
         let (writable, write_shut) = if self.has(Flag::Committed) {
             // The bytes that TCP still holds back count against the limits too.
-            let is_clogged = !has(POLL_OUT) && self.tcp.queue_ioctl(SIOCOUTQNSD) != Ok(0);
+            let is_clogged = !has(POLL_OUT) && self.tcp_holds_bytes();
             (status.has(Status::WRITABLE) && !is_clogged, status.has(Status::WRITE_SHUT))
         } else {
             (has(POLL_OUT), self.tcp.is_write_shut())
@@ -148,7 +150,10 @@ impl Upgrade {
             .with(Status::WRITABLE, writable)
             .with(Status::WRITE_SHUT, write_shut || is_reset)
             .with(Status::URGENT, urgent);
-        stream::poll_mask(socket.socket, merged) | if is_reset { POLL_HANG_UP } else { 0 }
+        let mask = stream::poll_mask(socket.socket, merged);
+        // A reset may have come just now, and `SO_ERROR` does not pass through the module.
+        self.rename_reset(&connection);
+        mask | if is_reset { POLL_HANG_UP } else { 0 }
     }
 
     /// Answers an ioctl about the queues, for both paths together.

@@ -137,6 +137,7 @@ impl Sock {
         fn user_locks() -> u8 = sdp_sock_user_locks;
         fn raw_error() -> i32 = sdp_sock_error;
         fn set_raw_error(errno: i32) = sdp_sock_set_error;
+        fn replace_raw_error(from: i32, to: i32) = sdp_sock_replace_error;
         fn take_raw_error() -> i32 = sdp_sock_take_error;
         fn raw_net() -> *mut bindings::net = sdp_sock_net;
         fn raw_flag(flag: u32) -> bool = sdp_sock_flag;
@@ -195,6 +196,11 @@ impl Sock {
 
     pub(crate) fn set_error(&self, error: Option<Error>) {
         self.set_raw_error(error.map_or(0, |error| error.to_errno().saturating_neg()));
+    }
+
+    /// Changes the pending error if it is `from`, without a moment in which there is none.
+    pub(crate) fn replace_error(&self, from: Error, to: Error) {
+        self.replace_raw_error(from.to_errno().saturating_neg(), to.to_errno().saturating_neg());
     }
 
     /// What a send fails with when the stream is shut: the pending error, or else `EPIPE`, and
