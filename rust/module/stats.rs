@@ -43,6 +43,7 @@ counters! {
     ConnectFailures = "connect_failures",
     RejectedRequests = "rejected_requests",
     DroppedRequests = "dropped_requests",
+    EvictedHandshakes = "evicted_handshakes",
     ProtocolErrors = "protocol_errors",
     Resets = "resets",
     Timeouts = "timeouts",

@@ -10,6 +10,7 @@ use crate::cm::{Caller, Rejection};
 use crate::connection::{Connection, Host, Status, Tuning};
 use crate::namespace::Namespace;
 use crate::params;
+use crate::stats::Counter;
 use crate::sys::cm::{Refusal, Request};
 use crate::sys::memcg::Cgroup;
 use crate::sys::socket::{Sock, SockOptions};
@@ -73,6 +74,7 @@ impl Queue {
                 let Some(evicted) = self.take(|child| child.stage == Stage::Stalled) else {
                     return;
                 };
+                evicted.connection.count(Counter::EvictedHandshakes);
                 evicted.connection.abort_later();
                 stalled = stalled.saturating_sub(1);
             }

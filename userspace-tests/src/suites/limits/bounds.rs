@@ -33,13 +33,16 @@ fn handshakes(rig: &Rig, ledger: &Ledger) {
     let listener = rig.host().listener();
     let mut waiting: Vec<_> =
         (0..2 * LIMIT).map(|_| rig.request(&listener, &rig.hello())).collect();
+    // The connection manager does not keep the order of requests, and the next has to come last.
+    eventually("the first half to make way", || rig.host().count("evicted_handshakes") == LIMIT);
     let (mut session, socket) = rig.inbound(&listener);
     ping(&mut session, &socket);
     eventually("the oldest to be let go", || {
         waiting.retain_mut(|link| !link.ends_within(Duration::ZERO));
         waiting.len() < LIMIT as usize && ledger.queue_pairs() <= LIMIT
     });
-    assert_eq!(waiting.len() as u64, LIMIT - 1);
+    // The others go too once they have waited ten seconds, so only the counter tells why one went.
+    assert_eq!(rig.host().count("evicted_handshakes"), LIMIT + 1);
 }
 
 /// Requests that find the backlog full wait without a queue pair, and only so many of them.
