@@ -16,8 +16,9 @@ use kernel::sync::{Arc, ArcBorrow};
 
 /// As long as the kernel tries ARP for TCP.
 const RESOLVE_TIMEOUT_MS: usize = 3000;
-/// Requests that the iWARP connection manager may hold before we see them.
-const LISTEN_BACKLOG: c_int = 256;
+/// Requests that the iWARP connection manager may hold before we see them: 0 leaves that to its
+/// sysctl, `net.iw_cm.default_backlog`, which is 256.
+const LISTEN_BACKLOG: c_int = 0;
 
 /// # Invariants
 ///

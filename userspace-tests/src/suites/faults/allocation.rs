@@ -4,7 +4,8 @@
 //! nothing may hang or be left behind.
 
 use super::Suite;
-use crate::fixture::{parameter, Transport};
+use crate::fixture::module::kernel_setting;
+use crate::fixture::{parameter, provider, Provider, Transport};
 use crate::testbed::fabric::{self, Fabric};
 use crate::testbed::flow::{self, bytes, End, Outcome, Shape};
 use crate::testbed::inject::{self, Allocator, Workers};
@@ -91,6 +92,8 @@ fn with_ledger(body: impl FnOnce(&Fabric)) {
 
 fn in_the_caller(steps: &[(&str, Step)]) {
     inject::prepare();
+    // Over iWARP, listen repeats one allocation for each place in this backlog, eight times over.
+    let _backlog = kernel_setting("/proc/sys/net/iw_cm/default_backlog", 4);
     with_ledger(|fabric| {
         let listener = fabric.far.listener();
         for (name, step) in steps {
@@ -113,8 +116,9 @@ fn listen(fabric: &Fabric, _: &Socket, nth: usize) -> bool {
             listener.listen(1).map(|()| listener)
         })
     });
-    // This is what TCP's own bind says when it has no memory for a port.
-    let of_tcp = (fabric::transport() != Transport::Sdp).then_some(libc::EADDRINUSE);
+    // This is what TCP's own bind says when it has no memory for a port. Soft-iWARP binds one too.
+    let binds_tcp = fabric::transport() != Transport::Sdp || provider() == Provider::Siw;
+    let of_tcp = binds_tcp.then_some(libc::EADDRINUSE);
     // A listener that is said to listen does.
     if let Some(listener) = tolerate(listener, of_tcp.as_slice()) {
         flow::ping(&fabric.join(&listener));
