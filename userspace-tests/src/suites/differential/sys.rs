@@ -229,19 +229,22 @@ pub fn poll(file: &impl AsFd, events: i16, timeout: Duration) -> i16 {
     entry.revents
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum State {
-    Established,
-    SynSent,
-    SynRecv,
-    FinWait1,
-    FinWait2,
-    TimeWait,
-    Close,
-    CloseWait,
-    LastAck,
-    Listen,
-    Closing,
+listed! {
+    /// TCP's states, which it numbers from 1.
+    #[derive(Clone, Copy, Debug, PartialEq)]
+    pub enum State {
+        Established,
+        SynSent,
+        SynRecv,
+        FinWait1,
+        FinWait2,
+        TimeWait,
+        Close,
+        CloseWait,
+        LastAck,
+        Listen,
+        Closing,
+    }
 }
 
 /// A struct tcp_info, of which libc knows only the beginning.
@@ -261,21 +264,7 @@ macro_rules! fields {
 
 impl TcpInfo {
     pub fn state(&self) -> State {
-        use State::*;
-        let states = [
-            Established,
-            SynSent,
-            SynRecv,
-            FinWait1,
-            FinWait2,
-            TimeWait,
-            Close,
-            CloseWait,
-            LastAck,
-            Listen,
-            Closing,
-        ];
-        states[usize::from(self.0[0]) - 1]
+        State::ALL[usize::from(self.0[0]) - 1]
     }
 
     fields! {

@@ -16,20 +16,24 @@ const BEFORE: Range<u64> = 300..2000;
 const DURING: Range<u64> = 2000..6000;
 const AFTER: Range<u64> = 500..1500;
 
-#[derive(Clone, Copy, Debug)]
-pub enum Fault {
-    /// No fault, but the status files are read all the time.
-    Watching,
-    /// A device with no inlining or no fast registration, and other thresholds.
-    Parameters,
-    Loss,
-    Reordering,
-    Delay,
-    Duplication,
-    Blackout,
-    LinkDown,
-    DeviceRemoval,
-    Allocations(Allocator),
+listed! {
+    #[derive(Clone, Copy, Debug)]
+    pub enum Fault {
+        /// No fault, but the status files are read all the time.
+        Watching,
+        /// A device with no inlining or no fast registration, and other thresholds.
+        Parameters,
+        Loss,
+        Reordering,
+        Delay,
+        Duplication,
+        Blackout,
+        LinkDown,
+        DeviceRemoval,
+        /// The kernel's workers lack memory, which needs the debug kernel.
+        NoSlab,
+        NoPages,
+    }
 }
 
 fn pause(rng: &mut Rng, milliseconds: Range<u64>) {
@@ -37,23 +41,12 @@ fn pause(rng: &mut Rng, milliseconds: Range<u64>) {
 }
 
 impl Fault {
+    /// The faults that this kernel can have.
     pub fn all() -> Vec<Fault> {
-        use Fault::*;
-        let mut all = vec![
-            Watching,
-            Parameters,
-            Loss,
-            Reordering,
-            Delay,
-            Duplication,
-            Blackout,
-            LinkDown,
-            DeviceRemoval,
-        ];
-        if kernel() == Kernel::Debug {
-            all.extend([Allocator::Slab, Allocator::Pages].map(Allocations));
-        }
-        all
+        let is_possible = |fault: &Fault| {
+            kernel() == Kernel::Debug || !matches!(fault, Fault::NoSlab | Fault::NoPages)
+        };
+        Fault::ALL.iter().copied().filter(is_possible).collect()
     }
 
     /// The errors that calls may give during a round with this fault.
@@ -63,7 +56,7 @@ impl Fault {
             Fault::Blackout => &[],
             Fault::LinkDown => &[ENETDOWN, ENODEV, EADDRNOTAVAIL],
             Fault::DeviceRemoval => &[ENETRESET, ENODEV, EADDRNOTAVAIL],
-            Fault::Allocations(_) => &[ENOMEM, ENOBUFS],
+            Fault::NoSlab | Fault::NoPages => &[ENOMEM, ENOBUFS],
             _ => return Vec::new(),
         };
         [special, &unconnected, &BROKEN].concat()
@@ -79,6 +72,11 @@ impl Fault {
         };
         pause(rng, BEFORE);
         let size = rng.u32(1..=5);
+        let starve = |rng: &mut Rng, allocator| {
+            let workers = Workers::mark(allocator);
+            workers.fail_randomly(size);
+            pause(rng, DURING);
+        };
         match self {
             Fault::Watching => {
                 let end = Instant::now() + Duration::from_millis(rng.u64(DURING));
@@ -112,11 +110,8 @@ impl Fault {
                 pause(rng, 0..500);
                 host.add_device();
             }
-            Fault::Allocations(allocator) => {
-                let workers = Workers::mark(allocator);
-                workers.fail_randomly(size);
-                pause(rng, DURING);
-            }
+            Fault::NoSlab => starve(rng, Allocator::Slab),
+            Fault::NoPages => starve(rng, Allocator::Pages),
         }
         pause(rng, AFTER);
     }
