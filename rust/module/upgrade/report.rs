@@ -113,6 +113,7 @@ impl From<Error> for Reason {
         match error {
             ENODEV | EADDRNOTAVAIL | ENETUNREACH => Self::NoDevice,
             ECONNREFUSED => Self::PeerWithoutSdp,
+            ECONNRESET => Self::PeerRefused,
             ETIMEDOUT | EHOSTUNREACH => Self::PeerSilent,
             _ => Self::NoResources,
         }

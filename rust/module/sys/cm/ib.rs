@@ -85,7 +85,7 @@ impl<H: Handler> IbChannel<H> {
             let (mut attributes, mut mask) =
                 (bindings::ib_qp_attr { qp_state, ..Default::default() }, 0);
             // SAFETY: The identifier is valid, and both results are writable.
-            to_result(unsafe {
+            in_handshake(unsafe {
                 bindings::ib_cm_init_qp_attr(self.id.raw(), &mut attributes, &mut mask)
             })?;
             attributes.qp_access_flags &=
@@ -99,6 +99,12 @@ impl<H: Handler> IbChannel<H> {
         }
         Ok(())
     }
+}
+
+/// The result of a step of the handshake. ib_cm calls it invalid from the moment that the peer has
+/// withdrawn, which is before the event that says so.
+fn in_handshake(status: c_int) -> Result {
+    to_result(status).map_err(|error| if error == EINVAL { ECONNRESET } else { error })
 }
 
 fn starting_packet() -> u32 {
@@ -145,7 +151,7 @@ impl<H: Handler> Channel for IbChannel<H> {
             &[bindings::IB_QPS_INIT, bindings::IB_QPS_RTR, bindings::IB_QPS_RTS],
         )?;
         // SAFETY: The identifier is valid, and there is no private data.
-        to_result(unsafe { bindings::ib_send_cm_rtu(self.id.raw(), ptr::null(), 0) })
+        in_handshake(unsafe { bindings::ib_send_cm_rtu(self.id.raw(), ptr::null(), 0) })
     }
 
     fn accept(&mut self, pair: &QueuePair, private: &[u8]) -> Result {
@@ -160,7 +166,7 @@ impl<H: Handler> Channel for IbChannel<H> {
             ..Default::default()
         };
         // SAFETY: The identifier is valid, and the call copies the private data.
-        to_result(unsafe { bindings::ib_send_cm_rep(self.id.raw(), &mut parameters) })
+        in_handshake(unsafe { bindings::ib_send_cm_rep(self.id.raw(), &mut parameters) })
     }
 
     fn saw_data(&mut self) {
