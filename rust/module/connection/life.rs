@@ -72,8 +72,9 @@ pub(super) enum Stage {
         channel: KBox<dyn Channel>,
         _pair: PairCount,
     },
-    /// Given up just after our HelloAck. A rejection could overtake that, or be lost, and leave the
-    /// peer connected to nothing. So its confirmation is awaited, and answered by a disconnect.
+    /// Given up just after our Hello or HelloAck. A rejection could overtake that, or be lost, and
+    /// leave the peer waiting or connected to nothing. So the peer's next word is awaited: a
+    /// HelloAck is then rejected, and a confirmation is answered by a disconnect.
     Withdrawing {
         channel: KBox<dyn Channel>,
     },
@@ -188,13 +189,16 @@ impl Connection {
         let is_over = [Note::Disconnected, Note::Expired, Note::DeviceRemoved]
             .into_iter()
             .any(|note| notes.has(note));
+        let is_answered = mail.answer.is_some() || mail.setback.is_some();
         match stage {
             Stage::Open { .. } => self.serve(stage, notes, mail.setback.is_some()),
             Stage::Disconnecting { .. } | Stage::Withdrawing { .. } if is_over => Stage::None,
             Stage::Disconnecting { .. } => stage,
+            Stage::Withdrawing { .. } if is_answered => Stage::None,
             Stage::Withdrawing { channel } => self.withdraw(channel, notes),
-            Stage::Accepted { handshake, .. }
+            Stage::Requested { handshake, .. } | Stage::Accepted { handshake, .. }
                 if !is_over
+                    && !is_answered
                     && !device.is_iwarp()
                     && now().since(handshake.began) < STALL
                     && self.session().setback() == Some(Setback::Aborted) =>
