@@ -30,7 +30,11 @@ pub fn register(suite: &mut Suite) {
     suite.add("network::advertisement_behind_a_loss", advertisement_behind_a_loss).rxe_only();
     suite.add("network::link_down_and_up", link_down_and_up);
     // Unpatched, soft-RoCE warns if the link goes down just as it begins to answer a Read.
-    suite.add("network::link_down_under_zero_copy", link_down_under_zero_copy).debug_only().soak();
+    suite
+        .add("network::link_down_under_zero_copy", link_down_under_zero_copy)
+        .debug_only()
+        .soak()
+        .timeout(400);
     suite.add("network::link_stays_down", link_stays_down);
 }
 
@@ -94,23 +98,27 @@ fn impaired(netem: &str, amount: u64, connections: usize) {
     ledger.settle();
 }
 
-/// Cuts the link with `cut` until that catches a zero-copy flow with pages pinned.
-fn cut_while_pinned(
+/// Calls `cut` under a zero-copy flow. Returns whether that caught it with pages pinned.
+fn cut_under(flow: &Flow, fabric: &Fabric, ledger: &Ledger, cut: impl FnOnce()) -> bool {
+    let registered = fabric.near.count("registrations");
+    cut();
+    // A device that fails at once has unpinned already, from a flow that was still registering.
+    let failed = flow.ended()[0] && fabric.near.count("registrations") > registered;
+    ledger.pins() > 0 || failed
+}
+
+/// Drops every packet, from a moment at which a new zero-copy flow has pages pinned.
+fn blackout_while_pinned(
     fabric: &Fabric,
     ledger: &Ledger,
     start: fn(&Fabric, Shape) -> Flow,
-    cut: impl Fn(bool),
 ) -> Flow {
     for _ in 0..ATTEMPTS {
         let flow = start(fabric, Shape::ZERO_COPY);
-        let registered = fabric.near.count("registrations");
-        cut(true);
-        // A device that fails at once has unpinned already, from a flow that was still registering.
-        let failed = flow.ended()[0] && fabric.near.count("registrations") > registered;
-        if ledger.pins() > 0 || failed {
+        if cut_under(&flow, fabric, ledger, || fabric.impair("loss 100%")) {
             return flow;
         }
-        cut(false);
+        fabric.mend();
         flow.finish().assert_errors_among(&BROKEN);
     }
     panic!("no cut fell inside a zero-copy transfer");
@@ -123,10 +131,9 @@ fn brief_outage() {
     let fabric = Fabric::standing().with_netem();
     let ledger = Ledger::open(fabric.hosts());
     let buffered = flowing_patiently(&fabric, Shape::BUFFERED);
-    let blackout = |on| if on { fabric.impair("loss 100%") } else { fabric.mend() };
-    let zero_copy = cut_while_pinned(&fabric, &ledger, flowing_patiently, blackout);
+    let zero_copy = blackout_while_pinned(&fabric, &ledger, flowing_patiently);
     sleep(Duration::from_millis(200));
-    blackout(false);
+    fabric.mend();
     for flow in [zero_copy, buffered] {
         flow.advance(512 << 10);
         flow.finish().assert_intact();
@@ -158,27 +165,33 @@ fn link_down_and_up() {
     survives_a_link_flap(1, |fabric, _, host| {
         let flow = flowing(fabric, Shape::BUFFERED);
         host.set_link(false);
-        vec![flow]
+        (vec![flow], true)
     });
 }
 
 fn link_down_under_zero_copy() {
     survives_a_link_flap(2, |fabric, ledger, host| {
         let buffered = flowing(fabric, Shape::BUFFERED);
-        vec![cut_while_pinned(fabric, ledger, flowing, |down| host.set_link(!down)), buffered]
+        let zero_copy = flowing(fabric, Shape::ZERO_COPY);
+        let was_pinned = cut_under(&zero_copy, fabric, ledger, || host.set_link(false));
+        (vec![zero_copy, buffered], was_pinned)
     });
 }
 
-/// A link that is down has no route, which a device may take for a failure. `cut` takes a host's
-/// link down under the flows that it returns.
-fn survives_a_link_flap(hosts: usize, cut: fn(&Fabric, &Ledger, &Host) -> Vec<Flow>) {
+/// Takes a host's link down under the flows that it returns, and says whether at the moment wanted.
+type Cut = fn(&Fabric, &Ledger, &Host) -> (Vec<Flow>, bool);
+
+/// A link that is down has no route, which a device may take for a failure.
+fn survives_a_link_flap(hosts: usize, cut: Cut) {
     let _timeout = parameter("sdp_ack_timeout", ACK_TIMEOUT);
     let fabric = Fabric::with_devices();
     let ledger = Ledger::open(fabric.hosts());
     let listener = fabric.far.listener();
-    for host in fabric.hosts().into_iter().take(hosts) {
+    // Any flap can cost soft-RoCE its management queue pair, so one that misses is seen through too.
+    let flap = |host: &Host| {
         let idle = fabric.join(&listener);
-        let flows = cut(&fabric, &ledger, host);
+        let (flows, was_timely) = cut(&fabric, &ledger, host);
+        println!("{} went down; at the moment wanted: {was_timely}", host.link);
         host.set_link(true);
         for flow in flows {
             let outcome = flow.finish();
@@ -189,6 +202,10 @@ fn survives_a_link_flap(hosts: usize, cut: fn(&Fabric, &Ledger, &Host) -> Vec<Fl
         drop(idle);
         fabric.revive_devices();
         flow::ping(&fabric.join(&listener));
+        was_timely
+    };
+    for host in fabric.hosts().into_iter().take(hosts) {
+        assert!((0..ATTEMPTS).any(|_| flap(host)), "no cut fell inside a zero-copy transfer");
     }
     drop(listener);
     ledger.settle();
@@ -200,8 +217,7 @@ fn link_stays_down() {
     let fabric = Fabric::standing().with_netem();
     let ledger = Ledger::open(fabric.hosts());
     let buffered = flowing(&fabric, Shape::BUFFERED);
-    let blackout = |on| if on { fabric.impair("loss 100%") } else { fabric.mend() };
-    let flows = [cut_while_pinned(&fabric, &ledger, flowing, blackout), buffered];
+    let flows = [blackout_while_pinned(&fabric, &ledger, flowing), buffered];
     eventually("every call to fail", || flows.iter().all(|flow| flow.ended() == [true; 2]));
     assert_eq!(ledger.pins(), 0);
     for flow in flows {
@@ -209,7 +225,7 @@ fn link_stays_down() {
         assert!(outcome.writer.error.is_some() && outcome.reader.error.is_some(), "{outcome:?}");
         outcome.assert_errors_among(&BROKEN);
     }
-    blackout(false);
+    fabric.mend();
     flow::ping(&fabric.pair());
     ledger.settle();
 }
