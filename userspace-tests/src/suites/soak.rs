@@ -2,10 +2,12 @@
 //!
 //! `SDP_SOAK_MINUTES` sets the duration (30, and a fraction will do), and `SDP_SOAK_SEED` the seed.
 //! A seed repeats the faults and the shapes of the traffic, though not their timing.
+//! `SDP_SOAK_FAULT` names one fault, such as `DeviceRemoval`, for every round.
 
 mod fault;
 mod traffic;
 
+use crate::fixture::module::kernel_setting;
 use crate::fixture::parameter;
 use crate::testbed::add;
 use crate::testbed::fabric::Fabric;
@@ -19,6 +21,7 @@ use std::time::{Duration, Instant, SystemTime};
 use std::{env, thread};
 use traffic::Tally;
 
+const TRACING: &str = "/sys/kernel/tracing";
 const WORKERS: usize = 4;
 /// The longest that a round may take to end once its fault is mended.
 const DRAIN_LIMIT: Duration = Duration::from_secs(180);
@@ -39,7 +42,8 @@ pub fn register(tests: &mut Registry) {
 fn soak(duration: Duration) {
     let seed =
         setting("SDP_SOAK_SEED").unwrap_or(SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs());
-    let mut rng = Rng::with_seed(seed);
+    let (mut rng, only) = (Rng::with_seed(seed), env::var("SDP_SOAK_FAULT").ok());
+    let _tracing = kernel_setting(format!("{TRACING}/events/sdp/sdp_failure/enable"), 1);
     let _settings = (parameter("sdp_ack_timeout", 16), parameter("upgrade_memory_s", 0));
     let fabric = Fabric::with_devices().with_netem();
     let ledger = Ledger::open(fabric.hosts());
@@ -47,13 +51,15 @@ fn soak(duration: Duration) {
     while start.elapsed() < duration {
         // Every fault has its turn before any has another.
         let mut faults = Fault::all();
+        faults.retain(|fault| only.as_ref().is_none_or(|name| *name == format!("{fault:?}")));
+        assert!(!faults.is_empty(), "this kernel has no fault called {only:?}");
         rng.shuffle(&mut faults);
         for fault in faults.into_iter().take_while(|_| start.elapsed() < duration) {
             rounds += 1;
             print!("seed {seed}, round {rounds} at {} s: {fault:?}: ", start.elapsed().as_secs());
             let tally = round(&fabric, fault, &mut rng);
             println!("{tally:?}");
-            assert_eq!(fabric.count("protocol_errors"), 0);
+            assert_eq!(fabric.count("protocol_errors"), 0, "{}", violations());
             ledger.settle();
             fabric.revive_devices();
             total += tally;
@@ -64,6 +70,12 @@ fn soak(duration: Duration) {
         .map(|path| (path, fabric.count(path)));
     println!("seed {seed}: {rounds} rounds, {total:?}, {paths:?}");
     assert!(total.intact > 0 && paths.iter().all(|(_, bytes)| *bytes > 0));
+}
+
+/// What the module has traced of peers that broke the protocol. A bad greeting is not traced.
+fn violations() -> String {
+    let trace = std::fs::read_to_string(format!("{TRACING}/trace")).unwrap();
+    trace.split_inclusive('\n').filter(|line| line.contains("violation")).collect()
 }
 
 fn round(fabric: &Fabric, fault: Fault, rng: &mut Rng) -> Tally {
