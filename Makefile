@@ -48,7 +48,7 @@ test soak:
 FUZZ_SECONDS ?= 120
 fuzz:
 	@qemu/lab exec cargo install --quiet --locked --debug --root /cargo/tools cargo-fuzz@0.12.0
-	@for target in $(or $(TEST),decode endpoint parse); do \
+	@for target in $(or $(TEST),decode endpoint datagram parse); do \
 		case $$target in parse) crate=rules ;; *) crate=simulator ;; esac; \
 		qemu/lab exec mkdir -p /out/corpus/$$target && \
 		qemu/lab exec env --chdir=rust/$$crate RUSTC_BOOTSTRAP=1 /cargo/tools/bin/cargo-fuzz run \
@@ -78,9 +78,9 @@ help:
 	@echo '     KERNEL=NAME    only the stock kernel, or only the debug kernel'
 	@echo '     JOBS=N         how many guests may run at once'
 	@echo 'make soak           the long tests; takes the same variables'
-	@echo 'make fuzz           fuzz the decoder, the state machine and rule files, FUZZ_SECONDS=120 each'
-	@echo '     TEST=NAME      only decode, endpoint or parse'
+	@echo 'make fuzz           fuzz the decoders, the state machine and rule files, FUZZ_SECONDS=120 each'
+	@echo '     TEST=NAME      only decode, endpoint, datagram or parse'
 	@echo 'make bench          SDP beside raw verbs, rsockets and TCP'
-	@echo '     WORK=NAME      only latency, bulk, stream, connect or clients'
+	@echo '     WORK=NAME      only latency, bulk, stream, datagram, connect or clients'
 	@echo 'make lint           the linters alone'
 	@echo "make clean          delete what this checkout built ('qemu/lab clean' deletes the lab)"

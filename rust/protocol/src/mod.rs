@@ -19,6 +19,7 @@ mod call;
 mod close;
 mod config;
 mod credit;
+pub mod datagram;
 mod endpoint;
 mod error;
 mod link;

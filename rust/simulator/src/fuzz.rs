@@ -2,6 +2,8 @@
 
 //! The bodies of the fuzz targets. `cargo test` replays the corpus through the same functions.
 
+pub use crate::datagram::datagram;
+
 use crate::nic::Device;
 use crate::random::Chance;
 use crate::scenario::memory_limit;

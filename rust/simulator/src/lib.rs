@@ -11,6 +11,7 @@
 #![forbid(unsafe_code)]
 
 mod calls;
+mod datagram;
 mod fabric;
 pub mod fuzz;
 mod host;

@@ -18,6 +18,11 @@ fn replay(name: &str, target: fn(&[u8])) {
 }
 
 #[test]
+fn datagram() {
+    replay("datagram", fuzz::datagram);
+}
+
+#[test]
 fn decode() {
     replay("decode", fuzz::decode);
 }

@@ -2,7 +2,7 @@
 
 //! Messages as OFED lays them out. Every integer is big-endian and nothing is padded.
 
-mod cursor;
+pub(super) mod cursor;
 mod hello;
 mod message;
 
