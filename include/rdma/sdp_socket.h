@@ -16,7 +16,14 @@
 #define AF_INET6_SDP 28
 #define PF_INET6_SDP AF_INET6_SDP
 
-/* Options at level IPPROTO_TCP. Each is an int. */
+/*
+ * socket(AF_INET_SDP, SOCK_DGRAM, 0) is a UDP socket that uses RDMA where it
+ * can. Its longest datagram is this many bytes shorter than UDP's. See
+ * Documentation/datagrams.md.
+ */
+#define SDP_DGRAM_HEADER 8
+
+/* Options of stream sockets, at level IPPROTO_TCP. Each is an int. */
 
 /*
  * A blocking send of more than this many bytes is not copied: 0 for never, or

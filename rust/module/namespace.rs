@@ -30,10 +30,30 @@ pub(crate) struct Row {
     pub(crate) report: Report,
 }
 
+/// A datagram socket, as `/proc/net/sdp_sockets` shows it.
+pub(crate) struct DatagramRow {
+    pub(crate) local: SocketAddr,
+    pub(crate) peer: SocketAddr,
+    pub(crate) is_connected: bool,
+    pub(crate) uid: u32,
+    pub(crate) inode: u64,
+    pub(crate) unread: usize,
+    pub(crate) unsent: usize,
+    /// Whether it could send by UD to any destination.
+    pub(crate) has_lease: bool,
+    /// The last columns.
+    pub(crate) counts: [u64; 5],
+}
+
 /// A socket that the status files list.
 pub(crate) trait Listed: Send + Sync {
     /// `None` for a socket that neither listens nor has a connection.
     fn row(&self) -> Option<Row>;
+
+    /// `None` for a stream socket, and for one that has no port.
+    fn datagram_row(&self) -> Option<DatagramRow> {
+        None
+    }
 }
 
 #[pin_data]
@@ -97,7 +117,8 @@ impl Namespace {
             file,
             "type inode uid local remote state mode transport reason rx_queue tx_queue"
         );
-        seq_print!(file, " tcp_tx tcp_rx bcopy_tx bcopy_rx zcopy_tx zcopy_rx staged_rx\n");
+        seq_print!(file, " tcp_tx tcp_rx bcopy_tx bcopy_rx zcopy_tx zcopy_rx staged_rx");
+        seq_print!(file, " udp_tx udp_rx ud_tx ud_rx drops\n");
         for row in self.sockets.lock().values().filter_map(|socket| socket.row()) {
             let Row { inode, uid, unread, unsent, report, .. } = row;
             let [local, peer] =
@@ -107,6 +128,14 @@ impl Namespace {
                 (row.mode.name(), report.transport.name(), report.reason.name());
             file.call_printf(format_args!("stream {inode} {uid} {local} {peer} {state} {mode} {transport} {reason} {unread} {unsent}"));
             report.bytes().into_iter().for_each(|count| seq_print!(file, " {}", count));
+            seq_print!(file, " 0 0 0 0 0\n");
+        }
+        for row in self.sockets.lock().values().filter_map(|socket| socket.datagram_row()) {
+            let DatagramRow { inode, uid, local, peer, unread, unsent, .. } = row;
+            let state = if row.is_connected { "ESTABLISHED" } else { "UNCONN" };
+            let transport = if row.has_lease { "ud" } else { "udp" };
+            file.call_printf(format_args!("dgram {inode} {uid} {local} {peer} {state} none {transport} none {unread} {unsent} 0 0 0 0 0 0 0"));
+            row.counts.into_iter().for_each(|count| seq_print!(file, " {}", count));
             seq_print!(file, "\n");
         }
     }

@@ -39,4 +39,10 @@ crate::sys::param::parameters! {
     MAX_HANDSHAKES: max_handshakes = 256;
     /// The most requests that wait for room in one listener's backlog
     MAX_REQUESTS: max_requests = 1024;
+    /// The most queue pairs of all datagram sockets (0: they use UDP alone)
+    MAX_DATAGRAM_PAIRS: max_dgram_queue_pairs = 4096;
+    /// The most destinations that one datagram socket remembers
+    MAX_DESTINATIONS: max_dgram_destinations = 4096;
+    /// Seconds after which an unused destination or datagram queue pair is given up, from 2
+    DESTINATION_IDLE: dgram_idle_s = 30;
 }

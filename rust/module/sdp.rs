@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The Sockets Direct Protocol: stream sockets over RDMA.
+//! The Sockets Direct Protocol: stream and datagram sockets over RDMA.
 //!
 //! A message's path from `send` to the wire is `stream/send.rs`, the protocol's
 //! `endpoint/outbound.rs`, and `link.rs`. `Documentation/architecture.md` has the rest.
@@ -18,6 +18,7 @@
 
 mod cm;
 mod connection;
+mod datagram;
 mod device;
 mod link;
 mod namespace;
@@ -36,7 +37,7 @@ use kernel::prelude::*;
 module! {
     type: Sdp,
     name: "sdp",
-    description: "Sockets Direct Protocol: stream sockets over RDMA",
+    description: "Sockets Direct Protocol: stream and datagram sockets over RDMA",
     license: "GPL",
 }
 

@@ -23,6 +23,8 @@ macro_rules! counters {
 counters! {
     Connections = "connections",
     Orphans = "orphans",
+    DatagramPairs = "dgram_queue_pairs",
+    Destinations = "dgram_destinations",
     RxBytes = "rx_bytes",
     TxBytes = "tx_bytes",
     TxBuffered = "tx_bcopy_bytes",
@@ -54,6 +56,18 @@ counters! {
     Upgrades = "upgrades",
     TxTcp = "tx_tcp_bytes",
     RxTcp = "rx_tcp_bytes",
+    DatagramsSentOverUd = "dgram_tx_ud",
+    DatagramsSentOverUdp = "dgram_tx_udp",
+    DatagramsReceivedOverUd = "dgram_rx_ud",
+    DatagramsReceivedOverUdp = "dgram_rx_udp",
+    DatagramsWithoutRoom = "dgram_rx_full",
+    DatagramBadHeaders = "dgram_bad_headers",
+    DatagramWrongSources = "dgram_wrong_sources",
+    DatagramsMisdirected = "dgram_misdirected",
+    DatagramControlSent = "dgram_tx_control",
+    DatagramControlDropped = "dgram_control_dropped",
+    DestinationsRefused = "dgram_table_full",
+    DatagramPairFailures = "dgram_queue_pair_failures",
     Completions = "completions",
     Arms = "cq_arms",
     Interrupts = "interrupts",
@@ -167,6 +181,7 @@ impl Stats {
         }
         for &(counter, label) in COUNTERS {
             match counter {
+                Counter::DatagramsSentOverUd => seq_print!(file, "\nDatagram stats:\n"),
                 Counter::Completions => seq_print!(file, "\nCQ stats:\n"),
                 Counter::Registrations => seq_print!(file, "\nZCopy stats:\n"),
                 _ => {}

@@ -7,7 +7,7 @@ use crate::sys::address::{canonical, family, parse_v4, parse_v6};
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use kernel::prelude::*;
 
-pub(super) fn wildcard(ipv6: bool) -> SocketAddr {
+pub(crate) fn wildcard(ipv6: bool) -> SocketAddr {
     let any: IpAddr =
         if ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
     SocketAddr::new(any, 0)
@@ -41,7 +41,7 @@ pub(super) fn parse_local(bytes: &[u8], ipv6: bool) -> Result<SocketAddr> {
 }
 
 /// An address in the family of the socket that shows it.
-pub(super) fn shown(address: SocketAddr, ipv6: bool) -> SocketAddr {
+pub(crate) fn shown(address: SocketAddr, ipv6: bool) -> SocketAddr {
     match address {
         SocketAddr::V4(v4) if ipv6 => SocketAddr::new(v4.ip().to_ipv6_mapped().into(), v4.port()),
         _ => address,

@@ -5,7 +5,7 @@
 //! Lock order: the namespace's list of sockets, `control`, the services, a connection, the port
 //! table, a listener, `role`.
 
-mod address;
+pub(crate) mod address;
 mod bind;
 mod connect;
 mod hosted;
@@ -129,6 +129,8 @@ impl Native {
 }
 
 impl Family for Native {
+    type Datagram = crate::datagram::Datagram;
+
     const BUFFER_SIZE: i32 = DEFAULT_BUFFER as i32;
 
     fn create(sock: &Sock) -> Result<Arc<Self>> {
@@ -296,9 +298,9 @@ impl Calls for Native {
         }
     }
 
-    fn push(&self, _: &Socket) {
-        let corked = self.control.lock().options.cork != 0;
-        if let Some(connection) = self.connection().filter(|_| !corked) {
+    fn push(this: ArcBorrow<'_, Self>, _: &Socket) {
+        let corked = this.control.lock().options.cork != 0;
+        if let Some(connection) = this.connection().filter(|_| !corked) {
             connection.session().apply(|endpoint| endpoint.push());
         }
     }

@@ -4,6 +4,7 @@
  * can call. Nothing is decided here. This file is also bindgen's input.
  */
 #include <asm/ioctls.h>
+#include <linux/icmpv6.h>
 #include <linux/inetdevice.h>
 #include <linux/memcontrol.h>
 #include <linux/module.h>
@@ -11,14 +12,18 @@
 #include <linux/sched/mm.h>
 #include <linux/seq_file_net.h>
 #include <net/addrconf.h>
+#include <net/icmp.h>
 #include <net/inet6_hashtables.h>
 #include <net/inet_common.h>
 #include <net/ip6_route.h>
 #include <net/netns/generic.h>
 #include <net/tcp.h>
+#include <net/transp_v6.h>
+#include <net/udp_tunnel.h>
 #include <rdma/ib_cache.h>
 #include <rdma/ib_cm.h>
 #include <rdma/rdma_cm.h>
+#include <rdma/rdma_cm_ib.h>
 #include <rdma/sdp_socket.h>
 
 #ifndef __BINDGEN__
@@ -372,3 +377,98 @@ void sdp_trace_send(u64 id, const char *name, u32 len, u16 bufs, u32 mseq, u32 a
 void sdp_trace_receive(u64 id, const char *name, u32 len, u16 bufs, u32 mseq, u32 ack) { trace_sdp_receive(id, name, len, bufs, mseq, ack); }
 void sdp_trace_state(u64 id, const char *from, const char *to, int error) { trace_sdp_state(id, from, to, error); }
 void sdp_trace_failure(u64 id, const char *cause, int code) { trace_sdp_failure(id, cause, code); }
+
+/* UDP sockets. */
+typedef void (*sdp_icmp_callback)(struct sock *, struct sk_buff *, int, __be16, u32, u8 *);
+FIELD(sock, sdp_sock_callback, on_data, it->sk_data_ready)
+SET(sock, sdp_icmp_callback, on_icmp, udp_sk(it)->encap_err_rcv = value; udp_sk(it)->encap_type = 1; udp_tunnel_encap_enable(it))
+GET(sock, void *, user_data, it->sk_user_data)
+DO(sock, share_callbacks, read_lock_bh(&it->sk_callback_lock))
+DO(sock, unshare_callbacks, read_unlock_bh(&it->sk_callback_lock))
+DO(sock, count_drop, udp_drops_inc(it))
+GET(sock, u32, drops, sk_drops_read(it))
+GET(sock, int, unsent, sk_wmem_alloc_get(it))
+GET(sock, int, ttl, READ_ONCE(inet_sk(it)->uc_ttl))
+GET(sock, int, hop_limit, inet6_sk(it) ? READ_ONCE(inet6_sk(it)->hop_limit) : -1)
+GET(sock, bool, stamps_sends, READ_ONCE(it->sk_tsflags) & SOF_TIMESTAMPING_TX_RECORD_MASK)
+GET(sock, bool, stamps_arrivals, READ_ONCE(it->sk_flags) & SK_FLAGS_TIMESTAMP)
+GET(sock, bool, wants_socket_control, READ_ONCE(it->sk_flags) & (FLAGS_RECV_CMSGS | BIT(SOCK_TIMESTAMP)))
+GET(sock, bool, wants_v4_control, inet_cmsg_flags(inet_sk(it)))
+GET(sock, bool, wants_v6_control, inet6_sk(it) && inet6_sk(it)->rxopt.all)
+GET(sock, bool, wants_v6_address, inet6_sk(it) && inet6_sk(it)->rxopt.bits.rxinfo)
+GET(sock, bool, queues_v4_errors, inet_test_bit(RECVERR, it))
+GET(sock, bool, queues_v6_errors, inet6_sk(it) && inet6_test_bit(RECVERR6, it))
+GET(sock, bool, finds_v6_mtu, inet6_sk(it) && READ_ONCE(inet6_sk(it)->pmtudisc) != IPV6_PMTUDISC_DONT)
+bool sdp_icmp_is_fatal(u8 code) { return code <= NR_ICMP_UNREACH && icmp_err_convert[code].fatal; }
+GET(msghdr, void *, name, it->msg_name)
+FIELD(msghdr, int, name_len, it->msg_namelen)
+GET(msghdr, void *, control, it->msg_control)
+bool sdp_copy_all_from_msg(struct msghdr *msg, void *to, size_t len) { return copy_from_iter_full(to, len, &msg->msg_iter); }
+bool sdp_copy_all_to_msg(struct msghdr *msg, const void *from, size_t len) { return copy_to_iter_full(from, len, &msg->msg_iter); }
+void sdp_put_socket_control(struct msghdr *msg, struct sock *sk, struct sk_buff *skb) { sock_recv_cmsgs(msg, sk, skb); }
+/* Without the socket, it does not bind a port. */
+int sdp_udp_send(struct sock *sk, struct socket *socket, void *name, int name_len, const void *control,
+		 size_t control_len, unsigned int flags, const void *bytes, size_t len)
+{
+	struct msghdr msg = { .msg_name = name, .msg_namelen = name_len, .msg_control = (void *)control,
+			      .msg_controllen = control_len, .msg_flags = flags };
+	struct kvec vector = { (void *)bytes, len };
+
+	iov_iter_kvec(&msg.msg_iter, ITER_SOURCE, &vector, 1, len);
+	return socket ? inet_sendmsg(socket, &msg, len) : sk->sk_prot->sendmsg(sk, &msg, len);
+}
+bool sdp_udp_takes_v4(struct sock *sk, __be32 from, u16 from_port, __be32 to, u16 to_port, int device)
+{
+	guard(rcu)();
+	return sk == __udp4_lib_lookup(sock_net(sk), from, htons(from_port), to, htons(to_port), device, 0, NULL);
+}
+bool sdp_udp_takes_v6(struct sock *sk, const struct in6_addr *from, u16 from_port, const struct in6_addr *to, u16 to_port, int device)
+{
+	guard(rcu)();
+	return sk == __udp6_lib_lookup(sock_net(sk), from, htons(from_port), to, htons(to_port), device, 0, NULL);
+}
+struct dst_entry *sdp_udp_route_v4(struct sock *sk, __be32 from, __be32 to, u16 port, int device)
+{
+	struct flowi4 flow;
+
+	flowi4_init_output(&flow, device, READ_ONCE(sk->sk_mark), ip_sock_rt_tos(sk), ip_sock_rt_scope(sk), IPPROTO_UDP,
+			   0, to, from, htons(port), inet_sk(sk)->inet_sport, sk_uid(sk));
+	security_sk_classify_flow(sk, flowi4_to_flowi_common(&flow));
+	return (struct dst_entry *)ip_route_output_flow(sock_net(sk), &flow, sk);
+}
+struct dst_entry *sdp_udp_route_v6(struct sock *sk, const struct in6_addr *from, const struct in6_addr *to, u16 port, int device)
+{
+	struct flowi6 flow = { .flowi6_oif = device, .flowi6_mark = READ_ONCE(sk->sk_mark), .flowi6_uid = sk_uid(sk),
+			       .flowi6_proto = IPPROTO_UDP, .saddr = *from, .daddr = *to,
+			       .fl6_sport = inet_sk(sk)->inet_sport, .fl6_dport = htons(port) };
+
+	security_sk_classify_flow(sk, flowi6_to_flowi_common(&flow));
+	return ip6_dst_lookup_flow(sock_net(sk), sk, &flow, NULL);
+}
+GET(dst_entry, u32, mtu, dst_mtu(it))
+GET(dst_entry, bool, is_secured, dst_xfrm(it))
+DO(dst_entry, put, dst_release(it))
+
+/* Packets. */
+s64 sdp_wall_clock(void) { return ktime_get_real(); }
+struct sk_buff *sdp_alloc_skb(unsigned int size) { return alloc_skb(size, GFP_KERNEL); }
+DO(sk_buff, consume, consume_skb(it))
+GET(sk_buff, u32, len, it->len)
+GET(sk_buff, u8 *, data, it->data)
+GET(sk_buff, u8 *, network_header, skb_network_header(it))
+GET(sk_buff, u8 *, transport_header, skb_transport_header(it))
+GET(sk_buff, bool, is_ipv6, it->protocol == htons(ETH_P_IPV6))
+SET(sk_buff, bool, ipv6, it->protocol = htons(value ? ETH_P_IPV6 : ETH_P_IP))
+GET(sk_buff, bool, is_corrupt, udp_lib_checksum_complete(it))
+BITFIELD(sk_buff, s64, stamp, it->tstamp)
+BITFIELD(sk_buff, int, v4_interface, PKTINFO_SKB_CB(it)->ipi_ifindex)
+BITFIELD(sk_buff, __be32, v4_local, PKTINFO_SKB_CB(it)->ipi_spec_dst.s_addr)
+BITFIELD(sk_buff, int, v6_interface, IP6CB(it)->iif)
+SET(sk_buff, u32, drops, SOCK_SKB_CB(it)->dropcount = value)
+bool sdp_skb_may_pull(struct sk_buff *skb, unsigned int len) { return pskb_may_pull(skb, len); }
+void sdp_skb_put_network(struct sk_buff *skb, const void *header, unsigned int len) { skb_set_network_header(skb, skb->len); skb_put_data(skb, header, len); }
+void sdp_skb_put_transport(struct sk_buff *skb, const void *header, unsigned int len) { skb_set_transport_header(skb, skb->len); skb_put_data(skb, header, len); }
+
+/* Unreliable datagrams. */
+DO(ib_ah, destroy, rdma_destroy_ah(it, RDMA_DESTROY_AH_SLEEPABLE))
+int sdp_mtu_bytes(u8 mtu) { return ib_mtu_enum_to_int(mtu); }

@@ -384,13 +384,13 @@ impl Calls for Upgrade {
         }
     }
 
-    fn push(&self, socket: &Socket) {
-        match self.carrier() {
-            Carrier::Native(native) => native.push(socket),
-            Carrier::Beside(connection) if self.has(Flag::Committed) && !self.tcp.is_corked() => {
+    fn push(this: ArcBorrow<'_, Self>, socket: &Socket) {
+        match this.carrier() {
+            Carrier::Native(native) => Calls::push(native.as_arc_borrow(), socket),
+            Carrier::Beside(connection) if this.has(Flag::Committed) && !this.tcp.is_corked() => {
                 connection.session().apply(Endpoint::push)
             }
-            _ => self.open(socket).iter().for_each(TcpSocket::push),
+            _ => this.open(socket).iter().for_each(TcpSocket::push),
         }
     }
 

@@ -5,7 +5,7 @@
 use super::super::address::{self, RawAddress};
 use super::super::bindings;
 use super::super::net::{Interface, Net};
-use super::super::verbs::{Device, QueuePair};
+use super::super::verbs::{DatagramPair, Device, Path, Port, QueuePair};
 use super::ib::IbChannel;
 use super::{private_data, Acceptor, Channel, Event, Handler, Refusal, Request, REJECTION_LEN};
 use core::net::SocketAddr;
@@ -176,6 +176,38 @@ impl<H: Handler> Resolver<H> {
         } else {
             KBox::new(IbChannel::new(self, device, service)?, GFP_KERNEL_ACCOUNT)?
         })
+    }
+
+    /// The port that has the source address, for a queue pair of unreliable datagrams.
+    pub(crate) fn port(&self, device: &Device) -> Result<Port> {
+        if device.id() != self.device() || device.is_iwarp() {
+            return Err(ENODEV);
+        }
+        let (mut attributes, mut mask) =
+            (bindings::ib_qp_attr { qp_state: bindings::IB_QPS_INIT, ..Default::default() }, 0);
+        // SAFETY: The identifier is bound to a device, and both results are writable.
+        to_result(unsafe {
+            bindings::rdma_init_qp_attr(self.id.raw(), &mut attributes, &mut mask)
+        })?;
+        Ok(Port {
+            device: device.clone(),
+            number: attributes.port_num,
+            partition: attributes.pkey_index,
+            interface: self.route().addr.dev_addr.bound_dev_if,
+            is_infiniband: self.is_infiniband(),
+        })
+    }
+
+    /// Makes the path for such a queue pair, after [`Event::RouteResolved`].
+    pub(crate) fn path(&self, pair: &DatagramPair, hop_limit: Option<u8>) -> Result<Path> {
+        let route = self.route();
+        // SAFETY: It is null, or the identifier holds it.
+        let record = unsafe { route.path_rec.as_ref() }.ok_or(EHOSTUNREACH)?;
+        if self.port(&pair.port().device)?.number != pair.port().number {
+            return Err(ENODEV);
+        }
+        // SAFETY: The identifier holds its source GID, which is of this device and port.
+        unsafe { Path::new(pair.domain(), *record, route.addr.dev_addr.sgid_attr, hop_limit) }
     }
 
     pub(super) fn route(&self) -> &bindings::rdma_route {

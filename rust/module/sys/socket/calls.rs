@@ -35,7 +35,7 @@ impl Accept {
     }
 }
 
-/// The calls that can be made on a stream socket. All may sleep.
+/// The calls that can be made on a socket. All may sleep.
 pub(crate) trait Calls: Sized + Send + Sync + 'static {
     fn bind(this: ArcBorrow<'_, Self>, socket: &Socket, address: &[u8]) -> Result;
     fn connect(
@@ -68,7 +68,7 @@ pub(crate) trait Calls: Sized + Send + Sync + 'static {
         flags: u32,
     ) -> Result<usize>;
     /// A splice that promised more has ended.
-    fn push(&self, socket: &Socket);
+    fn push(this: ArcBorrow<'_, Self>, socket: &Socket);
     /// The last descriptor is closed.
     fn close(this: Arc<Self>, socket: &Socket);
 }
@@ -292,7 +292,7 @@ impl<H: Home> Adapter<H> {
     unsafe extern "C" fn splice_eof(socket: *mut bindings::socket) {
         // SAFETY: By the contract.
         let (this, socket) = unsafe { Self::open(socket) };
-        this.push(socket);
+        Calls::push(this, socket);
     }
 }
 

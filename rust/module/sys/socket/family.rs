@@ -5,7 +5,7 @@
 use super::super::net::Net;
 use super::super::{bindings, this_module};
 use super::calls::{Adapter, Home};
-use super::{Calls, Sock, Socket};
+use super::{Calls, OverUdp, Sock, Socket};
 use core::marker::PhantomData;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::{AtomicPtr, Ordering};
@@ -16,8 +16,11 @@ use kernel::sync::Arc;
 /// The registered protocol. It outlives its sockets, because they hold the module.
 static PROTOCOL: AtomicPtr<bindings::proto> = AtomicPtr::new(ptr::null_mut());
 
-/// A socket of our families.
+/// A stream socket of our families.
 pub(crate) trait Family: Calls {
+    /// What `SOCK_DGRAM` makes.
+    type Datagram: OverUdp;
+
     /// `SO_SNDBUF` and `SO_RCVBUF` until the program sets them.
     const BUFFER_SIZE: i32;
 
@@ -218,20 +221,20 @@ impl<F: Family> Registration<F> {
     ) -> c_int {
         from_result(|| {
             // SAFETY: The socket is valid.
-            if unsafe { bindings::sdp_socket_type(socket) } as u32 != bindings::SOCK_STREAM {
-                return Err(ESOCKTNOSUPPORT);
-            }
-            if ![0, bindings::IPPROTO_TCP].contains(&(protocol as u32)) {
-                return Err(EPROTONOSUPPORT);
-            }
+            let kind = unsafe { bindings::sdp_socket_type(socket) } as u32;
             // SAFETY: The caller holds the namespace.
             let net = unsafe { Net::from_raw(net) };
-            NewSocket(NonNull::new(socket).ok_or(EINVAL)?).make(
-                net,
-                IPV6,
-                for_kernel != 0,
-                F::create,
-            )?;
+            let mut socket = NewSocket(NonNull::new(socket).ok_or(EINVAL)?);
+            match (kind, protocol as u32) {
+                (bindings::SOCK_STREAM, 0 | bindings::IPPROTO_TCP) => {
+                    socket.make(net, IPV6, for_kernel != 0, F::create)?
+                }
+                (bindings::SOCK_DGRAM, 0 | bindings::IPPROTO_UDP) if for_kernel == 0 => {
+                    socket.make_datagram::<F::Datagram>(net, IPV6)?
+                }
+                (bindings::SOCK_STREAM | bindings::SOCK_DGRAM, _) => return Err(EPROTONOSUPPORT),
+                _ => return Err(ESOCKTNOSUPPORT),
+            }
             Ok(0)
         })
     }

@@ -5,12 +5,16 @@
 //! Soft devices forgive a missing DMA mapping, a wrong inline address and an ignored limit; cards
 //! do not. So nothing here takes an address: operations take memory, and keep it until they end.
 
+mod address_handle;
+mod datagram_pair;
 mod device;
 mod dma;
 mod queue_pair;
 mod queues;
 mod window;
 
+pub(crate) use address_handle::{Path, Port};
+pub(crate) use datagram_pair::{Arrival, DatagramPair, Fabric, Polled, MAX_PACKET};
 pub(crate) use device::{Client, Device, Registration};
 pub(crate) use dma::Buffer;
 pub(crate) use queue_pair::{Done, QueuePair, RemoteRange, SHORT_MESSAGE};

@@ -17,7 +17,7 @@ pub(crate) const RECEIVE_DEPTH: usize = 31;
 pub(super) const SEND_DEPTH: usize = 31;
 
 /// No attribute gives a device's inline limit, so these are tried in turn.
-const INLINE_SIZES: [u32; 4] = [256, 80, 64, 0];
+pub(super) const INLINE_SIZES: [u32; 4] = [256, 80, 64, 0];
 
 /// Who is told of completions.
 pub(crate) trait Notify: Send + Sync + Sized + 'static {
@@ -217,8 +217,8 @@ fn create_pair(
 
 /// # Safety
 ///
-/// Only the driver calls this, with the context that `Queues::new` gave it.
-unsafe extern "C" fn notify<N: Notify>(_: *mut bindings::ib_cq, context: *mut c_void) {
-    // SAFETY: `Queues` holds a reference until the completion queue is destroyed.
+/// Only the driver calls this, for a completion queue whose context is an `N` that outlives it.
+pub(super) unsafe extern "C" fn notify<N: Notify>(_: *mut bindings::ib_cq, context: *mut c_void) {
+    // SAFETY: The queue's owner holds a reference until that is destroyed.
     N::completion(unsafe { ArcBorrow::from_raw(context.cast()) });
 }

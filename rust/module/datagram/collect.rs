@@ -1,0 +1,310 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Holding the socket's lock, and moving what has arrived into the inbox.
+
+use super::exchange::{Letter, Subject};
+use super::inbox::{Inbox, Label, Queue};
+use super::route::scoped;
+use super::upkeep::{Tick, Upkeep};
+use super::{expendable, Datagram, Fate, State, OVER_UD, OVER_UDP};
+use crate::protocol::datagram::*;
+use crate::stats::Counter;
+use crate::sys::socket::Packet;
+use crate::sys::verbs::{Arrival, Fabric, Polled};
+use crate::sys::work::Work;
+use core::net::{IpAddr, SocketAddr};
+use core::ops::{Deref, DerefMut};
+use core::sync::atomic::Ordering::*;
+use kernel::prelude::*;
+use kernel::sync::{Arc, MutexGuard};
+
+/// The most that one holder of the lock takes from UDP, and from each queue pair.
+const BUDGET: usize = 128;
+/// The most control messages that wait for the work item.
+const MAX_LETTERS: usize = 1024;
+/// What the hop limit reads as where the fabric has none.
+const NO_HOPS: u8 = 64;
+
+/// The socket's lock, held. Letting go of it tells whoever must know of what has changed.
+pub(super) struct Session<'a> {
+    socket: &'a Arc<Datagram>,
+    state: MutexGuard<'a, State>,
+    /// [`Datagram::arrivals`], when the lock was taken.
+    arrivals: u32,
+    /// Whether the work item has something to do.
+    pub(super) needs_upkeep: bool,
+}
+
+impl Deref for Session<'_> {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.state
+    }
+}
+
+impl DerefMut for Session<'_> {
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.state
+    }
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        let (socket, state) = (self.socket, &mut *self.state);
+        let is_readable = !state.inbox.is_empty();
+        socket.is_readable.store(is_readable, Release);
+        if is_readable && socket.arrivals.load(Relaxed) != self.arrivals {
+            socket.udp.wake_readers();
+        }
+        let is_congested = state.stations.iter().any(|station| station.is_congested);
+        if is_congested != socket.is_congested.load(Relaxed) {
+            socket.is_congested.store(is_congested, Release);
+            if !is_congested {
+                socket.udp.write_space();
+            }
+        }
+        let destinations = state.table.all().len();
+        if destinations != state.counted {
+            let change =
+                destinations.wrapping_sub(core::mem::replace(&mut state.counted, destinations));
+            socket.namespace.stats.add(Counter::Destinations, change);
+        }
+        let has_upkeep =
+            destinations > 0 || !state.stations.is_empty() || socket.news.load(Relaxed) != 0;
+        if has_upkeep && !state.is_ticking && !state.is_closed {
+            state.is_ticking = true;
+            Tick::set(socket);
+        }
+        if self.needs_upkeep {
+            Work::<Upkeep>::schedule(socket);
+        }
+    }
+}
+
+impl Datagram {
+    pub(super) fn session(self: &Arc<Self>) -> Session<'_> {
+        let state = self.state.lock();
+        Session { socket: self, state, arrivals: self.arrivals.load(Relaxed), needs_upkeep: false }
+    }
+
+    /// Locks the socket and brings it up to date.
+    pub(super) fn collect(self: &Arc<Self>) -> Session<'_> {
+        let mut session = self.session();
+        if self.news.load(SeqCst) != 0 {
+            session.gather(self.news.swap(0, SeqCst));
+        }
+        session
+    }
+
+    /// Makes an error pending again, after UDP has given it to a call of our own.
+    pub(super) fn restore_error(&self, error: Error) {
+        self.udp.set_error(Some(error));
+        self.udp.error_report();
+    }
+}
+
+impl Session<'_> {
+    /// Collects from the sources that `news` names.
+    pub(super) fn gather(&mut self, news: u32) {
+        let (socket, state) = (self.socket, &mut *self.state);
+        if state.is_closed {
+            return;
+        }
+        let State { inbox, letters, .. } = state;
+        let mut sorter = Sorter { socket, inbox, letters };
+        let left = socket.cgroup.charge(|| {
+            let over_udp = news & OVER_UDP != 0 && sorter.take_from_udp();
+            let over_ud = news & OVER_UD != 0
+                && sorter.take_from_stations(&mut state.stations, &mut state.turn);
+            (if over_udp { OVER_UDP } else { 0 }) | if over_ud { OVER_UD } else { 0 }
+        });
+        if left != 0 {
+            socket.news.fetch_or(left, SeqCst);
+        }
+        // UDP's queue waits behind a pending error, until the program has been told of that.
+        let can_go_on = left & OVER_UD != 0 || left != 0 && !socket.udp.has_error();
+        self.needs_upkeep |= can_go_on
+            || state.letters.len() > 0
+            || state.stations.iter().any(|station| station.pair.is_broken());
+    }
+}
+
+/// Decides what becomes of each packet.
+struct Sorter<'a> {
+    socket: &'a Datagram,
+    inbox: &'a mut Inbox,
+    letters: &'a mut Queue<Letter>,
+}
+
+impl Sorter<'_> {
+    fn deliver(
+        &mut self,
+        fate: Fate,
+        label: Label,
+        len: usize,
+        read: impl FnOnce(&mut KVVec<u8>) -> Result,
+    ) {
+        let socket = self.socket;
+        if self.inbox.push(label, len, socket.udp.buffers().1, read).is_ok() {
+            socket.arrivals.store(socket.arrivals.load(Relaxed).wrapping_add(1), Release);
+            socket.record(fate);
+        } else {
+            socket.udp.count_drop();
+            socket.record(Fate::NoRoom);
+        }
+    }
+
+    /// A letter that finds no room is as good as lost on the way.
+    fn post(&mut self, route: Route, subject: Subject) {
+        if self.letters.len() >= MAX_LETTERS
+            || self.letters.push(Letter { route, subject }).is_err()
+        {
+            self.socket.count(Counter::DatagramControlDropped);
+        }
+    }
+
+    /// Returns whether any may be left.
+    fn take_from_udp(&mut self) -> bool {
+        for _ in 0..BUDGET {
+            if self.socket.udp.has_error() {
+                break;
+            }
+            match self.socket.udp.next_packet() {
+                Ok(Some(packet)) => {
+                    if self.sort_udp(&packet).is_none() {
+                        self.socket.count(Counter::DatagramBadHeaders);
+                    }
+                }
+                Ok(None) => {}
+                Err(EAGAIN) => return false,
+                Err(error) => self.socket.restore_error(error),
+            }
+        }
+        true
+    }
+
+    fn sort_udp(&mut self, packet: &Packet) -> Option<()> {
+        let mut start = [0; CONTROL_LEN];
+        let start = start.get_mut(..packet.len().min(CONTROL_LEN))?;
+        packet.read(0, start).ok()?;
+        let header = UdpHeader::parse(start)?;
+        let network = if packet.is_ipv6() { Network::Ipv6 } else { Network::Ipv4 };
+        let origin = Origin::parse_header(network, packet.ip_header())?;
+        // An IPv6 packet cannot speak for an IPv4 address.
+        if origin.source.is_ipv6() != packet.is_ipv6()
+            || origin.destination.is_ipv6() != packet.is_ipv6()
+        {
+            return None;
+        }
+        let ([from_port, port], postmark) = (packet.ports(), packet.postmark(&self.socket.udp));
+        let from = scoped(origin.source, from_port, postmark.interface);
+        let control = match header {
+            UdpHeader::Data => None,
+            UdpHeader::Hail => Some(Control::Request),
+            UdpHeader::Control(control) => Some(control),
+        };
+        if let Some(control) = control {
+            self.post(Route { peer: from, local: origin.destination }, Subject::Control(control));
+        }
+        if !matches!(header, UdpHeader::Control(_)) {
+            let len = packet.len().saturating_sub(UDP_HEADER_LEN);
+            self.deliver(
+                Fate::ReceivedOverUdp,
+                Label { origin, from, port, postmark },
+                len,
+                |bytes| {
+                    bytes.resize(len, 0, expendable())?;
+                    packet.read(UDP_HEADER_LEN, bytes)
+                },
+            );
+        }
+        Some(())
+    }
+
+    /// Takes one completion from each station in turn, so that none can crowd the others out of
+    /// the inbox, and arms those that have no more. Returns whether any may be left.
+    fn take_from_stations(&mut self, stations: &mut [super::Station], turn: &mut usize) -> bool {
+        let (udp, count) = (&self.socket.udp, stations.len());
+        *turn = turn.checked_add(1).filter(|&next| next < count).unwrap_or(0);
+        for station in stations.iter_mut() {
+            (station.is_drained, station.batch) = (false, 0);
+        }
+        let mut busy = count;
+        for _ in 0..BUDGET {
+            for index in Iterator::chain(*turn..count, 0..*turn) {
+                let Some(station) = stations.get_mut(index).filter(|station| !station.is_drained)
+                else {
+                    continue;
+                };
+                let (local, interface) = (station.address.ip(), station.pair.port().interface);
+                let polled = station.pair.poll(|arrival| {
+                    if let Err(counter) = self.sort_ud(&arrival, local, interface) {
+                        self.socket.count(counter);
+                    }
+                });
+                match polled {
+                    Polled::Received => station.note_packet(udp),
+                    Polled::Sent => {}
+                    Polled::Nothing => {
+                        station.is_congested &= station.is_sound() && !station.has_room(udp);
+                        station.is_drained = !station.pair.arm(!station.is_congested);
+                        busy = busy.saturating_sub(station.is_drained.into());
+                    }
+                }
+            }
+            if busy == 0 {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Fails with the counter of the reason for which the packet is dropped.
+    fn sort_ud(
+        &mut self,
+        arrival: &Arrival<'_>,
+        local: IpAddr,
+        interface: i32,
+    ) -> Result<(), Counter> {
+        let (socket, udp) = (self.socket, &self.socket.udp);
+        let (header, payload) =
+            UdHeader::parse(arrival.bytes).ok_or(Counter::DatagramBadHeaders)?;
+        let source = header.source.ip();
+        let origin = match arrival.fabric {
+            Fabric::RoceV4 => Origin::parse(Network::Ipv4, arrival.header),
+            Fabric::RoceV6 => Origin::parse(Network::Ipv6, arrival.header),
+            // Here the cookie alone vouches for the source.
+            Fabric::InfiniBand => {
+                Some(Origin { source, destination: local, hop_limit: NO_HOPS, traffic_class: 0 })
+            }
+        };
+        let origin = origin
+            .filter(|origin| (origin.source, origin.destination) == (source, local))
+            .ok_or(Counter::DatagramWrongSources)?;
+        let from = scoped(source, header.source.port(), interface);
+        let route = Route { peer: from, local };
+        if header.port != udp.port() || header.cookie != socket.cookie(&route) {
+            return Err(Counter::DatagramsMisdirected);
+        }
+        // The socket may have connected elsewhere since, or another may now match better.
+        if !udp.takes(from, SocketAddr::new(local, header.port), interface) {
+            self.post(route, Subject::Stray);
+            return Err(Counter::DatagramsMisdirected);
+        }
+        match header.kind {
+            Kind::Probe => {
+                let contact = Contact::parse(payload).ok_or(Counter::DatagramBadHeaders)?;
+                self.post(route, Subject::Probe(contact));
+            }
+            Kind::Data => {
+                let label =
+                    Label { origin, from, port: header.port, postmark: udp.postmark(interface) };
+                self.deliver(Fate::ReceivedOverUd, label, payload.len(), |bytes| {
+                    Ok(bytes.extend_from_slice(payload, expendable())?)
+                });
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,224 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Datagram sockets: UDP sockets that send by unreliable-datagram queue pair where they can.
+//!
+//! Whoever holds the socket's lock collects what has arrived, over UDP and on its queue pairs: a
+//! calling thread when there is one, and the work item otherwise (`collect.rs`). Only the work item
+//! answers control messages (`exchange.rs`), and makes and destroys RDMA objects (`upkeep.rs`).
+//! Callbacks record and wake.
+//!
+//! Lock order: the namespace's list of sockets, `errands`, `state`, UDP's own locks. `cork` is taken
+//! alone. None is held across a page fault, nor `state` while a queue pair is made or destroyed.
+
+mod calls;
+mod collect;
+mod cork;
+mod exchange;
+mod inbox;
+mod recv;
+mod route;
+mod send;
+mod station;
+mod upkeep;
+
+pub(crate) use station::Watch;
+
+use crate::namespace::{DatagramRow, Listed, Namespace, Row};
+use crate::native::address::{shown, wildcard};
+use crate::protocol::datagram::{Destination, Slots, Table, UdpHeader, UDP_HEADER_LEN};
+use crate::protocol::Instant;
+use crate::stats::Counter;
+use crate::sys::memcg::Cgroup;
+use crate::sys::net::Net;
+use crate::sys::socket::{OverUdp, Udp};
+use crate::sys::task::{self, WaitQueue};
+use crate::sys::verbs::{Notify, Path};
+use crate::sys::work::Work;
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*};
+use cork::Cork;
+use exchange::Letter;
+use inbox::{Inbox, Queue};
+use kernel::alloc::flags::__GFP_NOWARN;
+use kernel::prelude::*;
+use kernel::sync::{new_mutex, Arc, ArcBorrow, Mutex};
+use station::Station;
+use upkeep::{Errands, Tick, Upkeep};
+
+/// What may have arrived since it was last collected, as bits of [`Datagram::news`].
+const OVER_UDP: u32 = 1;
+const OVER_UD: u32 = 2;
+
+/// For memory whose lack costs no more than a datagram or a lease.
+fn expendable() -> kernel::alloc::Flags {
+    GFP_KERNEL_ACCOUNT | __GFP_NOWARN
+}
+
+fn now() -> Instant {
+    Instant(task::micros())
+}
+
+impl<T> Slots<T> for KVVec<T> {
+    fn try_insert(&mut self, index: usize, value: T) -> Option<()> {
+        self.reserve(1, expendable()).ok()?;
+        self.insert_within_capacity(index, value).ok()
+    }
+
+    fn keep(&mut self, keep: impl FnMut(&mut T) -> bool) {
+        self.retain(keep);
+    }
+}
+
+/// The fates of datagrams that each socket counts, in the order of the status file.
+#[derive(Clone, Copy)]
+enum Fate {
+    SentOverUdp,
+    ReceivedOverUdp,
+    SentOverUd,
+    ReceivedOverUd,
+    NoRoom,
+}
+
+#[derive(Default)]
+struct State {
+    inbox: Inbox,
+    /// Control messages that await the work item.
+    letters: Queue<Letter>,
+    table: Table<KVVec<Destination<Path>>>,
+    /// One for each local address that is in use.
+    stations: KVec<Station>,
+    /// Which of them is served first next time.
+    turn: usize,
+    /// How many destinations the namespace's gauge holds.
+    counted: usize,
+    /// Whether [`Tick`] is pending.
+    is_ticking: bool,
+    is_closed: bool,
+}
+
+#[pin_data]
+pub(crate) struct Datagram {
+    #[pin]
+    udp: Udp,
+    namespace: Arc<Namespace>,
+    cgroup: Cgroup,
+    /// The key of its cookies.
+    secret: (u64, u64),
+    #[pin]
+    state: Mutex<State>,
+    #[pin]
+    errands: Mutex<Errands>,
+    #[pin]
+    cork: Cork,
+    news: AtomicU32,
+    /// The threads in `recv`, which will collect before they leave.
+    attendants: AtomicU32,
+    /// Where they sleep, and where the work item does while a closed socket's sends complete.
+    #[pin]
+    sleepers: WaitQueue,
+    /// For those who do not hold the lock: whether the inbox has anything, how many datagrams it
+    /// has ever taken, which wraps, and whether some send queue is full.
+    is_readable: AtomicBool,
+    arrivals: AtomicU32,
+    is_congested: AtomicBool,
+    fates: [AtomicU64; 5],
+    #[pin]
+    work: Work<Upkeep>,
+    #[pin]
+    timer: Work<Tick>,
+}
+
+impl Datagram {
+    fn count(&self, counter: Counter) {
+        self.namespace.stats.count(counter);
+    }
+
+    fn record(&self, fate: Fate) {
+        self.count(match fate {
+            Fate::SentOverUdp => Counter::DatagramsSentOverUdp,
+            Fate::ReceivedOverUdp => Counter::DatagramsReceivedOverUdp,
+            Fate::SentOverUd => Counter::DatagramsSentOverUd,
+            Fate::ReceivedOverUd => Counter::DatagramsReceivedOverUd,
+            Fate::NoRoom => Counter::DatagramsWithoutRoom,
+        });
+        self.fates.get(fate as usize).map(|count| count.fetch_add(1, Relaxed));
+    }
+
+    /// Has somebody collect. It may be called in any context.
+    fn announce(this: ArcBorrow<'_, Self>, news: u32) {
+        this.news.fetch_or(news, SeqCst);
+        if this.attendants.load(SeqCst) > 0 {
+            this.sleepers.wake_all();
+        } else {
+            Work::<Upkeep>::schedule(&this.into());
+        }
+    }
+}
+
+impl OverUdp for Datagram {
+    const HEADER_LEN: usize = UDP_HEADER_LEN;
+
+    fn create(udp: impl PinInit<Udp>, net: &Net) -> Result<Arc<Self>> {
+        let random = || u64::from_ne_bytes(task::random());
+        let socket = try_pin_init!(Self {
+            udp <- udp,
+            namespace: Namespace::of(net),
+            cgroup: Cgroup::current()?,
+            secret: (random(), random()),
+            state <- new_mutex!(State::default()),
+            errands <- new_mutex!(Errands::default()),
+            cork <- Cork::new(),
+            news: AtomicU32::new(0),
+            attendants: AtomicU32::new(0),
+            sleepers <- WaitQueue::new(),
+            is_readable: AtomicBool::new(false),
+            arrivals: AtomicU32::new(0),
+            is_congested: AtomicBool::new(false),
+            fates: Default::default(),
+            work <- Work::new(),
+            timer <- Work::new(),
+        });
+        let socket = Arc::pin_init(socket, GFP_KERNEL_ACCOUNT)?;
+        socket.namespace.list(socket.clone())?;
+        Ok(socket)
+    }
+
+    fn udp(&self) -> &Udp {
+        &self.udp
+    }
+
+    fn arrived(this: ArcBorrow<'_, Self>) {
+        Self::announce(this, OVER_UDP);
+    }
+
+    fn is_own(header: &[u8]) -> bool {
+        UdpHeader::is_control(header)
+    }
+}
+
+impl Notify for Datagram {
+    fn completion(this: ArcBorrow<'_, Self>) {
+        Self::announce(this, OVER_UD);
+    }
+}
+
+impl Listed for Datagram {
+    fn row(&self) -> Option<Row> {
+        None
+    }
+
+    fn datagram_row(&self) -> Option<DatagramRow> {
+        let (udp, ipv6, now) = (&self.udp, self.udp.is_ipv6(), now());
+        let mut state = self.state.lock();
+        (udp.port() != 0).then(|| DatagramRow {
+            local: shown(udp.local(), ipv6),
+            peer: shown(udp.peer().unwrap_or(wildcard(ipv6)), ipv6),
+            is_connected: udp.peer().is_some(),
+            uid: udp.shown_uid(),
+            inode: udp.inode(),
+            unread: state.inbox.bytes(),
+            unsent: state.unsent(udp),
+            has_lease: state.table.all().iter().any(|entry| entry.lease(now).is_some()),
+            counts: self.fates.each_ref().map(|count| count.load(Relaxed)),
+        })
+    }
+}

@@ -1,0 +1,89 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Receiving. It follows `udp_recvmsg` in what it returns and when.
+
+use super::inbox::{Label, Parcel};
+use super::upkeep::Upkeep;
+use super::Datagram;
+use crate::native::address::shown;
+use crate::protocol::datagram::GRH_LEN;
+use crate::stream::patience;
+use crate::sys::abi::{MSG_PEEK, MSG_TRUNC};
+use crate::sys::socket::{Incoming, Socket};
+use crate::sys::work::Work;
+use core::net::SocketAddr;
+use core::sync::atomic::Ordering::{Acquire, SeqCst};
+use kernel::prelude::*;
+use kernel::sync::Arc;
+
+impl Datagram {
+    /// The next datagram and where to start in it, or `None` once reading is shut.
+    fn next(self: &Arc<Self>, socket: &Socket, flags: u32) -> Result<Option<(Parcel, usize)>> {
+        let (udp, mut wait) = (&self.udp, patience(flags, self.udp.receive_timeout()));
+        loop {
+            udp.take_error()?;
+            let mut session = self.collect();
+            let next = match flags & MSG_PEEK {
+                0 => session.inbox.pop().map(|parcel| Ok((parcel, 0))),
+                _ => session.inbox.peek(udp.peek_offset().try_into().ok()),
+            };
+            let arrivals = self.arrivals.load(Acquire);
+            drop(session);
+            if next.is_some() || udp.is_read_shut() && wait.left().is_some() {
+                return next.transpose();
+            }
+            wait.check()?;
+            wait.sleep([Some(socket.wait_queue()), Some(&self.sleepers)], isize::MAX, || {
+                self.news.load(SeqCst) != 0
+                    || self.arrivals.load(Acquire) != arrivals
+                    || udp.has_error()
+                    || udp.is_read_shut()
+            });
+        }
+    }
+
+    pub(super) fn recv_message(
+        self: &Arc<Self>,
+        socket: &Socket,
+        message: &mut Incoming,
+        flags: u32,
+    ) -> Result<usize> {
+        self.attendants.fetch_add(1, SeqCst);
+        let next = self.next(socket, flags);
+        self.attendants.fetch_sub(1, SeqCst);
+        // What came since this thread last looked was left to it.
+        if self.news.load(SeqCst) != 0 {
+            Work::<Upkeep>::schedule(self);
+        }
+        let Some((parcel, offset)) = next? else { return Ok(0) };
+
+        let rest = parcel.bytes.get(offset..).unwrap_or_default();
+        let part = rest.get(..message.left()).unwrap_or(rest);
+        if part.len() < parcel.bytes.len() && message.left() <= rest.len() {
+            message.add_flags(MSG_TRUNC);
+        }
+        message.fill(part)?;
+        message.set_sender(shown(parcel.label.from, self.udp.is_ipv6()));
+        if self.udp.wants_control() {
+            self.describe(message, &parcel.label);
+        }
+        let count = if flags & MSG_TRUNC != 0 { parcel.bytes.len() } else { part.len() };
+        if let offset @ 0.. = self.udp.peek_offset() {
+            let step =
+                if flags & MSG_PEEK != 0 { count as i32 } else { (count as i32).saturating_neg() };
+            self.udp.set_peek_offset(offset.saturating_add(step).max(0));
+        }
+        Ok(count)
+    }
+
+    fn describe(&self, message: &mut Incoming, label: &Label) {
+        let (mut header, to) =
+            ([0; GRH_LEN], SocketAddr::new(label.origin.destination, label.port));
+        let described = label.origin.emit(&mut header).and_then(|_| {
+            message.describe(&self.udp, &header, (label.from, to), label.postmark).ok()
+        });
+        if described.is_none() {
+            message.add_flags(crate::sys::abi::MSG_CTRUNC);
+        }
+    }
+}

@@ -1,0 +1,119 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Which two addresses a send is between.
+//!
+//! Only what is plain is understood here. Anything else has no route, and is left for UDP to carry
+//! or to refuse.
+
+use super::Datagram;
+use crate::protocol::datagram::Route;
+use crate::sys::abi::*;
+use crate::sys::address::{canonical, family, parse_v4, parse_v6};
+use crate::sys::socket::{Envelope, Flag};
+use core::net::{IpAddr, SocketAddr, SocketAddrV6};
+use kernel::prelude::*;
+
+const WORD: usize = size_of::<usize>();
+
+/// An address with the scope that it needs, and with none otherwise.
+pub(super) fn scoped(ip: IpAddr, port: u16, interface: i32) -> SocketAddr {
+    match ip {
+        IpAddr::V6(ip) if ip.is_unicast_link_local() => {
+            SocketAddrV6::new(ip, port, 0, interface as u32).into()
+        }
+        _ => SocketAddr::new(ip, port),
+    }
+}
+
+pub(super) fn scope(address: SocketAddr) -> i32 {
+    match address {
+        SocketAddr::V6(address) => address.scope_id() as i32,
+        SocketAddr::V4(_) => 0,
+    }
+}
+
+/// The level, type and data of each control message. UDP refuses any that is malformed.
+fn control_messages(mut bytes: &[u8]) -> impl Iterator<Item = (u32, u32, &[u8])> {
+    core::iter::from_fn(move || {
+        let len = usize::from_ne_bytes(*bytes.first_chunk()?);
+        let (level, rest) = bytes.get(WORD..len)?.split_first_chunk()?;
+        let (kind, data) = rest.split_first_chunk()?;
+        bytes = bytes.get(len.next_multiple_of(WORD)..).unwrap_or_default();
+        Some((u32::from_ne_bytes(*level), u32::from_ne_bytes(*kind), data))
+    })
+}
+
+/// The source and the interface that `IP_PKTINFO` or `IPV6_PKTINFO` asks for, if that is all.
+fn chosen_source(control: &[u8], ipv6: bool) -> Option<(IpAddr, i32)> {
+    let mut messages = control_messages(control);
+    let (ip, interface): (IpAddr, _) = match (messages.next()?, messages.next()) {
+        ((SOL_IP, IP_PKTINFO, data), None) if data.len() == 12 => {
+            let (interface, rest) = data.split_first_chunk()?;
+            ((*rest.first_chunk::<4>()?).into(), interface)
+        }
+        ((SOL_IPV6, IPV6_PKTINFO, data), None) if ipv6 && data.len() == 20 => {
+            ((*data.first_chunk::<16>()?).into(), data.last_chunk()?)
+        }
+        _ => return None,
+    };
+    Some((ip.to_canonical(), i32::from_ne_bytes(*interface)))
+}
+
+impl Datagram {
+    /// Reads an address as UDP does. SDP's own families are not taken in it, since a security
+    /// module that has let it pass may not have understood it.
+    pub(super) fn parse(&self, name: &[u8]) -> Option<SocketAddr> {
+        match family(name).ok()? {
+            AF_INET => parse_v4(name).ok().map(Into::into),
+            AF_UNSPEC if !self.udp.is_ipv6() => parse_v4(name).ok().map(Into::into),
+            AF_INET6 if self.udp.is_ipv6() => {
+                parse_v6(name).ok().map(|name| canonical(name.into()))
+            }
+            _ => None,
+        }
+    }
+
+    /// Fails for broadcast and multicast.
+    pub(super) fn check_unicast(&self, name: &[u8]) -> Result {
+        let is_group = self.parse(name).is_some_and(|address| self.udp.is_group(address.ip()));
+        if is_group {
+            return Err(EOPNOTSUPP);
+        }
+        Ok(())
+    }
+
+    /// Fails for what UDP would do wrongly to a datagram with our header.
+    pub(super) fn check_envelope(&self, envelope: Envelope<'_>) -> Result {
+        if control_messages(envelope.control).any(|(level, ..)| level == SOL_UDP) {
+            return Err(EINVAL);
+        }
+        envelope.name.map_or(Ok(()), |name| self.check_unicast(name))
+    }
+
+    /// The route of a datagram that a UD send could carry just as UDP would.
+    pub(super) fn route(&self, envelope: Envelope<'_>) -> Option<Route> {
+        let udp = &self.udp;
+        let is_special = envelope.flags & (MSG_OOB | MSG_PROBE | MSG_DONTROUTE) != 0
+            || udp.flag(Flag::DontRoute)
+            || udp.stamps_sends();
+        if is_special || udp.has_error() || udp.is_write_shut() {
+            return None;
+        }
+        let peer = envelope.name.map_or_else(|| udp.peer(), |name| self.parse(name))?;
+        let ip = peer.ip();
+        if ip.is_loopback() || ip.is_unspecified() || ip.is_multicast() || peer.port() == 0 {
+            return None;
+        }
+        let (mut local, mut interface) = (udp.local().ip(), udp.bound_device());
+        if !envelope.control.is_empty() {
+            let chosen = chosen_source(envelope.control, udp.is_ipv6())?;
+            (local, interface) = (chosen.0, if chosen.1 != 0 { chosen.1 } else { interface });
+        }
+        let peer = scoped(ip, peer.port(), if scope(peer) != 0 { scope(peer) } else { interface });
+        if local.is_unspecified() {
+            let interface = if scope(peer) != 0 { scope(peer) } else { interface };
+            local = udp.route(ip, None, interface).ok()?.source;
+        }
+        (local.is_ipv4() == ip.is_ipv4()).then_some(Route { peer, local })
+    }
+}

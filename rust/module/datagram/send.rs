@@ -1,0 +1,192 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Sending: by UD send under a lease, and over UDP otherwise.
+
+use super::collect::Session;
+use super::{now, station, Datagram, Fate, State, OVER_UD};
+use crate::protocol::datagram::*;
+use crate::stream::patience;
+use crate::sys::abi::{MSG_MORE, MSG_OOB, MSG_PROBE};
+use crate::sys::socket::{Envelope, Outgoing, UdpSocket};
+use crate::sys::task;
+use crate::sys::verbs::{Buffer, MAX_PACKET};
+use core::sync::atomic::Ordering::Acquire;
+use kernel::alloc::Allocator;
+use kernel::prelude::*;
+use kernel::sync::Arc;
+
+/// What UDP's length field allows. UDP itself refuses the last few bytes of that.
+pub(super) const MAX_DATAGRAM: usize = 0xffff;
+/// A sender that never receives collects its completions when so many are due.
+const COLLECT_AFTER: usize = 8;
+
+/// A program's bytes, which may come from a call or from the cork.
+pub(super) trait Payload {
+    fn len(&self) -> usize;
+
+    /// Appends them to a vector that has the room.
+    fn append_to<A: Allocator>(&mut self, bytes: &mut Vec<u8, A>) -> Result;
+
+    /// Where they are to go.
+    fn envelope(&self) -> Envelope<'_>;
+
+    /// A copy, after room for a header.
+    fn after<A: Allocator>(&mut self, room: usize) -> Result<Vec<u8, A>> {
+        let len = room.saturating_add(self.len());
+        let mut bytes = Vec::with_capacity(len, super::expendable()).map_err(|_| ENOBUFS)?;
+        bytes.extend_with(room, 0, super::expendable())?;
+        self.append_to(&mut bytes).map(|()| bytes)
+    }
+}
+
+impl Payload for Outgoing {
+    fn len(&self) -> usize {
+        self.left()
+    }
+
+    fn append_to<A: Allocator>(&mut self, bytes: &mut Vec<u8, A>) -> Result {
+        Outgoing::append_to(self, bytes)
+    }
+
+    fn envelope(&self) -> Envelope<'_> {
+        Outgoing::envelope(self)
+    }
+}
+
+/// How an attempt to send by UD ended.
+enum Attempt {
+    Sent,
+    /// The send queue is full.
+    Blocked(Buffer),
+    NoLease(Buffer),
+}
+
+impl Datagram {
+    pub(super) fn send_message(
+        self: &Arc<Self>,
+        socket: UdpSocket<'_>,
+        message: &mut Outgoing,
+    ) -> Result<usize> {
+        let (len, flags) = (message.left(), message.flags());
+        if len > MAX_DATAGRAM {
+            return Err(EMSGSIZE);
+        }
+        if flags & MSG_OOB == 0 && (flags & MSG_MORE != 0 || self.cork.is_in_use()) {
+            self.send_corked(socket, message)?;
+        } else {
+            self.transmit(socket, message)?;
+        }
+        Ok(len)
+    }
+
+    /// Copies a payload. If that fails, whatever else UDP has against the call comes first.
+    fn copy<A: Allocator>(
+        &self,
+        socket: UdpSocket<'_>,
+        payload: &mut impl Payload,
+        room: usize,
+    ) -> Result<Vec<u8, A>> {
+        payload
+            .after(room)
+            .or_else(|error| self.rehearse(socket, payload.envelope()).and(Err(error)))
+    }
+
+    /// Does all that a send would but send.
+    pub(super) fn rehearse(&self, socket: UdpSocket<'_>, envelope: Envelope<'_>) -> Result {
+        self.check_envelope(envelope)?;
+        socket.send(Envelope { flags: envelope.flags | MSG_PROBE, ..envelope }, &[])
+    }
+
+    /// Sends one whole datagram.
+    pub(super) fn transmit(
+        self: &Arc<Self>,
+        socket: UdpSocket<'_>,
+        payload: &mut impl Payload,
+    ) -> Result {
+        let route = self.route(payload.envelope());
+        let room = route.map_or(0, |route| UdHeader::wire_len(route.local));
+        let Some(route) = route.filter(|_| room.saturating_add(payload.len()) <= MAX_PACKET) else {
+            let mut bytes: KVVec<u8> = self.copy(socket, payload, UDP_HEADER_LEN)?;
+            return self.send_over_udp(socket, payload.envelope(), None, &mut bytes);
+        };
+        let mut buffer: Buffer = self.copy(socket, payload, room)?;
+        let mut wait = patience(payload.envelope().flags, self.udp.send_timeout());
+        loop {
+            let attempt = self.send_over_ud(&mut self.session(), &route, buffer)?;
+            buffer = match attempt {
+                Attempt::Sent => return Ok(()),
+                Attempt::Blocked(buffer) => buffer,
+                Attempt::NoLease(mut buffer) => {
+                    let bytes =
+                        buffer.get_mut(room.saturating_sub(UDP_HEADER_LEN)..).ok_or(EINVAL)?;
+                    return self.send_over_udp(socket, payload.envelope(), Some(&route), bytes);
+                }
+            };
+            socket.socket.want_space();
+            wait.check()?;
+            // If the device is stuck, the lease runs out meanwhile.
+            let (queue, most) = (socket.socket.wait_queue(), task::jiffies(RETRY.0));
+            wait.sleep([Some(queue), None], most, || !self.is_congested.load(Acquire));
+        }
+    }
+
+    /// `buffer` begins with room for the header.
+    fn send_over_ud(
+        &self,
+        session: &mut Session<'_>,
+        route: &Route,
+        mut buffer: Buffer,
+    ) -> Result<Attempt> {
+        let Some(station) = station::find(&mut session.stations, route) else {
+            return Ok(Attempt::NoLease(buffer));
+        };
+        if station.pair.unsent().0 >= COLLECT_AFTER || !station.has_room(&self.udp) {
+            // If it stays full, this has every completion signalled.
+            station.is_congested |= !station.has_room(&self.udp);
+            session.gather(OVER_UD);
+        }
+        let (State { table, stations, .. }, now) = (&mut **session, now());
+        let (Some(destination), Some(station)) =
+            (table.find(route), station::find(stations, route))
+        else {
+            return Ok(Attempt::NoLease(buffer));
+        };
+        let Some((path, contact)) =
+            destination.lease(now).filter(|(path, _)| buffer.len() <= path.mtu())
+        else {
+            return Ok(Attempt::NoLease(buffer));
+        };
+        if !station.has_room(&self.udp) {
+            return Ok(Attempt::Blocked(buffer));
+        }
+        self.header(Kind::Data, route, contact).emit(&mut buffer);
+        let sent = station.pair.send(path, contact.queue_pair, buffer);
+        if destination.sending(now) {
+            self.tell(route, Control::Request);
+        }
+        session.needs_upkeep |= sent.is_err();
+        sent.map_err(|_| ENOBUFS)?;
+        self.record(Fate::SentOverUd);
+        Ok(Attempt::Sent)
+    }
+
+    /// `bytes` begins with room for the header. With a route, it may ask for a lease too.
+    fn send_over_udp(
+        self: &Arc<Self>,
+        socket: UdpSocket<'_>,
+        envelope: Envelope<'_>,
+        route: Option<&Route>,
+        bytes: &mut [u8],
+    ) -> Result {
+        self.check_envelope(envelope)?;
+        let hails = route.is_some_and(|route| {
+            self.enter(&mut self.session(), route, now()).is_some_and(|entry| entry.sending(now()))
+        });
+        (if hails { UdpHeader::Hail } else { UdpHeader::Data }).emit(bytes);
+        socket.send(envelope, bytes)?;
+        if envelope.flags & MSG_PROBE == 0 {
+            self.record(Fate::SentOverUdp);
+        }
+        Ok(())
+    }
+}

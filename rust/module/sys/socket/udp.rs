@@ -1,0 +1,383 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A UDP socket whose table we have overlaid, and UDP's own calls on it.
+
+use super::super::address::{self, canonical, RawAddress};
+use super::super::bindings;
+use super::super::net::{from_raw_v6, raw_v4, raw_v6};
+use super::{Incoming, OptionIn, OptionOut, PollTable, Sock, Socket};
+use core::net::{IpAddr, Ipv4Addr, SocketAddr};
+use core::ptr;
+use kernel::error::{from_err_ptr, to_result};
+use kernel::prelude::*;
+use kernel::sync::aref::ARef;
+use kernel::sync::{new_mutex, Mutex};
+
+/// Room for any socket address.
+type Storage = [u64; 16];
+
+/// Where UDP is to send, as the arguments of `sendmsg` say it.
+#[derive(Clone, Copy)]
+pub(crate) struct Envelope<'a> {
+    pub(crate) name: Option<&'a [u8]>,
+    pub(crate) control: &'a [u8],
+    pub(crate) flags: u32,
+}
+
+/// What the route to a peer allows.
+pub(crate) struct Passage {
+    pub(crate) mtu: usize,
+    /// Whether it is under IPsec.
+    pub(crate) is_secured: bool,
+}
+
+/// The `struct sock` of a UDP socket.
+///
+/// # Invariants
+///
+/// `sock` is UDP's, and a program's. It has its `struct socket` for as long as `is_open` says so.
+#[pin_data]
+pub(crate) struct Udp {
+    sock: ARef<Sock>,
+    #[pin]
+    pub(super) is_open: Mutex<bool>,
+}
+
+impl core::ops::Deref for Udp {
+    type Target = Sock;
+
+    fn deref(&self) -> &Sock {
+        &self.sock
+    }
+}
+
+/// UDP lets its hooks rewrite an address, so it gets a copy.
+fn stored(address: &[u8]) -> Result<Storage> {
+    let mut storage = Storage::default();
+    storage.as_mut_bytes().get_mut(..address.len()).ok_or(EINVAL)?.copy_from_slice(address);
+    Ok(storage)
+}
+
+impl Udp {
+    /// # Safety
+    ///
+    /// The socket is an open one of UDP's, and `is_open` is cleared before it is released.
+    pub(super) unsafe fn new(sock: &Sock) -> impl PinInit<Self> {
+        let sock = ARef::from(sock);
+        pin_init!(Self { sock, is_open <- new_mutex!(true) })
+    }
+
+    accessors! {
+        /// Counts a datagram as UDP counts one that finds no room, and says how many there were.
+        pub(crate) fn count_drop() = sdp_sock_count_drop;
+        pub(crate) fn drops() -> u32 = sdp_sock_drops;
+        /// The memory that UDP's own sends still hold.
+        pub(crate) fn unsent() -> i32 = sdp_sock_unsent;
+        /// Whether the program wants to be told when datagrams leave, and when they arrive.
+        pub(crate) fn stamps_sends() -> bool = sdp_sock_stamps_sends;
+        pub(super) fn stamps_arrivals() -> bool = sdp_sock_stamps_arrivals;
+        pub(super) fn wants_socket_control() -> bool = sdp_sock_wants_socket_control;
+        pub(super) fn wants_v4_control() -> bool = sdp_sock_wants_v4_control;
+        pub(super) fn wants_v6_control() -> bool = sdp_sock_wants_v6_control;
+        pub(super) fn wants_v6_address() -> bool = sdp_sock_wants_v6_address;
+        /// 0 until it is bound.
+        pub(crate) fn port() -> u16 = sdp_sock_local_port;
+        fn peer_port() -> u16 = sdp_sock_peer_port;
+        fn local_v4() -> u32 = sdp_sock_local_v4;
+        fn peer_v4() -> u32 = sdp_sock_peer_v4;
+        fn local_v6() -> bindings::in6_addr = sdp_sock_local_v6;
+        fn peer_v6() -> bindings::in6_addr = sdp_sock_peer_v6;
+        fn shutdown_bits() -> u8 = sdp_sock_shutdown;
+        fn send_buffer() -> i32 = sdp_sock_send_buffer;
+        fn receive_buffer() -> i32 = sdp_sock_receive_buffer;
+        fn type_of_service() -> i32 = sdp_sock_tos;
+        fn raw_traffic_class() -> i32 = sdp_sock_tclass;
+        fn ttl() -> i32 = sdp_sock_ttl;
+        fn raw_hop_limit() -> i32 = sdp_sock_hop_limit;
+    }
+
+    pub(crate) fn is_ipv6(&self) -> bool {
+        u32::from(self.family()) == bindings::AF_INET6
+    }
+
+    pub(crate) fn is_read_shut(&self) -> bool {
+        self.shutdown_bits() & 1 != 0
+    }
+
+    pub(crate) fn is_write_shut(&self) -> bool {
+        self.shutdown_bits() & 2 != 0
+    }
+
+    /// `SO_SNDBUF` and `SO_RCVBUF`.
+    pub(crate) fn buffers(&self) -> (usize, usize) {
+        (self.send_buffer().max(0) as usize, self.receive_buffer().max(0) as usize)
+    }
+
+    /// Without the bits that signal congestion.
+    pub(crate) fn traffic_class(&self, ipv6: bool) -> u8 {
+        (if ipv6 { self.raw_traffic_class() } else { self.type_of_service() }) as u8 & !3
+    }
+
+    /// If the program has chosen one.
+    pub(crate) fn hop_limit(&self, ipv6: bool) -> Option<u8> {
+        (if ipv6 { self.raw_hop_limit() } else { self.ttl() }).try_into().ok()
+    }
+
+    fn address(
+        &self,
+        v4: fn(&Self) -> u32,
+        v6: fn(&Self) -> bindings::in6_addr,
+        port: u16,
+    ) -> SocketAddr {
+        let ip: IpAddr = if self.is_ipv6() {
+            from_raw_v6(&v6(self)).into()
+        } else {
+            Ipv4Addr::from(v4(self).to_ne_bytes()).into()
+        };
+        canonical(SocketAddr::new(ip, port))
+    }
+
+    /// The addresses, with IPv4 spelt as IPv4 and without scopes.
+    pub(crate) fn local(&self) -> SocketAddr {
+        self.address(Self::local_v4, Self::local_v6, self.port())
+    }
+
+    pub(crate) fn peer(&self) -> Option<SocketAddr> {
+        (u32::from(self.state()) == bindings::TCP_ESTABLISHED)
+            .then(|| self.address(Self::peer_v4, Self::peer_v6, self.peer_port()))
+    }
+
+    /// Whether an address stands for more than one host.
+    pub(crate) fn is_group(&self, address: IpAddr) -> bool {
+        match address {
+            IpAddr::V4(ip) if !ip.is_multicast() && !ip.is_unspecified() => {
+                // SAFETY: The namespace is alive.
+                let kind = unsafe { bindings::inet_addr_type(self.net().raw(), raw_v4(ip)) };
+                kind == bindings::RTN_BROADCAST
+            }
+            _ => address.is_multicast(),
+        }
+    }
+
+    /// Whether UDP would give this socket a datagram between these addresses, from an interface.
+    pub(crate) fn takes(&self, from: SocketAddr, to: SocketAddr, interface: i32) -> bool {
+        let (sock, ports) = (self.raw(), (from.port(), to.port()));
+        match (from.ip(), to.ip()) {
+            // SAFETY: The socket is valid, and holds its namespace.
+            (IpAddr::V4(from), IpAddr::V4(to)) => unsafe {
+                bindings::sdp_udp_takes_v4(
+                    sock,
+                    raw_v4(from),
+                    ports.0,
+                    raw_v4(to),
+                    ports.1,
+                    interface,
+                )
+            },
+            // SAFETY: As above, and the addresses are readable for the call.
+            (IpAddr::V6(from), IpAddr::V6(to)) => unsafe {
+                bindings::sdp_udp_takes_v6(
+                    sock,
+                    &raw_v6(from),
+                    ports.0,
+                    &raw_v6(to),
+                    ports.1,
+                    interface,
+                )
+            },
+            _ => false,
+        }
+    }
+
+    /// Looks up the route that UDP would take.
+    pub(crate) fn passage(&self, from: IpAddr, to: SocketAddr, interface: i32) -> Result<Passage> {
+        let (sock, port) = (self.raw(), to.port());
+        let route = from_err_ptr(match (from, to.ip()) {
+            // SAFETY: The socket is UDP's.
+            (IpAddr::V4(from), IpAddr::V4(to)) => unsafe {
+                bindings::sdp_udp_route_v4(sock, raw_v4(from), raw_v4(to), port, interface)
+            },
+            // SAFETY: As above, and the addresses are readable for the call.
+            (IpAddr::V6(from), IpAddr::V6(to)) => unsafe {
+                bindings::sdp_udp_route_v6(sock, &raw_v6(from), &raw_v6(to), port, interface)
+            },
+            _ => return Err(ENETUNREACH),
+        })?;
+        let passage = Passage {
+            // SAFETY: Both lookups return an error or a counted reference.
+            mtu: unsafe { bindings::sdp_dst_entry_mtu(route) } as usize,
+            // SAFETY: As above.
+            is_secured: unsafe { bindings::sdp_dst_entry_is_secured(route) },
+        };
+        // SAFETY: This gives that reference up.
+        unsafe { bindings::sdp_dst_entry_put(route) };
+        Ok(passage)
+    }
+
+    /// # Safety
+    ///
+    /// The socket stays open for the call, and `socket` is null or its other half.
+    unsafe fn send_through(
+        &self,
+        socket: *mut bindings::socket,
+        envelope: Envelope<'_>,
+        bytes: &[u8],
+    ) -> Result {
+        let Envelope { name, control, flags } = envelope;
+        let mut storage = name.map(stored).transpose()?;
+        let name_len = name.map_or(0, <[u8]>::len) as c_int;
+        let name = storage.as_mut().map_or(ptr::null_mut(), |name| name.as_mut_ptr().cast());
+        // These would have UDP keep references to the bytes, or hold them back.
+        let flags =
+            flags & !(bindings::MSG_ZEROCOPY | bindings::MSG_SPLICE_PAGES | bindings::MSG_MORE);
+        if !control.is_empty() && !control.as_ptr().cast::<usize>().is_aligned() {
+            return Err(EINVAL);
+        }
+        // SAFETY: The caller vouches for the socket. The name is writable, and the rest readable,
+        // for the lengths given. UDP checks the control messages, and copies the bytes.
+        to_result(unsafe {
+            bindings::sdp_udp_send(
+                self.raw(),
+                socket,
+                name,
+                name_len,
+                control.as_ptr().cast(),
+                control.len(),
+                flags,
+                bytes.as_ptr().cast(),
+                bytes.len(),
+            )
+        })
+    }
+
+    /// Sends a datagram of our own from an address, without waiting and without binding a port.
+    pub(crate) fn send_from(&self, from: IpAddr, to: SocketAddr, bytes: &[u8]) -> Result {
+        const HEADER: usize = size_of::<bindings::cmsghdr>();
+        // `in_pktinfo` has the address after an interface, and `in6_pktinfo` before one.
+        let (level, kind, len) = match from {
+            IpAddr::V4(_) => (bindings::SOL_IP, bindings::IP_PKTINFO, HEADER + 12),
+            IpAddr::V6(_) => (bindings::SOL_IPV6, bindings::IPV6_PKTINFO, HEADER + 20),
+        };
+        let mut control = [0u64; 5];
+        let mut put = |offset: usize, field: &[u8]| {
+            control
+                .as_mut_bytes()
+                .iter_mut()
+                .skip(offset)
+                .zip(field)
+                .for_each(|(to, from)| *to = *from)
+        };
+        put(0, &len.to_ne_bytes());
+        put(size_of::<usize>(), [level, kind].as_bytes());
+        match from {
+            IpAddr::V4(ip) => put(HEADER + 4, &ip.octets()),
+            IpAddr::V6(ip) => put(HEADER, &ip.octets()),
+        }
+        let (name, control) = (RawAddress::new(to), control.as_bytes().get(..len).ok_or(EINVAL)?);
+        let flags = bindings::MSG_DONTWAIT | bindings::MSG_NOSIGNAL;
+        let is_open = self.is_open.lock();
+        if !*is_open {
+            return Err(ENOTCONN);
+        }
+        let envelope = Envelope { name: Some(name.bytes()), control, flags };
+        // SAFETY: By the invariant, it stays open while that lock is held.
+        unsafe { self.send_through(ptr::null_mut(), envelope, bytes) }
+    }
+
+    /// Fails if the two are not halves of one socket.
+    pub(crate) fn on<'a>(&'a self, socket: &'a Socket) -> Result<UdpSocket<'a>> {
+        (socket.raw_sock() == self.raw()).then_some(UdpSocket { socket, udp: self }).ok_or(EINVAL)
+    }
+}
+
+/// An open UDP socket.
+///
+/// # Invariants
+///
+/// `udp` is `socket`'s `struct sock`, so the calls of UDP's table for its family may be made on it.
+#[derive(Clone, Copy)]
+pub(crate) struct UdpSocket<'a> {
+    pub(crate) socket: &'a Socket,
+    udp: &'a Udp,
+}
+
+impl UdpSocket<'_> {
+    fn raw(&self) -> *mut bindings::socket {
+        self.socket.raw()
+    }
+
+    pub(crate) fn bind(&self, address: &[u8]) -> Result {
+        let bind = if self.udp.is_ipv6() { bindings::inet6_bind } else { bindings::inet_bind };
+        let (mut copy, len) = (stored(address)?, address.len() as c_int);
+        // SAFETY: By the invariant; the address is valid for its length.
+        to_result(unsafe { bind(self.raw(), copy.as_mut_ptr().cast(), len) })
+    }
+
+    pub(crate) fn connect(&self, address: &[u8]) -> Result {
+        let (mut copy, len) = (stored(address)?, address.len() as c_int);
+        // SAFETY: By the invariant; the address is valid for its length.
+        to_result(unsafe {
+            bindings::inet_dgram_connect(self.raw(), copy.as_mut_ptr().cast(), len, 0)
+        })
+    }
+
+    pub(crate) fn shutdown(&self, how: i32) -> Result {
+        // SAFETY: By the invariant.
+        to_result(unsafe { bindings::inet_shutdown(self.raw(), how) })
+    }
+
+    pub(crate) fn name(&self, peer: i32) -> Result<SocketAddr> {
+        let name =
+            if self.udp.is_ipv6() { bindings::inet6_getname } else { bindings::inet_getname };
+        let mut storage = Storage::default();
+        // SAFETY: By the invariant; there is room for any address.
+        to_result(unsafe { name(self.raw(), storage.as_mut_ptr().cast(), peer) })?;
+        address::parse(storage.as_bytes())
+    }
+
+    /// UDP's events, with the poller added to the socket's queue.
+    pub(crate) fn poll(&self, poll: &PollTable) -> u32 {
+        // SAFETY: By the invariant; a `PollTable` exists only during the call that it was passed to.
+        unsafe { bindings::datagram_poll(poll.file, self.raw(), poll.table) }
+    }
+
+    pub(crate) fn set_option(&self, level: u32, name: u32, value: &OptionIn) -> Result {
+        // These would replace our table and our callback, and have UDP gather sends of ours.
+        let taken = [
+            (bindings::SOL_IPV6, bindings::IPV6_ADDRFORM),
+            (bindings::SOL_UDP, bindings::UDP_ENCAP),
+            (bindings::SOL_UDP, bindings::UDP_CORK),
+        ];
+        if taken.contains(&(level, name)) {
+            return Err(ENOPROTOOPT);
+        }
+        let (level, name) = (level as c_int, name as c_int);
+        // SAFETY: By the invariant; the value is as the caller of `setsockopt` gave it.
+        to_result(unsafe {
+            bindings::sock_common_setsockopt(self.raw(), level, name, value.pointer, value.len)
+        })
+    }
+
+    pub(crate) fn get_option(&self, level: u32, name: u32, out: &OptionOut) -> Result {
+        let (value, len) = (out.value.as_mut_ptr().cast(), out.len.as_mut_ptr().cast());
+        // SAFETY: By the invariant; both are only ever taken as user pointers.
+        to_result(unsafe {
+            bindings::sock_common_getsockopt(self.raw(), level as c_int, name as c_int, value, len)
+        })
+    }
+
+    /// Sends a datagram as UDP does: it may bind a port, and may block.
+    pub(crate) fn send(&self, envelope: Envelope<'_>, bytes: &[u8]) -> Result {
+        // SAFETY: By the invariant; the socket is not released while it is borrowed.
+        unsafe { self.udp.send_through(self.raw(), envelope, bytes) }
+    }
+
+    /// Takes the next entry of the error queue.
+    pub(crate) fn take_queued_error(&self, message: &mut Incoming, flags: u32) -> Result<usize> {
+        let flags = (flags | bindings::MSG_ERRQUEUE) as c_int;
+        // SAFETY: By the invariant; the message is ours.
+        let copied =
+            unsafe { bindings::inet_recvmsg(self.raw(), message.raw(), message.left(), flags) };
+        to_result(copied).map(|()| copied as usize)
+    }
+}

@@ -1,0 +1,382 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A queue pair for unreliable datagrams, and all the memory that its device may touch.
+
+use super::super::bindings;
+use super::address_handle::{Domain, Handle};
+use super::dma::Mapped;
+use super::queues::{notify, Notify, Owned, INLINE_SIZES};
+use super::{Buffer, Path, Port};
+use core::ptr;
+use core::sync::atomic::{AtomicU32, Ordering};
+use kernel::error::to_result;
+use kernel::prelude::*;
+use kernel::sync::Arc;
+
+/// The largest MTU of any fabric. Every receive has room for it, since on a card one that is too
+/// short can put the queue pair in error.
+pub(crate) const MAX_PACKET: usize = 4096;
+/// The depth of each queue, unless the device has less.
+const MAX_RECEIVES: usize = 255;
+const MAX_SENDS: usize = 63;
+/// A device whose queues are shorter than this is not used.
+const MIN_DEPTH: usize = 16;
+/// The room for a packet's own header. It is apart, so that a buffer is no more than a page.
+const HEADER_ROOM: usize = size_of::<bindings::rdma_network_hdr>();
+/// Marks the identifier of a send. The rest of any identifier is the index of its slot.
+const SEND: u64 = 1 << 32;
+
+/// What a packet came over, and so what its header holds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Fabric {
+    /// No IP address, and perhaps nothing.
+    InfiniBand,
+    RoceV4,
+    RoceV6,
+}
+
+/// A packet, in its receive buffer.
+pub(crate) struct Arrival<'a> {
+    pub(crate) fabric: Fabric,
+    pub(crate) header: &'a [u8],
+    pub(crate) bytes: &'a [u8],
+}
+
+/// What [`DatagramPair::poll`] found.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Polled {
+    Nothing,
+    Sent,
+    Received,
+}
+
+/// A send that has not completed.
+struct Sending {
+    /// `None` if it is inline.
+    memory: Option<Mapped>,
+    len: usize,
+    _path: Arc<Handle>,
+}
+
+/// # Invariants
+///
+/// Whatever a posted request names is in the slot of `receives` or `sends` that its identifier
+/// gives, and leaves only on that request's successful completion or after the queue pair is
+/// destroyed. The completion queue has room for a completion from every slot.
+pub(crate) struct DatagramPair {
+    /// `None` only while it is dropped.
+    pair: Option<Owned<bindings::ib_qp>>,
+    completions: Owned<bindings::ib_cq>,
+    /// What the completion queue's context points to.
+    _notified: Arc<dyn Send + Sync>,
+    receives: KVec<Option<[Mapped; 2]>>,
+    sends: KVec<Option<Sending>>,
+    posted: usize,
+    next_send: usize,
+    /// The sends that have not completed, and their bytes.
+    unsent: (usize, usize),
+    is_broken: bool,
+    number: u32,
+    local_key: u32,
+    max_inline: usize,
+    domain: Arc<Domain>,
+}
+
+// SAFETY: Verbs objects belong to no thread, and every method that uses them takes `&mut self`.
+unsafe impl Send for DatagramPair {}
+
+fn slots<T>(count: usize) -> Result<KVec<Option<T>>> {
+    let mut slots = KVec::with_capacity(count, GFP_KERNEL_ACCOUNT)?;
+    while slots.len() < count && slots.push_within_capacity(None).is_ok() {}
+    Ok(slots)
+}
+
+impl DatagramPair {
+    /// One that is ready to send, and to be given receives.
+    pub(crate) fn new<N: Notify>(port: Port, notified: Arc<N>, max_inline: u32) -> Result<Self> {
+        static NEXT_VECTOR: AtomicU32 = AtomicU32::new(0);
+        let domain = Domain::new(port)?;
+        let (device, name) = (&domain.port.device, c"sdp".as_char_ptr());
+        let limits = device.attributes();
+        let most = (limits.max_qp_wr as usize).min(limits.max_cqe as usize / 2);
+        let (receives, sends) = (slots(MAX_RECEIVES.min(most))?, slots(MAX_SENDS.min(most))?);
+        if limits.max_recv_sge < 2 || most < MIN_DEPTH {
+            return Err(ENODEV);
+        }
+
+        let vector =
+            NEXT_VECTOR.fetch_add(1, Ordering::Relaxed).checked_rem(device.vectors() as u32);
+        let attributes = bindings::ib_cq_init_attr {
+            cqe: receives.len().saturating_add(sends.len()) as u32,
+            comp_vector: vector.unwrap_or(0),
+            flags: 0,
+        };
+        let context = Arc::as_ptr(&notified).cast_mut().cast();
+        // SAFETY: The context is an `N`, which is dropped after the queue, here and in `Self`.
+        let completions = unsafe {
+            bindings::__ib_create_cq(
+                device.raw(),
+                Some(notify::<N>),
+                None,
+                context,
+                &attributes,
+                name,
+            )
+        };
+        // SAFETY: It is dropped after the queue pair.
+        let completions = unsafe { Owned::new(completions, bindings::sdp_ib_cq_destroy) }?;
+
+        let create = |inline: u32| {
+            let mut attributes = bindings::ib_qp_init_attr {
+                send_cq: completions.raw(),
+                recv_cq: completions.raw(),
+                cap: bindings::ib_qp_cap {
+                    max_send_wr: sends.len() as u32,
+                    max_recv_wr: receives.len() as u32,
+                    max_send_sge: 1,
+                    max_recv_sge: 2,
+                    max_inline_data: inline,
+                    max_rdma_ctxs: 0,
+                },
+                sq_sig_type: bindings::IB_SIGNAL_ALL_WR,
+                qp_type: bindings::IB_QPT_UD,
+                ..Default::default()
+            };
+            // SAFETY: The domain and the completion queue are valid, and of one device.
+            let pair =
+                unsafe { bindings::ib_create_qp_kernel(domain.raw.raw(), &mut attributes, name) };
+            // SAFETY: Nothing is made on a queue pair.
+            unsafe { Owned::new(pair, bindings::sdp_ib_qp_destroy) }.map(|pair| (pair, inline))
+        };
+        let mut attempts =
+            INLINE_SIZES.into_iter().filter(|&inline| inline <= max_inline).map(create);
+        let (pair, max_inline) =
+            attempts.find(|attempt| !matches!(attempt, Err(EINVAL))).unwrap_or(Err(EINVAL))?;
+
+        let placed = bindings::IB_QP_PKEY_INDEX | bindings::IB_QP_PORT | bindings::IB_QP_QKEY;
+        for (qp_state, mask) in [
+            (bindings::IB_QPS_INIT, placed),
+            (bindings::IB_QPS_RTR, 0),
+            (bindings::IB_QPS_RTS, bindings::IB_QP_SQ_PSN),
+        ] {
+            let mut attributes = bindings::ib_qp_attr {
+                qp_state,
+                pkey_index: domain.port.partition,
+                port_num: domain.port.number,
+                qkey: bindings::RDMA_UDP_QKEY,
+                ..Default::default()
+            };
+            let mask = (mask | bindings::IB_QP_STATE) as c_int;
+            // SAFETY: The queue pair is valid, and these attributes hold no pointer.
+            to_result(unsafe { bindings::ib_modify_qp(pair.raw(), &mut attributes, mask) })?;
+        }
+        Ok(Self {
+            // SAFETY: The queue pair is valid.
+            number: unsafe { bindings::sdp_ib_qp_number(pair.raw()) },
+            // SAFETY: The domain is valid.
+            local_key: unsafe { bindings::sdp_ib_pd_local_key(domain.raw.raw()) },
+            pair: Some(pair),
+            completions,
+            _notified: notified,
+            receives,
+            sends,
+            posted: 0,
+            next_send: 0,
+            unsent: (0, 0),
+            is_broken: false,
+            max_inline: max_inline as usize,
+            domain,
+        })
+    }
+
+    pub(in crate::sys) fn domain(&self) -> &Arc<Domain> {
+        &self.domain
+    }
+
+    pub(crate) fn port(&self) -> &Port {
+        &self.domain.port
+    }
+
+    pub(crate) fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// Whether a request has failed, after which it is of no use.
+    pub(crate) fn is_broken(&self) -> bool {
+        self.is_broken
+    }
+
+    /// The sends whose completions have not been polled, and their bytes.
+    pub(crate) fn unsent(&self) -> (usize, usize) {
+        self.unsent
+    }
+
+    /// How many more sends can be posted.
+    pub(crate) fn room(&self) -> usize {
+        self.sends.len().saturating_sub(self.unsent.0)
+    }
+
+    fn pair(&self) -> Result<*mut bindings::ib_qp> {
+        self.pair.as_ref().filter(|_| !self.is_broken).map(Owned::raw).ok_or(ENOBUFS)
+    }
+
+    /// Posts receives until there are so many, or the queue is full.
+    pub(crate) fn stock(&mut self, count: usize) -> Result {
+        for index in 0..self.receives.len() {
+            if self.posted < count && matches!(self.receives.get(index), Some(None)) {
+                let buffer = |len| {
+                    Buffer::zeroed(len, GFP_KERNEL_ACCOUNT | kernel::alloc::flags::__GFP_NOWARN)
+                };
+                self.receive(index, [buffer(HEADER_ROOM)?, buffer(MAX_PACKET)?])?;
+            }
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, index: usize, [header, body]: [Buffer; 2]) -> Result {
+        let (pair, device) = (self.pair()?, &self.domain.port.device);
+        let slot = self.receives.get_mut(index).filter(|slot| slot.is_none()).ok_or(ENOSPC)?;
+        let header = Mapped::new(device, header, HEADER_ROOM, bindings::DMA_FROM_DEVICE)?;
+        let body = match Mapped::new(device, body, MAX_PACKET, bindings::DMA_FROM_DEVICE) {
+            Ok(body) => body,
+            Err(error) => {
+                // SAFETY: It was mapped above, and the device has not been given it.
+                unsafe { header.unmap(device) };
+                return Err(error);
+            }
+        };
+        let mut entries = [header.entry(self.local_key), body.entry(self.local_key)];
+        *slot = Some([header, body]);
+        self.posted = self.posted.saturating_add(1);
+        let mut request = bindings::ib_recv_wr {
+            sg_list: entries.as_mut_ptr(),
+            num_sge: 2,
+            ..Default::default()
+        };
+        request.__bindgen_anon_1.wr_id = index as u64;
+        // SAFETY: The queue pair is valid, and the entries describe mapped buffers in their slot.
+        to_result(unsafe { bindings::sdp_post_recv(pair, &request) })
+            .inspect_err(|_| self.is_broken = true)
+    }
+
+    /// Sends all of a buffer to a queue pair at the end of a path, and wakes its owner.
+    pub(crate) fn send(&mut self, path: &Path, queue_pair: u32, buffer: Buffer) -> Result {
+        let (pair, len, index) = (self.pair()?, buffer.len(), self.next_send);
+        if len > path.mtu() || !Arc::ptr_eq(&path.handle.domain, &self.domain) {
+            return Err(EMSGSIZE);
+        }
+        let slot = self.sends.get_mut(index).filter(|slot| slot.is_none()).ok_or(ENOBUFS)?;
+        // An inline entry holds a CPU address, which the driver reads while it posts.
+        let (mut entry, memory, inline) = if len <= self.max_inline {
+            let addr = buffer.as_ptr().expose_provenance() as u64;
+            let entry = bindings::ib_sge { addr, length: len as u32, lkey: self.local_key };
+            (entry, None, bindings::IB_SEND_INLINE)
+        } else {
+            let memory =
+                Mapped::new(&self.domain.port.device, buffer, len, bindings::DMA_TO_DEVICE)?;
+            (memory.entry(self.local_key), Some(memory), 0)
+        };
+        *slot = Some(Sending { memory, len, _path: path.handle.clone() });
+        self.next_send = index.checked_add(1).filter(|&next| next < self.sends.len()).unwrap_or(0);
+        self.unsent = (self.unsent.0.saturating_add(1), self.unsent.1.saturating_add(len));
+        let mut request = bindings::ib_ud_wr {
+            wr: bindings::ib_send_wr {
+                sg_list: &mut entry,
+                num_sge: 1,
+                opcode: bindings::IB_WR_SEND,
+                send_flags: inline | bindings::IB_SEND_SOLICITED | bindings::IB_SEND_SIGNALED,
+                ..Default::default()
+            },
+            ah: path.handle.raw.raw(),
+            remote_qpn: queue_pair,
+            remote_qkey: bindings::RDMA_UDP_QKEY,
+            ..Default::default()
+        };
+        request.wr.__bindgen_anon_1.wr_id = SEND | index as u64;
+        // SAFETY: The queue pair is valid, and the request is one for its type. The slot holds the
+        // handle and any mapped buffer, and an inline buffer is dropped only after the call.
+        to_result(unsafe { bindings::sdp_post_send(pair, ptr::from_ref(&request).cast()) })
+            .inspect_err(|_| self.is_broken = true)
+    }
+
+    /// Takes the next completion. A packet is shown to `take`, and its buffer is posted again.
+    pub(crate) fn poll(&mut self, take: impl FnOnce(Arrival<'_>)) -> Polled {
+        let mut completion = bindings::ib_wc::default();
+        // SAFETY: The queue is valid, and there is room for the one completion asked for.
+        let count = unsafe { bindings::sdp_poll_cq(self.completions.raw(), &mut completion) };
+        if count <= 0 || self.is_broken {
+            return Polled::Nothing;
+        }
+        // SAFETY: Every request was given the integer, and any bits are a valid one.
+        let id = unsafe { completion.__bindgen_anon_1.wr_id };
+        let polled = match (completion.status, id & SEND) {
+            (bindings::IB_WC_SUCCESS, SEND) => self.sent((id & !SEND) as usize),
+            (bindings::IB_WC_SUCCESS, _) => self.received(id as usize, &completion, take),
+            _ => None,
+        };
+        self.is_broken |= polled.is_none();
+        polled.unwrap_or(Polled::Nothing)
+    }
+
+    fn sent(&mut self, index: usize) -> Option<Polled> {
+        let Sending { memory, len, .. } = self.sends.get_mut(index)?.take()?;
+        // SAFETY: Its request has completed.
+        drop(memory.map(|memory| unsafe { memory.unmap(&self.domain.port.device) }));
+        self.unsent = (self.unsent.0.saturating_sub(1), self.unsent.1.saturating_sub(len));
+        Some(Polled::Sent)
+    }
+
+    fn received(
+        &mut self,
+        index: usize,
+        completion: &bindings::ib_wc,
+        take: impl FnOnce(Arrival<'_>),
+    ) -> Option<Polled> {
+        let port = &self.domain.port;
+        let memory = self.receives.get_mut(index)?.take()?;
+        // SAFETY: Their request has completed.
+        let [header, body] = memory.map(|memory| unsafe { memory.unmap(&port.device) });
+        self.posted = self.posted.saturating_sub(1);
+        let has = |flag: u32| completion.wc_flags as u32 & flag != 0;
+        let is_v4 = || match has(bindings::IB_WC_WITH_NETWORK_HDR_TYPE) {
+            true => u32::from(completion.network_hdr_type) == bindings::RDMA_NETWORK_IPV4,
+            // SAFETY: The buffer is from `kmalloc`, and has the size of that union.
+            false => unsafe { bindings::ib_get_rdma_header_version(header.as_ptr().cast()) == 4 },
+        };
+        let fabric = match port.is_infiniband {
+            true => Fabric::InfiniBand,
+            false if is_v4() => Fabric::RoceV4,
+            false => Fabric::RoceV6,
+        };
+        let len = (completion.byte_len as usize).saturating_sub(HEADER_ROOM);
+        take(Arrival {
+            fabric,
+            header: if has(bindings::IB_WC_GRH) { &header } else { &[] },
+            bytes: body.get(..len).unwrap_or_default(),
+        });
+        // If it cannot be mapped, the queue is one short until it is next stocked.
+        let _ = self.receive(index, [header, body]);
+        Some(Polled::Received)
+    }
+
+    /// Asks for one notification. Returns whether completions may have been missed.
+    pub(crate) fn arm(&mut self, solicited_only: bool) -> bool {
+        let which =
+            if solicited_only { bindings::IB_CQ_SOLICITED } else { bindings::IB_CQ_NEXT_COMP };
+        let flags = which | bindings::IB_CQ_REPORT_MISSED_EVENTS;
+        // SAFETY: The queue is valid.
+        !self.is_broken && unsafe { bindings::sdp_arm_cq(self.completions.raw(), flags) } > 0
+    }
+}
+
+impl Drop for DatagramPair {
+    /// The order is the point: stop the device, and only then give memory and handles up.
+    fn drop(&mut self) {
+        self.pair = None;
+        let sends = self.sends.drain_all().flatten().filter_map(|send| send.memory);
+        for memory in Iterator::chain(self.receives.drain_all().flatten().flatten(), sends) {
+            // SAFETY: The queue pair is destroyed.
+            unsafe { memory.unmap(&self.domain.port.device) };
+        }
+    }
+}
