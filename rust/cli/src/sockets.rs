@@ -11,14 +11,24 @@ use crate::{installation, report};
 
 /// The columns that are shown as the module gives them.
 const WORDS: [&str; 6] = ["local", "remote", "state", "mode", "transport", "reason"];
-/// Headings, and the columns of bytes under each.
-const AMOUNTS: [(&str, &[&str]); 6] = [
+/// Headings, and the columns under each.
+type Amounts = [(&'static str, &'static [&'static str])];
+/// Those of streams, in bytes.
+const AMOUNTS: &Amounts = &[
     ("RECV-Q", &["rx_queue"]),
     ("SEND-Q", &["tx_queue"]),
     ("TCP-TX/RX", &["tcp_tx", "tcp_rx"]),
     ("BCOPY-TX/RX", &["bcopy_tx", "bcopy_rx"]),
     ("ZCOPY-TX/RX", &["zcopy_tx", "zcopy_rx"]),
     ("STAGED-RX", &["staged_rx"]),
+];
+/// Those of datagram sockets: the queues in bytes, and the rest in datagrams.
+const DATAGRAM_AMOUNTS: &Amounts = &[
+    ("RECV-Q", &["rx_queue"]),
+    ("SEND-Q", &["tx_queue"]),
+    ("UDP-TX/RX", &["udp_tx", "udp_rx"]),
+    ("UD-TX/RX", &["ud_tx", "ud_rx"]),
+    ("DROPS", &["drops"]),
 ];
 
 /// A socket's fields by the names of their columns, of which later modules have more.
@@ -36,7 +46,7 @@ pub fn show(view: &View) -> Result<()> {
             socket
                 .insert("processes".into(), processes.into_iter().flatten().map(process).collect());
         }
-        Ok(if view.json { serde_json::to_string(&sockets)? } else { table(&sockets) })
+        Ok(if view.json { serde_json::to_string(&sockets)? } else { tables(&sockets) })
     })
 }
 
@@ -67,11 +77,31 @@ fn holders() -> Holders {
     holders
 }
 
-fn table(sockets: &[Socket]) -> String {
-    let headings = ["process"].into_iter().chain(WORDS).chain(AMOUNTS.map(|(heading, _)| heading));
-    let headings = headings.map(str::to_uppercase).collect();
-    let rows: Vec<_> = [headings].into_iter().chain(sockets.iter().map(row)).collect();
-    report::table(&rows, 1 + WORDS.len())
+fn is_datagram(socket: &Socket) -> bool {
+    socket.get("type").is_some_and(|kind| kind == "dgram")
+}
+
+fn amounts(of_datagrams: bool) -> &'static Amounts {
+    if of_datagrams {
+        DATAGRAM_AMOUNTS
+    } else {
+        AMOUNTS
+    }
+}
+
+/// A table of the streams, and then one of the datagram sockets if there are any.
+fn tables(sockets: &[Socket]) -> String {
+    let table = |of_datagrams| {
+        let amounts = amounts(of_datagrams).iter().map(|&(heading, _)| heading);
+        let headings = ["process"].into_iter().chain(WORDS).chain(amounts);
+        let mut rows = vec![headings.map(str::to_uppercase).collect()];
+        rows.extend(sockets.iter().filter(|socket| is_datagram(socket) == of_datagrams).map(row));
+        report::table(&rows, 1 + WORDS.len())
+    };
+    match sockets.iter().any(is_datagram) {
+        true => format!("{}\n\n{}", table(false).trim_end(), table(true)),
+        false => table(false),
+    }
 }
 
 fn row(socket: &Socket) -> Vec<String> {
@@ -84,10 +114,12 @@ fn row(socket: &Socket) -> Vec<String> {
         _ => "-".into(),
     };
     let words = WORDS.map(|name| field(name).as_str().filter(|&w| w != "none").unwrap_or("-"));
-    let amounts = AMOUNTS.map(|(_, names)| {
-        let sizes = names.iter().map(|name| field(name).as_u64().map_or("-".into(), report::size));
-        sizes.collect::<Vec<_>>().join("/")
-    });
+    let amount = |name: &&str| match field(name).as_u64() {
+        Some(count) if is_datagram(socket) && !name.ends_with("_queue") => count.to_string(),
+        bytes => bytes.map_or("-".into(), report::size),
+    };
+    let amounts = amounts(is_datagram(socket)).iter();
+    let amounts = amounts.map(|(_, names)| names.iter().map(amount).collect::<Vec<_>>().join("/"));
     [process].into_iter().chain(words.map(str::to_owned)).chain(amounts).collect()
 }
 
@@ -96,4 +128,14 @@ fn columns_are_found_by_name() {
     let sockets = parse("novelty tcp_rx reason local tcp_tx\nx 2048 young [::1]:80 7\n");
     assert_eq!(sockets[0]["novelty"], "x");
     assert_eq!(row(&sockets[0]).join(" "), "- [::1]:80 - - - - young - - 7/2.0K -/- -/- -");
+}
+
+#[test]
+fn datagram_sockets_have_a_table_of_their_own() {
+    let text = "type transport rx_queue ud_tx ud_rx\nstream native 1 0 0\ndgram ud 2048 2048 5\n";
+    let tables = tables(&parse(text));
+    let words = |line: &str| line.split_whitespace().collect::<Vec<_>>().join(" ");
+    let lines: Vec<_> = tables.lines().map(words).collect();
+    assert!(lines[0].ends_with("STAGED-RX") && lines[3].ends_with("UD-TX/RX DROPS"), "{tables}");
+    assert_eq!(lines[4], "- - - - - ud - 2.0K - -/- 2048/5 -");
 }

@@ -11,7 +11,7 @@ use crate::{installation, report};
 /// These are worth seeing even at zero.
 const HEADLINES: [&str; 4] = ["connections", "upgrades", "rx_bytes", "tx_bytes"];
 /// These go down as well as up, and so have no rate.
-const GAUGES: [&str; 2] = ["connections", "orphans"];
+const GAUGES: [&str; 4] = ["connections", "orphans", "dgram_queue_pairs", "dgram_destinations"];
 
 pub fn show(view: &View, all: bool) -> Result<()> {
     let mut former: Option<(Instant, BTreeMap<String, u64>)> = None;

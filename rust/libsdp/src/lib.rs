@@ -1,4 +1,5 @@
-//! `libsdp.so`: preloaded into a program, it asks for SDP on the program's own TCP sockets.
+//! `libsdp.so`: preloaded into a program, it asks for SDP on the program's own TCP sockets, and
+//! makes its UDP sockets SDP's if a rule says so.
 //!
 //! It wraps three calls, and each ends in the real one on the same descriptor. The module does
 //! the rest, so nothing here needs to follow a descriptor through `dup`, `fork` or `exec`.
@@ -14,6 +15,7 @@ use std::{env, process};
 
 use libc::{sockaddr, socklen_t};
 use once_cell::race::OnceBox;
+use sdp_abi::{AF_INET6_SDP, AF_INET_SDP};
 use sdp_policy::{address, Log, Policy, Refusal, Settings};
 
 /// The most descriptors that socket activation is believed to have passed.
@@ -52,25 +54,46 @@ fn policy() -> &'static Policy {
     })
 }
 
+fn log() -> Log<'static> {
+    policy().log(process::id(), sys::borrow(libc::STDERR_FILENO))
+}
+
 /// Lets the policy at one of the program's descriptors.
 fn prepare(
     fd: c_int,
     step: impl FnOnce(&Policy, &Log<'_>, BorrowedFd<'_>) -> Result<(), Refusal>,
 ) -> Result<(), Refusal> {
-    sys::unnoticed(|| {
-        let policy = policy();
-        let log = policy.log(process::id(), sys::borrow(libc::STDERR_FILENO));
-        sys::borrow(fd).map_or(Ok(()), |socket| step(policy, &log, socket))
-    })
+    sys::unnoticed(|| sys::borrow(fd).map_or(Ok(()), |socket| step(policy(), &log(), socket)))
 }
 
-/// `socket(2)`. It matters only in the modes that forbid TCP.
+/// Makes a datagram socket of SDP's. With `None` the program is to have UDP's after all.
+fn datagram_socket(domain: c_int, kind: c_int, protocol: c_int) -> Option<c_int> {
+    let family = if domain == libc::AF_INET { AF_INET_SDP } else { AF_INET6_SDP };
+    let (fd, errno) = sys::attempt(|| sys::socket(family, kind, protocol));
+    if fd >= 0 {
+        return Some(fd);
+    }
+    if errno != libc::EAFNOSUPPORT {
+        return Some(sys::fail(errno));
+    }
+    let outcome = sys::unnoticed(|| policy().lack_datagrams(&log()));
+    outcome.err().map(|Refusal| sys::fail(Refusal::ERRNO))
+}
+
+/// `socket(2)`. It matters only under a datagram rule, and in the modes that forbid TCP.
 #[no_mangle]
 pub extern "C-unwind" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
-    let is_stream = kind & !(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) == libc::SOCK_STREAM;
-    let guarded = matches!(domain, libc::AF_INET | libc::AF_INET6)
-        && is_stream
-        && sys::unnoticed(policy).mode().forbids_tcp();
+    let is = |wanted| {
+        matches!(domain, libc::AF_INET | libc::AF_INET6)
+            && kind & !(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) == wanted
+    };
+    let is_udp = is(libc::SOCK_DGRAM) && matches!(protocol, 0 | libc::IPPROTO_UDP);
+    if is_udp && sys::unnoticed(policy).moves_datagrams() {
+        if let Some(result) = datagram_socket(domain, kind, protocol) {
+            return result;
+        }
+    }
+    let guarded = is(libc::SOCK_STREAM) && sys::unnoticed(policy).mode().forbids_tcp();
     if guarded && protocol == libc::IPPROTO_MPTCP {
         // MPTCP takes no upper-layer protocol. Told that there is none, programs use TCP.
         return sys::fail(Refusal::ERRNO);

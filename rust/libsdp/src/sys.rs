@@ -82,6 +82,11 @@ pub fn fail(errno: c_int) -> c_int {
     -1
 }
 
+/// Makes a call whose failure the program need not see. Returns its result and its `errno`.
+pub fn attempt(call: impl FnOnce() -> c_int) -> (c_int, c_int) {
+    unnoticed(|| (call(), errno()))
+}
+
 /// Does our own work without changing `errno`, and without being cancelled half way.
 pub fn unnoticed<T>(work: impl FnOnce() -> T) -> T {
     let (errno, mut state) = (errno(), 0);

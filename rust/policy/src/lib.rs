@@ -1,4 +1,5 @@
-//! Puts a program's TCP sockets in the mode that its environment and its rule file ask for.
+//! Puts a program's TCP sockets in the mode that its environment and its rule file ask for, and
+//! says whether its UDP sockets are to be SDP's.
 //!
 //! `libsdp.so` does this from inside the program, and the supervisor of `sdp run` from outside.
 //! Loading [`Settings`] and making a [`Policy`] allocate. Using a policy neither allocates nor

@@ -38,6 +38,8 @@ pub struct Policy {
     program: String,
     /// Those that name the program.
     rules: Vec<Rule>,
+    /// Whether the first datagram rule that names it says `sdp`.
+    moves_datagrams: bool,
     log: LogSettings,
     complaints: Vec<(Level, String)>,
     stderr: Option<FileId>,
@@ -49,7 +51,10 @@ impl Policy {
         let start = invoked_as.to_bytes().iter().rposition(|&c| c == b'/').map_or(0, |at| at + 1);
         let name = &invoked_as[start..];
         let rules = settings.file.rules.iter().filter(|rule| rule.program.matches(name));
+        let datagram_rule =
+            settings.file.datagram_rules.iter().find(|rule| rule.program.matches(name));
         Self {
+            moves_datagrams: datagram_rule.is_some_and(|rule| rule.uses_sdp),
             mode: settings.mode,
             program: name.to_string_lossy().replace(char::is_control, "?"),
             rules: rules.cloned().collect(),
@@ -61,6 +66,24 @@ impl Policy {
 
     pub fn mode(&self) -> Mode {
         self.mode
+    }
+
+    /// Whether the program's UDP sockets are to be SDP's. No mode implies that, since a plain UDP
+    /// peer cannot read what they send.
+    pub fn moves_datagrams(&self) -> bool {
+        self.moves_datagrams
+    }
+
+    /// Says what follows when there is no module to make such a socket: UDP, or a refusal.
+    pub fn lack_datagrams(&self, log: &Log) -> Result<(), Refusal> {
+        let cause = explain(Errno::ENOENT);
+        if self.mode.forbids_tcp() {
+            let mode = self.mode.name();
+            log.write(Level::Error, format_args!("no UDP socket in {mode} mode: {cause}"));
+            return Err(Refusal);
+        }
+        log.write(Level::Warning, format_args!("datagram socket: staying on UDP: {cause}"));
+        Ok(())
     }
 
     /// The log of a process that runs the program, and whose descriptor 2 is `stderr`.
@@ -240,6 +263,15 @@ mod tests {
         assert_eq!(modes(Mode::Auto), [SDP_MODE_AUTO, SDP_MODE_BOTH, SDP_MODE_TCP, native]);
         assert_eq!(modes(Mode::Strict), [strict, strict, strict, native]);
         assert_eq!(modes(Mode::Native), [native; 4]);
+    }
+
+    #[test]
+    fn only_a_datagram_rule_moves_datagrams() {
+        let moves = |mode, rules| policy(mode, rules).moves_datagrams();
+        assert!(!moves(Mode::Native, "use sdp server * *:*\nuse sdp client * *:*"));
+        assert!(moves(Mode::Auto, "use udp datagram wget\nuse sdp datagram cu*"));
+        assert!(!moves(Mode::Auto, "use udp datagram curl\nuse sdp datagram *"));
+        assert!(!moves(Mode::Strict, "use sdp datagram wget"));
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use crate::statement::{self, Statement};
-use crate::{LogSettings, Rule};
+use crate::{DatagramRule, LogSettings, Rule};
 
 /// The largest rule file, in bytes.
 pub const SIZE_LIMIT: usize = 1 << 20;
@@ -47,6 +47,8 @@ impl Diagnostic {
 pub struct RuleFile {
     /// In the file's order. The first that matches wins.
     pub rules: Vec<Rule>,
+    /// The same, for datagram sockets. Without a match they are left alone.
+    pub datagram_rules: Vec<DatagramRule>,
     pub log: LogSettings,
     /// In the file's order, and for all of it.
     pub diagnostics: Vec<Diagnostic>,
@@ -76,6 +78,12 @@ impl RuleFile {
                         file.report(line, Severity::Warning, doubt);
                     }
                     file.rules.extend(sound.then_some(rule));
+                }
+                Ok(Some(Statement::UseForDatagrams(rule))) => {
+                    if let Some(doubt) = rule.program.doubt() {
+                        file.report(line, Severity::Warning, doubt);
+                    }
+                    file.datagram_rules.extend(sound.then_some(rule));
                 }
                 Ok(Some(Statement::Log(log))) if sound => file.log = log,
                 Ok(_) => {}
@@ -108,6 +116,7 @@ impl RuleFile {
 impl fmt::Display for RuleFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}", self.log)?;
-        self.rules.iter().try_for_each(|rule| writeln!(f, "{rule}"))
+        self.rules.iter().try_for_each(|rule| writeln!(f, "{rule}"))?;
+        self.datagram_rules.iter().try_for_each(|rule| writeln!(f, "{rule}"))
     }
 }

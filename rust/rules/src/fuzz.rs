@@ -13,6 +13,7 @@ pub fn check(bytes: &[u8]) {
     }
     if let Some(mistake) = file.first_mistake() {
         assert!(file.rules.iter().all(|rule| rule.line < mistake.line));
+        assert!(file.datagram_rules.iter().all(|rule| rule.line < mistake.line));
     }
 
     let clean = file.to_string();
@@ -22,6 +23,8 @@ pub fn check(bytes: &[u8]) {
         assert_eq!(again.first_mistake(), None);
         assert_eq!(again.log, file.log);
         assert!(again.rules.iter().map(meaning).eq(file.rules.iter().map(meaning)));
+        let [ours, theirs] = [&again, &file].map(|file| &file.datagram_rules);
+        assert!(ours.iter().map(ToString::to_string).eq(theirs.iter().map(ToString::to_string)));
     }
     file.rules.iter().for_each(check_matching);
 }

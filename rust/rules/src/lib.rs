@@ -2,12 +2,13 @@
 //!
 //! ```text
 //! use {sdp|tcp|both} {server|listen|client|connect} PROGRAM {*|ADDRESS[/PREFIX]}:{*|PORT|PORT-PORT}
+//! use {sdp|udp} datagram PROGRAM
 //! log [destination {stderr|syslog|file PATH}] [min-level N]
 //! ```
 //!
 //! The format is that of OFED's libsdp, and a file that was valid once keeps its meaning for
 //! ever, oddities included. So the language grows only by words that are mistakes today, and
-//! every rule that exists today is about stream sockets alone.
+//! OFED's rules are about stream sockets alone.
 
 #![deny(unsafe_code)]
 
@@ -22,4 +23,4 @@ mod statement;
 pub use endpoint::{Endpoint, Hosts};
 pub use file::{Diagnostic, RuleFile, Severity, DIAGNOSTIC_LIMIT, SIZE_LIMIT};
 pub use pattern::Pattern;
-pub use rule::{Destination, LogSettings, Role, Rule, Transport};
+pub use rule::{DatagramRule, Destination, LogSettings, Role, Rule, Transport};

@@ -24,7 +24,7 @@ pub enum Role {
     Client,
 }
 
-/// One `use` statement.
+/// One `use` statement about stream sockets.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rule {
     /// Where it is in its file, from 1.
@@ -33,6 +33,16 @@ pub struct Rule {
     pub role: Role,
     pub program: Pattern,
     pub endpoint: Endpoint,
+}
+
+/// One `use` statement about datagram sockets. It has no address, because such a socket is SDP's or
+/// UDP's from the moment that it is made.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DatagramRule {
+    /// Where it is in its file, from 1.
+    pub line: usize,
+    pub uses_sdp: bool,
+    pub program: Pattern,
 }
 
 /// Where the log goes.
@@ -69,6 +79,12 @@ impl fmt::Display for Rule {
             Role::Client => "client",
         };
         write!(f, "use {transport} {role} {} {}", self.program, self.endpoint)
+    }
+}
+
+impl fmt::Display for DatagramRule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "use {} datagram {}", if self.uses_sdp { "sdp" } else { "udp" }, self.program)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::str::FromStr;
 
-use crate::{Destination, Endpoint, LogSettings, Pattern, Role, Rule, Transport};
+use crate::{DatagramRule, Destination, Endpoint, LogSettings, Pattern, Role, Rule, Transport};
 
 /// How many characters of a wrong word a message repeats.
 const QUOTE_LIMIT: usize = 60;
@@ -12,6 +12,7 @@ const PATH_LIMIT: usize = 1024;
 
 pub(crate) enum Statement {
     Use(Rule),
+    UseForDatagrams(DatagramRule),
     Log(LogSettings),
 }
 
@@ -32,6 +33,9 @@ pub(crate) fn parse(
         return Ok(None);
     }
     Ok(Some(match keyword(words.next(), &[("use", true), ("log", false)])? {
+        true if words.clone().nth(1).is_some_and(|word| word.eq_ignore_ascii_case("datagram")) => {
+            Statement::UseForDatagrams(parse_datagram(line, words)?)
+        }
         true => Statement::Use(parse_use(line, words)?),
         false => Statement::Log(parse_log(log.clone(), words)?),
     }))
@@ -61,6 +65,21 @@ fn parse_use<'a>(line: usize, mut words: impl Iterator<Item = &'a str>) -> Resul
     }
     let (program, endpoint) = (Pattern::new(program)?, Endpoint::parse(&endpoint)?);
     Ok(Rule { line, transport, role, program, endpoint })
+}
+
+fn parse_datagram<'a>(
+    line: usize,
+    mut words: impl Iterator<Item = &'a str>,
+) -> Result<DatagramRule, String> {
+    let uses_sdp = keyword(words.next(), &[("sdp", true), ("udp", false)])?;
+    let program = words.nth(1).ok_or("expected a program after `datagram`")?;
+    if let Some(word) = words.next() {
+        return Err(format!(
+            "unexpected {}: a datagram rule has one program, and covers all of its addresses",
+            quoted(word)
+        ));
+    }
+    Ok(DatagramRule { line, uses_sdp, program: Pattern::new(program)? })
 }
 
 fn parse_log<'a>(

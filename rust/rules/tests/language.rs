@@ -151,3 +151,24 @@ fn a_file_over_the_limit_is_refused() {
     assert!(RuleFile::read(&vec![b'#'; SIZE_LIMIT][..]).is_ok());
     assert_eq!(RuleFile::read(io::repeat(b'#')).unwrap_err().kind(), io::ErrorKind::FileTooLarge);
 }
+
+#[test]
+fn datagram_rules_are_a_kind_apart() {
+    assert_eq!(parse(CLEAN).datagram_rules, []);
+    // A program may be called that.
+    let file = parse("use sdp client datagram *:*");
+    assert_eq!((file.rules.len(), file.datagram_rules.len()), (1, 0));
+
+    let file = parse(&format!("USE udp Datagram dig # x\nuse sdp datagram iperf*\n{CLEAN}"));
+    assert_eq!(file.to_string(), format!("{CLEAN}use udp datagram dig\nuse sdp datagram iperf*\n"));
+    for mistake in [
+        "use tcp datagram *",
+        "use both datagram *",
+        "use sdp datagram",
+        "use sdp datagram * *:*",
+        "use udp client * *:*",
+    ] {
+        let file = parse(&format!("{mistake}\nuse sdp datagram *"));
+        assert!(file.first_mistake().is_some() && file.datagram_rules.is_empty(), "{mistake}");
+    }
+}
