@@ -2,6 +2,7 @@
 //!
 //! Fixtures panic when they fail, as tests do.
 
+pub mod datagram;
 pub mod launch;
 mod machine;
 pub mod module;

@@ -3,6 +3,7 @@
 use crate::fixture::{kernel, Kernel};
 use crate::Registry;
 
+pub mod datagram;
 pub mod differential;
 pub mod faults;
 pub mod lab;
@@ -33,6 +34,7 @@ pub fn register(tests: &mut Registry) {
     tools::register(tests);
     unmodified::register(tests);
     upgrade::register(tests);
+    datagram::register(tests);
     if kernel() == Kernel::Debug {
         SLOW_ON_DEBUG.into_iter().for_each(|suite| tests.leave_to_soak(suite));
     }

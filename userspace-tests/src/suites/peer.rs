@@ -8,7 +8,7 @@ mod malformed;
 pub mod message;
 mod ofed;
 pub mod rig;
-mod roce;
+pub mod roce;
 pub mod session;
 
 use crate::Registry;

@@ -5,7 +5,7 @@ mod boundary;
 mod failures;
 mod load;
 mod modes;
-mod network;
+pub mod network;
 mod reasons;
 mod unseen;
 

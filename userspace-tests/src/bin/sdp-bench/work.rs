@@ -4,7 +4,7 @@ use sdp_tests::fixture::qperf::Qperf;
 use sdp_tests::fixture::Side;
 
 use crate::rstream::{self, Shape};
-use crate::unmodified;
+use crate::{datagram, unmodified};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transport {
@@ -14,6 +14,7 @@ pub enum Transport {
     RsocketsNoSpin,
     Verbs,
     Tcp,
+    Udp,
     /// TCP with both ends under `sdp run --mode strict`.
     Strict,
     /// TCP with both ends under `sdp run`.
@@ -30,6 +31,7 @@ impl Transport {
             Self::RsocketsNoSpin => "rsockets, no spin",
             Self::Verbs => "raw verbs",
             Self::Tcp => "TCP",
+            Self::Udp => "UDP",
             Self::Strict => "strict",
             Self::Auto => "auto, both ends",
             Self::AutoAt(Side::A) => "auto, client only",
@@ -43,6 +45,8 @@ pub enum Program {
     Rstream(Shape),
     /// One of qperf's tests, and the size of its messages.
     Qperf(&'static str, usize),
+    /// A ping-pong of datagrams.
+    Datagrams,
     /// `sdp-probe`, which does nothing but make a connection for each request.
     ProbeConnecting,
     /// `redis-benchmark` with a connection for each request.
@@ -57,6 +61,7 @@ impl Program {
         match self {
             Self::Rstream(_) => "rstream".into(),
             Self::Qperf(..) => "qperf".into(),
+            Self::Datagrams => "ping-pong".into(),
             Self::ProbeConnecting => "sdp-probe".into(),
             Self::RedisConnecting => "Redis".into(),
             Self::RedisClients(clients) => format!("Redis -c {clients}"),
@@ -84,6 +89,7 @@ impl Contender {
             Program::Qperf(test, size) => {
                 self.natively(|| size as f64 * 1e9 / qperf.measure(test, size))
             }
+            Program::Datagrams => datagram::measure(transport),
             Program::ProbeConnecting => unmodified::probe_connecting(transport),
             Program::RedisConnecting => unmodified::redis_connecting(transport),
             Program::RedisClients(clients) => unmodified::redis_clients(transport, clients),
@@ -158,6 +164,13 @@ pub fn all() -> Vec<Work> {
             per_byte: None,
             yardstick: Sdp,
             contenders: native(Shape { size: 64, burst: 5000, rounds: 1 }, &[]),
+        },
+        Work {
+            name: "datagram",
+            title: "64-byte datagrams, one way",
+            per_byte: None,
+            yardstick: Sdp,
+            contenders: each([Program::Datagrams], &[Sdp, Verbs, Udp]),
         },
         Work {
             name: "connect",

@@ -1,6 +1,6 @@
 //! RoCEv2 on a UDP socket: InfiniBand's connection manager, and a queue pair per connection.
 
-mod packet;
+pub mod packet;
 mod queue_pair;
 
 use super::link::{field, set_field, Card, Event, Link, Wire, PATIENCE};
