@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! A TCP socket with a connection beside it: the rules of the module's `upgrade/machine.rs`, under
+//! A TCP socket with a connection beside it: the rules of the module's `upgrade/follow.rs`, under
 //! the same names, and the calls of its `upgrade/transfer.rs`.
 
 use super::tcp::Tcp;
