@@ -126,6 +126,8 @@ impl Calls for Datagram {
             (SOL_UDP, UDP_SEGMENT | UDP_GRO)
             | (SOL_SOCKET, SO_ATTACH_FILTER | SO_ATTACH_BPF)
             | (SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF | SO_ATTACH_REUSEPORT_EBPF) => Err(ENOPROTOOPT),
+            // These reports come out of UDP's own `recvmsg`.
+            (SOL_IPV6, IPV6_RECVPATHMTU) => Err(ENOPROTOOPT),
             (SOL_IP, IP_ADD_MEMBERSHIP | IP_ADD_SOURCE_MEMBERSHIP)
             | (SOL_IPV6, IPV6_ADD_MEMBERSHIP)
             | (SOL_IP | SOL_IPV6, MCAST_JOIN_GROUP | MCAST_JOIN_SOURCE_GROUP) => Err(EOPNOTSUPP),

@@ -56,8 +56,8 @@ impl Datagram {
 
     /// Sends a control message. If it is lost, the peer or we will ask again.
     pub(super) fn tell(&self, route: &Route, control: Control) {
-        // Sending would take a pending error away from the program.
-        if self.udp.has_error() || self.udp.port() == 0 {
+        // Sending would take a pending error away from the program, or give it a timestamp.
+        if self.udp.has_error() || self.udp.stamps_sends() || self.udp.port() == 0 {
             return;
         }
         let mut bytes = [0; CONTROL_LEN];
@@ -105,7 +105,7 @@ impl Datagram {
 
     /// How the peer of a route can reach us, with the queue pair made if need be.
     fn contact(self: &Arc<Self>, errands: &mut Errands, route: &Route) -> Option<Contact> {
-        self.open_mtu(route)?;
+        self.open_mtu(route).filter(|_| !self.udp.stamps_sends())?;
         let queue_pair = errands.provide_station(self, address_for(route))?;
         Some(Contact { queue_pair, cookie: self.cookie(route) })
     }

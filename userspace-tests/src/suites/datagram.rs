@@ -15,9 +15,10 @@ use crate::testbed::fabric::Host;
 use crate::Registry;
 
 /// What the debug kernel leaves to its soak.
-const SLOW_ON_DEBUG: [&str; 8] = [
+const SLOW_ON_DEBUG: [&str; 9] = [
     "differential",
     "paths::full",
+    "paths::peer",
     "paths::s",
     "paths::control",
     "guards",

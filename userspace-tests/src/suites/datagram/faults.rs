@@ -20,7 +20,7 @@ use crate::Registry;
 
 pub fn register(tests: &mut Registry) {
     add(tests, "datagram::faults::device_removal", device_removal);
-    add(tests, "datagram::faults::namespace_and_module", namespace_and_module);
+    add(tests, "datagram::faults::namespace_and_module", namespace_and_module).soak();
     add(tests, "datagram::faults::link", link).soak();
     add(tests, "datagram::faults::churn", churn).soak();
     add(tests, "datagram::faults::no_inline_sends", no_inline_sends).rxe_only();

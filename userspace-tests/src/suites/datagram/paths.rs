@@ -22,6 +22,7 @@ pub fn register(tests: &mut Registry) {
     add("by_size", by_size);
     add("restarted_peer", || restarted_peer(false));
     add("silently_restarted_peer", || restarted_peer(true));
+    add("peer_restarted_under_a_busy_sender", busy_sender);
     add("closed_peer", closed_peer);
     add("better_match", better_match);
     add("send_and_close", send_and_close);
@@ -73,6 +74,18 @@ fn restarted_peer(silently: bool) {
     assert!(!a.pass(b"again", &b, address).1);
     a.warm(&b, address);
     assert_eq!(a.count("udp_rx+ud_rx"), 0);
+}
+
+/// The sender goes on using its lease on a queue pair that has gone, and the renewal ends that.
+fn busy_sender() {
+    let (a, b) = pair(false);
+    let address = b.address();
+    a.warm(&b, address);
+    drop(b.options().shutdown(Shutdown::Write));
+    drop(b);
+    let (b, start) = (Side::B.run(|| Sdp.bind(address)), std::time::Instant::now());
+    a.reach(&b, address, "ud_rx");
+    println!("on UD again after {:?}", start.elapsed());
 }
 
 /// UD sends bring no ICMP error, but the datagrams that follow them over UDP do.

@@ -13,7 +13,7 @@ use crate::Registry;
 
 pub fn register(tests: &mut Registry) {
     add(tests, "datagram::scale::500_clients", || clients(500)).rxe_only().timeout(300);
-    add(tests, "datagram::scale::limits_and_ageing", limits_and_ageing).rxe_only();
+    add(tests, "datagram::scale::limits_and_ageing", limits_and_ageing).rxe_only().soak();
     add(tests, "datagram::scale::memory", memory).stock_only();
 }
 

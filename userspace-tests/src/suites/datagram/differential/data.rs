@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::AsRawFd;
+use std::time::Duration;
 
 use libc::*;
 use nix::sys::sendfile::sendfile;
@@ -10,7 +11,7 @@ use nix::sys::socket::{self, ControlMessage, MsgFlags, MultiHeaders, SockaddrSto
 
 use super::{Case, Run};
 use crate::fixture::{launch, pattern, Side};
-use crate::suites::differential::sys::{ioctl, opt, recvmsg};
+use crate::suites::differential::sys::{ioctl, opt, poll, recvmsg};
 use crate::testbed::sys::wild;
 
 pub const CASES: &[Case] = &[
@@ -21,6 +22,7 @@ pub const CASES: &[Case] = &[
     ("batches", batches),
     ("corking", corking),
     ("control messages", control_messages),
+    ("notifications", notifications),
     ("options", options),
     ("bad pointers", bad_pointers),
 ];
@@ -171,6 +173,26 @@ fn control_messages(run: &Run) {
     let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
     let seconds = u64::from_ne_bytes(control[16..24].try_into().unwrap());
     run.note((&control[..16], now.abs_diff(seconds) < 1000));
+}
+
+/// Each send gets its own, and the module's control messages get none.
+fn notifications(run: &Run) {
+    let (client, server) = run.pair();
+    let take = || {
+        poll(&client, 0, Duration::from_secs(60));
+        recvmsg(&client, &[0], MSG_ERRQUEUE).unwrap().control
+    };
+    opt!(SOL_SOCKET, SO_ZEROCOPY).set(&client, 1).unwrap();
+    run.deliver(&server, 1, || client.options().send_with_flags(b"lent", MSG_ZEROCOPY));
+    run.note((take(), server.drain()));
+
+    let stamps = SOF_TIMESTAMPING_TX_SCHED | SOF_TIMESTAMPING_OPT_ID | SOF_TIMESTAMPING_OPT_TSONLY;
+    opt!(SOL_SOCKET, SO_TIMESTAMPING).set(&client, stamps as c_int).unwrap();
+    for _ in 0..2 {
+        run.deliver(&client, 1, || server.send_to(b"question", client.address()));
+        run.send(&client, &server, b"stamped");
+        run.note((take(), recvmsg(&client, &[0], MSG_ERRQUEUE).map(drop)));
+    }
 }
 
 fn options(run: &Run) {
