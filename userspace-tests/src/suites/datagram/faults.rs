@@ -105,6 +105,10 @@ fn namespace_and_module() {
     a.reach(&b, b.address(), best());
     assert!(module::try_unload().is_err());
     (0..20).for_each(|_| send_checkable(&b, &a));
+    if kernel() == Kernel::Debug {
+        // There two soft-RoCE devices can take so long to go that the kernel complains of their links.
+        near.remove_device();
+    }
     drop(b);
     far.abandon();
     eventually("the namespace to go, and its link with it", || {
