@@ -13,9 +13,9 @@ pub fn register(tests: &mut Registry) {
     let mut add = |name: &str, body: fn()| {
         tests.add(format!("datagram::programs::{name}"), body).stock_only().exclusive();
     };
-    add("sockperf", sockperf);
     add("iperf3", iperf3);
     add("rules", rules);
+    tests.add("datagram::programs::sockperf", sockperf).stock_only().exclusive().soak();
 }
 
 /// A command line under `sdp run`, with these rules.
