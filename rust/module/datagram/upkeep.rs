@@ -27,7 +27,7 @@ const TICK: Span = Span::seconds(1);
 /// For how long an address whose queue pair has failed, or could not be made, stays on UDP.
 const PAUSE: Span = Span::seconds(1);
 /// How long a closed socket waits for its last sends to leave.
-const FLUSH: Span = Span::seconds(1);
+const FLUSH: Span = Span::seconds(5);
 /// What RoCE adds to a UD send, with IPv6.
 const ROCE_OVERHEAD: usize = 72;
 
@@ -36,6 +36,8 @@ struct Search {
     route: Route,
     resolver: Resolver<Watch>,
     watch: Arc<Watch>,
+    /// The traffic class that the path is asked for with.
+    class: u8,
     has_address: bool,
 }
 
@@ -92,11 +94,12 @@ impl Errands {
         }
         let watch = Watch::new(socket)?;
         let mut resolver = Resolver::new(socket.udp.net(), watch.clone(), address_for(&route))?;
-        resolver.configure(socket.udp.traffic_class(route.local.is_ipv6()), 0);
+        let class = socket.udp.traffic_class(route.local.is_ipv6());
+        resolver.configure(class, 0);
         resolver.resolve_address(route.peer)?;
         Ok(self
             .searches
-            .push(Search { route, resolver, watch, has_address: false }, expendable())?)
+            .push(Search { route, resolver, watch, class, has_address: false }, expendable())?)
     }
 }
 
@@ -111,9 +114,13 @@ impl Search {
         if !has_failed && !self.watch.has(Watch::ROUTE_RESOLVED) {
             return true;
         }
-        let (route, hop_limit) = (&self.route, socket.udp.hop_limit(self.route.local.is_ipv6()));
+        let route = &self.route;
         let mtu = socket.open_mtu(route).filter(|_| !has_failed);
         let mut session = socket.session();
+        // An option that changes after this ends the lease, under the same lock.
+        let ipv6 = route.local.is_ipv6();
+        let mtu = mtu.filter(|_| socket.udp.traffic_class(ipv6) == self.class);
+        let hop_limit = socket.udp.hop_limit(ipv6);
         let State { table, stations, .. } = &mut *session;
         let path = station::find(stations, route).zip(mtu).and_then(|(station, mtu)| {
             let path = self.resolver.path(&station.pair, hop_limit).ok()?;
