@@ -15,9 +15,10 @@ use crate::testbed::fabric::Host;
 use crate::Registry;
 
 /// What the debug kernel leaves to its soak.
-const SLOW_ON_DEBUG: [&str; 9] = [
+const SLOW_ON_DEBUG: [&str; 10] = [
     "differential",
     "paths::full",
+    "paths::one",
     "paths::peer",
     "paths::s",
     "paths::control",

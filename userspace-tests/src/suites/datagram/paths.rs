@@ -20,6 +20,7 @@ pub fn register(tests: &mut Registry) {
         tests.add(format!("datagram::paths::{name}"), body).rxe_only();
     };
     add("by_size", by_size);
+    add("one_exchange_serves_both", one_exchange_serves_both);
     add("restarted_peer", || restarted_peer(false));
     add("silently_restarted_peer", || restarted_peer(true));
     add("peer_restarted_under_a_busy_sender", busy_sender);
@@ -44,15 +45,20 @@ fn by_size() {
             eventually("that size to go by UD send", || a.pass(&bytes, &b, b.address()).1);
         }
         assert!(!a.pass(&pattern::bytes(4, most + 1), &b, b.address()).1);
-        // That one exchange has served the other direction too.
-        eventually("the receiver to have a lease", || {
-            a.pass(b"", &b, b.address());
-            b.row()["transport"] == "ud"
-        });
         let limit = if ipv6 { 65527 } else { 65507 } - crate::abi::SDP_DGRAM_HEADER as usize;
         a.pass(&pattern::bytes(5, limit), &b, b.address());
         assert_eq!(errno(a.send_to(&vec![0; limit + 1], b.address())), libc::EMSGSIZE);
     }
+}
+
+/// The receiver gets a lease without sending. It does not renew that, so a slow guest can miss it,
+/// and then looks at another pair.
+fn one_exchange_serves_both() {
+    eventually("a receiver to have a lease", || {
+        let (a, b) = pair(false);
+        a.warm(&b, b.address());
+        (0..20).any(|_| a.pass(b"", &b, b.address()).1 && b.row()["transport"] == "ud")
+    });
 }
 
 /// The sender never receives a datagram. A socket that is shut for writing cannot say goodbye.

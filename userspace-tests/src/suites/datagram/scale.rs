@@ -20,6 +20,7 @@ pub fn register(tests: &mut Registry) {
 /// One socket answers them all, and in the end each has had a question and its answer go by UD.
 fn clients(count: usize) {
     await_no_queue_pairs();
+    let _no_ageing = parameter("dgram_idle_s", 1000);
     setrlimit(Resource::RLIMIT_NOFILE, 4096, 4096).unwrap();
     let server = Sdp.on(Side::B, false);
     let clients: Vec<_> = Side::A.run(|| (0..count).map(|_| Sdp.open(false).unwrap()).collect());
