@@ -64,6 +64,8 @@ struct sdp_status {
 	__u64 zcopy_sent;
 	__u64 zcopy_received;
 	__u64 staged_received;
+	__u64 staged_sent;
+	__u64 placed_sent;	/* by sdp_iowrite() */
 };
 
 #define SDP_TRANSPORT_TCP 0
@@ -86,5 +88,22 @@ struct sdp_status {
 #define SDP_REASON_SECURED 13		/* under IPsec or TCP authentication */
 #define SDP_REASON_CLOSING 14		/* half closed first */
 #define SDP_REASON_PROBE_FAILED 15	/* full-size packets do not pass */
+
+/* The ioctls behind <rdma/sdp_iomap.h>. Each takes a struct sdp_iorange. */
+#define SDP_IOC_MAP 0x89E0
+#define SDP_IOC_UNMAP 0x89E1
+#define SDP_IOC_WRITE 0x89E2	/* returns the count */
+
+struct sdp_iorange {
+	__s64 offset;		/* SDP_IOC_MAP chooses one for -1, and writes it back */
+	__u64 address;
+	__u64 length;
+	__u32 protection;	/* for SDP_IOC_MAP: 0 or SDP_IOMAP_WRITE */
+	__u32 flags;		/* for SDP_IOC_WRITE: MSG_DONTWAIT, MSG_NOSIGNAL, MSG_MORE */
+};
+
+#define SDP_IOMAP_WRITE 2	/* PROT_WRITE */
+/* The most mappings of one socket. One counts once for each MiB, or part of one. */
+#define SDP_IOMAP_MAX 1024
 
 #endif /* RDMA_SDP_SOCKET_H */

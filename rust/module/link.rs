@@ -5,13 +5,16 @@
 use crate::namespace::Namespace;
 use crate::params;
 use crate::protocol::wire::Message;
-use crate::protocol::{self, Completion, Config, Event, Failure, Path, Remote, COPY_MAX};
+use crate::protocol::{
+    self, Access, Completion, Config, Event, Exposure, Failure, Path, Pinned, Remote, Span, Window,
+    COPY_MAX,
+};
 use crate::stats::{self, Counter};
 use crate::sys::memcg::Cgroup;
-use crate::sys::pages::Pages;
+use crate::sys::pages::{PageRange, Pages};
 use crate::sys::trace;
 use crate::sys::verbs::{
-    Buffer, Device, Done, QueuePair, RemoteRange, RECEIVE_DEPTH, SHORT_MESSAGE,
+    Buffer, Device, Done, QueuePair, RemoteRange, Rights, RECEIVE_DEPTH, SHORT_MESSAGE,
 };
 use kernel::prelude::*;
 use kernel::sync::Arc;
@@ -19,7 +22,11 @@ use kernel::sync::Arc;
 /// One page, so that eight of them and the queue pair keep an idle connection under 128 KiB.
 const SMALL_BUFFER: usize = 4096;
 /// The largest that the page allocator does not count as costly, and so does not fail to find.
-const LARGE_BUFFER: usize = 32768;
+pub(crate) const LARGE_BUFFER: usize = 32768;
+/// As much as it has under way in Reads. It would queue twice that for its receiver, in fresh memory.
+const SOFT_ROCE_BURST: usize = 256 << 10;
+/// Well under the time for which a cancel may go unanswered.
+const MAX_PATIENCE_MS: u32 = 10_000;
 
 /// One connection's bytes, by the path that they took.
 #[derive(Clone, Copy, Default)]
@@ -29,6 +36,8 @@ pub(crate) struct Paths {
     pub(crate) direct_out: u64,
     pub(crate) direct_in: u64,
     pub(crate) staged_in: u64,
+    pub(crate) staged_out: u64,
+    pub(crate) placed_out: u64,
 }
 
 pub(crate) struct Link {
@@ -51,6 +60,9 @@ pub(crate) fn config(device: &Device, pair: &QueuePair, active: bool) -> Config 
         max_posted: RECEIVE_DEPTH as u16,
         copy_limit: pair.max_inline().clamp(SHORT_MESSAGE, COPY_MAX),
         can_register: device.registration_pages() > 0 && params::REGISTRATIONS.get() > 0,
+        pipelines: params::PIPELINED.get() != 0,
+        patience: Span::millis(params::PATIENCE_MS.get().clamp(1, MAX_PATIENCE_MS).into()),
+        write_burst: if device.is_soft_roce() { SOFT_ROCE_BURST } else { usize::MAX },
         can_stage: !device.is_iwarp(),
         stages_alone: device.is_soft_roce(),
         sends_are_acknowledged: !device.is_iwarp(),
@@ -61,6 +73,20 @@ pub(crate) fn config(device: &Device, pair: &QueuePair, active: bool) -> Config 
 
 fn range(remote: Remote) -> RemoteRange {
     RemoteRange { key: remote.key, address: remote.address, len: remote.len }
+}
+
+impl Pinned for Pages {
+    fn size(&self) -> usize {
+        self.len()
+    }
+
+    fn copy(&self, offset: usize, place: &mut [u8]) {
+        PageRange::copy(self, offset, place);
+    }
+
+    fn join(&mut self, mut more: Self) -> Option<Self> {
+        (!self.append(&mut more)).then_some(more)
+    }
 }
 
 impl Link {
@@ -95,11 +121,11 @@ impl Link {
 
     fn note_bytes(
         &mut self,
-        counters: [Counter; 2],
+        counters: &[Counter],
         total: fn(&mut Paths) -> &mut u64,
         count: usize,
     ) {
-        counters.into_iter().for_each(|counter| self.namespace.stats.add(counter, count));
+        counters.iter().for_each(|&counter| self.namespace.stats.add(counter, count));
         let total = total(&mut self.paths);
         *total = total.wrapping_add(count as u64);
     }
@@ -137,16 +163,23 @@ impl protocol::Link for Link {
         buffer
     }
 
-    fn poll(&mut self) -> Option<Completion<Buffer>> {
+    fn poll(&mut self) -> Option<Completion<Buffer, Pages>> {
         let done = self.pair.as_mut()?.poll()?;
         self.namespace.stats.count(Counter::Completions);
         Some(match done {
-            Done::Received(buffer, len) => Completion::Received(buffer, len),
+            Done::Received(buffer, len, killed) => {
+                if killed.is_some() {
+                    self.namespace.stats.count(Counter::RemoteInvalidations);
+                }
+                Completion::Received(buffer, len, killed)
+            }
             Done::Sent(buffer, payload) => Completion::Sent(buffer, payload),
+            Done::Registered => Completion::Registered,
             Done::Probed => Completion::Probed,
             Done::ReadToBuffer(buffer, len) => Completion::Staged(buffer, len),
             Done::ReadToPages => Completion::Read,
-            Done::Revoked => Completion::Revoked,
+            Done::Written(window, len) => Completion::Written(window, len),
+            Done::Revoked(window, pages) => Completion::Revoked(window, pages),
             Done::Flushed => Completion::Flushed,
             Done::Unanswered => Completion::Failed(Failure::TimedOut),
             Done::Failed(status) => {
@@ -165,11 +198,16 @@ impl protocol::Link for Link {
         self.pair.as_ref().is_some_and(|pair| pair.has_room())
     }
 
-    fn post_copy(&mut self, message: &[u8], payload: usize) -> Result<(), Failure> {
+    fn post_copy(
+        &mut self,
+        message: &[u8],
+        payload: usize,
+        kills: Option<u32>,
+    ) -> Result<(), Failure> {
         if self.pair.as_ref().is_some_and(|pair| message.len() <= pair.max_inline()) {
             self.namespace.stats.count(Counter::InlineSends);
         }
-        self.post(|pair| pair.send_copy(message, payload))
+        self.post(|pair| pair.send_copy(message, payload, kills))
     }
 
     fn post_buffer(&mut self, buffer: Buffer, len: usize, payload: usize) -> Result<(), Failure> {
@@ -181,14 +219,42 @@ impl protocol::Link for Link {
         self.post(QueuePair::probe)
     }
 
-    fn expose(&mut self, pages: Pages, head: &mut [u8]) -> Result<Option<Remote>, Failure> {
-        pages.copy_head(head);
-        let exposed = self.register(|pair| pair.expose(pages))?;
-        Ok(exposed.map(|range| Remote { key: range.key, address: range.address, len: range.len }))
+    fn expose(
+        &mut self,
+        pages: Pages,
+        offset: usize,
+        access: Access,
+        alone: bool,
+    ) -> Result<Exposure<Pages>, Failure> {
+        let rights = match access {
+            Access::Local => Rights::None,
+            Access::Read => Rights::Read,
+            Access::Write => Rights::Write,
+        };
+        let exposed = self.register(|pair| pair.expose(pages, offset, rights, alone))?;
+        Ok(exposed.map(|(window, RemoteRange { key, address, len })| {
+            (window, Remote { key, address, len })
+        }))
     }
 
-    fn revoke(&mut self, cancelled: bool) -> Result<(), Failure> {
-        self.post(|pair| pair.revoke(cancelled))
+    fn revoke(&mut self, window: Window) -> Result<Option<Pages>, Failure> {
+        self.post(|pair| pair.revoke(window))
+    }
+
+    fn write_window(&mut self, window: Window, from: u64, to: Remote) -> Result<(), Failure> {
+        self.post(|pair| pair.write_window(window, from, range(to)))
+    }
+
+    fn write_buffer(&mut self, buffer: Buffer, from: usize, to: Remote) -> Result<(), Failure> {
+        self.post(|pair| pair.write_buffer(buffer, from, range(to)))
+    }
+
+    fn release(&mut self, mut pages: Pages, uncopied: usize) {
+        let counter = if pages.is_notified() { Counter::TxNotified } else { Counter::TxSpliced };
+        self.namespace.stats.add(counter, uncopied);
+        if uncopied > pages.len() / 2 {
+            pages.mark_uncopied();
+        }
     }
 
     fn read_to_pages(&mut self, pages: Pages, from: Remote) -> Result<u32, Failure> {
@@ -218,21 +284,42 @@ impl protocol::Link for Link {
                 self.note_message(true, &header, &message);
             }
             Event::Received(header, message) => self.note_message(false, &header, &message),
-            Event::BytesOut(Path::Buffered, count) => {
-                self.note_bytes([TxBytes, TxBuffered], |paths| &mut paths.buffered_out, count)
-            }
-            Event::BytesOut(_, count) => {
-                self.note_bytes([TxBytes, TxDirect], |paths| &mut paths.direct_out, count)
-            }
-            Event::BytesIn(Path::Buffered, count) => {
-                self.note_bytes([RxBytes, RxBuffered], |paths| &mut paths.buffered_in, count)
-            }
-            Event::BytesIn(Path::Direct, count) => {
-                self.note_bytes([RxBytes, RxDirect], |paths| &mut paths.direct_in, count)
-            }
-            Event::BytesIn(Path::Staged, count) => {
-                self.note_bytes([RxBytes, RxStaged], |paths| &mut paths.staged_in, count)
-            }
+            Event::BytesOut(path, count) => match path {
+                Path::Buffered => {
+                    self.note_bytes(&[TxBytes, TxBuffered], |paths| &mut paths.buffered_out, count)
+                }
+                Path::Direct => {
+                    self.note_bytes(&[TxBytes, TxDirect], |paths| &mut paths.direct_out, count)
+                }
+                Path::Written => self.note_bytes(
+                    &[TxBytes, TxDirect, TxWritten],
+                    |paths| &mut paths.direct_out,
+                    count,
+                ),
+                Path::Staged => self.note_bytes(
+                    &[TxBytes, TxStaged, TxWritten],
+                    |paths| &mut paths.staged_out,
+                    count,
+                ),
+                Path::Placed => self.note_bytes(&[TxPlaced], |paths| &mut paths.placed_out, count),
+                Path::PlacedCopy => {
+                    self.note_bytes(&[TxPlaced, TxPlacedCopy], |paths| &mut paths.placed_out, count)
+                }
+            },
+            Event::BytesIn(path, count) => match path {
+                Path::Buffered => {
+                    self.note_bytes(&[RxBytes, RxBuffered], |paths| &mut paths.buffered_in, count)
+                }
+                Path::Staged => {
+                    self.note_bytes(&[RxBytes, RxStaged], |paths| &mut paths.staged_in, count)
+                }
+                Path::Written => self.note_bytes(
+                    &[RxBytes, RxDirect, RxWritten],
+                    |paths| &mut paths.direct_in,
+                    count,
+                ),
+                _ => self.note_bytes(&[RxBytes, RxDirect], |paths| &mut paths.direct_in, count),
+            },
             Event::OutOfCredits => stats.count(OutOfCredits),
             Event::AdvertisementExpired => stats.count(ExpiredAdvertisements),
             Event::Failed(Failure::Protocol(violation)) => {

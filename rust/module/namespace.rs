@@ -118,7 +118,7 @@ impl Namespace {
             "type inode uid local remote state mode transport reason rx_queue tx_queue"
         );
         seq_print!(file, " tcp_tx tcp_rx bcopy_tx bcopy_rx zcopy_tx zcopy_rx staged_rx");
-        seq_print!(file, " udp_tx udp_rx ud_tx ud_rx drops\n");
+        seq_print!(file, " staged_tx placed_tx udp_tx udp_rx ud_tx ud_rx drops\n");
         for row in self.sockets.lock().values().filter_map(|socket| socket.row()) {
             let Row { inode, uid, unread, unsent, report, .. } = row;
             let [local, peer] =
@@ -134,7 +134,7 @@ impl Namespace {
             let DatagramRow { inode, uid, local, peer, unread, unsent, .. } = row;
             let state = if row.is_connected { "ESTABLISHED" } else { "UNCONN" };
             let transport = if row.has_lease { "ud" } else { "udp" };
-            file.call_printf(format_args!("dgram {inode} {uid} {local} {peer} {state} none {transport} none {unread} {unsent} 0 0 0 0 0 0 0"));
+            file.call_printf(format_args!("dgram {inode} {uid} {local} {peer} {state} none {transport} none {unread} {unsent} 0 0 0 0 0 0 0 0 0"));
             row.counts.into_iter().for_each(|count| seq_print!(file, " {}", count));
             seq_print!(file, "\n");
         }

@@ -7,6 +7,10 @@
 crate::sys::param::parameters! {
     /// Blocking sends of more bytes than this are not copied (0: all are)
     ZCOPY_THRESHOLD: sdp_zcopy_thresh = 65536;
+    /// The least time for which zero copy waits for the peer, in milliseconds, up to 10000
+    PATIENCE_MS: zcopy_patience_ms = 10;
+    /// 0 keeps new connections in Combined mode
+    PIPELINED: pipelined = 1;
     /// The longest message to send inline, up to 256
     INLINE_THRESHOLD: sdp_inline_thresh = 256;
     /// 0 turns fast registration off, and with it zero copy

@@ -32,6 +32,7 @@ counters! {
     RxBuffered = "rx_bcopy_bytes",
     RxDirect = "rx_zcopy_bytes",
     RxStaged = "rx_staged_bytes",
+    TxStaged = "tx_staged_bytes",
     SendCalls = "sdp_sendmsg() calls",
     RecvCalls = "sdp_recvmsg() calls",
     BufferedSegments = "bcopy segments",
@@ -74,10 +75,17 @@ counters! {
     Registrations = "registrations",
     ExpiredAdvertisements = "zcopy_timeouts",
     PinFailures = "zcopy_pin_failures",
+    RemoteInvalidations = "remote_invalidations",
+    TxWritten = "tx_sinkavail_bytes",
+    RxWritten = "rx_sinkavail_bytes",
+    TxSpliced = "tx_sendfile_bytes",
+    TxNotified = "tx_msg_zerocopy_bytes",
+    TxPlaced = "tx_iowrite_bytes",
+    TxPlacedCopy = "tx_iowrite_copied_bytes",
 }
 
 /// The names of the message types, in the order of [`kind`].
-const KINDS: [&CStr; 12] = [
+const KINDS: [&CStr; 20] = [
     c"DISCONN",
     c"ABORT",
     c"SENDSM",
@@ -90,6 +98,14 @@ const KINDS: [&CStr; 12] = [
     c"SWITCH",
     c"PATH_PROBE",
     c"PING",
+    c"MODE_CHANGE",
+    c"SINKAVAIL",
+    c"RDMAWRCOMPL",
+    c"SINKAVAIL_CANCEL",
+    c"SINK_CANCEL_ACK",
+    c"MAP",
+    c"UNMAP",
+    c"UNMAP_ACK",
 ];
 
 fn kind(message: &Message) -> usize {
@@ -106,6 +122,14 @@ fn kind(message: &Message) -> usize {
         Message::Switch(_) => 9,
         Message::PathProbe(_) => 10,
         Message::Ping => 11,
+        Message::ModeChange { .. } => 12,
+        Message::SinkAvail { .. } => 13,
+        Message::RdmaWrCompl(_) => 14,
+        Message::SinkAvailCancel => 15,
+        Message::SinkCancelAck => 16,
+        Message::Map(_) => 17,
+        Message::Unmap { .. } => 18,
+        Message::UnmapAck => 19,
     }
 }
 

@@ -20,7 +20,8 @@ const AMOUNTS: &Amounts = &[
     ("TCP-TX/RX", &["tcp_tx", "tcp_rx"]),
     ("BCOPY-TX/RX", &["bcopy_tx", "bcopy_rx"]),
     ("ZCOPY-TX/RX", &["zcopy_tx", "zcopy_rx"]),
-    ("STAGED-RX", &["staged_rx"]),
+    ("STAGED-TX/RX", &["staged_tx", "staged_rx"]),
+    ("PLACED-TX", &["placed_tx"]),
 ];
 /// Those of datagram sockets: the queues in bytes, and the rest in datagrams.
 const DATAGRAM_AMOUNTS: &Amounts = &[

@@ -11,7 +11,7 @@ use super::{now, Connection, Endpoint, Errand, Setback, CONNECTIONS, ORPHANS};
 use crate::device::Seat;
 use crate::link::{self, Link};
 use crate::params;
-use crate::protocol::wire::{service_id, Capabilities, Greeting, Hello, Marker, Purpose};
+use crate::protocol::wire::{service_id, Greeting, Hello, Purpose};
 use crate::protocol::{Failure, Instant, Peer, Span};
 use crate::stats::Counter;
 use crate::sys::cm::{Channel, Resolver};
@@ -133,7 +133,7 @@ impl Handshake {
     }
 
     fn greeting(&self, purpose: Purpose, proof: [u8; 16]) -> Greeting {
-        self.endpoint.greeting(Some(Marker { purpose, capabilities: Capabilities::READS, proof }))
+        self.endpoint.greeting(purpose, proof)
     }
 }
 

@@ -18,7 +18,7 @@ mod state;
 mod status;
 
 pub(crate) use dial::{Dial, Errand, Setback};
-pub(crate) use session::{Session, Wait};
+pub(crate) use session::{Session, Wait, KILL_GRACE_MICROS};
 pub(crate) use state::Tuning;
 pub(crate) use status::Status;
 
@@ -174,6 +174,8 @@ impl Connection {
             Some(endpoint) => endpoint.close(),
             None => session.abort(),
         }
+        // The program may use its memory for something else as soon as this returns.
+        session.unmap(None);
         let mut wait = Wait::new(linger.filter(|_| !task::is_exiting()).unwrap_or(0));
         while session.endpoint().is_some_and(|endpoint| endpoint.is_flushing())
             && session.wait(&mut wait).is_ok()

@@ -11,7 +11,7 @@ use super::life::{Step, Timer};
 use super::state::State;
 use super::{now, Connection, Endpoint, Host, Setback, Tuning, ORPHANS};
 use crate::params;
-use crate::protocol::{Instant, Span, Wake};
+use crate::protocol::{Instant, MappingId, Span, Wake};
 use crate::stats::Counter;
 use crate::sys::task::{self, Until, WaitQueue, FOREVER};
 use crate::sys::work::Work;
@@ -21,6 +21,8 @@ use kernel::sync::{Arc, MutexGuard};
 
 /// How often to poll again because completions came in while the queue was being armed.
 const ARM_ROUNDS: usize = 4;
+/// How long a dying task waits for the peer to let go of its pages.
+pub(crate) const KILL_GRACE_MICROS: u64 = 2_000_000;
 const MAX_SPIN_MICROS: u32 = 1000;
 
 /// How long a call may still wait.
@@ -278,6 +280,25 @@ impl<'a> Session<'a> {
         jiffies
     }
 
+    /// Ends one mapping or all, and waits until the peer cannot reach them. A dying task soon leaves
+    /// that to the connection, which keeps the pages pinned.
+    pub(crate) fn unmap(&mut self, which: Option<MappingId>) {
+        self.apply(|endpoint| endpoint.unmap(which));
+        let mut grace = task::jiffies(KILL_GRACE_MICROS);
+        while grace > 0 && self.endpoint().is_some_and(|endpoint| endpoint.is_unmapping(which)) {
+            if task::is_being_killed() || task::is_exiting() {
+                grace = self.wait_regardless(Until::Woken, grace);
+            } else {
+                self.wait_regardless(Until::Killed, FOREVER);
+            }
+        }
+    }
+
+    /// Counts something in the connection's namespace.
+    pub(crate) fn count(&self, counter: Counter) {
+        self.connection.count(counter);
+    }
+
     /// Does something that could take long, with the connection left to the work item.
     pub(crate) fn away<T>(&mut self, errand: impl FnOnce() -> T) -> T {
         self.leave();
@@ -317,7 +338,12 @@ impl Connection {
 
 /// Brings the timer forward if need be. One that runs early costs less than moving it each time.
 fn set_timer(connection: &Arc<Connection>, state: &mut State) {
-    let endpoint = state.endpoint.as_ref().and_then(|endpoint| endpoint.deadline());
+    let will_do = |endpoint: &Endpoint| state.timer.is_some_and(|set| endpoint.can_wait_until(set));
+    let endpoint = state
+        .endpoint
+        .as_deref()
+        .filter(|endpoint| !will_do(endpoint))
+        .and_then(Endpoint::deadline);
     let due: Option<Instant> = [endpoint, state.patience, state.stalls].into_iter().flatten().min();
     if let Some(due) =
         due.filter(|&due| !state.has_ended && state.timer.is_none_or(|set| due < set))

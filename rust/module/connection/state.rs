@@ -139,6 +139,9 @@ fn wake(sock: &Sock, old: Status, new: Status, news: News) {
         || news.readable && new.has(Status::READABLE)
     {
         sock.data_ready();
+    } else if risen.has(Status::UNFETCHED) {
+        // Their next poll has the bytes fetched.
+        sock.wake_pollers();
     }
     if risen.has(Status::WRITABLE) && !new.has(Status::WRITE_SHUT) {
         sock.write_space();

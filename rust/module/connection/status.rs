@@ -30,7 +30,7 @@ impl Status {
     /// The peer is slow to complete the handshake.
     pub(crate) const STALLED: u32 = 1 << 15;
 
-    /// The peer has advertised bytes that nobody is fetching.
+    /// The peer has advertised bytes, or may hold some back, that nobody is fetching.
     pub(crate) const UNFETCHED: u32 = 1 << 16;
     /// An upgrade may switch our direction now.
     pub(crate) const MAY_SWITCH: u32 = 1 << 17;

@@ -26,7 +26,8 @@ use crate::sys::abi::{
     SIOCGIFADDR, SIOCGIFBRDADDR, SIOCGIFDSTADDR, SIOCGIFNETMASK, SOL_IP, SOL_IPV6,
 };
 use crate::sys::socket::{
-    Accept, Calls, Family, Incoming, OptionIn, OptionOut, Outgoing, PollTable, Sock, Socket,
+    Accept, Calls, Family, Incoming, OptionIn, OptionOut, Outgoing, Placement, PollTable, Sock,
+    Socket,
 };
 use crate::upgrade::Mode;
 use core::net::SocketAddr;
@@ -224,6 +225,10 @@ impl Calls for Native {
         let answer = stream::queue_ioctl(this.connection().as_ref(), command)?;
         let listens = matches!(this.role(), Role::Listening(_));
         Some(if listens && command != SIOCATMARK { Err(EINVAL) } else { Ok(answer) })
+    }
+
+    fn place(this: ArcBorrow<'_, Self>, socket: &Socket, request: &Placement) -> Result<usize> {
+        stream::place(&this.connection().ok_or(ENOTCONN)?, socket, request)
     }
 
     fn shutdown(this: ArcBorrow<'_, Self>, _: &Socket, how: i32) -> Result {

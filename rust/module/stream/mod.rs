@@ -3,10 +3,12 @@
 //! The calls that move data on a connection, written once for every kind of socket that can host
 //! one. They follow `tcp_sendmsg`, `tcp_recvmsg` and `tcp_poll` in what they return and when.
 
+mod place;
 mod query;
 mod recv;
 mod send;
 
+pub(crate) use place::place;
 pub(crate) use query::{
     poll_mask, queue_ioctl, queue_lengths, tcp_info, POLL_ERROR, POLL_HANG_UP, POLL_IN, POLL_OUT,
     POLL_PRIORITY, POLL_READ_HANG_UP,
@@ -14,16 +16,13 @@ pub(crate) use query::{
 pub(crate) use recv::{recv, recv_urgent, report_unread, unread_hint, Reading};
 pub(crate) use send::send;
 
-use crate::connection::{Connection, Session, Wait};
+use crate::connection::{Session, Wait, KILL_GRACE_MICROS};
 use crate::stats::Counter;
 use crate::sys::abi::MSG_DONTWAIT;
 use crate::sys::pages::Pages;
 use crate::sys::socket::Message;
 use crate::sys::task::{self, Until, FOREVER};
 use kernel::prelude::*;
-
-/// How long a dying task waits for its pages before it resets the connection to get them.
-const KILL_GRACE_MICROS: u64 = 2_000_000;
 
 /// Why a call stopped.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -63,14 +62,13 @@ fn fault_in<const INCOMING: bool>(
 
 /// Pins the next pages, with the connection unlocked. A call that cannot do so copies instead.
 fn pin<const INCOMING: bool>(
-    connection: &Connection,
     session: &mut Session<'_>,
     message: &mut Message<INCOMING>,
     len: usize,
 ) -> Option<Pages> {
     let pages = session.away(|| message.pin(len));
     session.touch();
-    pages.inspect_err(|_| connection.count(Counter::PinFailures)).ok()
+    pages.inspect_err(|_| session.count(Counter::PinFailures)).ok()
 }
 
 /// The wait of a call whose pages the device has, and which therefore cannot simply return.

@@ -2,6 +2,7 @@
 
 //! Receiving.
 
+use super::send::threshold;
 use super::{fault_in, patience, pin, wait_busy, Loan, Stop};
 use crate::connection::{Connection, Session, Wait};
 use crate::protocol::{Destination, Receiving, RecvOptions, Step, Urgent};
@@ -17,7 +18,7 @@ impl Destination for Incoming {
     }
 
     fn contiguous(&self) -> usize {
-        self.user_segment()
+        self.segment()
     }
 
     fn copy(&mut self, bytes: &[u8]) -> usize {
@@ -80,6 +81,9 @@ pub(crate) fn recv(
     let peek = reading.flags & MSG_PEEK != 0;
     let mut call = Receiving::new(RecvOptions {
         blocking: reading.flags & MSG_DONTWAIT == 0,
+        invite_above: (reading.target == 1 && reading.count == 0)
+            .then(|| threshold(session))
+            .flatten(),
         peek: peek.then_some(reading.peek_offset),
         discard: reading.flags & MSG_TRUNC != 0,
     });
@@ -112,7 +116,7 @@ pub(crate) fn recv(
             Step::Busy => wait_busy(session),
             Step::Fault => fault_in(session, message),
             Step::Pin(len) => {
-                call.pinned(pin(connection, session, message, len));
+                call.pinned(pin(session, message, len));
                 Ok(())
             }
             Step::Lent => {

@@ -4,10 +4,12 @@
 
 use super::{fault_in, pin, wait_busy, Loan, Stop};
 use crate::connection::{Connection, Session, Wait};
+use crate::link::LARGE_BUFFER;
 use crate::params;
 use crate::protocol::{SendOptions, Sending, Source, Step};
 use crate::stats::Counter;
 use crate::sys::abi::{MSG_DONTWAIT, MSG_MORE, MSG_OOB, SDP_ZCOPY_THRESH_MIN};
+use crate::sys::pages::Pages;
 use crate::sys::socket::{Outgoing, Socket};
 use crate::sys::task;
 use kernel::sync::Arc;
@@ -21,7 +23,7 @@ impl Source for Outgoing {
     }
 
     fn contiguous(&self) -> usize {
-        self.user_segment()
+        self.segment()
     }
 
     fn copy(&mut self, place: &mut [u8]) -> usize {
@@ -33,41 +35,50 @@ impl Source for Outgoing {
     }
 }
 
-fn options(session: &mut Session<'_>, flags: u32) -> SendOptions {
+/// The length above which a buffer is not copied, unless all are.
+pub(super) fn threshold(session: &mut Session<'_>) -> Option<usize> {
     let threshold = session.tuning().zcopy_threshold.unwrap_or(params::ZCOPY_THRESHOLD.get());
-    let may_lend = threshold != 0 && flags & MSG_DONTWAIT == 0;
+    (threshold != 0).then_some(threshold.max(SDP_ZCOPY_THRESH_MIN) as usize)
+}
+
+fn options(session: &mut Session<'_>, message: &Outgoing) -> SendOptions {
+    let (flags, detach) = (message.flags(), message.is_detachable());
     SendOptions {
-        lend_above: may_lend.then_some(threshold.max(SDP_ZCOPY_THRESH_MIN) as usize),
+        // A detached loan makes nobody wait, and a splice never has more than 64 KiB at once.
+        lend_above: match threshold(session) {
+            Some(above) if detach => Some(above.min(LARGE_BUFFER - 1)),
+            above => above.filter(|_| flags & MSG_DONTWAIT == 0),
+        },
+        detach,
+        notified: message.is_notified(),
         more: flags & MSG_MORE != 0,
         urgent: flags & MSG_OOB != 0,
     }
 }
 
-/// Sends as much of a message as `wait` allows. Returns how much that was, and why no more.
-pub(crate) fn send(
-    connection: &Arc<Connection>,
-    socket: &Socket,
-    message: &mut Outgoing,
-    wait: &mut Wait,
-) -> (usize, Stop) {
-    connection.count(Counter::SendCalls);
-    let session = &mut connection.session();
-    let mut call = Sending::new(options(session, message.flags()));
-    let mut loan = None;
-    let stop = loop {
-        let (before, failed) = (call.count(), session.setback().is_some());
-        let step = match session.endpoint() {
-            Some(endpoint) => endpoint.send(&mut call, message),
-            None if failed => Step::Closed,
-            None => Step::Blocked,
-        };
-        if call.count() != before || loan.is_some() && step != Step::Lent {
+/// What a call that sends keeps between its steps.
+#[derive(Default)]
+pub(super) struct Progress {
+    count: usize,
+    loan: Option<Loan>,
+}
+
+impl Progress {
+    /// Does what a step asks. Returns an error to end the call.
+    pub(super) fn follow(
+        &mut self,
+        step: Step,
+        session: &mut Session<'_>,
+        socket: &Socket,
+        call: &mut Sending<Pages>,
+        message: &mut Outgoing,
+        wait: &mut Wait,
+    ) -> Result<(), Stop> {
+        let moved = core::mem::replace(&mut self.count, call.count()) != call.count();
+        if self.loan.take_if(|_| step != Step::Lent).is_some() || moved {
             session.touch();
         }
-        if step != Step::Lent {
-            loan = None;
-        }
-        let outcome = match step {
+        match step {
             Step::Done => Err(Stop::Done),
             Step::Closed => Err(Stop::Closed),
             Step::Blocked => {
@@ -82,17 +93,37 @@ pub(crate) fn send(
             Step::Busy => wait_busy(session),
             Step::Fault => fault_in(session, message),
             Step::Pin(len) => {
-                call.pinned(pin(connection, session, message, len));
+                call.pinned(pin(session, message, len));
                 Ok(())
             }
             Step::Lent => {
-                if loan.get_or_insert_with(Loan::new).wait(session, wait) {
+                if self.loan.get_or_insert_with(Loan::new).wait(session, wait) {
                     call.interrupt();
                 }
                 Ok(())
             }
+        }
+    }
+}
+
+/// Sends as much of a message as `wait` allows. Returns how much that was, and why no more.
+pub(crate) fn send(
+    connection: &Arc<Connection>,
+    socket: &Socket,
+    message: &mut Outgoing,
+    wait: &mut Wait,
+) -> (usize, Stop) {
+    connection.count(Counter::SendCalls);
+    let session = &mut connection.session();
+    let (mut call, mut progress) = (Sending::new(options(session, message)), Progress::default());
+    let stop = loop {
+        let failed = session.setback().is_some();
+        let step = match session.endpoint() {
+            Some(endpoint) => endpoint.send(&mut call, message),
+            None if failed => Step::Closed,
+            None => Step::Blocked,
         };
-        if let Err(stop) = outcome {
+        if let Err(stop) = progress.follow(step, session, socket, &mut call, message, wait) {
             break stop;
         }
     };

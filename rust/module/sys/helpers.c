@@ -45,6 +45,7 @@
 enum {
 	SDP_SOCK_SIZE = sizeof(struct sock),
 	SDP_GFP_KERNEL = (__force unsigned int)GFP_KERNEL,
+	SDP_DMA_COHERENT = DMA_ATTR_REQUIRE_COHERENT,
 	SDP_SLAB_ACCOUNT = (__force unsigned int)SLAB_ACCOUNT,
 };
 
@@ -81,6 +82,10 @@ u64 sdp_counter_sum(u64 *counter)
 	return sum;
 }
 void sdp_copy_from_page(void *to, struct page *page, size_t offset, size_t len) { memcpy_from_page(to, page, offset, len); }
+GET(page, bool, can_be_kept, sendpage_ok(it))
+DO(page, get, get_page(it))
+DO(page, put, put_page(it))
+int sdp_pin_lastingly(unsigned long start, int count, bool write, struct page **pages) { return pin_user_pages_fast(start, count, FOLL_LONGTERM | (write ? FOLL_WRITE : 0), pages); }
 void sdp_sg_set_page(struct scatterlist *sg, struct page *page, u32 len, u32 offset) { sg_set_page(sg, page, len, offset); }
 
 /* Messages. */
@@ -88,7 +93,9 @@ GET(msghdr, struct iov_iter *, iter, &it->msg_iter)
 GET(msghdr, size_t, left, msg_data_left(it))
 GET(msghdr, size_t, user_segment, user_backed_iter(&it->msg_iter) ? iov_iter_single_seg_count(&it->msg_iter) : 0)
 GET(msghdr, bool, wants_inq, it->msg_get_inq)
-GET(msghdr, bool, has_ubuf, it->msg_ubuf)
+GET(msghdr, bool, is_over_pages, iov_iter_is_bvec(&it->msg_iter))
+GET(msghdr, struct ubuf_info *, ubuf, it->msg_ubuf)
+int sdp_msghdr_import(struct msghdr *msg, unsigned long address, size_t len) { return import_ubuf(ITER_SOURCE, (void __user *)address, len, &msg->msg_iter); }
 SET(msghdr, int, inq, it->msg_inq = value)
 FIELD(msghdr, size_t, control_room, it->msg_controllen)
 FIELD(msghdr, unsigned int, flags, it->msg_flags)
@@ -97,8 +104,12 @@ size_t sdp_copy_to_msg(struct msghdr *msg, const void *from, size_t len) { guard
 int sdp_check_cmsgs(struct sock *sk, struct msghdr *msg) { struct sockcm_cookie cookie = {}; return msg->msg_controllen ? sock_cmsg_send(sk, msg, &cookie) : 0; }
 int sdp_copy_from_sockptr(void *to, const sockptr_t *from, size_t len) { return copy_from_sockptr(to, *from, len); }
 struct ubuf_info *sdp_zerocopy_begin(struct sock *sk, size_t len) { return msg_zerocopy_realloc(sk, len, NULL, false); }
-void sdp_zerocopy_copied(struct ubuf_info *ubuf) { uarg_to_msgzc(ubuf)->zerocopy = 0; net_zcopy_put(ubuf); }
-void sdp_zerocopy_abort(struct ubuf_info *ubuf) { net_zcopy_put_abort(ubuf, true); }
+DO(ubuf_info, get, net_zcopy_get(it))
+DO(ubuf_info, put, net_zcopy_put(it))
+DO(ubuf_info, put_copied, it->ops->complete(NULL, it, false))
+/* io_uring takes any packet, and nothing else, for a sign that the pages were used. */
+DO(ubuf_info, put_used, struct sk_buff *sign = it->ops == &msg_zerocopy_ubuf_ops ? NULL : alloc_skb(0, GFP_KERNEL); it->ops->complete(sign, it, true); consume_skb(sign))
+DO(ubuf_info, abort, net_zcopy_put_abort(it, true))
 
 /* Sockets. */
 FIELD(socket, struct sock *, sock, it->sk)
@@ -107,12 +118,15 @@ GET(socket, struct wait_queue_head *, wait_queue, &it->wq.wait)
 SET(socket, short, type, it->type = value)
 FIELD(socket, const struct proto_ops *, ops, it->ops)
 FIELD(socket, socket_state, state, it->state)
+GET(socket, bool, is_nonblocking, it->file && (it->file->f_flags & O_NONBLOCK))
 DO(socket, want_space, set_bit(SOCKWQ_ASYNC_NOSPACE, &it->wq.flags))
 DO(socket, claim_options, set_bit(SOCK_CUSTOM_SOCKOPT, &it->flags); set_bit(SOCK_SUPPORT_ZC, &it->flags))
 void sdp_poll_wait(struct file *file, struct socket *sock, poll_table *table) { sock_poll_wait(file, sock, table); }
 DO(sock, hold, sock_hold(it))
 DO(sock, put, sock_put(it))
-DO(sock, orphan, sock_orphan(it); skb_queue_purge(&it->sk_error_queue))
+DO(sock, orphan, sock_orphan(it))
+DO(sock, purge_errors, skb_queue_purge(&it->sk_error_queue))
+DO(sock, purge_errors_at_end, it->sk_destruct = sdp_sock_purge_errors)
 DO(sock, lock, lock_sock(it))
 DO(sock, unlock, release_sock(it))
 DO(sock, data_ready, READ_ONCE(it->sk_data_ready)(it))
@@ -126,6 +140,15 @@ void sdp_sock_wake_writers(struct sock *sk)
 	if (skwq_has_sleeper(queue))
 		wake_up_interruptible_poll(&queue->wait, EPOLLOUT | EPOLLWRNORM | EPOLLWRBAND);
 	sk_wake_async_rcu(sk, SOCK_WAKE_SPACE, POLL_OUT);
+}
+void sdp_sock_wake_pollers(struct sock *sk)
+{
+	struct socket_wq *queue;
+
+	guard(rcu)();
+	queue = rcu_dereference(sk->sk_wq);
+	if (skwq_has_sleeper(queue))
+		wake_up_interruptible(&queue->wait);
 }
 DO(sock, state_change, READ_ONCE(it->sk_state_change)(it))
 DO(sock, error_report, sk_error_report(it))
@@ -358,8 +381,8 @@ int sdp_dma_map(struct ib_device *device, void *bytes, size_t len, enum dma_data
 	return ib_dma_mapping_error(device, *address);
 }
 void sdp_dma_unmap(struct ib_device *device, u64 address, size_t len, enum dma_data_direction direction) { ib_dma_unmap_single(device, address, len, direction); }
-int sdp_dma_map_sg(struct ib_device *device, struct scatterlist *sg, int count, enum dma_data_direction direction) { return ib_dma_map_sg(device, sg, count, direction); }
-void sdp_dma_unmap_sg(struct ib_device *device, struct scatterlist *sg, int count, enum dma_data_direction direction) { ib_dma_unmap_sg(device, sg, count, direction); }
+int sdp_dma_map_sg(struct ib_device *device, struct scatterlist *sg, int count, enum dma_data_direction direction, unsigned long how) { return ib_dma_map_sg_attrs(device, sg, count, direction, how); }
+void sdp_dma_unmap_sg(struct ib_device *device, struct scatterlist *sg, int count, enum dma_data_direction direction, unsigned long how) { ib_dma_unmap_sg_attrs(device, sg, count, direction, how); }
 struct net_device *sdp_gid_device(const struct ib_gid_attr *gid)
 {
 	struct net_device *dev;

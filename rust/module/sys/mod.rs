@@ -56,6 +56,7 @@ pub(crate) mod global;
 pub(crate) mod hash;
 pub(crate) mod memcg;
 pub(crate) mod net;
+mod notification;
 pub(crate) mod pages;
 pub(crate) mod param;
 pub(crate) mod pernet;
@@ -92,6 +93,7 @@ pub(crate) mod abi {
     pub(crate) use super::bindings::{
         MSG_DONTWAIT, MSG_ERRQUEUE, MSG_MORE, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL,
     };
+    pub(crate) use super::bindings::{SDP_IOC_MAP, SDP_IOC_UNMAP, SDP_IOMAP_WRITE};
     pub(crate) use super::bindings::{
         SDP_LAST_BIND_ERR, SDP_ZCOPY_THRESH, SDP_ZCOPY_THRESH_MAX, SDP_ZCOPY_THRESH_MIN,
     };

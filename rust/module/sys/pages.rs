@@ -1,98 +1,203 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A program's pages, pinned for the length of one call.
+//! Pages that are held in place for a device: a program's own, or those of a splice.
 
 use super::bindings;
+use super::notification::Notification;
 use kernel::error::to_result;
+use kernel::mm::Mm;
 use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
+use kernel::sync::aref::ARef;
 
 /// The most bytes in one [`Pages`], and the pages that they may touch.
 const MAX_LEN: usize = 1 << 20;
 pub(crate) const MAX_PAGES: usize = MAX_LEN / PAGE_SIZE + 1;
+const FLAGS: kernel::alloc::Flags = GFP_KERNEL_ACCOUNT;
 
-/// A range of user memory that is pinned, and charged to `RLIMIT_MEMLOCK`.
+/// Names the calling task's address space. No other has that name while it has a mapping's pages.
+pub(crate) fn address_space() -> u64 {
+    current!().mm().map_or(0, |space| space.as_raw().addr() as u64)
+}
+
+/// Every call and every completion has room for one, so it is kept out of line.
+pub(crate) type Pages = KBox<PageRange>;
+
+/// A range of memory.
 ///
 /// # Invariants
 ///
-/// Each of `pages` is pinned once. The range begins `offset` bytes into the first, and they are
-/// just enough to cover it.
-pub(crate) struct Pages {
+/// Each of `pages` is pinned once or, unless `is_pinned`, has a reference of ours. The range begins
+/// `offset` bytes into the first, and they are just enough to cover it.
+pub(crate) struct PageRange {
     pages: KVec<*mut bindings::page>,
     offset: usize,
     len: usize,
+    is_pinned: bool,
     /// Whether they were pinned for the device to write.
     writable: bool,
+    /// Against `RLIMIT_MEMLOCK`. A notification has a charge of its own.
     charge: bindings::ubuf_info_msgzc_mmpin,
+    /// It is let go after the pages, with whether their bytes were copied after all.
+    notification: Option<(Notification, bool)>,
+    /// A mapping's address space, which is held only so that no other has its name.
+    space: Option<ARef<Mm>>,
 }
 
 // SAFETY: Pages may be unpinned and uncharged by any thread.
-unsafe impl Send for Pages {}
+unsafe impl Send for PageRange {}
 
-impl Pages {
-    /// Pins up to `len` of the next bytes of an iterator, and leaves it where it was.
+impl PageRange {
+    /// None yet, but with room for `len` bytes.
+    fn empty(len: usize, is_pinned: bool, writable: bool) -> Result<Pages> {
+        let pages =
+            KVec::with_capacity(len.div_ceil(PAGE_SIZE).saturating_add(1), FLAGS | __GFP_NOWARN)?;
+        let charge = Default::default();
+        Ok(KBox::new(
+            Self {
+                pages,
+                offset: 0,
+                len: 0,
+                is_pinned,
+                writable,
+                charge,
+                notification: None,
+                space: None,
+            },
+            FLAGS,
+        )?)
+    }
+
+    fn charge(&mut self, len: usize) -> Result {
+        // SAFETY: The charge is valid, and `drop` takes it back.
+        to_result(unsafe { bindings::mm_account_pinned_pages(&mut self.charge, len) })
+    }
+
+    /// Holds up to `len` of the next bytes of an iterator, and leaves it where it was.
     ///
     /// # Safety
     ///
-    /// The iterator is the caller's alone, is over the current task's memory, and is a destination
-    /// if and only if `writable`.
-    pub(super) unsafe fn pin(
+    /// The iterator is the caller's alone, and is a destination if and only if `writable`. With
+    /// `is_user` it is over the current task's memory, and otherwise over pages that may be kept.
+    pub(super) unsafe fn extract(
         iterator: *mut bindings::iov_iter,
         len: usize,
-        writable: bool,
-    ) -> Result<Self> {
+        (is_user, writable): (bool, bool),
+        notification: Option<Notification>,
+    ) -> Result<Pages> {
         let len = len.min(MAX_LEN);
-        let most = len.div_ceil(PAGE_SIZE).saturating_add(1);
-        let pages = KVec::with_capacity(most, GFP_KERNEL_ACCOUNT | __GFP_NOWARN)?;
-        let mut this = Self { pages, offset: 0, len: 0, writable, charge: Default::default() };
-        // SAFETY: The charge is empty, and `drop` takes it back.
-        to_result(unsafe { bindings::mm_account_pinned_pages(&mut this.charge, len) })?;
-        let mut array = this.pages.as_mut_ptr();
+        let mut this = Self::empty(len, is_user, writable)?;
+        if is_user && notification.is_none() {
+            this.charge(len)?;
+        }
+        let (mut array, most) =
+            (this.pages.as_mut_ptr(), this.pages.capacity().min(MAX_PAGES) as u32);
         // SAFETY: The array has room for `most` pages, and the caller vouches for the iterator.
-        let pinned = unsafe {
-            bindings::iov_iter_extract_pages(
-                iterator,
-                &mut array,
-                len,
-                most as u32,
-                0,
-                &mut this.offset,
-            )
+        let found = unsafe {
+            bindings::iov_iter_extract_pages(iterator, &mut array, len, most, 0, &mut this.offset)
         };
-        this.len = usize::try_from(pinned).ok().filter(|&len| len > 0).ok_or(EFAULT)?;
+        this.len = usize::try_from(found).ok().filter(|&len| len > 0).ok_or(EFAULT)?;
         // SAFETY: The call above advanced it by this much.
         unsafe { bindings::iov_iter_revert(iterator, this.len) };
-        // SAFETY: The call filled in, and pinned, the pages that cover what it returned.
-        unsafe { this.pages.inc_len(this.offset.saturating_add(this.len).div_ceil(PAGE_SIZE)) };
+        let count = this.offset.saturating_add(this.len).div_ceil(PAGE_SIZE);
+        if !is_user {
+            // SAFETY: The call filled in the pages that cover what it returned.
+            let found = unsafe { core::slice::from_raw_parts(array, count) };
+            // SAFETY: The iterator's owner holds the page.
+            if !found.iter().all(|&page| unsafe { bindings::sdp_page_can_be_kept(page) }) {
+                return Err(EFAULT);
+            }
+            // SAFETY: As above, and it is one whose references count.
+            found.iter().for_each(|&page| unsafe { bindings::sdp_page_get(page) });
+        }
+        // SAFETY: So many are filled in. INVARIANT: The call pinned a user's, and others are held.
+        unsafe { this.pages.inc_len(count) };
+        this.notification = notification.map(|notification| (notification, true));
         Ok(this)
+    }
+
+    /// Pins the first part of a range of the current task's memory, for as long as it likes.
+    pub(crate) fn pin_lastingly(address: usize, len: usize, writable: bool) -> Result<Pages> {
+        let offset = address % PAGE_SIZE;
+        let len = len.min(MAX_LEN.saturating_sub(offset));
+        let count = offset.saturating_add(len).div_ceil(PAGE_SIZE);
+        let mut this = Self::empty(len, true, writable)?;
+        this.space = Some(ARef::from(&**current!().mm().ok_or(EFAULT)?));
+        this.charge(len).map_err(|_| ENOMEM)?;
+        let (start, array) = (address.saturating_sub(offset), this.pages.as_mut_ptr());
+        // SAFETY: The array has room for `count` pages, and the task has an address space.
+        let pinned = unsafe { bindings::sdp_pin_lastingly(start, count as c_int, writable, array) };
+        to_result(pinned)?;
+        // SAFETY: The call filled in, and pinned, so many.
+        unsafe { this.pages.inc_len(pinned as usize) };
+        (this.offset, this.len) =
+            (offset, len.min((pinned as usize).saturating_mul(PAGE_SIZE).saturating_sub(offset)));
+        (this.len > 0).then_some(this).ok_or(EFAULT)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
     }
 
     pub(super) fn is_writable(&self) -> bool {
         self.writable
     }
 
-    /// Each page, with the offset and the length of the range's part of it.
+    pub(super) fn is_lasting(&self) -> bool {
+        self.space.is_some()
+    }
+
+    pub(crate) fn is_notified(&self) -> bool {
+        self.notification.is_some()
+    }
+
+    /// Lets the notification say that the bytes were not copied.
+    pub(crate) fn mark_uncopied(&mut self) {
+        self.notification.iter_mut().for_each(|(_, copied)| *copied = false);
+    }
+
+    /// Appends the next pages of a splice, if they meet these at a page's edge.
+    pub(crate) fn append(&mut self, more: &mut Self) -> bool {
+        let are_spliced =
+            [&*self, &*more].iter().all(|pages| !pages.is_pinned && !pages.is_notified());
+        let meet = self.offset.saturating_add(self.len) % PAGE_SIZE == 0 && more.offset == 0;
+        let fit = self.pages.len().saturating_add(more.pages.len()) <= MAX_PAGES;
+        if !(are_spliced && meet && fit)
+            || self.pages.extend_from_slice(&more.pages, FLAGS | __GFP_NOWARN).is_err()
+        {
+            return false;
+        }
+        // INVARIANT: The references have moved here.
+        more.pages.clear();
+        self.len = self.len.saturating_add(core::mem::take(&mut more.len));
+        true
+    }
+
+    /// Each page from so many bytes into the range on, with the offset and the length of its part.
     pub(super) fn parts(
         &self,
+        skip: usize,
     ) -> impl ExactSizeIterator<Item = (*mut bindings::page, usize, usize)> + '_ {
-        let (mut offset, mut left) = (self.offset, self.len);
-        self.pages.iter().map(move |&page| {
-            let (start, len) = (core::mem::take(&mut offset), left);
-            let len = len.min(PAGE_SIZE.saturating_sub(start));
+        let (start, mut left) = (self.offset.saturating_add(skip), self.len.saturating_sub(skip));
+        let pages = self.pages.get(start / PAGE_SIZE..).filter(|_| left > 0).unwrap_or_default();
+        let mut offset = start % PAGE_SIZE;
+        pages.iter().map(move |&page| {
+            let start = core::mem::take(&mut offset);
+            let len = left.min(PAGE_SIZE.saturating_sub(start));
             left = left.saturating_sub(len);
             (page, start, len)
         })
     }
 
-    /// Copies the first bytes, as many as there are and as fit.
-    pub(crate) fn copy_head(&self, mut to: &mut [u8]) {
-        for (page, offset, len) in self.parts() {
+    /// Copies the bytes from so many into the range on, as many as there are and as fit.
+    pub(crate) fn copy(&self, skip: usize, mut to: &mut [u8]) {
+        for (page, offset, len) in self.parts(skip) {
             let Some((part, rest)) =
                 to.split_at_mut_checked(len.min(to.len())).filter(|(part, _)| !part.is_empty())
             else {
                 return;
             };
-            // SAFETY: The page is pinned, the range lies within it, and `part` is that long.
+            // SAFETY: The page is held, the range lies within it, and `part` is that long.
             unsafe {
                 bindings::sdp_copy_from_page(part.as_mut_ptr().cast(), page, offset, part.len())
             };
@@ -101,17 +206,20 @@ impl Pages {
     }
 }
 
-impl Drop for Pages {
+impl Drop for PageRange {
     fn drop(&mut self) {
-        // SAFETY: By the invariant.
-        unsafe {
-            bindings::unpin_user_pages_dirty_lock(
-                self.pages.as_mut_ptr(),
-                self.pages.len(),
-                self.writable,
-            )
-        };
-        // SAFETY: The charge is empty or was made by `pin`.
+        if self.is_pinned {
+            let (array, count) = (self.pages.as_mut_ptr(), self.pages.len());
+            // SAFETY: By the invariant.
+            unsafe { bindings::unpin_user_pages_dirty_lock(array, count, self.writable) };
+        } else {
+            // SAFETY: By the invariant.
+            self.pages.iter().for_each(|&page| unsafe { bindings::sdp_page_put(page) });
+        }
+        // SAFETY: The charge is empty or was made by `charge`.
         unsafe { bindings::mm_unaccount_pinned_pages(&mut self.charge) };
+        if let Some((notification, copied)) = self.notification.take() {
+            notification.finish(copied);
+        }
     }
 }

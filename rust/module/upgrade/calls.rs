@@ -11,7 +11,7 @@ use crate::stream;
 use crate::sys::abi::*;
 use crate::sys::address::{self, RawAddress};
 use crate::sys::socket::{
-    Accept, Calls, Incoming, OptionIn, OptionOut, Outgoing, PollTable, Socket, TcpSocket,
+    Accept, Calls, Incoming, OptionIn, OptionOut, Outgoing, Placement, PollTable, Socket, TcpSocket,
 };
 use core::net::SocketAddr;
 use core::sync::atomic::Ordering;
@@ -263,6 +263,13 @@ impl Calls for Upgrade {
         match this.substitute() {
             Some(native) => Native::ioctl(native.as_arc_borrow(), socket, command),
             None => this.queue_ioctl(Arc::<Self>::from(this).current().as_ref(), command),
+        }
+    }
+
+    fn place(this: ArcBorrow<'_, Self>, socket: &Socket, request: &Placement) -> Result<usize> {
+        match this.substitute() {
+            Some(native) => Native::place(native.as_arc_borrow(), socket, request),
+            None => stream::place(&Arc::<Self>::from(this).placing_connection()?, socket, request),
         }
     }
 

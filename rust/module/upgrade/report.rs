@@ -138,13 +138,31 @@ impl Report {
     }
 
     /// The counts, in the order of the structure.
-    pub(crate) fn bytes(&self) -> [u64; 7] {
-        let Paths { buffered_out, buffered_in, direct_out, direct_in, staged_in } = self.paths;
-        [self.tcp.0, self.tcp.1, buffered_out, buffered_in, direct_out, direct_in, staged_in]
+    pub(crate) fn bytes(&self) -> [u64; 9] {
+        let Paths {
+            buffered_out,
+            buffered_in,
+            direct_out,
+            direct_in,
+            staged_in,
+            staged_out,
+            placed_out,
+        } = self.paths;
+        [
+            self.tcp.0,
+            self.tcp.1,
+            buffered_out,
+            buffered_in,
+            direct_out,
+            direct_in,
+            staged_in,
+            staged_out,
+            placed_out,
+        ]
     }
 
     pub(crate) fn write(&self, out: &OptionOut) -> Result {
-        let mut words = [0u64; 8];
+        let mut words = [0u64; 10];
         let [head, counts @ ..] = &mut words;
         head.as_mut_bytes().copy_from_slice([self.transport as u32, self.reason as u32].as_bytes());
         *counts = self.bytes();

@@ -144,6 +144,21 @@ impl Upgrade {
         }
     }
 
+    /// The connection for direct placement, whose Writes must keep their place in the stream.
+    pub(super) fn placing_connection(self: &Arc<Self>) -> Result<Arc<Connection>> {
+        // The program may have read bytes from behind a Switch that has yet to be answered.
+        if !self.has(Flag::Committed) && self.connection().is_some() {
+            self.progress();
+        }
+        match self.has(Flag::Committed).then(|| self.current()).flatten() {
+            Some(connection) => Ok(connection),
+            None if [Status::CLOSE, Status::SYN_SENT, Status::LISTEN].contains(&self.state()) => {
+                Err(ENOTCONN)
+            }
+            None => Err(EOPNOTSUPP),
+        }
+    }
+
     pub(super) fn recv_stream(
         self: &Arc<Self>,
         socket: TcpSocket<'_>,

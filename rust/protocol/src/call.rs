@@ -5,6 +5,8 @@
 //! The endpoint never waits and never faults a page in. It returns a [`Step`] instead, and the
 //! caller does that with the connection unlocked and then comes back.
 
+use super::placement::Buffer;
+
 /// The bytes of a send call.
 pub trait Source {
     /// How many are left.
@@ -30,7 +32,7 @@ pub trait Destination {
 }
 
 /// What the caller must do next.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Step {
     /// Return the count.
     Done,
@@ -61,6 +63,7 @@ pub enum Urgent {
 }
 
 /// What a call is doing with its pages.
+#[derive(Hash)]
 pub(super) enum Loan<P> {
     /// Nothing, though it may yet.
     Possible,
@@ -91,7 +94,7 @@ impl<P> Loan<P> {
 
 /// Keeps the bytes of one call together while it is away from the lock for its own reasons. As in
 /// TCP, another call gets in only while this one waits for room or data.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) enum Turn {
     #[default]
     Free,
@@ -122,10 +125,14 @@ impl Turn {
 }
 
 /// How to send.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Hash)]
 pub struct SendOptions {
-    /// Lend ranges longer than this to the peer. Only a call that may block can.
+    /// Lend ranges longer than this to the peer. Only a call that may block or `detach` can.
     pub lend_above: Option<usize>,
+    /// Whether lent pages may stay with the connection after the call, which then need not block.
+    pub detach: bool,
+    /// Whether the program is told when they are let go, which must be in the order of its calls.
+    pub notified: bool,
     /// `MSG_MORE`.
     pub more: bool,
     /// `MSG_OOB`.
@@ -133,6 +140,7 @@ pub struct SendOptions {
 }
 
 /// A send call in progress.
+#[derive(Hash)]
 pub struct Sending<P> {
     pub(super) options: SendOptions,
     pub(super) sent: usize,
@@ -163,11 +171,33 @@ impl<P> Sending<P> {
     }
 }
 
+/// A write to the peer's mapping, in progress.
+#[derive(Hash)]
+pub struct Placing<P> {
+    /// What it shares with a send call: its count, its pages and its turn.
+    pub send: Sending<P>,
+    pub(super) offset: u64,
+    /// Where its source begins.
+    pub(super) owner: u64,
+    pub(super) address: u64,
+}
+
+impl<P> Placing<P> {
+    /// Begins a call, which must be ended by `Endpoint::end_place`. One that may block has
+    /// `lend_above`, and copies neither longer ranges nor most of those that are mapped.
+    pub fn new(source: Buffer, offset: u64, lend_above: Option<usize>) -> Self {
+        let send = Sending::new(SendOptions { lend_above, ..SendOptions::default() });
+        Self { send, offset, owner: source.owner, address: source.address }
+    }
+}
+
 /// How to receive.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Hash)]
 pub struct RecvOptions {
     /// Whether the call may wait for an RDMA Read into its own pages.
     pub blocking: bool,
+    /// Advertise room of more than this to the peer. Only a call that any one byte satisfies can.
+    pub invite_above: Option<usize>,
     /// `MSG_PEEK`, with the number of bytes to pass over first.
     pub peek: Option<usize>,
     /// `MSG_TRUNC`.
@@ -175,6 +205,7 @@ pub struct RecvOptions {
 }
 
 /// A receive call in progress.
+#[derive(Hash)]
 pub struct Receiving<P> {
     pub(super) options: RecvOptions,
     pub(super) received: usize,
@@ -183,6 +214,8 @@ pub struct Receiving<P> {
     pub(super) loan: Loan<P>,
     pub(super) has_turn: bool,
     pub(super) started: bool,
+    /// Whether it may yet advertise its pages, which it does once.
+    pub(super) may_invite: bool,
     pub(super) interrupted: bool,
 }
 
@@ -197,6 +230,7 @@ impl<P> Receiving<P> {
             loan: if direct { Loan::Possible } else { Loan::Refused },
             has_turn: false,
             started: false,
+            may_invite: false,
             interrupted: false,
         }
     }
@@ -211,7 +245,7 @@ impl<P> Receiving<P> {
         self.loan = Loan::new(pages);
     }
 
-    /// Starts no further Read, because of a signal or a timeout. One under way cannot be stopped.
+    /// Asks for the pages back, because of a signal or a timeout. A Read under way cannot be stopped.
     pub fn interrupt(&mut self) {
         self.interrupted = true;
     }

@@ -37,7 +37,7 @@ pub enum State {
 }
 
 /// Our direction of the stream.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) enum Sending {
     #[default]
     Open,
@@ -48,7 +48,7 @@ pub(super) enum Sending {
 }
 
 /// What is to become of the link.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) enum Fate {
     #[default]
     Up,
@@ -58,7 +58,7 @@ pub(super) enum Fate {
     Down,
 }
 
-#[derive(Default)]
+#[derive(Default, Hash)]
 pub(super) struct Close {
     pub(super) sending: Sending,
     /// Whether our DisConn, and all before it, is known to have arrived.

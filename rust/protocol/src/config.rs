@@ -2,6 +2,7 @@
 
 //! What an endpoint is told: about its link, its peer and its socket.
 
+use super::link::COPY_MIN;
 use super::time::Span;
 use super::wire::{Capabilities, Greeting};
 
@@ -27,6 +28,12 @@ pub struct Config {
     pub copy_limit: usize,
     /// Whether pages can be registered.
     pub can_register: bool,
+    /// Whether to offer and use the modes other than Combined.
+    pub pipelines: bool,
+    /// The least time for which an advertisement waits.
+    pub patience: Span,
+    /// The most bytes of RDMA Writes to have under way; at least a large buffer.
+    pub write_burst: usize,
     /// Whether an RDMA Read may land in unregistered memory, which iWARP forbids.
     pub can_stage: bool,
     /// Whether such a Read must wait for other operations to complete. Soft-RoCE fails one if the
@@ -40,6 +47,16 @@ pub struct Config {
     pub sequence_base: u32,
 }
 
+impl Config {
+    /// What to announce.
+    pub const fn capabilities(&self) -> Capabilities {
+        Capabilities::READS
+            .with(Capabilities::PIPELINES, self.pipelines)
+            .with(Capabilities::INVALIDATES, self.can_register)
+            .with(Capabilities::PLACES, true)
+    }
+}
+
 /// What the handshake revealed.
 #[derive(Clone, Copy, Debug)]
 pub struct Peer {
@@ -49,8 +66,8 @@ pub struct Peer {
     pub buffer_size: usize,
     /// Whether it carries our marker, and so follows our refinements of the protocol.
     pub marked: bool,
-    /// Whether it may be sent SrcAvail, which would corrupt a stream to FreeBSD.
-    pub reads: bool,
+    /// What it can do. SrcAvail, for one, would corrupt a stream to FreeBSD.
+    pub capabilities: Capabilities,
     /// How long the handshake took.
     pub round_trip: Span,
 }
@@ -59,13 +76,23 @@ impl Peer {
     /// Describes the sender of a Hello or HelloAck. `ofed` vouches for unmarked peers.
     pub fn new(greeting: &Greeting, ofed: bool, round_trip: Span) -> Self {
         let marker = greeting.marker.as_ref();
+        // Its buffers must hold the longest of the messages.
+        let roomy = greeting.buffer_size as usize >= COPY_MIN;
+        let announced = marker.map(|marker| marker.capabilities);
+        let capabilities = announced.unwrap_or(Capabilities(0).with(Capabilities::READS, ofed));
         Self {
             credits: greeting.credits,
             buffer_size: greeting.buffer_size as usize,
             marked: marker.is_some(),
-            reads: marker.map_or(ofed, |marker| marker.capabilities.has(Capabilities::READS)),
+            capabilities: capabilities
+                .with(Capabilities::PLACES, roomy && capabilities.has(Capabilities::PLACES)),
             round_trip,
         }
+    }
+
+    /// Whether it can do this.
+    pub const fn has(&self, wanted: Capabilities) -> bool {
+        self.capabilities.has(wanted)
     }
 }
 

@@ -20,6 +20,7 @@ use super::wire::{Header, Message, Sequence};
 /// The credits that must be in hand to send payload.
 pub(super) const PAYLOAD_CREDITS: u16 = 3;
 
+#[derive(Hash)]
 pub(super) struct Credits {
     eager: bool,
     /// Whether the peer is known never to take a credit back.
@@ -135,6 +136,7 @@ impl Credits {
             sequence: self.sent,
             acknowledged,
             urgent_pending: false,
+            requests_pipeline: false,
         }
     }
 }

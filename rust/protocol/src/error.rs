@@ -3,7 +3,7 @@
 //! The ways in which a connection ends badly.
 
 /// Why a connection failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Failure {
     /// The peer reset the connection, or the link broke.
     Reset,
@@ -20,7 +20,7 @@ pub enum Failure {
 }
 
 /// What a peer did wrong.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Violation {
     /// A message is shorter or longer than its type or its own header says.
     Length,
@@ -38,7 +38,7 @@ pub enum Violation {
     Credit,
     /// A message is well formed but not allowed now.
     OutOfTurn,
-    /// More bytes are reported read than were advertised.
+    /// More bytes are reported than were advertised, or more is mapped than may be.
     Overrun,
 }
 

@@ -11,8 +11,8 @@ pub const COPY_MIN: usize = 64;
 /// The longest message that is ever given to [`Link::post_copy`].
 pub const COPY_MAX: usize = 256;
 
-/// A range of memory as a peer names it in an RDMA Read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A range of memory as a peer names it in an RDMA Read or Write.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 pub struct Remote {
     /// The R_Key.
     pub key: u32,
@@ -22,21 +22,71 @@ pub struct Remote {
     pub len: u32,
 }
 
+impl Remote {
+    /// What follows so many bytes.
+    pub const fn after(self, count: u32) -> Self {
+        Self {
+            key: self.key,
+            address: self.address.wrapping_add(count as u64),
+            len: self.len.saturating_sub(count),
+        }
+    }
+
+    /// At most so many of the first bytes.
+    pub fn first(self, count: usize) -> Self {
+        Self { len: self.len.min(count.try_into().unwrap_or(u32::MAX)), ..self }
+    }
+}
+
+/// Names pages that the link has registered under a key. It may be used again once it is revoked.
+pub type Window = u16;
+
+/// What the peer may do with a window. We may write from any.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+pub enum Access {
+    /// Nothing.
+    Local,
+    /// Read it.
+    Read,
+    /// Write to it.
+    Write,
+}
+
+/// A window and its range, or the pages back if they cannot be registered.
+pub type Exposure<P> = Result<(Window, Remote), P>;
+
+/// A range of memory that is held in place. Dropping it lets it go.
+pub trait Pinned: Sized {
+    /// The number of bytes.
+    fn size(&self) -> usize;
+
+    /// Copies the bytes from an offset on, which are enough to fill `place`.
+    fn copy(&self, offset: usize, place: &mut [u8]);
+
+    /// Appends `more` if one window could hold both, and hands it back if not.
+    fn join(&mut self, more: Self) -> Option<Self>;
+}
+
 /// The end of an operation. All but receives complete in the order in which they were posted.
-#[derive(Debug)]
-pub enum Completion<B> {
-    /// A message of this length is in the oldest posted buffer.
-    Received(B, usize),
-    /// A Send is done, with this many bytes of payload. Its buffer comes back now, or with a later one.
+#[derive(Debug, Hash)]
+pub enum Completion<B, P> {
+    /// A message of this length is in the oldest posted buffer. It may have killed a window's key.
+    Received(B, usize, Option<Window>),
+    /// A Send or [`Link::write_buffer`] is done, with this many bytes of payload. Its buffer comes
+    /// back now, or with a later one.
     Sent(Option<B>, usize),
+    /// [`Link::write_window`] is done, with this many bytes.
+    Written(Window, usize),
     /// The peer's device answered [`Link::post_probe`].
     Probed,
     /// [`Link::read_to_buffer`] has filled this many bytes of the buffer.
     Staged(B, usize),
     /// [`Link::read_to_pages`] is done, and the pages are released.
     Read,
-    /// The key of [`Link::expose`] is dead, and the pages are released.
-    Revoked,
+    /// [`Link::expose`] is done, if it was alone.
+    Registered,
+    /// The window's key is dead, and these are its pages.
+    Revoked(Window, P),
     /// The queue pair was closed under an operation, as iWARP does when the peer disconnects.
     Flushed,
     /// An operation failed, and so will all others.
@@ -59,8 +109,14 @@ pub enum Path {
     Buffered,
     /// By RDMA Read, from or into the program's own pages.
     Direct,
-    /// By RDMA Read into kernel buffers, and copied from there.
+    /// By RDMA Read into our kernel buffers, or by RDMA Write from them: copied at this end.
     Staged,
+    /// By RDMA Write, from or into the program's own pages.
+    Written,
+    /// To a mapping, from the program's own pages. It is no part of the stream.
+    Placed,
+    /// To a mapping, from a kernel buffer.
+    PlacedCopy,
 }
 
 /// Something worth counting or tracing.
@@ -89,8 +145,8 @@ pub enum Event {
 pub trait Link {
     /// Memory for one message.
     type Buffer: DerefMut<Target = [u8]>;
-    /// A program's pages, pinned. Dropping them unpins them.
-    type Pages;
+    /// A program's pages.
+    type Pages: Pinned;
     /// Storage for a queue.
     type Slots<T>: DerefMut<Target = [Option<T>]>;
 
@@ -101,7 +157,7 @@ pub trait Link {
     fn allocate(&mut self, size: usize) -> Option<Self::Buffer>;
 
     /// Takes the next completion.
-    fn poll(&mut self) -> Option<Completion<Self::Buffer>>;
+    fn poll(&mut self) -> Option<Completion<Self::Buffer, Self::Pages>>;
 
     /// Posts a buffer for the peer's next message.
     fn post_receive(&mut self, buffer: Self::Buffer) -> Result<(), Failure>;
@@ -109,8 +165,13 @@ pub trait Link {
     /// Whether the send queue can take any one of the operations below, and then a Send.
     fn has_room(&self) -> bool;
 
-    /// Sends a short message, copying it at once.
-    fn post_copy(&mut self, message: &[u8], payload: usize) -> Result<(), Failure>;
+    /// Sends a short message, copying it at once. Its arrival `kills` a key of the peer's.
+    fn post_copy(
+        &mut self,
+        message: &[u8],
+        payload: usize,
+        kills: Option<u32>,
+    ) -> Result<(), Failure>;
 
     /// Sends the first `len` bytes of a buffer.
     fn post_buffer(
@@ -123,12 +184,35 @@ pub trait Link {
     /// Posts an empty RDMA operation, which completes once the peer's device has answered it.
     fn post_probe(&mut self) -> Result<(), Failure>;
 
-    /// Lets the peer read the pages, or the first part of them, and copies their first bytes to
-    /// `head`. Returns `None`, having released them, if they cannot be registered.
-    fn expose(&mut self, pages: Self::Pages, head: &mut [u8]) -> Result<Option<Remote>, Failure>;
+    /// Registers the pages from an offset on, or the first part of that. After an error the link
+    /// keeps them until it is destroyed.
+    ///
+    /// Its room in the send queue is freed with the operation that follows. If none need follow, it
+    /// must be `alone`, and is an operation itself.
+    fn expose(
+        &mut self,
+        pages: Self::Pages,
+        offset: usize,
+        access: Access,
+        alone: bool,
+    ) -> Result<Exposure<Self::Pages>, Failure>;
 
-    /// Kills the key of [`Link::expose`]. With `cancelled`, a Read may still have been under way.
-    fn revoke(&mut self, cancelled: bool) -> Result<(), Failure>;
+    /// Kills a window's key. If the peer has, it may post nothing and return the pages at once.
+    fn revoke(&mut self, window: Window) -> Result<Option<Self::Pages>, Failure>;
+
+    /// Fills `to` from an address within a window's range.
+    fn write_window(&mut self, window: Window, from: u64, to: Remote) -> Result<(), Failure>;
+
+    /// Fills `to` from an offset in a buffer.
+    fn write_buffer(
+        &mut self,
+        buffer: Self::Buffer,
+        from: usize,
+        to: Remote,
+    ) -> Result<(), Failure>;
+
+    /// Lets go of pages that no call waits for. So many of their bytes went without a copy.
+    fn release(&mut self, pages: Self::Pages, uncopied: usize);
 
     /// Reads as much of `from` as fits into the pages, and returns how much that is: zero, with
     /// nothing posted and the pages released, if they cannot be registered.

@@ -23,6 +23,7 @@ pub mod datagram;
 mod endpoint;
 mod error;
 mod link;
+mod placement;
 mod pool;
 mod resize;
 mod ring;
@@ -33,11 +34,17 @@ mod tx;
 pub mod wire;
 mod zcopy;
 
-pub use call::{Destination, Receiving, RecvOptions, SendOptions, Sending, Source, Step, Urgent};
+pub use call::{
+    Destination, Placing, Receiving, RecvOptions, SendOptions, Sending, Source, Step, Urgent,
+};
 pub use close::State;
 pub use config::{Config, Keepalive, Peer, Settings, QUEUE_SLOTS};
 pub use endpoint::{Endpoint, News, Readiness, Totals};
 pub use error::{Failure, Violation};
-pub use link::{Completion, Event, Link, Path, Remote, Wake, COPY_MAX, COPY_MIN};
+pub use link::{
+    Access, Completion, Event, Exposure, Link, Path, Pinned, Remote, Wake, Window, COPY_MAX,
+    COPY_MIN,
+};
+pub use placement::{Buffer, MappingId, Reach, Refusal, MAX_MAPPINGS};
 pub use switch::Progress;
 pub use time::{Instant, Span};

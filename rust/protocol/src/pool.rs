@@ -11,7 +11,7 @@ const SMALL_SPARES: usize = 16;
 const LARGE_SPARES: usize = 64;
 
 /// Buffers come in two sizes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Size {
     Small,
     Large,

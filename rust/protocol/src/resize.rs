@@ -23,6 +23,7 @@ const BUFFERS_TO_GROW: usize = 8;
 const MAX_FILLERS: u16 = 64;
 
 /// Our own posted buffers.
+#[derive(Hash)]
 pub(super) struct Posted {
     /// The size that is being posted.
     size: Size,
@@ -46,6 +47,10 @@ impl Posted {
 
     pub(super) fn count(&self) -> u16 {
         self.small.saturating_add(self.large)
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.count() >= self.target
     }
 
     fn tally(&mut self, size: Size) -> &mut u16 {
@@ -119,7 +124,7 @@ fn may_grow(config: &Config, receive_buffer: usize) -> bool {
     receive_buffer >= config.large_buffer.saturating_mul(BUFFERS_TO_GROW)
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Request {
     None,
     Due(Size),
@@ -127,6 +132,7 @@ enum Request {
 }
 
 /// The peer's posted buffers.
+#[derive(Hash)]
 pub(super) struct PeerBuffers {
     /// The longest message that we send.
     size: usize,

@@ -3,6 +3,7 @@
 //! A queue of fixed capacity.
 
 use super::link::Link;
+use core::hash::{Hash, Hasher};
 
 /// First in, first out, over storage that the link allocated once.
 pub(super) struct Ring<L: Link, T> {
@@ -36,6 +37,20 @@ impl<L: Link, T> Ring<L, T> {
 
     pub(super) fn get(&self, position: usize) -> Option<&T> {
         self.slots.get(self.slot(position)).filter(|_| position < self.len)?.as_ref()
+    }
+
+    pub(super) fn get_mut(&mut self, position: usize) -> Option<&mut T> {
+        let slot = (position < self.len).then(|| self.slot(position))?;
+        self.slots.get_mut(slot)?.as_mut()
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
+        (0..self.len).map_while(|position| self.get(position))
+    }
+
+    pub(super) fn find_mut(&mut self, is_it: impl Fn(&T) -> bool) -> Option<&mut T> {
+        let position = self.iter().position(is_it)?;
+        self.get_mut(position)
     }
 
     pub(super) fn front_mut(&mut self) -> Option<&mut T> {
@@ -77,5 +92,12 @@ impl<L: Link, T> Ring<L, T> {
 
     pub(super) fn clear(&mut self) {
         while self.pop_front().is_some() {}
+    }
+}
+
+impl<L: Link, T: Hash> Hash for Ring<L, T> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.len.hash(state);
+        self.iter().for_each(|element| element.hash(state));
     }
 }

@@ -13,6 +13,7 @@ use core::ops::Range;
 /// Payload up to this size is worth copying, to free its buffer for the next message.
 const COMPACT_ALWAYS: usize = 1024;
 
+#[derive(Hash)]
 struct Segment<B> {
     buffer: B,
     /// The unread part.
@@ -35,13 +36,14 @@ impl<B: core::ops::DerefMut<Target = [u8]>> Segment<B> {
 }
 
 /// The latest urgent byte. As in TCP, a later one turns it into ordinary data.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 struct Mark {
     position: u64,
     /// The byte, until it is read out of band.
     byte: Option<u8>,
 }
 
+#[derive(Hash)]
 pub(super) struct ReceiveQueue<L: Link> {
     segments: Ring<L, Segment<L::Buffer>>,
     /// The stream position of the first unread byte.
@@ -124,9 +126,7 @@ impl<L: Link> ReceiveQueue<L> {
     pub(super) fn bytes_at(&self, position: u64) -> &[u8] {
         let mut offset = position.wrapping_sub(self.read) as usize;
         let visible = self.available().saturating_sub(offset);
-        for unread in
-            (0..self.segments.len()).filter_map(|n| self.segments.get(n)).map(Segment::unread)
-        {
+        for unread in self.segments.iter().map(Segment::unread) {
             match unread.get(offset..) {
                 Some(rest) if !rest.is_empty() => return rest.get(..visible).unwrap_or(rest),
                 _ => offset = offset.saturating_sub(unread.len()),

@@ -35,13 +35,14 @@ pub struct Progress {
     pub is_used: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Ours {
     Waiting,
     Due(u64),
     Sent,
 }
 
+#[derive(Hash)]
 pub(super) struct Switch {
     is_upgrade: bool,
     active: bool,
@@ -132,7 +133,7 @@ impl Switch {
                 let expected = if self.active { self.is_announced() } else { self.sent_probe };
                 expected && self.theirs.replace(count).is_none()
             }
-            _ if message.payload() > 0 || *message == Message::DisConn => {
+            _ if is_of_stream(message) => {
                 self.is_used |= self.theirs.is_some();
                 self.theirs.is_some()
             }
@@ -140,4 +141,13 @@ impl Switch {
         };
         in_turn.then_some(()).ok_or(Violation::OutOfTurn)
     }
+}
+
+/// Whether a message comes of what its sender's program has done on this connection.
+fn is_of_stream(message: &Message) -> bool {
+    use Message::*;
+    matches!(
+        message,
+        Data { payload: 1.., .. } | SrcAvail { .. } | RdmaWrCompl(_) | Map(_) | DisConn
+    )
 }

@@ -3,19 +3,21 @@
 //! Payload that waits to be sent, already cut into messages.
 
 use super::call::Source;
-use super::config::{Settings, QUEUE_SLOTS};
+use super::config::{Config, Settings, QUEUE_SLOTS};
 use super::link::Link;
 use super::ring::Ring;
 use super::wire::HEADER_LEN;
 
 /// One Data message in the making. Its header is written when it is sent.
+#[derive(Hash)]
 pub(super) struct Segment<B> {
     pub(super) buffer: B,
     /// The message's length so far.
     pub(super) len: u16,
     /// The length at which it is full.
     limit: u16,
-    /// Whether it ends with an urgent byte, and so takes no more.
+    /// Whether it takes no more, because a loan follows or it ends with an `urgent` byte.
+    sealed: bool,
     pub(super) urgent: bool,
 }
 
@@ -25,7 +27,7 @@ impl<B> Segment<B> {
     }
 
     fn room(&self) -> usize {
-        if self.urgent {
+        if self.sealed {
             0
         } else {
             self.limit.saturating_sub(self.len).into()
@@ -33,19 +35,28 @@ impl<B> Segment<B> {
     }
 }
 
+#[derive(Hash)]
 pub(super) struct SendQueue<L: Link> {
     segments: Ring<L, Segment<L::Buffer>>,
     /// Payload in the segments.
     unsent: usize,
-    /// The room that urgent segments leave unused, which counts against the socket's buffer.
+    /// The room that sealed segments leave unused, which counts against the socket's buffer.
     wasted: usize,
     /// Payload that is posted and not completed.
     in_flight: usize,
+    /// The segments that have left. It wraps.
+    position: u32,
 }
 
 impl<L: Link> SendQueue<L> {
     pub(super) fn new(link: &mut L) -> Option<Self> {
-        Some(Self { segments: Ring::new(link, QUEUE_SLOTS)?, unsent: 0, wasted: 0, in_flight: 0 })
+        Some(Self {
+            segments: Ring::new(link, QUEUE_SLOTS)?,
+            unsent: 0,
+            wasted: 0,
+            in_flight: 0,
+            position: 0,
+        })
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -60,24 +71,45 @@ impl<L: Link> SendQueue<L> {
         self.in_flight
     }
 
-    fn used(&self) -> usize {
-        self.unsent.saturating_add(self.wasted).saturating_add(self.in_flight)
+    pub(super) fn position(&self) -> u32 {
+        self.position
     }
 
-    /// How many more bytes the socket's buffer takes.
-    pub(super) fn room(&self, settings: &Settings) -> usize {
-        let at_limit = self.unsent >= settings.unsent_limit.max(1);
+    /// The position once all the segments have left.
+    pub(super) fn end(&self) -> u32 {
+        self.position.wrapping_add(self.segments.len() as u32)
+    }
+
+    fn used(&self, lent: usize) -> usize {
+        self.unsent.saturating_add(self.wasted).saturating_add(self.in_flight).saturating_add(lent)
+    }
+
+    /// How many more bytes the socket's buffer takes, beside so many that are `lent`.
+    pub(super) fn room(&self, settings: &Settings, lent: usize) -> usize {
+        let at_limit = self.unsent.saturating_add(lent) >= settings.unsent_limit.max(1);
         if !self.has_open_segment() && (self.segments.room() == 0 || at_limit) {
             return 0;
         }
-        settings.send_buffer.saturating_sub(self.used())
+        settings.send_buffer.saturating_sub(self.used(lent))
     }
 
     /// As in TCP, a socket is writable while a third of its buffer is free.
-    pub(super) fn is_writable(&self, settings: &Settings) -> bool {
-        self.used().saturating_mul(3) <= settings.send_buffer.saturating_mul(2)
+    pub(super) fn is_writable(&self, settings: &Settings, lent: usize) -> bool {
+        self.used(lent).saturating_mul(3) <= settings.send_buffer.saturating_mul(2)
             && self.segments.room() >= QUEUE_SLOTS / 3
-            && self.unsent.saturating_mul(2) < settings.unsent_limit.max(1)
+            && self.unsent.saturating_add(lent).saturating_mul(2) < settings.unsent_limit.max(1)
+    }
+
+    /// Whether the first segment is a large one that was filled.
+    pub(super) fn has_bulk(&self, config: &Config) -> bool {
+        self.segments
+            .get(0)
+            .is_some_and(|first| usize::from(first.len) == config.large_buffer && !first.urgent)
+    }
+
+    /// Whether the first segment could be written to so much room.
+    pub(super) fn fits(&self, room: usize) -> bool {
+        self.segments.get(0).is_some_and(|first| first.payload() <= room && !first.urgent)
     }
 
     pub(super) fn has_open_segment(&self) -> bool {
@@ -92,7 +124,13 @@ impl<L: Link> SendQueue<L> {
     /// Starts a message of at most `limit` bytes. There must be [`Self::room`].
     pub(super) fn open(&mut self, buffer: L::Buffer, limit: usize) {
         let limit = limit.min(buffer.len()).try_into().unwrap_or(u16::MAX);
-        drop(self.segments.push(Segment { buffer, len: HEADER_LEN as u16, limit, urgent: false }));
+        drop(self.segments.push(Segment {
+            buffer,
+            len: HEADER_LEN as u16,
+            limit,
+            sealed: false,
+            urgent: false,
+        }));
     }
 
     /// Copies up to `most` bytes to the open segment. Returns how many, and whether that is all
@@ -110,18 +148,19 @@ impl<L: Link> SendQueue<L> {
         (copied, copied == wanted)
     }
 
-    /// Makes the last byte urgent.
-    pub(super) fn mark_urgent(&mut self) {
+    /// Closes the last segment, whose last byte may be `urgent`.
+    pub(super) fn seal(&mut self, urgent: bool) {
         if let Some(last) = self.segments.back_mut() {
             self.wasted = self.wasted.saturating_add(last.room());
-            last.urgent = true;
+            (last.sealed, last.urgent) = (true, last.urgent || urgent);
         }
     }
 
     pub(super) fn pop(&mut self) -> Option<Segment<L::Buffer>> {
         let segment = self.segments.pop_front()?;
         self.unsent = self.unsent.saturating_sub(segment.payload());
-        if segment.urgent {
+        self.position = self.position.wrapping_add(1);
+        if segment.sealed {
             self.wasted =
                 self.wasted.saturating_sub(segment.limit.saturating_sub(segment.len).into());
         }

@@ -110,7 +110,7 @@ fn an_unknown_purpose_is_refused() {
 
 #[test]
 fn only_known_peers_are_sent_src_avail() {
-    let reads = |greeting, ofed| Peer::new(&greeting, ofed, Span(0)).reads;
+    let reads = |greeting, ofed| Peer::new(&greeting, ofed, Span(0)).has(Capabilities::READS);
     let unable = both_with(70, &[0, 0]).unwrap();
     assert!(reads(MARKED, false) && reads(GREETING, true));
     assert!(!reads(GREETING, false) && !reads(unable, true));

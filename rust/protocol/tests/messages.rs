@@ -5,15 +5,40 @@
 mod common;
 
 use common::{hex, with};
-use sdp_protocol::wire::{service_id, Header, Message, Sequence, HEADER_LEN};
+use sdp_protocol::wire::{service_id, Extent, Header, Message, Mode, Sequence, HEADER_LEN};
 use sdp_protocol::{Remote, Violation};
 
 const DATA: &str = "ff 00 00 40 00 00 00 15  00 00 00 01 00 00 00 00   68 65 6c 6c 6f";
 const SRC_AVAIL: &str = "fe 00 00 40 00 00 00 24  00 00 00 02 00 00 00 01
                          00 02 00 00 00 00 12 34  00 00 00 00 00 00 0f fc   61 62 63 64";
 
+const BUFFER: Remote =
+    Remote { key: 0x0506_0708, address: 0x090a_0b0c_0d0e_0f10, len: 0x0102_0304 };
+
 /// Each message, with its MID and what follows its BSDH.
-const LAYOUTS: [(Message, u8, &str); 12] = [
+const LAYOUTS: [(Message, u8, &str); 22] = [
+    (Message::RdmaWrCompl(131_068), 0x05, "00 01 ff fc"),
+    (Message::ModeChange { mode: Mode::Buffered, from_sink: false }, 0x07, "00 00 00 00"),
+    (Message::ModeChange { mode: Mode::Pipelined, from_sink: false }, 0x07, "20 00 00 00"),
+    (Message::ModeChange { mode: Mode::Combined, from_sink: true }, 0x07, "90 00 00 00"),
+    (Message::SinkAvailCancel, 0x09, ""),
+    (Message::SinkCancelAck, 0x0a, ""),
+    (
+        Message::SinkAvail { buffer: BUFFER, non_discards: 0x1112_1314 },
+        0xfd,
+        "01 02 03 04 05 06 07 08  09 0a 0b 0c 0d 0e 0f 10  11 12 13 14",
+    ),
+    (
+        Message::Map(Extent { offset: 0x1112_1314_1516_1718, buffer: BUFFER, continues: true }),
+        0x43,
+        "01 02 03 04 05 06 07 08  09 0a 0b 0c 0d 0e 0f 10  11 12 13 14 15 16 17 18  00 00 00 01",
+    ),
+    (
+        Message::Unmap { offset: 0x0102, len: 0x0304 },
+        0x44,
+        "00 00 00 00 00 00 01 02  00 00 00 00 00 00 03 04",
+    ),
+    (Message::UnmapAck, 0x45, ""),
     (Message::DisConn, 0x02, ""),
     (Message::AbortConn, 0x03, ""),
     (Message::SendSm, 0x04, ""),
@@ -25,10 +50,7 @@ const LAYOUTS: [(Message, u8, &str); 12] = [
     (Message::PathProbe(0), 0x41, ""),
     (Message::Ping, 0x42, ""),
     (
-        Message::SrcAvail {
-            buffer: Remote { key: 0x0506_0708, address: 0x090a_0b0c_0d0e_0f10, len: 0x0102_0304 },
-            payload: 1,
-        },
+        Message::SrcAvail { buffer: BUFFER, payload: 1 },
         0xfe,
         "01 02 03 04 05 06 07 08  09 0a 0b 0c 0d 0e 0f 10  00",
     ),
@@ -37,7 +59,7 @@ const LAYOUTS: [(Message, u8, &str); 12] = [
 
 fn header(credits: u16, sequence: u32, acknowledged: u32) -> Header {
     let (sequence, acknowledged) = (Sequence(sequence), Sequence(acknowledged));
-    Header { credits, sequence, acknowledged, urgent_pending: false }
+    Header { credits, sequence, acknowledged, ..Header::default() }
 }
 
 fn encode(header: &Header, message: Message, payload: &[u8]) -> Vec<u8> {
@@ -109,9 +131,19 @@ fn urgent_flags_are_independent() {
 }
 
 #[test]
+fn req_pipe_has_its_bit() {
+    let (header, message) = (
+        Header { requests_pipeline: true, ..header(64, 1, 0) },
+        Message::Data { payload: 5, urgent: false },
+    );
+    assert_eq!(encode(&header, message, b"hello"), with(&hex(DATA), 1, &[4]));
+    assert_eq!(Message::parse(&with(&hex(DATA), 1, &[4])), Ok((header, message)));
+}
+
+#[test]
 fn other_flags_are_ignored() {
     for (message, ..) in LAYOUTS {
-        let flagged = with(&sample(message), 1, &[0xfc]);
+        let flagged = with(&sample(message), 1, &[0xf8]);
         assert_eq!(Message::parse(&flagged), Ok((header(1, 2, 3), message)));
     }
 }
@@ -166,7 +198,8 @@ fn urgent_data_needs_a_byte() {
 fn src_avail_limits() {
     assert_eq!(src_avail(1, 0, 1), Ok(()));
     assert_eq!(src_avail(1 << 31, u64::MAX - (1 << 31), 1), Ok(()));
-    assert_eq!(src_avail(100, 0, 0), Err(Violation::Field));
+    assert_eq!(src_avail(100, 0, 0), Ok(()));
+    assert_eq!(src_avail(0, 0, 0), Err(Violation::Field));
     assert_eq!(src_avail(0, 0, 1), Err(Violation::Field));
     assert_eq!(src_avail(4, 0, 5), Err(Violation::Field));
     assert_eq!(src_avail((1 << 31) + 1, 0, 1), Err(Violation::Field));

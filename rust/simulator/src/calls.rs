@@ -6,18 +6,24 @@ use crate::host::Host;
 use crate::random::{delay, one_in, up_to};
 use crate::scheduler::{earlier, now, sleep, trace};
 use crate::stream::{Pages, UserBuffer};
-use sdp_protocol::{Instant, Readiness, Receiving, RecvOptions, SendOptions, Sending, Span, Step};
+use sdp_protocol::{
+    Buffer, Endpoint, Instant, Placing, Readiness, Receiving, RecvOptions, Refusal, SendOptions,
+    Sending, Span, Step,
+};
 use std::cell::Cell;
+use std::rc::Rc;
 
 /// The pause after a failed allocation.
 const MEMORY_PAUSE: Span = Span::millis(5);
 /// How long a page takes to come from disk, which outlasts an advertisement.
 const DISK_PAUSE: Span = Span::millis(40);
 
-/// A send or a receive call.
+/// A call that moves bytes.
 enum Call {
     Send(Sending<Pages>),
     Recv(Receiving<Pages>),
+    /// With the reason if it was refused, which counts as its last step.
+    Place(Placing<Pages>, Rc<Cell<Option<Refusal>>>),
 }
 
 impl Call {
@@ -25,6 +31,7 @@ impl Call {
         match self {
             Self::Send(call) => call.count(),
             Self::Recv(call) => call.count(),
+            Self::Place(call, _) => call.send.count(),
         }
     }
 
@@ -32,6 +39,7 @@ impl Call {
         match self {
             Self::Send(call) => call.pinned(pages),
             Self::Recv(call) => call.pinned(pages),
+            Self::Place(call, _) => call.send.pinned(pages),
         }
     }
 
@@ -39,6 +47,7 @@ impl Call {
         match self {
             Self::Send(call) => call.interrupt(),
             Self::Recv(call) => call.interrupt(),
+            Self::Place(call, _) => call.send.interrupt(),
         }
     }
 }
@@ -67,6 +76,20 @@ impl Host {
     pub async fn recv(&self, to: UserBuffer, options: RecvOptions, enough: usize) -> (usize, Step) {
         trace!("{} calls recv for {enough}, {options:?}", self.nic.name);
         self.call(Call::Recv(Receiving::new(options)), to, enough).await
+    }
+
+    /// Writes to the peer's mapping at the offset that equals the source's address.
+    pub async fn place(
+        &self,
+        from: UserBuffer,
+        source: Buffer,
+        lend_above: Option<usize>,
+    ) -> (usize, Result<Step, Refusal>) {
+        trace!("{} places {source:?}", self.nic.name);
+        let (call, refusal) = (Placing::new(source, source.address, lend_above), Rc::default());
+        let enough = lend_above.map_or(0, |_| source.len as usize);
+        let (count, step) = self.call(Call::Place(call, Rc::clone(&refusal)), from, enough).await;
+        (count, refusal.get().map_or(Ok(step), Err))
     }
 
     async fn call(&self, mut call: Call, mut buffer: UserBuffer, enough: usize) -> (usize, Step) {
@@ -101,6 +124,7 @@ impl Host {
         let count = self.locked(|endpoint| match call {
             Call::Send(call) => endpoint.end_send(call),
             Call::Recv(call) => endpoint.end_recv(call),
+            Call::Place(call, _) => endpoint.end_place(call),
         });
         if holds_turn(step) {
             self.wake_calls();
@@ -123,13 +147,20 @@ impl Host {
         uncalled: bool,
     ) -> Step {
         let (name, before) = (self.nic.name, call.count());
+        let was_short = self.nic.is_short_of_memory.get();
         let step = self.locked(|endpoint| match call {
             Call::Send(call) => endpoint.send(call, buffer),
             Call::Recv(call) => endpoint.recv(call, buffer),
+            Call::Place(call, refused) => endpoint.place(call, buffer).unwrap_or_else(|refusal| {
+                refused.set(Some(refusal));
+                Step::Closed
+            }),
         });
-        let kind = if matches!(call, Call::Send(_)) { "send" } else { "recv" };
+        let kind = if matches!(call, Call::Recv(_)) { "recv" } else { "send" };
         trace!("{name} {kind}: {step:?} after {}", call.count());
         let moved = call.count() != before;
+        // A loan that could not be copied for want of memory may be at any time, which makes room.
+        let uncalled = uncalled && (kind == "recv" || !was_short);
         assert!(!uncalled || !moved && last == Some(step), "{name} missed a wake-up in {last:?}");
         if moved || !waits(step) || last.is_some_and(holds_turn) && last != Some(step) {
             self.wake_calls();
@@ -150,6 +181,10 @@ impl Host {
     pub async fn poll(&self, ready: fn(Readiness) -> bool, edge: Option<&Cell<bool>>) {
         trace!("{} polls in {:?}", self.nic.name, self.readiness.get());
         while !(edge.is_none_or(Cell::take) && ready(self.readiness.get()) || self.killed.get()) {
+            if self.unfetched.get() && !self.readiness.get().readable && one_in(2) {
+                self.change("fetches for a poller", Endpoint::want_all_queued);
+                continue;
+            }
             self.pollers.wait(None).await;
         }
     }

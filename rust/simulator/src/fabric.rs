@@ -17,7 +17,7 @@ const RETRY_LIMIT: Span = Span::seconds(2);
 pub struct Fabric {
     /// The longest that anything takes, one way.
     pub latency: Span,
-    /// Whether Sends complete before they arrive, and a disconnect flushes the peer's queues.
+    /// Whether Sends and Writes complete before they arrive, and a disconnect flushes the peer's queues.
     pub iwarp: bool,
     /// Whether devices retry for ever.
     pub patient: bool,
@@ -26,7 +26,8 @@ pub struct Fabric {
 }
 
 enum Request {
-    Send(Vec<u8>),
+    Send(Vec<u8>, Option<u32>),
+    Write(Vec<u8>, Remote),
     Read(Remote),
     Probe,
 }
@@ -109,14 +110,17 @@ impl Carrier {
     fn launch(&mut self) {
         for work in self.from.sends.borrow().iter().skip(self.outcomes.len()) {
             let (request, answered) = match work {
-                Work::Send { message, .. } => {
-                    (Some(Request::Send(message.clone())), !self.fabric.iwarp)
+                Work::Send { message, kills, .. } => {
+                    (Some(Request::Send(message.clone(), *kills)), !self.fabric.iwarp)
+                }
+                Work::Write { bytes, to, .. } => {
+                    (Some(Request::Write(bytes.clone(), *to)), !self.fabric.iwarp)
                 }
                 Work::Probe => (Some(Request::Probe), true),
                 Work::ReadToPages(_, from) | Work::ReadToBuffer(_, from) => {
                     (Some(Request::Read(*from)), true)
                 }
-                Work::Revoke(_) => (None, false),
+                Work::Register | Work::Revoke(_) => (None, false),
             };
             if let Some(request) = request {
                 let work = answered.then_some(self.finished + self.outcomes.len());
@@ -144,7 +148,8 @@ impl Carrier {
 
     fn execute(&self, request: Request) -> Outcome {
         match request {
-            Request::Send(message) => self.to.deliver(&message, self.solicits),
+            Request::Send(message, kills) => self.to.deliver(&message, self.solicits, kills),
+            Request::Write(bytes, to) => self.to.land(&bytes, to),
             Request::Read(range) => {
                 let position = self.to.resolve(range).expect("a Read of exposed memory");
                 return Outcome::Read(range, position);

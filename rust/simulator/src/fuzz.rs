@@ -8,9 +8,15 @@ use crate::nic::Device;
 use crate::random::Chance;
 use crate::scenario::memory_limit;
 use crate::script::{Call, Script, Setup};
-use crate::stream::Pages;
-use sdp_protocol::wire::{Greeting, Hello, Message, Sequence};
-use sdp_protocol::{Failure, Keepalive, Receiving, RecvOptions, SendOptions, Sending, Span, Step};
+use crate::stream::{Pages, UserBuffer};
+use sdp_protocol::wire::{
+    Capabilities, Extent, Greeting, Hello, Message, Mode, Sequence, HEADER_LEN,
+};
+use sdp_protocol::{
+    Buffer, Failure, Keepalive, Placing, Reach, Receiving, RecvOptions, Remote, SendOptions,
+    Sending, Span, Step,
+};
+use std::rc::Rc;
 
 /// The most actions of one input.
 const MAX_ACTIONS: usize = 1000;
@@ -26,8 +32,13 @@ pub fn decode(bytes: &[u8]) {
         let mut again = vec![0; bytes.len()];
         message.emit(&header, &mut again);
         assert_eq!(Message::parse(&again), Ok((header, message)));
-        // Only flags may be ignored.
-        assert_eq!(again[2..message.header_len()], bytes[2..message.header_len()]);
+        // Only flags and padding may be ignored.
+        let end = if matches!(message, Message::PathProbe(_)) {
+            HEADER_LEN
+        } else {
+            message.header_len()
+        };
+        assert_eq!(again[2..end], bytes[2..end]);
     }
     if let Ok(hello) = Hello::parse(bytes) {
         assert_eq!(Hello::parse(&hello.emit()), Ok(hello));
@@ -87,6 +98,10 @@ impl Input<'_> {
         self.pick(&[size, size, size + 1, 1 << 31, u32::MAX - size])
     }
 
+    fn remote(&mut self) -> Remote {
+        Remote { key: 1, address: self.word().into(), len: self.word() }
+    }
+
     fn setup(&mut self) -> Setup {
         let Setup { mut config, mut settings, mut peer, mut device, .. } = Setup::default();
         let [active, start_large, fixed, iwarp, unmarked, unread, wraps, tiny] = self.flags();
@@ -96,7 +111,9 @@ impl Input<'_> {
         if tiny {
             (config.small_buffer, config.large_buffer, config.copy_limit) = (64, 512, 64);
         }
-        (peer.marked, peer.reads) = (!unmarked, !unread);
+        peer.marked = !unmarked;
+        peer.capabilities = if unmarked { Capabilities::READS } else { config.capabilities() }
+            .with(Capabilities::READS, !unread);
         peer.credits = self.pick(&[8, 3, 4, 64, u16::MAX]);
         peer.buffer_size = self.pick(&[config.small_buffer, 37, 32784, u32::MAX as usize]);
         settings.send_buffer = self.pick(&[32, 1, 4]) * config.large_buffer;
@@ -138,7 +155,10 @@ impl Session<'_> {
                     ..self.setup.device
                 });
             }
-            _ => match input.byte() % 14 {
+            _ => match input.byte() % 18 {
+                14 => self.map(),
+                15 => script.endpoint.unmap(None),
+                16 | 17 => self.place(),
                 0 => script.endpoint.shut_read(),
                 1 | 2 => script.endpoint.shut_write(),
                 3 => script.endpoint.abort(),
@@ -161,9 +181,24 @@ impl Session<'_> {
         let Some(room) = script.nic.receives.borrow().front().map(|buffer| buffer.len()) else {
             return;
         };
-        let [urgent, pending, grants, lags, damaged, ..] = input.flags();
+        let [urgent, pending, grants, lags, damaged, pipes, kills, _] = input.flags();
         let payload = input.size().min(room - 32);
-        let message = match input.byte() % 14 {
+        let message = match input.byte() % 24 {
+            14 | 15 => Message::ModeChange {
+                mode: input.pick(&[Mode::Pipelined, Mode::Combined, Mode::Buffered]),
+                from_sink: urgent,
+            },
+            16 | 17 => Message::SinkAvail { buffer: input.remote(), non_discards: input.word() },
+            18 => Message::RdmaWrCompl(input.word()),
+            19 => {
+                input.pick(&[Message::SinkAvailCancel, Message::SinkCancelAck, Message::UnmapAck])
+            }
+            20 | 21 => Message::Map(Extent {
+                offset: input.word().into(),
+                buffer: input.remote(),
+                continues: urgent,
+            }),
+            22 => Message::Unmap { offset: input.word().into(), len: input.word().into() },
             0..=2 => Message::Data { payload, urgent },
             3 | 4 => script.offer(input.word(), payload),
             5 => Message::RdmaRdCompl(input.word()),
@@ -177,7 +212,7 @@ impl Session<'_> {
             _ if urgent => Message::Ping,
             _ => Message::AbortConn,
         };
-        script.next.urgent_pending = pending;
+        (script.next.urgent_pending, script.next.requests_pipeline) = (pending, pipes);
         if grants {
             script.next.credits = input.word() as u16;
         }
@@ -190,13 +225,27 @@ impl Session<'_> {
             bytes[place] = input.byte();
             bytes.truncate(bytes.len().saturating_sub(input.size()));
         }
-        script.receive_bytes(&bytes);
+        // The device refuses a key that is not live.
+        let key = kills.then(|| u32::from(input.byte() % 8));
+        script.nic.deliver(
+            &bytes,
+            true,
+            key.filter(|&key| script.nic.windows.borrow().is_live(key)),
+        );
+        script.endpoint.advance(script.now);
     }
 
     /// Begins or continues a send call. A thread may be away at any step.
     fn send(&mut self) {
-        let [second, lends, more, urgent, interrupted, unpinnable, returns, _] = self.input.flags();
-        let options = SendOptions { lend_above: lends.then_some(0), more, urgent };
+        let [second, lends, more, urgent, interrupted, unpinnable, returns, detach] =
+            self.input.flags();
+        let options = SendOptions {
+            lend_above: lends.then_some(0),
+            detach,
+            notified: detach && second,
+            more,
+            urgent,
+        };
         let slot = &mut self.sends[usize::from(second)];
         let Call(mut call, mut buffer) =
             slot.take().unwrap_or_else(|| self.script.begin_send(self.input.size(), options));
@@ -217,11 +266,16 @@ impl Session<'_> {
 
     /// The same for a receive call. What a hostile peer's bytes should be is not known.
     fn recv(&mut self) {
-        let [second, blocking, peeks, discard, interrupted, unpinnable, returns, _] =
+        let [second, blocking, peeks, discard, interrupted, unpinnable, returns, invites] =
             self.input.flags();
         let slot = &mut self.recvs[usize::from(second)];
         let Call(mut call, buffer) = slot.take().unwrap_or_else(|| {
-            let options = RecvOptions { blocking, peek: peeks.then(|| self.input.size()), discard };
+            let options = RecvOptions {
+                blocking,
+                invite_above: invites.then_some(0),
+                peek: peeks.then(|| self.input.size()),
+                discard,
+            };
             self.script.begin_recv(self.input.size(), options)
         });
         let mut buffer = buffer.unchecked();
@@ -238,6 +292,25 @@ impl Session<'_> {
         } else {
             *slot = Some(Call(call, buffer));
         }
+    }
+
+    fn map(&mut self) {
+        let (endpoint, input) = (&mut self.script.endpoint, &mut self.input);
+        let buffer = Buffer { owner: 0, address: input.size() as u64, len: input.size() as u64 };
+        let reach = input.pick(&[Reach::Anywhere, Reach::Local, Reach::At(buffer.address)]);
+        if let Some((id, _)) = endpoint.map(buffer, reach).ok().filter(|_| !endpoint.is_congested())
+        {
+            _ = endpoint.extend_mapping(id, Pages::mapped(0, buffer.len as usize));
+        }
+    }
+
+    /// A whole write to the peer's mapping that does not block.
+    fn place(&mut self) {
+        let (offset, len) = (self.input.word().into(), self.input.size());
+        let mut call = Placing::new(Buffer { owner: 0, address: 0, len: len as u64 }, offset, None);
+        let outcome =
+            self.script.endpoint.place(&mut call, &mut UserBuffer::new(&Rc::default(), len));
+        assert!(outcome != Ok(Step::Lent) && self.script.endpoint.end_place(call) <= len);
     }
 
     fn configure(&mut self) {

@@ -26,6 +26,7 @@ pub struct Host {
     /// Where `poll` waits, what it reports, and whether epoll has an edge for either direction.
     pub pollers: Bell,
     pub readiness: Cell<Readiness>,
+    pub unfetched: Cell<bool>,
     pub read_edge: Cell<bool>,
     pub write_edge: Cell<bool>,
     /// Whether a fatal signal is pending for every thread.
@@ -49,6 +50,7 @@ impl Host {
             wakes: Cell::new(0),
             pollers: Bell::default(),
             readiness: Cell::default(),
+            unfetched: Cell::new(false),
             read_edge: Cell::new(false),
             write_edge: Cell::new(false),
             killed: Cell::new(false),
@@ -92,6 +94,13 @@ impl Host {
         self.wake_calls();
     }
 
+    /// Waits, as a call does, until something holds.
+    pub async fn until(&self, holds: impl Fn(&Endpoint<SimLink>) -> bool) {
+        while !self.locked(|endpoint| holds(endpoint)) {
+            self.calls.wait(None).await;
+        }
+    }
+
     pub fn configure(&self, change: impl FnOnce(&mut Settings)) {
         let mut settings = self.settings.get();
         change(&mut settings);
@@ -126,7 +135,9 @@ impl Host {
         let write_edge = rose(|r| r.writable) || rose(|r| r.write_shut);
         self.read_edge.set(self.read_edge.get() || read_edge);
         self.write_edge.set(self.write_edge.get() || write_edge);
-        if read_edge || write_edge || rose(|r| r.urgent) {
+        let unfetched =
+            !self.unfetched.replace(endpoint.has_unfetched()) && endpoint.has_unfetched();
+        if read_edge || write_edge || rose(|r| r.urgent) || unfetched {
             self.pollers.ring(self.machine.latency);
         }
         if news.readable || old != new {

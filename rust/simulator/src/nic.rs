@@ -4,14 +4,19 @@
 //!
 //! It only keeps queues, and insists on the rules of `Link`. The fabric or a script moves them.
 
-use crate::random::{up_to, Chance};
+use crate::random::Chance;
 use crate::scheduler::{trace, Bell};
 use crate::stream::{self, Pages};
-use sdp_protocol::{Completion, Event, Failure, Link, Remote, Span, Wake, COPY_MAX};
+use crate::watch::Watch;
+use crate::windows::Windows;
+use sdp_protocol::{Access, Event, Exposure, Failure, Link, Remote, Span, Wake, Window, COPY_MAX};
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::hash::{Hash, Hasher};
 use std::ops::{Deref, DerefMut};
 use std::rc::Rc;
+
+pub type Completion = sdp_protocol::Completion<Buffer, Pages>;
 
 /// Memory that counts itself.
 #[derive(Debug)]
@@ -34,6 +39,13 @@ impl DerefMut for Buffer {
     }
 }
 
+/// A buffer is reused, so most of what it holds is stale.
+impl Hash for Buffer {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.bytes.len().hash(state);
+    }
+}
+
 impl Drop for Buffer {
     fn drop(&mut self) {
         self.account.set(self.account.get() - self.bytes.len());
@@ -41,11 +53,13 @@ impl Drop for Buffer {
 }
 
 /// An entry of the send queue.
-#[derive(Debug)]
+#[derive(Debug, Hash)]
 pub enum Work {
-    Send { message: Vec<u8>, buffer: Option<Buffer>, payload: usize },
+    Send { message: Vec<u8>, buffer: Option<Buffer>, payload: usize, kills: Option<u32> },
+    Write { bytes: Vec<u8>, from: Result<Window, Buffer>, to: Remote },
     Probe,
-    Revoke(Pages),
+    Register,
+    Revoke(Window),
     ReadToPages(Pages, Remote),
     ReadToBuffer(Buffer, Remote),
 }
@@ -81,14 +95,22 @@ pub struct Tally {
     /// Messages received, by MID.
     pub received: [u64; 256],
     /// Bytes sent, by `Path`.
-    pub bytes_out: [u64; 3],
+    pub bytes_out: [u64; 6],
     /// Bytes received, by `Path`.
-    pub bytes_in: [u64; 3],
+    pub bytes_in: [u64; 6],
+    /// How often each of some rarer things has happened.
+    pub events: BTreeMap<&'static str, u64>,
 }
 
 impl Default for Tally {
     fn default() -> Self {
-        Self { sent: [0; 256], received: [0; 256], bytes_out: [0; 3], bytes_in: [0; 3] }
+        Self {
+            sent: [0; 256],
+            received: [0; 256],
+            bytes_out: [0; 6],
+            bytes_in: [0; 6],
+            events: BTreeMap::new(),
+        }
     }
 }
 
@@ -98,10 +120,14 @@ pub struct Nic {
     pub receives: RefCell<VecDeque<Buffer>>,
     pub sends: RefCell<VecDeque<Work>>,
     /// Each with the pages that are released when it is polled.
-    completions: RefCell<VecDeque<(Completion<Buffer>, Option<Pages>)>>,
+    completions: RefCell<VecDeque<(Completion, Option<Pages>)>>,
     /// Entries of the send queue whose completion has not been polled.
     occupied: Cell<usize>,
-    exposed: RefCell<Option<(Remote, Pages)>>,
+    pub windows: RefCell<Windows>,
+    /// The stream position after the last detached pages that were let go.
+    released: Cell<usize>,
+    /// The SrcAvails that are open, and what is known of a SinkAvail, as far as messages show.
+    watch: RefCell<Watch>,
     /// Whether the queue pair has left service, so that it neither sends nor answers.
     pub down: Cell<bool>,
     /// Whether the peer's disconnect has arrived.
@@ -114,6 +140,8 @@ pub struct Nic {
     pub doorbell: Bell,
     /// The bytes of all buffers that exist.
     pub memory: Rc<Cell<usize>>,
+    /// Whether the latest allocation failed.
+    pub is_short_of_memory: Cell<bool>,
     /// Whether `Link::trim` would free anything.
     pub keeps_registrations: Cell<bool>,
     pub tally: Rc<RefCell<Tally>>,
@@ -128,7 +156,9 @@ impl Nic {
             sends: RefCell::default(),
             completions: RefCell::default(),
             occupied: Cell::new(0),
-            exposed: RefCell::default(),
+            windows: RefCell::default(),
+            released: Cell::new(0),
+            watch: RefCell::default(),
             down: Cell::new(false),
             disconnected: Cell::new(false),
             armed: Cell::new(Wake::Always),
@@ -136,13 +166,14 @@ impl Nic {
             attention: Bell::default(),
             doorbell: Bell::default(),
             memory: Rc::default(),
+            is_short_of_memory: Cell::new(false),
             keeps_registrations: Cell::new(false),
             tally,
         })
     }
 
     /// Queues a completion, and interrupts if that was asked for.
-    pub fn complete(&self, completion: Completion<Buffer>, pages: Option<Pages>, solicited: bool) {
+    pub fn complete(&self, completion: Completion, pages: Option<Pages>, solicited: bool) {
         self.completions.borrow_mut().push_back((completion, pages));
         if solicited || self.armed.get() == Wake::Always {
             self.interrupted.set(true);
@@ -150,14 +181,19 @@ impl Nic {
         }
     }
 
-    /// Puts a message from the peer in the oldest posted buffer.
-    pub fn deliver(&self, message: &[u8], solicited: bool) {
+    /// Puts a message from the peer in the oldest posted buffer. It may kill a key.
+    pub fn deliver(&self, message: &[u8], solicited: bool, kills: Option<u32>) {
+        let killed =
+            kills.map(|key| self.windows.borrow_mut().invalidate(key).expect("a live key"));
+        if killed.is_some() {
+            *self.tally.borrow_mut().events.entry("Send with Invalidate").or_default() += 1;
+        }
         let buffer = self.receives.borrow_mut().pop_front();
         let mut buffer =
             buffer.unwrap_or_else(|| panic!("a Send finds no buffer at {}", self.name));
         assert!(message.len() <= buffer.len(), "a Send finds too small a buffer at {}", self.name);
         buffer[..message.len()].copy_from_slice(message);
-        self.complete(Completion::Received(buffer, message.len()), None, solicited);
+        self.complete(Completion::Received(buffer, message.len(), killed), None, solicited);
     }
 
     /// Completes the oldest entry of the send queue. A Read brings the bytes at `position`.
@@ -165,10 +201,18 @@ impl Nic {
         let work = self.sends.borrow_mut().pop_front().expect("work to finish");
         let (completion, pages) = match work {
             Work::Send { buffer, payload, .. } => (Completion::Sent(buffer, payload), None),
+            Work::Register => (Completion::Registered, None),
             Work::Probe => (Completion::Probed, None),
-            Work::Revoke(pages) => (Completion::Revoked, Some(pages)),
+            Work::Write { bytes, from: Ok(window), .. } => {
+                (Completion::Written(window, bytes.len()), None)
+            }
+            Work::Write { bytes, from: Err(buffer), .. } => {
+                (Completion::Sent(Some(buffer), bytes.len()), None)
+            }
+            // The window stays in use until this is polled.
+            Work::Revoke(window) => (Completion::Revoked(window, Pages::mapped(0, 0)), None),
             Work::ReadToPages(pages, from) => {
-                pages.landing.set(Some((position, from.len as usize)));
+                pages.land(0, &stream::bytes(position, from.len as usize));
                 (Completion::Read, Some(pages))
             }
             Work::ReadToBuffer(mut buffer, from) => {
@@ -181,10 +225,18 @@ impl Nic {
 
     /// The stream position of the bytes that the peer's Read names, if it may read them.
     pub fn resolve(&self, read: Remote) -> Option<usize> {
-        let exposed = self.exposed.borrow();
-        let (range, pages) = exposed.as_ref().filter(|(range, _)| range.key == read.key)?;
-        let offset = read.address.checked_sub(range.address)?;
-        (offset + u64::from(read.len) <= range.len.into()).then(|| pages.position + offset as usize)
+        self.windows
+            .borrow()
+            .resolve(read, Some(Access::Read))
+            .map(|(pages, offset)| pages.position + offset)
+    }
+
+    /// Takes the peer's Write.
+    pub fn land(&self, bytes: &[u8], to: Remote) {
+        let windows = self.windows.borrow();
+        let (pages, offset) =
+            windows.resolve(to, Some(Access::Write)).expect("a Write to exposed memory");
+        pages.land(offset, bytes);
     }
 
     /// Destroys the queue pair, which releases all that it holds.
@@ -193,7 +245,7 @@ impl Nic {
         self.receives.take();
         self.sends.take();
         self.completions.take();
-        self.exposed.take();
+        self.windows.take();
     }
 
     fn post(&self, work: Work) -> Result<(), Failure> {
@@ -212,17 +264,24 @@ impl Nic {
         self.occupied.get() < self.device.get().send_depth
     }
 
-    /// How much of the pages can be registered.
-    fn register(&self, pages: &Pages) -> Option<u32> {
+    /// How many of these bytes can be registered.
+    fn register(&self, len: usize) -> Option<u32> {
         let device = self.device.get();
         self.keeps_registrations.set(true);
-        (!device.failed_registrations.happens())
-            .then(|| pages.len.min(device.max_registration) as u32)
+        (!device.failed_registrations.happens()).then(|| len.min(device.max_registration) as u32)
     }
 }
 
 /// The owner's handle on a [`Nic`].
 pub struct SimLink(pub Rc<Nic>);
+
+impl Hash for SimLink {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let nic = &self.0;
+        (&*nic.receives.borrow(), &*nic.sends.borrow(), &*nic.windows.borrow(), nic.down.get())
+            .hash(state);
+    }
+}
 
 impl Link for SimLink {
     type Buffer = Buffer;
@@ -234,18 +293,22 @@ impl Link for SimLink {
     }
 
     fn allocate(&mut self, size: usize) -> Option<Buffer> {
-        if self.0.device.get().failed_allocations.happens() {
+        self.0.is_short_of_memory.set(self.0.device.get().failed_allocations.happens());
+        if self.0.is_short_of_memory.get() {
             return None;
         }
         self.0.memory.set(self.0.memory.get() + size);
         Some(Buffer { bytes: vec![0; size], account: self.0.memory.clone() })
     }
 
-    fn poll(&mut self) -> Option<Completion<Buffer>> {
-        use Completion::{Failed, Flushed, Received};
-        let (completion, _released) = self.0.completions.borrow_mut().pop_front()?;
+    fn poll(&mut self) -> Option<Completion> {
+        use sdp_protocol::Completion::{Failed, Flushed, Received, Revoked};
+        let (mut completion, _released) = self.0.completions.borrow_mut().pop_front()?;
         if !matches!(completion, Received(..) | Flushed | Failed(_)) {
             self.0.occupied.set(self.0.occupied.get() - 1);
+        }
+        if let Revoked(window, pages) = &mut completion {
+            *pages = self.0.windows.borrow_mut().close(*window);
         }
         Some(completion)
     }
@@ -259,13 +322,23 @@ impl Link for SimLink {
         self.0.has_room()
     }
 
-    fn post_copy(&mut self, message: &[u8], payload: usize) -> Result<(), Failure> {
+    fn post_copy(
+        &mut self,
+        message: &[u8],
+        payload: usize,
+        kills: Option<u32>,
+    ) -> Result<(), Failure> {
         assert!(message.len() <= COPY_MAX);
-        self.0.post(Work::Send { message: message.to_vec(), buffer: None, payload })
+        self.0.post(Work::Send { message: message.to_vec(), buffer: None, payload, kills })
     }
 
     fn post_buffer(&mut self, buffer: Buffer, len: usize, payload: usize) -> Result<(), Failure> {
-        self.0.post(Work::Send { message: buffer[..len].to_vec(), buffer: Some(buffer), payload })
+        self.0.post(Work::Send {
+            message: buffer[..len].to_vec(),
+            buffer: Some(buffer),
+            payload,
+            kills: None,
+        })
     }
 
     fn post_probe(&mut self) -> Result<(), Failure> {
@@ -273,22 +346,66 @@ impl Link for SimLink {
         self.0.post(Work::Probe)
     }
 
-    fn expose(&mut self, pages: Pages, head: &mut [u8]) -> Result<Option<Remote>, Failure> {
-        let Some(len) = self.0.register(&pages) else { return Ok(None) };
-        let range = Remote { key: fastrand::u32(..), address: up_to(usize::MAX >> 2) as u64, len };
-        let inline = head.len().min(len as usize);
-        stream::fill(pages.position, &mut head[..inline]);
-        assert!(self.0.exposed.replace(Some((range, pages))).is_none(), "two keys at once");
-        Ok(Some(range))
+    fn expose(
+        &mut self,
+        pages: Pages,
+        offset: usize,
+        access: Access,
+        alone: bool,
+    ) -> Result<Exposure<Pages>, Failure> {
+        assert!(self.has_room() && offset < pages.len);
+        let Some(len) = self.0.register(pages.len - offset) else { return Ok(Err(pages)) };
+        let window = self.0.windows.borrow_mut().open(pages, offset, len, access);
+        if alone {
+            self.0.post(Work::Register)?;
+        }
+        Ok(Ok(window))
     }
 
-    fn revoke(&mut self, _cancelled: bool) -> Result<(), Failure> {
-        let (_, pages) = self.0.exposed.take().expect("a key to revoke");
-        self.0.post(Work::Revoke(pages))
+    fn revoke(&mut self, window: Window) -> Result<Option<Pages>, Failure> {
+        let is_its =
+            |work: &Work| matches!(work, Work::Write { from: Ok(from), .. } if *from == window);
+        assert!(!self.0.sends.borrow().iter().any(is_its), "a key is revoked under a Write");
+        let mut windows = self.0.windows.borrow_mut();
+        // Some devices cannot trust the peer's invalidation.
+        if windows.kill(window) || self.0.device.get().send_depth == 5 {
+            return self.0.post(Work::Revoke(window)).map(|()| None);
+        }
+        Ok(Some(windows.close(window)))
+    }
+
+    fn write_window(&mut self, window: Window, from: u64, to: Remote) -> Result<(), Failure> {
+        trace!("{} writes {} directly", self.0.name, to.len);
+        let mut windows = self.0.windows.borrow_mut();
+        let range = Remote { key: windows.key(window), address: from, len: to.len };
+        let position = windows.resolve(range, None).map(|(pages, offset)| pages.position + offset);
+        // A hostile peer may have killed the key, and the device then fails.
+        let bytes = stream::bytes(position.ok_or(Failure::Reset)?, to.len as usize);
+        self.0.post(Work::Write { bytes, from: Ok(window), to })
+    }
+
+    fn write_buffer(&mut self, buffer: Buffer, from: usize, to: Remote) -> Result<(), Failure> {
+        trace!("{} writes {} from a buffer", self.0.name, to.len);
+        self.0.post(Work::Write {
+            bytes: buffer[from..][..to.len as usize].to_vec(),
+            from: Err(buffer),
+            to,
+        })
+    }
+
+    fn release(&mut self, pages: Pages, uncopied: usize) {
+        assert!(uncopied <= pages.len);
+        assert!(
+            self.0.released.replace(pages.position + pages.len) <= pages.position,
+            "notified out of order"
+        );
+        let event =
+            if uncopied < pages.len / 2 { "detached pages copied" } else { "detached pages taken" };
+        *self.0.tally.borrow_mut().events.entry(event).or_default() += 1;
     }
 
     fn read_to_pages(&mut self, pages: Pages, from: Remote) -> Result<u32, Failure> {
-        let Some(len) = self.0.register(&pages) else { return Ok(0) };
+        let Some(len) = self.0.register(pages.len) else { return Ok(0) };
         let len = len.min(from.len);
         trace!("{} reads {len} directly", self.0.name);
         self.0.post(Work::ReadToPages(pages, Remote { len, ..from })).map(|()| len)
@@ -306,6 +423,9 @@ impl Link for SimLink {
 
     fn note(&mut self, event: Event) {
         let (name, mut tally) = (self.0.name, self.0.tally.borrow_mut());
+        if let Some(event) = self.0.watch.borrow_mut().see(&event) {
+            *tally.events.entry(event).or_default() += 1;
+        }
         let (counter, count, verb) = match event {
             Event::Sent(_, message) => (&mut tally.sent[usize::from(message.id())], 1, "sends"),
             Event::Received(_, message) => {
@@ -319,8 +439,9 @@ impl Link for SimLink {
         if let Event::Sent(header, message) | Event::Received(header, message) = event {
             let (sequence, acknowledged) = (header.sequence.0, header.acknowledged.0);
             trace!(
-                "{name} {verb} #{sequence} ack {acknowledged} bufs {} {message:?}",
-                header.credits
+                "{name} {verb} #{sequence} ack {acknowledged} bufs {} pipe {} {message:?}",
+                header.credits,
+                header.requests_pipeline
             );
         }
     }

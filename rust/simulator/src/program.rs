@@ -3,6 +3,7 @@
 //! The program on one of our hosts: threads that write, threads that read, and the closing.
 
 use crate::host::Host;
+use crate::placement::Memory;
 use crate::random::{delay, one_in, up_to};
 use crate::scenario::{Ending, Habits, Style, Threads};
 use crate::scheduler::{now, sleep, spawn, Bell};
@@ -23,6 +24,8 @@ pub struct Flow {
     pub last: Cell<bool>,
     /// Whether urgent bytes may go this way.
     pub has_urgent: Cell<bool>,
+    /// What the side that writes has mapped.
+    pub memory: Memory,
 }
 
 impl Flow {
@@ -121,8 +124,10 @@ impl Program {
             self.host.kill();
         }
         plan.until(|| self.readers.get() == 0).await;
+        self.outgoing().memory.close();
         self.host.change("closes", Endpoint::close);
         self.note_end();
+        self.host.until(|endpoint| !endpoint.is_unmapping(None)).await;
         self.closed.set(true);
     }
 
@@ -151,6 +156,10 @@ impl Program {
             if is_over() || step == Step::Closed {
                 break;
             }
+            if self.habits.placements.happens() {
+                self.use_mappings().await;
+                continue;
+            }
             let edge = (threads.style == Style::EdgeTriggered).then_some(&host.write_edge);
             if threads.style != Style::Blocking && (edge.is_none() || step == Step::Blocked) {
                 host.poll(|ready| ready.writable || ready.write_shut, edge).await;
@@ -167,6 +176,25 @@ impl Program {
         self.plan.changed.ring(Span(0));
     }
 
+    async fn use_mappings(&self) {
+        let (host, own, threads) = (&self.host, self.outgoing(), &self.habits.writers);
+        match fastrand::u8(..6) {
+            0 | 1 => {
+                let written = (threads.count == 1).then_some(&*own.stream);
+                own.memory.map(host, up_to(8 * host.machine.config.large_buffer), written).await
+            }
+            2 => own.memory.unmap(host).await,
+            _ => {
+                let lend_above =
+                    self.habits.lend_above.filter(|_| threads.style == Style::Blocking);
+                self.incoming()
+                    .memory
+                    .write(host, lend_above, self.incoming().stream.read.get())
+                    .await
+            }
+        }
+    }
+
     async fn write(&self) -> Step {
         let (habits, flow) = (&self.habits, self.outgoing());
         if habits.corks.happens() {
@@ -180,9 +208,12 @@ impl Program {
         flow.unclaimed.set(unclaimed - ordinary);
         let len = ordinary + usize::from(urgent);
         let blocking = matches!(habits.writers.style, Style::Blocking | Style::PollThenBlock);
-        let lend_above = habits.lend_above.filter(|_| blocking);
-        let options = SendOptions { lend_above, more: habits.more.happens(), urgent };
-        let from = self.buffer(flow, len).urgent(urgent);
+        let detach = habits.detaches.happens();
+        let (lend_above, notified) =
+            (habits.lend_above.filter(|_| blocking || detach), detach && one_in(2));
+        let options =
+            SendOptions { lend_above, detach, notified, more: habits.more.happens(), urgent };
+        let from = self.buffer(flow, len).sending(options);
         let (count, step) = self.host.send(from, options, if blocking { len } else { 0 }).await;
         assert!(step != Step::Done || count == len, "a send is done after {count} of {len}");
         flow.unclaimed.set(flow.unclaimed.get() + ordinary.saturating_sub(count));
@@ -227,6 +258,7 @@ impl Program {
         let blocking = matches!(habits.readers.style, Style::Blocking | Style::PollThenBlock);
         RecvOptions {
             blocking: blocking && peek.unwrap_or(0) == 0,
+            invite_above: habits.invite_above,
             peek,
             discard: plain && peek.is_none() && habits.discards.happens(),
         }
@@ -245,6 +277,8 @@ impl Program {
         let len = if one_in(2) { largest } else { up_to(largest) };
         let all = options.peek.is_none() && habits.waits_for_all.happens();
         let enough = usize::from(options.blocking) * if all { len } else { 1 };
+        let options =
+            RecvOptions { invite_above: options.invite_above.filter(|_| !all), ..options };
         host.recv(self.buffer(flow, len).reading(options.peek, options.discard), options, enough)
             .await
     }

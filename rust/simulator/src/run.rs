@@ -10,7 +10,7 @@ use crate::program::{Plan, Program};
 use crate::random::{delay, Chance};
 use crate::scenario::{Mishap, Scenario, KEEPALIVE};
 use crate::scheduler::{self, now, sleep, spawn, trace};
-use sdp_protocol::wire::{Capabilities, Greeting, Marker, Purpose};
+use sdp_protocol::wire::{Greeting, Purpose};
 use sdp_protocol::{Endpoint, Failure, Instant, Peer, Span};
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -25,9 +25,6 @@ const STALL_LIMIT: Span = Span::seconds(20);
 const RECOVERY_LIMIT: Span = Span::seconds(400);
 /// How many steps may pass without a byte moving.
 const CHATTER_LIMIT: usize = 20_000;
-
-const MARKER: Marker =
-    Marker { purpose: Purpose::Native, capabilities: Capabilities::READS, proof: [0; 16] };
 
 /// Whom our endpoint talks to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,7 +74,7 @@ impl World {
         });
         let programs: Vec<_> = programs.collect();
         let mut greetings: Vec<_> = (programs.iter())
-            .map(|program| program.host.endpoint.borrow().greeting(Some(MARKER)))
+            .map(|program| program.host.endpoint.borrow().greeting(Purpose::Native, [0; 16]))
             .collect();
         let legacy = (!ours).then(|| {
             let (character, nic) = ((scenario.machines[1], scenario.habits[1]), nics[1].clone());
@@ -220,6 +217,7 @@ impl World {
         }
         for (side, flow) in self.plan.flows.iter().enumerate() {
             let stream = &flow.stream;
+            assert_eq!(Rc::strong_count(&stream.detached), 1, "pages outlive their connection");
             let whole = stream.end_seen.get().is_none_or(|end| end == stream.written.get());
             assert!(whole, "an end of file in the wrong place: {stream:?}");
             assert!(!healthy || flow.is_read() && flow.is_written(), "bytes are lost: {stream:?}");

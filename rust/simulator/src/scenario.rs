@@ -63,6 +63,11 @@ pub struct Habits {
     pub writers: Threads,
     pub readers: Threads,
     pub lend_above: Option<usize>,
+    /// How often a send leaves its pages with the connection.
+    pub detaches: Chance,
+    pub invite_above: Option<usize>,
+    /// How often something of direct placement comes before a write.
+    pub placements: Chance,
     pub urgent: Chance,
     pub more: Chance,
     pub corks: Chance,
@@ -131,6 +136,9 @@ impl Scenario {
                 max_posted: pick(&[4, 8, 16, 64, 64]).max(initial_posted),
                 copy_limit: pick(&[64, 100, 256]),
                 can_register: !one_in(10),
+                pipelines: !one_in(8),
+                patience: Span::millis(pick(&[10, 10, 1000])),
+                write_burst: pick(&[large_buffer, 8 * large_buffer, usize::MAX]),
                 can_stage: !fabric.iwarp || one_in(4),
                 stages_alone: initial_posted == 8,
                 sends_are_acknowledged: !fabric.iwarp,
@@ -196,7 +204,7 @@ impl Machine {
 /// spares of one size stay while the other is in use, and has a floor of a few messages. Headers
 /// come on top, and a Send in flight holds a whole buffer.
 pub fn memory_limit(config: &Config, settings: &Settings, device: &Device) -> usize {
-    let buffers = 16 + device.send_depth.min(64);
+    let buffers = 16 + device.send_depth;
     let unsent = settings.send_buffer * config.small_buffer / (config.small_buffer - HEADER_LEN);
     2 * (settings.receive_buffer + unsent) + buffers * config.large_buffer
 }
@@ -246,6 +254,9 @@ impl Habits {
             writers: Threads::random(volume),
             readers: Threads::random(volume),
             lend_above: pick(&[None, Some(0), Some(volume / 100), Some(volume / 16)]),
+            detaches: Chance(pick(&[0, 0, 30, 100])),
+            invite_above: pick(&[None, Some(0), Some(0), Some(volume / 100)]),
+            placements: Chance::sometimes(40),
             urgent: Chance::sometimes(40),
             more: Chance::sometimes(60),
             corks: Chance::sometimes(20),

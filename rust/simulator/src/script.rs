@@ -4,7 +4,7 @@
 
 use crate::nic::{Device, Nic, SimLink, Work};
 use crate::stream::{self, Pages, Stream, UserBuffer, URGENT};
-use sdp_protocol::wire::{Header, Message, Sequence};
+use sdp_protocol::wire::{Capabilities, Header, Message, Sequence};
 use sdp_protocol::{
     Completion, Config, Endpoint, Failure, Instant, Peer, Receiving, RecvOptions, Remote,
     SendOptions, Sending, Settings, Span, Step,
@@ -17,11 +17,18 @@ const SETTLE_LIMIT: usize = 1000;
 /// An operation that the endpoint posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Posted {
-    /// Any message but SrcAvail.
+    /// Any message but SrcAvail and SinkAvail.
     Send(Message),
     /// A SrcAvail, with its length and that of its payload.
     Advertise(u32, usize),
+    /// A SinkAvail, with its length and NonDiscards.
+    Invite(u32, u32),
+    /// A message that kills one of the peer's keys.
+    Invalidate(Message),
+    WriteDirect(u32),
+    WriteStaged(u32),
     Probe,
+    Register,
     Revoke,
     ReadDirect(u32),
     ReadStaged(u32),
@@ -50,6 +57,9 @@ impl Default for Setup {
                 max_posted: 64,
                 copy_limit: 256,
                 can_register: true,
+                pipelines: true,
+                patience: Span::millis(10),
+                write_burst: usize::MAX,
                 can_stage: true,
                 stages_alone: false,
                 sends_are_acknowledged: true,
@@ -61,7 +71,7 @@ impl Default for Setup {
                 credits: 8,
                 buffer_size: 4096,
                 marked: true,
-                reads: true,
+                capabilities: Capabilities::READS,
                 round_trip: Span(0),
             },
             device: Device::SOUND,
@@ -83,6 +93,8 @@ pub struct Script {
     pub last: Header,
     /// How many entries of the send queue have been shown.
     shown: usize,
+    /// The buffer of the latest SinkAvail that was.
+    invited: Option<Remote>,
     outgoing: Rc<Stream>,
     incoming: Rc<Stream>,
 }
@@ -100,7 +112,7 @@ impl Script {
         let last = Header { sequence: base, acknowledged: base, ..Header::default() };
         let next = Header { credits: peer.credits, sequence: base.next(), ..last };
         let (outgoing, incoming) = Default::default();
-        Self { endpoint, nic, now, next, last, shown: 0, outgoing, incoming }
+        Self { endpoint, nic, now, next, last, shown: 0, invited: None, outgoing, incoming }
     }
 
     /// Encodes the peer's next message, with the next bytes of its stream as payload.
@@ -120,13 +132,24 @@ impl Script {
     }
 
     pub fn receive_bytes(&mut self, bytes: &[u8]) {
-        self.nic.deliver(bytes, true);
+        self.nic.deliver(bytes, true, None);
         self.endpoint.advance(self.now);
     }
 
     pub fn receive(&mut self, message: Message) {
         let bytes = self.encode(message);
         self.receive_bytes(&bytes);
+    }
+
+    /// Has the peer write its next bytes to the latest SinkAvail and report them, perhaps by Send
+    /// with Invalidate.
+    pub fn fill_invitation(&mut self, count: u32, invalidates: bool) {
+        let (to, written) = (self.invited.take().expect("a SinkAvail"), &self.incoming.written);
+        let position = written.replace(written.get() + count as usize);
+        self.nic.land(&stream::bytes(position, count as usize), to.first(count as usize));
+        let report = self.encode(Message::RdmaWrCompl(count));
+        self.nic.deliver(&report, true, invalidates.then_some(to.key));
+        self.endpoint.advance(self.now);
     }
 
     /// A SrcAvail for the peer's next bytes, whose address is their position.
@@ -140,15 +163,23 @@ impl Script {
         let sends = self.nic.sends.borrow();
         let fresh = sends.iter().skip(std::mem::replace(&mut self.shown, sends.len()));
         let show = |work: &Work| match work {
-            Work::Send { message, .. } => {
+            Work::Send { message, kills, .. } => {
                 let (header, message) = Message::parse(message).expect("a well-formed message");
                 assert_eq!(header.sequence, self.last.sequence.next());
                 (self.last, self.next.acknowledged) = (header, header.sequence);
                 match message {
                     Message::SrcAvail { buffer, payload } => Posted::Advertise(buffer.len, payload),
+                    Message::SinkAvail { buffer, non_discards } => {
+                        self.invited = Some(buffer);
+                        Posted::Invite(buffer.len, non_discards)
+                    }
+                    other if kills.is_some() => Posted::Invalidate(other),
                     other => Posted::Send(other),
                 }
             }
+            Work::Write { from: Ok(_), to, .. } => Posted::WriteDirect(to.len),
+            Work::Write { from: Err(_), to, .. } => Posted::WriteStaged(to.len),
+            Work::Register => Posted::Register,
             Work::Probe => Posted::Probe,
             Work::Revoke(_) => Posted::Revoke,
             Work::ReadToPages(_, from) => Posted::ReadDirect(from.len),
@@ -220,7 +251,7 @@ impl Script {
     }
 
     pub fn begin_send(&self, len: usize, options: SendOptions) -> Call<Sending<Pages>> {
-        Call(Sending::new(options), UserBuffer::new(&self.outgoing, len).urgent(options.urgent))
+        Call(Sending::new(options), UserBuffer::new(&self.outgoing, len).sending(options))
     }
 
     pub fn begin_recv(&self, len: usize, options: RecvOptions) -> Call<Receiving<Pages>> {

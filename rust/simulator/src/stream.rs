@@ -6,8 +6,9 @@
 //! number of threads can share a direction. Urgent bytes have a value of their own and no position.
 
 use crate::random::{up_to, Chance};
-use sdp_protocol::{Destination, Source};
+use sdp_protocol::{Destination, Pinned, SendOptions, Source};
 use std::cell::{Cell, RefCell};
+use std::hash::{Hash, Hasher};
 use std::rc::Rc;
 use std::sync::LazyLock;
 
@@ -30,6 +31,12 @@ pub fn fill(position: usize, place: &mut [u8]) {
     }
 }
 
+pub fn bytes(position: usize, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fill(position, &mut bytes);
+    bytes
+}
+
 fn matches(position: usize, bytes: &[u8]) -> bool {
     let pattern = &PATTERN[position % PERIOD..];
     let (head, rest) = bytes.split_at(pattern.len().min(bytes.len()));
@@ -48,6 +55,8 @@ pub struct Stream {
     pub ended: Cell<bool>,
     /// Where a reader was told that it ends.
     pub end_seen: Cell<Option<usize>>,
+    /// Held by the pages that calls have left with the connection.
+    pub detached: Landing,
 }
 
 impl Stream {
@@ -77,16 +86,80 @@ impl Stream {
     }
 }
 
-/// The position and length of what an RDMA Read brought.
-type Landing = Rc<Cell<Option<(usize, usize)>>>;
+/// What the device has brought. Pages hold a reference for as long as they are pinned.
+type Landing = Rc<RefCell<Vec<u8>>>;
 
-/// Pinned pages of a call's buffer.
+/// What pages are for.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+enum Use {
+    Call,
+    /// A splice, whose pages can be joined.
+    Splice,
+    Mapping,
+}
+
+/// Pinned pages.
 #[derive(Debug)]
 pub struct Pages {
-    /// The stream position of a sender's first byte.
+    /// The stream position of a sender's or a mapping's first byte.
     pub position: usize,
     pub len: usize,
-    pub landing: Landing,
+    purpose: Use,
+    landing: Landing,
+}
+
+impl Pages {
+    /// The memory of a mapping, to which only the pattern may be written.
+    pub fn mapped(position: usize, len: usize) -> Self {
+        Self { position, len, purpose: Use::Mapping, landing: Landing::default() }
+    }
+
+    pub fn part(&self, offset: usize, len: usize) -> Self {
+        Self { position: self.position + offset, len, landing: self.landing.clone(), ..*self }
+    }
+
+    pub fn has_parts(&self) -> bool {
+        Rc::strong_count(&self.landing) > 1
+    }
+
+    /// Takes the bytes of a Read or a Write.
+    pub fn land(&self, offset: usize, bytes: &[u8]) {
+        assert!(offset + bytes.len() <= self.len);
+        if self.purpose == Use::Mapping {
+            return assert!(
+                matches(self.position + offset, bytes),
+                "bytes land in the wrong place"
+            );
+        }
+        assert_eq!(offset, self.landing.borrow().len(), "bytes land out of order");
+        self.landing.borrow_mut().extend(bytes);
+    }
+}
+
+impl Pinned for Pages {
+    fn size(&self) -> usize {
+        self.len
+    }
+
+    fn copy(&self, offset: usize, place: &mut [u8]) {
+        assert!(offset + place.len() <= self.len, "a copy overruns pinned pages");
+        fill(self.position + offset, place);
+    }
+
+    fn join(&mut self, more: Self) -> Option<Self> {
+        if (self.purpose, more.purpose) != (Use::Splice, Use::Splice) {
+            return Some(more);
+        }
+        assert_eq!(self.position + self.len, more.position);
+        self.len += more.len;
+        None
+    }
+}
+
+impl Hash for Pages {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.position, self.len, self.landing.borrow().len()).hash(state);
+    }
 }
 
 /// The buffer of one call, to send from or to receive into.
@@ -102,7 +175,9 @@ pub struct UserBuffer {
     peek: Option<usize>,
     discard: bool,
     checked: bool,
-    /// What was left when pages were last pinned.
+    /// What its pages are for, if they stay with the connection.
+    detached: Option<Use>,
+    /// What was left when pages were last pinned. A mapped source is used without that.
     pinned_at: Cell<usize>,
     landing: Landing,
 }
@@ -118,6 +193,7 @@ impl UserBuffer {
             peek: None,
             discard: false,
             checked: true,
+            detached: None,
             pinned_at: Cell::new(0),
             landing: Landing::default(),
         }
@@ -127,13 +203,15 @@ impl UserBuffer {
         Self { element, faults, ..self }
     }
 
-    pub fn urgent(self, urgent: bool) -> Self {
-        Self { urgent, ..self }
-    }
-
     /// Makes it the buffer of a call with `MSG_PEEK` at an offset, or with `MSG_TRUNC`.
     pub fn reading(self, peek: Option<usize>, discard: bool) -> Self {
         Self { peek: peek.map(|offset| self.stream.read.get() + offset), discard, ..self }
+    }
+
+    /// Makes it the buffer of a send call with these options.
+    pub fn sending(self, options: SendOptions) -> Self {
+        let purpose = if options.notified { Use::Call } else { Use::Splice };
+        Self { urgent: options.urgent, detached: options.detach.then_some(purpose), ..self }
     }
 
     /// Makes it take any bytes.
@@ -144,7 +222,10 @@ impl UserBuffer {
     pub fn pin(&self, len: usize) -> Pages {
         assert!((1..=self.run()).contains(&len), "asked to pin {len} of {} bytes", self.run());
         self.pinned_at.set(self.left);
-        Pages { position: self.stream.written.get(), len, landing: self.landing.clone() }
+        self.landing.borrow_mut().clear();
+        let landing = if self.detached.is_some() { &self.stream.detached } else { &self.landing };
+        let (position, purpose) = (self.stream.written.get(), self.detached.unwrap_or(Use::Call));
+        Pages { position, len, purpose, landing: landing.clone() }
     }
 
     pub fn is_pinned(&self) -> bool {
@@ -159,7 +240,8 @@ impl UserBuffer {
     /// Passes over bytes that the device moved, which must be those that were pinned.
     fn pass_pinned(&mut self, count: usize) {
         assert!(!self.is_pinned(), "bytes are counted while their pages are lent");
-        assert!(count == 0 || self.pinned_at.get() == self.left, "the wrong pages were pinned");
+        let pinned_at = self.pinned_at.replace(0);
+        assert!(count == 0 || [0, self.left].contains(&pinned_at), "the wrong pages were pinned");
         self.left -= count;
     }
 
@@ -224,7 +306,8 @@ impl Destination for UserBuffer {
     fn skip(&mut self, count: usize) {
         let position = self.stream.read.get();
         if self.checked && !self.discard && count > 0 {
-            assert_eq!(self.landing.take(), Some((position, count)), "a Read brought other bytes");
+            let landed = self.landing.take();
+            assert!(landed.len() == count && matches(position, &landed), "other bytes have landed");
         }
         if self.discard {
             self.left -= count;
@@ -232,5 +315,11 @@ impl Destination for UserBuffer {
             self.pass_pinned(count);
         }
         self.stream.read.set(position + count);
+    }
+}
+
+impl Hash for UserBuffer {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.left, self.landing.borrow().len()).hash(state);
     }
 }

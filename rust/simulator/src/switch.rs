@@ -16,7 +16,7 @@ use crate::random::{delay, one_in, pick, up_to, Chance};
 use crate::scenario::Scenario;
 use crate::scheduler::{self, now, sleep, spawn, trace};
 use crate::stream::Stream;
-use sdp_protocol::wire::{Capabilities, Marker, Purpose};
+use sdp_protocol::wire::Purpose;
 use sdp_protocol::{Endpoint, Failure, Instant, Peer, Span};
 use socket::{End, Socket};
 use std::cell::Cell;
@@ -25,9 +25,6 @@ use std::rc::Rc;
 /// Longer than all the timers that may run one after another.
 const TIME_LIMIT: Span = Span::seconds(2000);
 const STEP_LIMIT: usize = 1_000_000;
-
-const MARKER: Marker =
-    Marker { purpose: Purpose::Native, capabilities: Capabilities::READS, proof: [0; 16] };
 
 /// What became of one side of a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -217,8 +214,9 @@ impl World {
     async fn upgrade(self: Rc<Self>) {
         let sockets = self.programs.each_ref().map(|program| program.socket.clone());
         sleep(delay(self.programs[0].pace)).await;
-        let greetings =
-            sockets.each_ref().map(|socket| socket.host.endpoint.borrow().greeting(Some(MARKER)));
+        let greetings = sockets
+            .each_ref()
+            .map(|socket| socket.host.endpoint.borrow().greeting(Purpose::Native, [0; 16]));
         for side in [0, 1] {
             let (socket, fabric) = (sockets[side].clone(), self.fabric.clone());
             let (greeting, peer) = (greetings[1 - side], sockets[1 - side].host.nic.clone());

@@ -55,11 +55,38 @@ fn assert_covers(what: &str, counts: &[u64], wanted: &[usize]) {
 const PATHS: [usize; 3] = [Path::Buffered as usize, Path::Direct as usize, Path::Staged as usize];
 const EVERY_MID: [usize; 9] = [0x02, 0x03, 0x04, 0x06, 0x08, 0x0b, 0x0c, 0xfe, 0xff];
 
+/// What only our own peers use.
+const OUR_MIDS: [usize; 9] = [0x05, 0x07, 0x09, 0x0a, 0x43, 0x44, 0x45, 0xfd, 0xfe];
+const EVENTS: [&str; 17] = [
+    "to Buffered",
+    "from Buffered",
+    "to Pipelined",
+    "from Pipelined",
+    "several SrcAvails",
+    "RdmaWrCompl",
+    "SinkCancelAck",
+    "SrcAvail crosses SinkAvail",
+    "SrcAvailCancel crosses SinkAvail",
+    "Data retires SinkAvail",
+    "Data crosses SinkAvailCancel",
+    "RdmaWrCompl crosses SinkAvailCancel",
+    "ModeChange voids SinkAvail",
+    "DisConn voids SinkAvail",
+    "Send with Invalidate",
+    "detached pages taken",
+    "detached pages copied",
+];
+
 #[test]
 fn ours() {
     let Some(tally) = play(Pairing::Ours, 8000) else { return };
-    assert_covers("received MID", &tally.received, &EVERY_MID);
-    assert_covers("received by path", &tally.bytes_in, &PATHS);
+    assert_covers("received MID", &tally.received, &[EVERY_MID, OUR_MIDS].concat());
+    assert_covers("received by path", &tally.bytes_in, &[0, 1, 2, Path::Written as usize]);
+    assert_covers("sent by path", &tally.bytes_out, &[0, 1, 2, 3, 4, Path::PlacedCopy as usize]);
+    let missing: Vec<_> =
+        EVENTS.iter().filter(|&event| !tally.events.contains_key(event)).collect();
+    assert!(missing.is_empty(), "no seed has {missing:?}");
+    println!("{:#?}", tally.events);
 }
 
 #[test]

@@ -5,7 +5,7 @@
 use super::super::address::RawAddress;
 use super::super::{bindings, this_module, zeroed};
 use super::message::Message;
-use super::{Incoming, NewSocket, OptionIn, OptionOut, Outgoing, PollTable, Socket};
+use super::{Incoming, NewSocket, OptionIn, OptionOut, Outgoing, Placement, PollTable, Socket};
 use core::marker::PhantomData;
 use core::net::SocketAddr;
 use core::ptr::NonNull;
@@ -51,6 +51,10 @@ pub(crate) trait Calls: Sized + Send + Sync + 'static {
     fn poll(this: ArcBorrow<'_, Self>, socket: &Socket, table: &PollTable) -> u32;
     /// The answer to an ioctl that returns an `int`, or `None` for one that is not about queues.
     fn ioctl(this: ArcBorrow<'_, Self>, socket: &Socket, command: u32) -> Option<Result<i32>>;
+    /// An ioctl of direct placement.
+    fn place(_: ArcBorrow<'_, Self>, _: &Socket, _: &Placement) -> Result<usize> {
+        Err(EOPNOTSUPP)
+    }
     fn shutdown(this: ArcBorrow<'_, Self>, socket: &Socket, how: i32) -> Result;
     fn set_option(
         this: ArcBorrow<'_, Self>,
@@ -217,6 +221,9 @@ impl<H: Home> Adapter<H> {
     ) -> c_int {
         // SAFETY: By the contract.
         let (this, socket) = unsafe { Self::open(socket) };
+        if let Some(request) = Placement::read(command, argument) {
+            return count(request.and_then(|request| Calls::place(this, socket, &request)));
+        }
         let Some(answer) = Calls::ioctl(this, socket, command) else {
             return H::other_ioctl(socket, command, argument);
         };

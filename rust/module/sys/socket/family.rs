@@ -139,6 +139,9 @@ impl NewSocket {
         unsafe { bindings::sock_init_data(socket, raw) };
         // SAFETY: As above.
         unsafe { bindings::sdp_sock_set_protocol(raw, bindings::IPPROTO_TCP as u16) };
+        // A notification can be queued until the last reference goes.
+        // SAFETY: As above. The socket holds this module until it is freed.
+        unsafe { bindings::sdp_sock_purge_errors_at_end(raw) };
         // `sk_is_tcp` asks for an inet family too, but ovpn goes by the protocol alone and would
         // take this for a TCP socket. It leaves alone one that has user data.
         // SAFETY: As above. The pointer is valid, and is only ever compared with null.

@@ -27,6 +27,7 @@ impl Socket {
     accessors! {
         /// Asks for SIGIO when there is room to send.
         pub(crate) fn want_space() = sdp_socket_want_space;
+        pub(super) fn is_nonblocking() -> bool = sdp_socket_is_nonblocking;
         pub(super) fn raw_sock() -> *mut bindings::sock = sdp_socket_sock;
         fn raw_wait_queue() -> *mut bindings::wait_queue_head = sdp_socket_wait_queue;
     }

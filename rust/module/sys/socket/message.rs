@@ -6,7 +6,8 @@
 //! can make a fault last as long as it likes.
 
 use super::super::bindings;
-use super::super::pages::Pages;
+use super::super::notification::Notification;
+use super::super::pages::{PageRange, Pages};
 use super::{Flag, Sock};
 use core::ptr::NonNull;
 use kernel::error::to_result;
@@ -27,6 +28,9 @@ pub(crate) struct Message<const INCOMING: bool> {
     header: NonNull<bindings::msghdr>,
     /// How much was left at the last fault, and how many faults there have been at that place.
     faults: (usize, u8),
+    /// While [`Outgoing::notifying`] runs, and whether any pages have been given a share in it.
+    notification: Option<Notification>,
+    is_shared: bool,
 }
 
 /// What `sendmsg` sends.
@@ -39,7 +43,12 @@ impl<const INCOMING: bool> Message<INCOMING> {
     ///
     /// The pointer meets the invariants for as long as the result lives.
     pub(super) unsafe fn new(header: *mut bindings::msghdr) -> Result<Self> {
-        Ok(Self { header: NonNull::new(header).ok_or(EINVAL)?, faults: (0, 0) })
+        Ok(Self {
+            header: NonNull::new(header).ok_or(EINVAL)?,
+            faults: (0, 0),
+            notification: None,
+            is_shared: false,
+        })
     }
 
     pub(super) fn raw(&self) -> *mut bindings::msghdr {
@@ -48,8 +57,8 @@ impl<const INCOMING: bool> Message<INCOMING> {
 
     accessors! {
         pub(crate) fn left() -> usize = sdp_msghdr_left;
-        /// How much of what is left is one range of the program's memory.
-        pub(crate) fn user_segment() -> usize = sdp_msghdr_user_segment;
+        fn user_segment() -> usize = sdp_msghdr_user_segment;
+        fn is_over_pages() -> bool = sdp_msghdr_is_over_pages;
         pub(crate) fn flags() -> u32 = sdp_msghdr_flags;
         pub(super) fn set_flags(flags: u32) = sdp_msghdr_set_flags;
         pub(super) fn iterator() -> *mut bindings::iov_iter = sdp_msghdr_iter;
@@ -79,20 +88,48 @@ impl<const INCOMING: bool> Message<INCOMING> {
         Ok(())
     }
 
-    /// Pins up to `len` of the next bytes, and does not move on.
+    /// Whether the caller lets its pages be kept after the call: a splice, or one that is notified.
+    pub(crate) fn is_detachable(&self) -> bool {
+        !INCOMING
+            && (self.is_notified()
+                || self.flags() & bindings::MSG_SPLICE_PAGES != 0 && self.is_over_pages())
+    }
+
+    pub(crate) fn is_notified(&self) -> bool {
+        self.notification.is_some()
+    }
+
+    /// How much of what is left [`Self::pin`] may be able to take.
+    pub(crate) fn segment(&self) -> usize {
+        match self.user_segment() {
+            0 if self.is_detachable() && self.is_over_pages() => self.left(),
+            len => len,
+        }
+    }
+
+    /// Holds up to `len` of the next bytes in place, and does not move on.
     pub(crate) fn pin(&mut self, len: usize) -> Result<Pages> {
-        let len = len.min(self.user_segment());
+        let len = len.min(self.segment());
         if len == 0 {
             return Err(EFAULT);
         }
-        // SAFETY: The iterator is ours, has the right direction, and is over user memory.
-        unsafe { Pages::pin(self.iterator(), len, INCOMING) }
+        let (kind, notification) = ((!self.is_over_pages(), INCOMING), self.notification.clone());
+        // SAFETY: The iterator is ours and has the right direction. Since it has a segment, it is
+        // over user memory or over pages that may be kept.
+        let pages = unsafe { PageRange::extract(self.iterator(), len, kind, notification) }?;
+        self.is_shared = true;
+        Ok(pages)
     }
 }
 
 impl Outgoing {
     accessors! {
-        pub(super) fn has_own_notification() -> bool = sdp_msghdr_has_ubuf;
+        fn ubuf() -> *mut bindings::ubuf_info = sdp_msghdr_ubuf;
+    }
+
+    /// The caller's own notification, as io_uring has. The field means nothing without the flag.
+    pub(super) fn own_notification(&self) -> Option<NonNull<bindings::ubuf_info>> {
+        (self.flags() & bindings::MSG_ZEROCOPY != 0).then(|| NonNull::new(self.ubuf())).flatten()
     }
 
     pub(crate) fn copy_to(&mut self, place: &mut [u8]) -> usize {
@@ -106,29 +143,27 @@ impl Outgoing {
         to_result(unsafe { bindings::sdp_check_cmsgs(sock.raw(), self.raw()) })
     }
 
-    /// Runs a send. If it has `MSG_ZEROCOPY`, its notification is queued as soon as it returns,
-    /// marked as copied: by then nothing refers to the program's pages.
+    /// Runs a send. If it has `MSG_ZEROCOPY`, the program is notified once it has returned and
+    /// any pages that were pinned meanwhile are let go.
     pub(crate) fn notifying(
         &mut self,
         sock: &Sock,
         send: impl FnOnce(&mut Self) -> Result<usize>,
     ) -> Result<usize> {
         let asked = self.flags() & bindings::MSG_ZEROCOPY != 0 && sock.flag(Flag::ZeroCopy);
-        if !asked || self.left() == 0 || self.has_own_notification() {
-            return send(self);
-        }
-        let notification =
-            // SAFETY: The socket is valid, and no earlier notification is being extended.
-            NonNull::new(unsafe { bindings::sdp_zerocopy_begin(sock.raw(), self.left()) })
-                .ok_or(ENOBUFS)?;
-        let result = send(self);
-        let end = if result.is_ok() {
-            bindings::sdp_zerocopy_copied
-        } else {
-            bindings::sdp_zerocopy_abort
+        let own = self.own_notification();
+        self.notification = match own {
+            // SAFETY: The caller of `sendmsg` holds it.
+            Some(own) => Some(unsafe { Notification::share(own) }),
+            None if asked && self.left() > 0 => Some(Notification::new(sock, self.left())?),
+            None => return send(self),
         };
-        // SAFETY: This gives up the one reference that was made above.
-        unsafe { end(notification.as_ptr()) };
+        let result = send(self);
+        match self.notification.take().filter(|_| own.is_none()) {
+            Some(notification) if result.is_err() => notification.abort(),
+            Some(notification) => notification.finish(!self.is_shared),
+            None => {}
+        }
         result
     }
 }

@@ -166,7 +166,8 @@ impl<'a> TcpSocket<'a> {
         let _locked = self.tcp.lock();
         allowed().then(|| {
             let original = message.flags();
-            let copied = if message.has_own_notification() { 0 } else { bindings::MSG_ZEROCOPY };
+            let copied =
+                if message.own_notification().is_some() { 0 } else { bindings::MSG_ZEROCOPY };
             message.set_flags(
                 (original | flags | bindings::MSG_DONTWAIT) & !(copied | bindings::MSG_FASTOPEN),
             );

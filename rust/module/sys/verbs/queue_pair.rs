@@ -6,6 +6,7 @@ use super::super::bindings::{self, ib_rdma_wr, ib_send_wr, ib_sge};
 use super::super::pages::Pages;
 use super::super::task::random;
 use super::dma::Mapped;
+use super::exposing::Slot;
 use super::queues::{Notify, Queues, RECEIVE_DEPTH, SEND_DEPTH};
 use super::window::{Registration, Window};
 use super::{Buffer, Device};
@@ -20,12 +21,12 @@ pub(crate) const SHORT_MESSAGE: usize = 64;
 const READ_SIZE: u32 = 64 << 10;
 const MAX_READS: usize = 16;
 /// The requests of a Read in one part. No other operation needs as many.
-const SHORTEST_READ: usize = 4;
-const FLAGS: kernel::alloc::Flags = GFP_KERNEL_ACCOUNT;
+pub(super) const SHORTEST_READ: usize = 4;
+pub(super) const FLAGS: kernel::alloc::Flags = GFP_KERNEL_ACCOUNT;
 
 /// What a completion's identifier says of it. Unsignalled requests complete only in error.
 const UNSIGNALLED: u64 = 0;
-const SIGNALLED: u64 = 1;
+pub(super) const SIGNALLED: u64 = 1;
 const RECEIVE: u64 = 2;
 /// On soft-iWARP later Sends complete ahead of a probe, so probes are not matched by order.
 const PROBE: u64 = 3;
@@ -40,13 +41,16 @@ pub(crate) struct RemoteRange {
 
 /// An operation that has ended, with the memory that it held.
 pub(crate) enum Done {
-    Received(Buffer, usize),
+    /// With the window whose key the message has killed.
+    Received(Buffer, usize, Option<u16>),
     /// With the tag that the Send was given, and the buffer of this Send or of an earlier one.
     Sent(Option<Buffer>, usize),
     Probed,
     ReadToBuffer(Buffer, usize),
     ReadToPages,
-    Revoked,
+    Registered,
+    Written(u16, usize),
+    Revoked(u16, Pages),
     /// The queue pair is in error, for no fault of this operation.
     Flushed,
     /// The peer's device did not answer.
@@ -56,12 +60,14 @@ pub(crate) enum Done {
 }
 
 /// An operation on the send queue.
-enum Operation {
+pub(super) enum Operation {
     Inline { tag: usize },
     Send { memory: Mapped, tag: usize, is_scratch: bool },
     ReadToBuffer(Mapped),
     ReadToPages,
-    Revoke { destroy: bool },
+    Register,
+    Write { index: u16, len: usize },
+    Revoke { index: u16, destroy: bool },
 }
 
 /// Things that were posted, oldest first.
@@ -102,7 +108,7 @@ impl<T> Posted<T> {
 ///
 /// # Invariants
 ///
-/// Whatever a posted request names is in `receives`, `sends`, `source` or `sink`, and leaves only
+/// Whatever a posted request names is in `receives`, `sends`, `windows` or `sink`, and leaves only
 /// on that request's successful completion or after the queue pair is destroyed. Completions are
 /// matched by order, so after any error `broken` stops both posting and matching.
 pub(crate) struct QueuePair {
@@ -113,9 +119,11 @@ pub(crate) struct QueuePair {
     requests: usize,
     trailing: usize,
     broken: bool,
-    /// The window that the peer reads, and the one that we read into.
-    source: Option<Window>,
-    sink: Option<Window>,
+    /// How many operations have been posted, and how many have completed.
+    pub(super) operations: (u64, u64),
+    /// The windows that the protocol names, and the one that we read into.
+    pub(super) windows: KVec<Slot>,
+    pub(super) sink: Option<Window>,
     /// Short buffers, for a device that cannot send inline.
     scratch: KVec<Buffer>,
     /// The buffer of the Send that completed last, which comes back with the next. Soft-RoCE can
@@ -124,21 +132,28 @@ pub(crate) struct QueuePair {
     /// What the end of a buffer holds until a Read has filled it. Soft-RoCE can report success for
     /// a Read that it has abandoned. One into pages is followed by a request that then fails.
     unfilled: [u8; 8],
-    queues: Queues,
+    pub(super) queues: Queues,
 }
 
 // SAFETY: Verbs objects belong to no thread, and every method that uses them takes `&mut self`.
 unsafe impl Send for QueuePair {}
 
-fn request(opcode: bindings::ib_wr_opcode, id: u64, flags: c_int) -> ib_send_wr {
+pub(super) fn request(opcode: bindings::ib_wr_opcode, id: u64, flags: c_int) -> ib_send_wr {
     let signal = if id != UNSIGNALLED { bindings::IB_SEND_SIGNALED } else { 0 };
     let mut request = ib_send_wr { opcode, send_flags: flags | signal, ..Default::default() };
     request.__bindgen_anon_1.wr_id = id;
     request
 }
 
-fn with_entry(request: ib_send_wr, entry: &mut ib_sge) -> ib_send_wr {
+pub(super) fn with_entry(request: ib_send_wr, entry: &mut ib_sge) -> ib_send_wr {
     ib_send_wr { sg_list: entry, num_sge: 1, ..request }
+}
+
+fn send(from: &mut ib_sge, flags: c_int, kills: Option<u32>) -> ib_send_wr {
+    let opcode = if kills.is_some() { bindings::IB_WR_SEND_WITH_INV } else { bindings::IB_WR_SEND };
+    let mut send = request(opcode, SIGNALLED, flags | bindings::IB_SEND_SOLICITED);
+    send.ex.invalidate_rkey = kills.unwrap_or(0);
+    with_entry(send, from)
 }
 
 fn read(id: u64, into: &mut ib_sge, from: RemoteRange) -> ib_rdma_wr {
@@ -146,7 +161,7 @@ fn read(id: u64, into: &mut ib_sge, from: RemoteRange) -> ib_rdma_wr {
     ib_rdma_wr { wr, remote_addr: from.address, rkey: from.key }
 }
 
-fn invalidate(key: u32, id: u64, flags: c_int) -> ib_send_wr {
+pub(super) fn invalidate(key: u32, id: u64, flags: c_int) -> ib_send_wr {
     let mut request = request(bindings::IB_WR_LOCAL_INV, id, flags);
     request.ex.invalidate_rkey = key;
     request
@@ -170,7 +185,8 @@ impl QueuePair {
             requests: 0,
             trailing: 0,
             broken: false,
-            source: None,
+            operations: (0, 0),
+            windows: KVec::new(),
             sink: None,
             scratch,
             cooling: None,
@@ -202,7 +218,7 @@ impl QueuePair {
         self.queues.arm(solicited_only)
     }
 
-    fn check(&self, requests: usize) -> Result {
+    pub(super) fn check(&self, requests: usize) -> Result {
         if self.broken || self.requests.saturating_add(requests) > SEND_DEPTH {
             return Err(ENOSPC);
         }
@@ -215,7 +231,7 @@ impl QueuePair {
     ///
     /// [`Self::check`] has passed, the chain is well formed, and whatever it names is inline, in
     /// `operation`, or in one of the windows.
-    unsafe fn post(
+    pub(super) unsafe fn post(
         &mut self,
         chain: *const ib_send_wr,
         count: usize,
@@ -226,6 +242,7 @@ impl QueuePair {
         if let Some(operation) = operation {
             // There is a slot, because each operation takes a request and those are not used up.
             *self.sends.reserve()? = Some((operation, core::mem::take(&mut self.trailing)));
+            self.operations.0 = self.operations.0.wrapping_add(1);
         }
         // SAFETY: The caller vouches for the chain, and the invariant keeps what it names.
         unsafe { self.queues.post_send(chain) }.inspect_err(|_| self.broken = true)
@@ -247,12 +264,13 @@ impl QueuePair {
     }
 
     /// Sends a message of at most [`Self::max_inline`] or [`SHORT_MESSAGE`] bytes, copying it now.
-    pub(crate) fn send_copy(&mut self, message: &[u8], tag: usize) -> Result {
+    /// Its arrival `kills` a key of the peer's.
+    pub(crate) fn send_copy(&mut self, message: &[u8], tag: usize, kills: Option<u32>) -> Result {
         self.check(1)?;
         if message.len() > self.queues.max_inline {
             let mut buffer = self.scratch.pop().ok_or(EMSGSIZE)?;
             buffer.get_mut(..message.len()).ok_or(EMSGSIZE)?.copy_from_slice(message);
-            return self.send_mapped(buffer, message.len(), tag, true);
+            return self.send_mapped(buffer, message.len(), tag, (true, kills));
         }
         // An inline entry holds a CPU address, which the driver reads while it posts.
         let mut entry = ib_sge {
@@ -260,8 +278,7 @@ impl QueuePair {
             length: message.len() as u32,
             lkey: self.queues.local_key,
         };
-        let flags = bindings::IB_SEND_INLINE | bindings::IB_SEND_SOLICITED;
-        let send = with_entry(request(bindings::IB_WR_SEND, SIGNALLED, flags), &mut entry);
+        let send = send(&mut entry, bindings::IB_SEND_INLINE, kills);
         // SAFETY: There is room, and the message is inline.
         unsafe { self.post(&send, 1, Some(Operation::Inline { tag })) }
     }
@@ -269,16 +286,19 @@ impl QueuePair {
     /// Sends the first `len` bytes of a buffer.
     pub(crate) fn send(&mut self, buffer: Buffer, len: usize, tag: usize) -> Result {
         self.check(1)?;
-        self.send_mapped(buffer, len, tag, false)
+        self.send_mapped(buffer, len, tag, (false, None))
     }
 
-    fn send_mapped(&mut self, buffer: Buffer, len: usize, tag: usize, is_scratch: bool) -> Result {
+    fn send_mapped(
+        &mut self,
+        buffer: Buffer,
+        len: usize,
+        tag: usize,
+        (is_scratch, kills): (bool, Option<u32>),
+    ) -> Result {
         let memory = Mapped::new(&self.queues.device, buffer, len, bindings::DMA_TO_DEVICE)?;
         let mut entry = memory.entry(self.queues.local_key);
-        let send = with_entry(
-            request(bindings::IB_WR_SEND, SIGNALLED, bindings::IB_SEND_SOLICITED),
-            &mut entry,
-        );
+        let send = send(&mut entry, 0, kills);
         // SAFETY: Both callers have checked for room, and the operation holds the buffer.
         unsafe { self.post(&send, 1, Some(Operation::Send { memory, tag, is_scratch })) }
     }
@@ -321,18 +341,6 @@ impl QueuePair {
         unsafe { self.post(ptr::from_ref(&read).cast(), 1, Some(Operation::ReadToBuffer(memory))) }
     }
 
-    fn load(
-        window: &mut Option<Window>,
-        queues: &Queues,
-        pages: Pages,
-        access: u32,
-    ) -> Option<Registration> {
-        if window.is_none() {
-            *window = Window::new(queues).ok();
-        }
-        window.as_mut()?.load(pages, access).ok()
-    }
-
     /// Posts a registration, which `following` more requests are chained to.
     ///
     /// When soft-RoCE retransmits, it also repeats any registration that was posted afterwards, and
@@ -342,7 +350,7 @@ impl QueuePair {
     /// # Safety
     ///
     /// As for [`Self::post`].
-    unsafe fn register(
+    pub(super) unsafe fn register(
         &mut self,
         registration: &mut Registration,
         following: usize,
@@ -371,7 +379,8 @@ impl QueuePair {
         let remote =
             if self.queues.device.is_iwarp() { bindings::IB_ACCESS_REMOTE_WRITE } else { 0 };
         let access = bindings::IB_ACCESS_LOCAL_WRITE | remote;
-        let Some(mut registration) = Self::load(&mut self.sink, &self.queues, pages, access) else {
+        let Ok(mut registration) = Window::load(&mut self.sink, &self.queues, pages, 0, access)
+        else {
             return Ok(0);
         };
         let range = registration.range;
@@ -400,37 +409,6 @@ impl QueuePair {
         unsafe { self.register(&mut registration, following, operation) }.map(|()| len)
     }
 
-    /// Lets the peer read pages, or the first part of them, from the next Send on. Returns `None`
-    /// if they cannot be registered.
-    pub(crate) fn expose(&mut self, pages: Pages) -> Result<Option<RemoteRange>> {
-        self.check(SHORTEST_READ)?;
-        let access = bindings::IB_ACCESS_REMOTE_READ;
-        let Some(mut registration) = Self::load(&mut self.source, &self.queues, pages, access)
-        else {
-            return Ok(None);
-        };
-        // SAFETY: There is room, and `source` holds the pages.
-        unsafe { self.register(&mut registration, 0, None) }?;
-        let Registration { request, range, .. } = registration;
-        Ok(Some(RemoteRange { key: request.key, address: range.addr, len: range.length }))
-    }
-
-    /// Kills the key of [`Self::expose`]. Soft-RoCE's invalidation does not wait for a copy that is
-    /// under way, so if one may be, `destroy` has the region destroyed too, which does.
-    pub(crate) fn revoke(&mut self, destroy: bool) -> Result {
-        self.check(1)?;
-        let invalidate =
-            invalidate(self.source.as_ref().and_then(Window::key).ok_or(EINVAL)?, SIGNALLED, 0);
-        // SAFETY: There is room, and the request names only the key of `source`.
-        unsafe { self.post(&invalidate, 1, Some(Operation::Revoke { destroy })) }
-    }
-
-    /// Destroys the regions that hold no pages.
-    pub(crate) fn trim(&mut self) {
-        self.source.take_if(|window| !window.is_loaded());
-        self.sink.take_if(|window| !window.is_loaded());
-    }
-
     /// Takes the next completion.
     pub(crate) fn poll(&mut self) -> Option<Done> {
         let completion = self.queues.poll()?;
@@ -454,15 +432,18 @@ impl QueuePair {
     }
 
     fn received(&mut self, completion: &bindings::ib_wc) -> Done {
-        // A Send with Invalidate would kill a key behind our back, and a Write with Immediate
-        // uses a buffer without filling it.
-        let plain = completion.opcode == bindings::IB_WC_RECV
-            && completion.wc_flags as u32 & bindings::IB_WC_WITH_INVALIDATE == 0;
+        // SAFETY: Both members are integers of one size, and any bits are a valid one.
+        let key = unsafe { completion.ex.invalidate_rkey };
+        let kills = completion.wc_flags as u32 & bindings::IB_WC_WITH_INVALIDATE != 0;
+        let killed = kills.then(|| self.invalidated(key)).flatten();
+        // A Write with Immediate uses a buffer without filling it.
+        let plain = completion.opcode == bindings::IB_WC_RECV && kills == killed.is_some();
         match plain.then(|| self.receives.pop()).flatten() {
             Some(memory) => Done::Received(
                 // SAFETY: Receives complete in order, so the device has finished with the oldest.
                 unsafe { memory.unmap(&self.queues.device) },
                 completion.byte_len as usize,
+                killed,
             ),
             None => Done::Failed(0),
         }
@@ -471,6 +452,7 @@ impl QueuePair {
     fn sent(&mut self) -> Done {
         let Some((operation, requests)) = self.sends.pop() else { return Done::Failed(0) };
         self.requests = self.requests.saturating_sub(requests);
+        self.operations.1 = self.operations.1.wrapping_add(1);
         // SAFETY: Operations complete in order, since each Read is fenced or on a device that keeps
         // the order, so this is the one that has.
         unsafe { self.finish(operation) }
@@ -483,10 +465,6 @@ impl QueuePair {
     unsafe fn finish(&mut self, operation: Operation) -> Done {
         // SAFETY: The caller vouches that the device has finished.
         let unmap = |memory: Mapped| unsafe { memory.unmap(&self.queues.device) };
-        let unload = |window: &mut Option<Window>| {
-            // SAFETY: The operation ended by invalidating the window's key.
-            window.iter_mut().for_each(|window| unsafe { window.unload() })
-        };
         match operation {
             Operation::Inline { tag } => Done::Sent(self.cooling.take(), tag),
             Operation::Send { memory, tag, is_scratch: false } => {
@@ -505,14 +483,20 @@ impl QueuePair {
                 }
             }
             Operation::ReadToPages => {
-                unload(&mut self.sink);
+                // SAFETY: The operation ended by invalidating the window's key.
+                drop(self.sink.as_mut().map(|window| unsafe { window.unload() }));
                 Done::ReadToPages
             }
-            Operation::Revoke { destroy } => {
-                self.source.take_if(|_| destroy);
-                unload(&mut self.source);
-                Done::Revoked
+            Operation::Register => Done::Registered,
+            Operation::Write { index, len } => {
+                self.finished_write(index);
+                Done::Written(index, len)
             }
+            // SAFETY: The operation invalidated the key, and nothing was posted on it afterwards.
+            Operation::Revoke { index, destroy } => match unsafe { self.vacate(index, destroy) } {
+                Some(pages) => Done::Revoked(index, pages),
+                None => Done::Failed(0),
+            },
         }
     }
 }
@@ -521,7 +505,7 @@ impl Drop for QueuePair {
     /// The order is the point: stop the device, kill the keys, and only then give memory up.
     fn drop(&mut self) {
         self.queues.stop();
-        (self.source, self.sink) = (None, None);
+        (self.windows, self.sink) = (KVec::new(), None);
         while let Some((operation, _)) = self.sends.pop() {
             // SAFETY: The queue pair and the windows are destroyed.
             unsafe { self.finish(operation) };

@@ -14,8 +14,8 @@ use kernel::prelude::*;
 /// # Invariants
 ///
 /// While `loaded` is set, the first `entries` of `list` describe its pages and are mapped for the
-/// device. The pages are given up only when the key is dead: by [`Window::unload`], or by `drop`
-/// after the region has been destroyed.
+/// device. The pages are given up only when the key is dead: by [`Window::unload`], or by
+/// [`Window::destroy`].
 pub(super) struct Window {
     region: Option<Owned<bindings::ib_mr>>,
     list: KVec<bindings::scatterlist>,
@@ -36,24 +36,28 @@ struct Loaded {
     entries: c_int,
 }
 
-impl Loaded {
-    fn direction(&self) -> bindings::dma_data_direction {
-        direction(&self.pages)
+fn direction(pages: &Pages) -> bindings::dma_data_direction {
+    if pages.is_writable() {
+        // A mapping is both written to and written from.
+        bindings::DMA_BIDIRECTIONAL
+    } else {
+        bindings::DMA_TO_DEVICE
     }
 }
 
-fn direction(pages: &Pages) -> bindings::dma_data_direction {
-    if pages.is_writable() {
-        bindings::DMA_FROM_DEVICE
+/// The program uses a mapping's pages while the device does, so nothing may stand in for them.
+fn attributes(pages: &Pages) -> usize {
+    if pages.is_lasting() {
+        bindings::SDP_DMA_COHERENT as usize
     } else {
-        bindings::DMA_TO_DEVICE
+        0
     }
 }
 
 impl Window {
     /// Its owner drops it before the queues' protection domain, and not while a request that names
     /// it is on a live queue pair.
-    pub(super) fn new(queues: &Queues) -> Result<Self> {
+    fn new(queues: &Queues) -> Result<Self> {
         let pages = queues.device.registration_pages().min(MAX_PAGES);
         let list = KVec::from_elem(Default::default(), pages, GFP_KERNEL_ACCOUNT | __GFP_NOWARN)?;
         // SAFETY: The domain is valid.
@@ -69,37 +73,58 @@ impl Window {
         self.loaded.is_some()
     }
 
-    /// Maps as much of the pages as the region holds, under a new key.
-    pub(super) fn load(&mut self, pages: Pages, access: u32) -> Result<Registration> {
-        let region = self.region.as_ref().filter(|_| self.loaded.is_none()).ok_or(EBUSY)?.raw();
-        let count = pages.parts().len().min(self.list.len());
-        if count == 0 {
-            return Err(EINVAL);
+    /// Maps as much of the pages as a region holds, from so many bytes into them on, under a new key.
+    /// It makes the window if there is none, and hands the pages back if it fails.
+    pub(super) fn load(
+        window: &mut Option<Self>,
+        queues: &Queues,
+        pages: Pages,
+        skip: usize,
+        access: u32,
+    ) -> Result<Registration, Pages> {
+        if window.is_none() {
+            *window = Self::new(queues).ok();
         }
+        match window {
+            Some(window) => window.map(pages, skip, access),
+            None => Err(pages),
+        }
+    }
+
+    fn map(&mut self, pages: Pages, skip: usize, access: u32) -> Result<Registration, Pages> {
+        let count = pages.parts(skip).len().min(self.list.len());
+        let region = self.region.as_ref().filter(|_| self.loaded.is_none() && count > 0);
+        let Some(region) = region.map(Owned::raw) else { return Err(pages) };
         // SAFETY: The list has at least this many entries, which is not none.
         unsafe { bindings::sg_init_table(self.list.as_mut_ptr(), count as u32) };
-        for (entry, (page, offset, len)) in self.list.iter_mut().zip(pages.parts()) {
+        for (entry, (page, offset, len)) in self.list.iter_mut().zip(pages.parts(skip)) {
             // SAFETY: The entry is initialised, and the page is pinned.
             unsafe { bindings::sdp_sg_set_page(entry, page, len as u32, offset as u32) };
         }
         let (list, entries) = (self.list.as_mut_ptr(), count as c_int);
         // SAFETY: The list describes pinned pages, which `loaded` keeps until they are unmapped.
         let mapped = unsafe {
-            bindings::sdp_dma_map_sg(self.device.raw(), list, entries, direction(&pages))
+            bindings::sdp_dma_map_sg(
+                self.device.raw(),
+                list,
+                entries,
+                direction(&pages),
+                attributes(&pages),
+            )
         };
         if mapped <= 0 {
-            return Err(ENOMEM);
+            return Err(pages);
         }
-        self.loaded = Some(Loaded { pages, entries });
+        let loaded = Loaded { pages, entries };
         // SAFETY: The region is valid and its key is dead, and so many entries are mapped.
         if unsafe {
             bindings::ib_map_mr_sg(region, list, mapped, core::ptr::null_mut(), PAGE_SIZE as u32)
         } <= 0
         {
-            // SAFETY: No key was made valid.
-            unsafe { self.unload() };
-            return Err(EINVAL);
+            // SAFETY: They were just mapped, and no key was made valid.
+            return Err(unsafe { self.unmap(loaded) });
         }
+        self.loaded = Some(loaded);
         // SAFETY: The region is valid, and no request names it.
         let dead_key = unsafe { (*region).rkey };
         // SAFETY: As above.
@@ -116,37 +141,51 @@ impl Window {
         Ok(Registration { request, range, dead_key })
     }
 
-    /// The key that the pages were loaded under.
-    pub(super) fn key(&self) -> Option<u32> {
-        let region = self.region.as_ref().filter(|_| self.is_loaded())?;
-        // SAFETY: The region is valid, and only `load` changes its key.
-        Some(unsafe { (*region.raw()).rkey })
+    /// # Safety
+    ///
+    /// The list was mapped for these pages, and the device can no longer reach them.
+    unsafe fn unmap(&mut self, loaded: Loaded) -> Pages {
+        let (device, list) = (self.device.raw(), self.list.as_mut_ptr());
+        // SAFETY: These are the arguments that the list was mapped with.
+        unsafe {
+            bindings::sdp_dma_unmap_sg(
+                device,
+                list,
+                loaded.entries,
+                direction(&loaded.pages),
+                attributes(&loaded.pages),
+            )
+        };
+        loaded.pages
     }
 
-    /// Releases the pages.
+    /// Gives the pages up.
     ///
     /// # Safety
     ///
     /// The key is dead, and the device has finished with them.
-    pub(super) unsafe fn unload(&mut self) {
-        if let Some(loaded) = self.loaded.take() {
-            // SAFETY: By the invariant, these are the arguments that the list was mapped with.
-            unsafe {
-                bindings::sdp_dma_unmap_sg(
-                    self.device.raw(),
-                    self.list.as_mut_ptr(),
-                    loaded.entries,
-                    loaded.direction(),
-                )
-            };
+    pub(super) unsafe fn unload(&mut self) -> Option<Pages> {
+        // SAFETY: By the invariant, and the caller's promise.
+        self.loaded.take().map(|loaded| unsafe { self.unmap(loaded) })
+    }
+
+    /// Destroys the region, and then gives the pages up.
+    pub(super) fn destroy(&mut self) -> Option<Pages> {
+        self.region = None;
+        if self.device.is_soft_iwarp()
+            && self.loaded.as_ref().is_some_and(|loaded| loaded.pages.is_writable())
+        {
+            // It places the peer's bytes under a spin lock, and its regions do not wait for that.
+            // SAFETY: The caller may sleep, as it must to destroy a region.
+            unsafe { bindings::synchronize_rcu_expedited() };
         }
+        // SAFETY: Destroying the region has killed its key, and copies under way have ended.
+        unsafe { self.unload() }
     }
 }
 
 impl Drop for Window {
     fn drop(&mut self) {
-        self.region = None;
-        // SAFETY: Destroying the region has killed its key, and waited for copies under way.
-        unsafe { self.unload() };
+        self.destroy();
     }
 }

@@ -12,6 +12,8 @@ impl<L: Link> Endpoint<L> {
     /// Makes receive calls return instead of waiting. As in TCP, data still arrives.
     pub fn shut_read(&mut self) {
         self.close.read_shut = true;
+        self.invitation.wish(false);
+        self.drive();
     }
 
     /// Ends the stream after the data that is queued.
@@ -41,6 +43,7 @@ impl<L: Link> Endpoint<L> {
             self.abort();
         }
         self.rx.clear();
+        self.mappings.end(None, self.now);
         if matches!(self.close.sending, Sending::Ended(_)) {
             // The DisConn is too old to tell the peer that its latest bytes were read.
             self.close.owes_acknowledgement |= self.credits.has_heard_news();
@@ -53,6 +56,8 @@ impl<L: Link> Endpoint<L> {
 
     /// Resets the connection, after sending what the peer has room for.
     pub fn abort(&mut self) {
+        self.pipeline.leave(true);
+        self.lender.back_off(self.now);
         self.push();
         self.fail(Failure::Aborted);
     }
@@ -92,7 +97,7 @@ impl<L: Link> Endpoint<L> {
         self.link.note(Event::Failed(failure));
         self.tx.clear();
         self.rx.hide(0);
-        self.lender.withdraw(self.now);
+        self.lender.fail(self.now);
     }
 
     /// Takes the news that the peer has disconnected. [`Self::advance`] must have come first, for
@@ -107,7 +112,7 @@ impl<L: Link> Endpoint<L> {
     /// Whether the peer has every byte that was written. It must have said so, since its device
     /// still completes a Send that comes just after it has closed.
     fn has_all_arrived(&self) -> bool {
-        self.tx.is_empty() && !self.lender.is_offering() && self.last_payload.is_none()
+        !self.has_unsent() && self.last_payload.is_none()
     }
 
     /// Whether the peer might go back to TCP without some of our bytes.
@@ -178,7 +183,9 @@ impl<L: Link> Endpoint<L> {
 
     /// Takes the news that the queue pair is destroyed, and with it every key and every pin.
     pub fn link_destroyed(&mut self) {
-        self.lender.released();
+        self.lender.abandon();
+        self.invitation.released();
+        self.abandon_placement();
         self.sink.abandon();
         self.pool.clear();
         self.outstanding = 0;

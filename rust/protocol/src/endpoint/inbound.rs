@@ -5,17 +5,20 @@
 use super::super::close::{Fate, Sending};
 use super::super::credit::PAYLOAD_CREDITS;
 use super::super::error::{Failure, Violation};
-use super::super::link::{Completion, Event, Link, Path};
+use super::super::link::{Completion, Event, Link, Path, Window};
 use super::super::pool::Size;
 use super::super::resize::CONTROL_BUFFERS;
-use super::super::wire::{Header, Message};
+use super::super::wire::{Capabilities, Header, Message, Mode};
 use super::Endpoint;
 use core::ops::Range;
 
 impl<L: Link> Endpoint<L> {
-    pub(super) fn complete(&mut self, completion: Completion<L::Buffer>) -> Result<(), Failure> {
+    pub(super) fn complete(
+        &mut self,
+        completion: Completion<L::Buffer, L::Pages>,
+    ) -> Result<(), Failure> {
         match completion {
-            Completion::Received(buffer, len) => return self.receive(buffer, len),
+            Completion::Received(buffer, len, killed) => return self.receive(buffer, len, killed),
             Completion::Flushed => self.link_closed(),
             // An update for a peer that has closed and gone can fail before its disconnect is here.
             Completion::Failed(Failure::Reset) if !self.has_payload_under_way() => {
@@ -30,9 +33,17 @@ impl<L: Link> Endpoint<L> {
                 }
             }
             Completion::Probed => self.retire(!self.needs_pings()),
-            Completion::Revoked => {
+            Completion::Written(window, count) => {
+                self.retire(self.config.sends_are_acknowledged);
+                self.tx.completed(count);
+                if !self.lender.finished_write(window, self.now) {
+                    self.placement_written(count);
+                }
+            }
+            Completion::Registered => self.retire(false),
+            Completion::Revoked(window, pages) => {
                 self.retire(false);
-                self.lender.released();
+                self.revoked(window, pages);
             }
             Completion::Read => {
                 self.retire(true);
@@ -68,7 +79,12 @@ impl<L: Link> Endpoint<L> {
         }
     }
 
-    fn receive(&mut self, buffer: L::Buffer, len: usize) -> Result<(), Failure> {
+    fn receive(
+        &mut self,
+        buffer: L::Buffer,
+        len: usize,
+        killed: Option<Window>,
+    ) -> Result<(), Failure> {
         self.posted.remove(Size::fitting(buffer.len(), &self.config));
         if self.close.fate != Fate::Up {
             return Ok(());
@@ -79,7 +95,9 @@ impl<L: Link> Endpoint<L> {
         self.credits.receive(&header, &message)?;
         self.last_payload.take_if(|last| self.credits.is_acknowledged(*last));
         self.clocks.hear(self.now);
+        self.check_agreed(&message)?;
         self.switch.receive(&message)?;
+        self.pipeline.hear(&header);
         self.news.urgent |= header.urgent_pending;
         let spare = if message.payload() > 0 {
             self.take_payload(message, buffer)?
@@ -87,10 +105,35 @@ impl<L: Link> Endpoint<L> {
             self.take_control(&header, message)?;
             Some(buffer)
         };
+        // Only the report that ends an advertisement may kill its key.
+        if killed.is_some_and(|window| {
+            !self.lender.is_spent(window) && !self.invitation.is_spent(window)
+        }) {
+            return Err(Violation::Field.into());
+        }
         match spare {
             Some(buffer) => self.reuse(buffer),
             None => Ok(()),
         }
+    }
+
+    fn check_agreed(&self, message: &Message) -> Result<(), Violation> {
+        use Message::*;
+        let agreed = match message {
+            ModeChange { .. }
+            | SinkAvail { .. }
+            | RdmaWrCompl(_)
+            | SinkAvailCancel
+            | SinkCancelAck => self.has_modes(),
+            Map(_) | Unmap { .. } | UnmapAck => self.peer.has(Capabilities::PLACES),
+            _ => true,
+        };
+        agreed.then_some(()).ok_or(Violation::Type)
+    }
+
+    /// As in TCP, data for a socket that is shut both ways resets the connection.
+    fn refuses_payload(&self) -> bool {
+        self.close.read_shut && self.close.is_write_shut()
     }
 
     /// Returns the buffer if the payload was copied out of it.
@@ -104,14 +147,14 @@ impl<L: Link> Endpoint<L> {
         }
         let part = message.header_len()..message.wire_len();
         let keeps = self.settings.urgent_inline || self.settings.reader_is_behind;
-        // As in TCP, data for a socket that is shut both ways resets the connection.
-        if self.close.read_shut && self.close.is_write_shut() {
+        if self.refuses_payload() {
             if matches!(message, Message::Data { urgent: true, .. }) {
                 self.rx.mark_dropped(buffer.get(part).unwrap_or_default(), keeps, &mut self.pool);
             }
             return Err(Failure::Reset);
         }
         self.close.heard_payload = true;
+        self.invitation.heard_payload(message.wire_len() == self.config.large_buffer);
         if self.credits.granted() < PAYLOAD_CREDITS {
             self.posted.ran_out(&self.config);
         }
@@ -121,7 +164,7 @@ impl<L: Link> Endpoint<L> {
                 self.rx.mark_urgent(keeps, &mut self.pool);
             }
             Message::SrcAvail { buffer, payload } => {
-                self.sink.offered(buffer, payload)?;
+                self.sink.offered(buffer, payload, false)?;
                 self.decline_if_ending();
                 // A reader that cannot wait is not woken for the first few bytes alone.
                 if self.sink.next_staged().is_some() {
@@ -138,7 +181,41 @@ impl<L: Link> Endpoint<L> {
             Message::Ping => self.owes_update = true,
             Message::DisConn => self.take_disconn()?,
             Message::AbortConn => self.break_link(Failure::Reset),
-            Message::SendSm => self.lender.declined(header.acknowledged, self.peer.marked)?,
+            Message::SendSm => {
+                let unasked =
+                    self.lender.declined(header.acknowledged, self.peer.marked, self.now)?;
+                self.pipeline.declined(unasked);
+            }
+            Message::SrcAvail { .. } if self.close.peer_ended => {
+                return Err(Violation::OutOfTurn.into())
+            }
+            Message::SrcAvail { .. } | Message::RdmaWrCompl(_) if self.refuses_payload() => {
+                return Err(Failure::Reset)
+            }
+            Message::SrcAvail { buffer, .. } => {
+                self.sink.offered(buffer, 0, self.invitation.is_open())?
+            }
+            Message::ModeChange { mode, from_sink } => self.take_mode(mode, from_sink)?,
+            Message::SinkAvail { buffer, non_discards } => {
+                if self.pipeline.offered(buffer, non_discards)? {
+                    self.clocks
+                        .held
+                        .take()
+                        .into_iter()
+                        .for_each(|since| self.lender.measure(self.now.since(since)));
+                    self.lender.void(self.now);
+                }
+            }
+            Message::RdmaWrCompl(count) => {
+                self.invitation.written(count, self.now)?;
+                self.close.heard_payload = true;
+                self.count_in(Path::Written, count as usize);
+            }
+            Message::SinkAvailCancel => self.pipeline.cancelled(),
+            Message::SinkCancelAck => self.invitation.acknowledged()?,
+            Message::Map(extent) => self.extents.mapped(&mut self.link, extent)?,
+            Message::Unmap { offset, len } => self.extents.unmapped(offset, len),
+            Message::UnmapAck => self.mappings.acknowledged()?,
             Message::RdmaRdCompl(count) => {
                 self.lender.read(count, header.acknowledged, self.now)?;
                 self.count_out(Path::Direct, count as usize);
@@ -153,12 +230,17 @@ impl<L: Link> Endpoint<L> {
             Message::ChRcvBufAck(size) => {
                 self.peer_buffers.answered(size, header.credits, &self.config, &self.peer)?;
             }
-            Message::Data { .. }
-            | Message::SrcAvail { .. }
-            | Message::Switch(_)
-            | Message::PathProbe(_) => {}
+            Message::Data { .. } | Message::Switch(_) | Message::PathProbe(_) => {}
         }
         Ok(())
+    }
+
+    fn take_mode(&mut self, mode: Mode, from_sink: bool) -> Result<(), Violation> {
+        if from_sink {
+            return self.pipeline.asked_for(mode);
+        }
+        self.invitation.void();
+        self.sink.change_mode(mode)
     }
 
     fn take_disconn(&mut self) -> Result<(), Violation> {
@@ -166,6 +248,7 @@ impl<L: Link> Endpoint<L> {
             return Err(Violation::OutOfTurn);
         }
         self.close.peer_ended = true;
+        self.invitation.void();
         self.close.since = self.now;
         if let Sending::Ended(ours) = self.close.sending {
             self.close.answered = self.credits.is_acknowledged(ours);
@@ -225,7 +308,8 @@ impl<L: Link> Endpoint<L> {
 
     /// Posts as many buffers as the reader has room for.
     pub(super) fn replenish(&mut self) -> Result<(), Failure> {
-        for _ in self.posted.count()..self.buffers_wanted() {
+        let wanted = if self.posted.is_full() { 0 } else { self.buffers_wanted() };
+        for _ in self.posted.count()..wanted {
             let Some(buffer) = self.pool.take(&mut self.link, self.posted.size()) else {
                 self.clocks.short_of_memory.get_or_insert(self.now);
                 return Ok(());

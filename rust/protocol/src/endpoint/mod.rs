@@ -4,7 +4,9 @@
 
 mod closing;
 mod inbound;
+mod lending;
 mod outbound;
+mod placing;
 mod recv;
 mod send;
 mod status;
@@ -17,14 +19,17 @@ use super::close::{Close, Fate};
 use super::config::{Config, Peer, Settings};
 use super::credit::Credits;
 use super::link::Link;
+use super::placement::{Extents, Mappings};
 use super::pool::Pool;
 use super::resize::{PeerBuffers, Posted};
 use super::rx::ReceiveQueue;
 use super::switch::{Progress, Switch};
 use super::time::{Instant, Span};
 use super::tx::SendQueue;
-use super::wire::{Greeting, Marker, Sequence};
-use super::zcopy::{Lender, Sink};
+use super::wire::{Capabilities, Greeting, Marker, Purpose, Sequence};
+use super::zcopy::{Invitation, Lender, Pipeline, Sink};
+use core::hash::{Hash, Hasher};
+use placing::Flight;
 use timers::Clocks;
 
 /// The most completions that one [`Endpoint::advance`] takes, so that a flood cannot hold a CPU.
@@ -66,8 +71,11 @@ pub struct Endpoint<L: Link> {
 
     tx: SendQueue<L>,
     peer_buffers: PeerBuffers,
-    lender: Lender<L::Pages>,
+    lender: Lender<L>,
+    pipeline: Pipeline,
     send_turn: Turn,
+    /// Whether a send call is in the middle of copying.
+    filling: bool,
     /// Whether the last, partly filled message is to go without waiting for more.
     pushing: bool,
     /// Whether the last send promised more.
@@ -78,7 +86,14 @@ pub struct Endpoint<L: Link> {
     rx: ReceiveQueue<L>,
     posted: Posted,
     sink: Sink,
+    invitation: Invitation,
     recv_turn: Turn,
+
+    mappings: Mappings<L>,
+    extents: Extents<L>,
+    flight: Flight,
+    /// Whether the program writes to mappings, for which the send queue must have room.
+    has_placed: bool,
 }
 
 impl<L: Link> Endpoint<L> {
@@ -89,6 +104,7 @@ impl<L: Link> Endpoint<L> {
             pool: Pool::new(&mut link, config)?,
             tx: SendQueue::new(&mut link)?,
             rx: ReceiveQueue::new(&mut link)?,
+            lender: Lender::new(&mut link, &config)?,
             link,
             config,
             settings,
@@ -96,7 +112,7 @@ impl<L: Link> Endpoint<L> {
                 credits: 0,
                 buffer_size: 0,
                 marked: false,
-                reads: false,
+                capabilities: Capabilities(0),
                 round_trip: Span(0),
             },
             established: false,
@@ -113,14 +129,20 @@ impl<L: Link> Endpoint<L> {
             owes_ping: false,
             owes_update: false,
             peer_buffers: PeerBuffers::new(0, &config),
-            lender: Lender::new(),
+            pipeline: Pipeline::new(&config, false),
             send_turn: Turn::Free,
+            filling: false,
             pushing: false,
             more: false,
             last_payload: None,
             posted: Posted::new(&config, settings.receive_buffer),
             sink: Sink::default(),
+            invitation: Invitation::new(&config),
             recv_turn: Turn::Free,
+            mappings: Mappings::new(),
+            extents: Extents::new(),
+            flight: Flight::None,
+            has_placed: false,
         };
         endpoint.replenish().ok()?;
         endpoint.credits = Credits::new(base, endpoint.posted.count());
@@ -128,7 +150,8 @@ impl<L: Link> Endpoint<L> {
     }
 
     /// Our half of the handshake.
-    pub fn greeting(&self, marker: Option<Marker>) -> Greeting {
+    pub fn greeting(&self, purpose: Purpose, proof: [u8; 16]) -> Greeting {
+        let marker = Some(Marker { purpose, capabilities: self.config.capabilities(), proof });
         let buffer_size = self.posted.size().bytes(&self.config) as u32;
         Greeting { credits: self.posted.count(), buffer_size, marker }
     }
@@ -139,8 +162,11 @@ impl<L: Link> Endpoint<L> {
         self.clocks.unverified = self.switch.is_upgrade();
         self.credits.open(peer.credits, peer.marked, self.config.active);
         self.peer_buffers = PeerBuffers::new(peer.buffer_size, &self.config);
+        self.pipeline = Pipeline::new(&self.config, self.has_modes());
         self.lender.measure(peer.round_trip);
+        self.invitation.measure(peer.round_trip);
         self.advance(now);
+        self.drive();
     }
 
     /// Makes this the upgrade of a TCP connection. It must come before [`Self::establish`].
@@ -185,8 +211,15 @@ impl<L: Link> Endpoint<L> {
             }
         }
         self.news.backlog = count == COMPLETION_BUDGET;
-        self.drive();
+        if count > 0 {
+            self.drive();
+        }
         count
+    }
+
+    /// Whether both sides announced the modes other than Combined.
+    fn has_modes(&self) -> bool {
+        self.config.pipelines && self.peer.has(Capabilities::PIPELINES)
     }
 
     fn is_running(&self) -> bool {
@@ -231,5 +264,54 @@ impl<L: Link> Endpoint<L> {
     /// The link, for arming and for teardown.
     pub fn link_mut(&mut self) -> &mut L {
         &mut self.link
+    }
+}
+
+/// All that decides what the endpoint does next, for the exhaustive search. Its counters, its spare
+/// buffers and what never changes are left out.
+impl<L: Link<Buffer: Hash, Pages: Hash> + Hash> Hash for Endpoint<L> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let Self {
+            config: _,
+            settings: _,
+            peer: _,
+            pool: _,
+            news: _,
+            totals: _,
+            link,
+            established,
+            now,
+            credits,
+            close,
+            switch,
+            clocks,
+            outstanding,
+            unconfirmed,
+            owes_probe,
+            owes_ping,
+            owes_update,
+            tx,
+            peer_buffers,
+            lender,
+            pipeline,
+            send_turn,
+            filling,
+            pushing,
+            more,
+            last_payload,
+            rx,
+            posted,
+            sink,
+            invitation,
+            recv_turn,
+            mappings,
+            extents,
+            flight,
+            has_placed,
+        } = self;
+        (link, established, now, credits, close, switch, clocks, outstanding).hash(state);
+        (unconfirmed, owes_probe, owes_ping, owes_update, tx, peer_buffers, lender).hash(state);
+        (pipeline, send_turn, filling, pushing, more, last_payload, rx, posted).hash(state);
+        (sink, invitation, recv_turn, mappings, extents, flight, has_placed).hash(state);
     }
 }

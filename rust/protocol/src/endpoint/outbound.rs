@@ -4,9 +4,9 @@
 
 use super::super::close::Sending;
 use super::super::error::Failure;
-use super::super::link::{Event, Link, Path, Remote, COPY_MAX, COPY_MIN};
+use super::super::link::{Event, Link, Path, Remote, COPY_MIN};
 use super::super::pool::Size;
-use super::super::wire::{Header, Message, HEADER_LEN, SRC_AVAIL_LEN};
+use super::super::wire::{Capabilities, Header, Message, HEADER_LEN};
 use super::Endpoint;
 
 impl<L: Link> Endpoint<L> {
@@ -19,10 +19,14 @@ impl<L: Link> Endpoint<L> {
                 || self.send_control()?
                 || self.send_path_probe()?
                 || self.switch.is_announced()
-                    && (self.send_data()? || self.advertise()? || self.send_disconn()?)
+                    && (self.send_placement_message()?
+                        || self.change_mode()?
+                        || self.send_payload()?
+                        || self.send_disconn()?)
                 || self.send_update()?
                 || self.probe()?)
         {}
+        self.lender.release(&mut self.link);
         self.pushing &= !self.tx.is_empty();
         self.watch_queue();
         Ok(())
@@ -31,7 +35,7 @@ impl<L: Link> Endpoint<L> {
     /// Starts and stops the clocks of payload that waits.
     fn watch_queue(&mut self) {
         let waiting = !self.tx.is_empty();
-        if !waiting || self.credits.allows_payload() {
+        if !waiting && self.lender.detached() == 0 || self.credits.allows_payload() {
             self.clocks.starved = None;
         } else if self.clocks.starved.is_none() {
             self.clocks.starved = Some(self.now);
@@ -39,6 +43,15 @@ impl<L: Link> Endpoint<L> {
         }
         let corked = waiting && self.is_corked() && !self.pushing;
         self.clocks.corked = corked.then(|| self.clocks.corked.unwrap_or(self.now));
+        // The peer's reader cannot come again before what was written to it has arrived.
+        let held = self.pipeline.awaits_target() && self.tx.in_flight() == 0 && self.has_bulk();
+        self.clocks.held = held.then(|| self.clocks.held.unwrap_or(self.now));
+    }
+
+    /// Notes that payload has left.
+    pub(super) fn queue_moved(&mut self) {
+        self.lender.queue_moved(self.now);
+        (self.clocks.starved, self.clocks.corked) = (None, None);
     }
 
     pub(super) fn is_corked(&self) -> bool {
@@ -54,9 +67,10 @@ impl<L: Link> Endpoint<L> {
     }
 
     /// Numbers a message that is about to be posted, and writes its headers.
-    fn stamp(&mut self, message: Message, bytes: &mut [u8]) -> Header {
+    pub(super) fn stamp(&mut self, message: Message, bytes: &mut [u8]) -> Header {
         let mut header = self.credits.spend(self.posted.count(), self.sink.withheld());
         header.urgent_pending = matches!(message, Message::Data { urgent: true, .. });
+        header.requests_pipeline = self.invitation.tell();
         message.emit(&header, bytes);
         self.link.note(Event::Sent(header, message));
         self.totals.messages_out = self.totals.messages_out.wrapping_add(1);
@@ -64,14 +78,18 @@ impl<L: Link> Endpoint<L> {
         (self.owes_update, self.close.heard_payload) = (false, false);
         self.begin_operation();
         if message.payload() > 0 {
-            self.last_payload = Some(header.sequence);
+            self.pipeline.sent_payload();
             self.tx.posted(message.payload());
             self.count_out(Path::Buffered, message.payload());
+        }
+        let delivers = message.payload() > 0 || matches!(message, Message::RdmaWrCompl(_));
+        if delivers {
+            self.last_payload = Some(header.sequence);
         }
         let last_word = self.close.orphan && message != Message::Ping
             || awaited && self.switch.is_upgrade()
             || matches!(message, Message::DisConn | Message::AbortConn);
-        if message.payload() > 0 || last_word {
+        if delivers || last_word {
             self.unconfirmed = !self.config.sends_are_acknowledged;
         }
         header
@@ -79,13 +97,24 @@ impl<L: Link> Endpoint<L> {
 
     /// Sends a message that has no payload.
     pub(super) fn post_control(&mut self, message: Message) -> Result<Header, Failure> {
+        self.post_report(message, None)
+    }
+
+    /// The same, for one that may make a `spent` key of the peer's useless.
+    pub(super) fn post_report(
+        &mut self,
+        message: Message,
+        spent: Option<u32>,
+    ) -> Result<Header, Failure> {
         let mut bytes = [0; COPY_MIN];
         let header = self.stamp(message, &mut bytes);
-        self.link.post_copy(bytes.get(..message.wire_len()).unwrap_or_default(), 0)?;
+        let kills =
+            spent.filter(|_| self.config.can_register && self.peer.has(Capabilities::INVALIDATES));
+        self.link.post_copy(bytes.get(..message.wire_len()).unwrap_or_default(), 0, kills)?;
         Ok(header)
     }
 
-    fn allows_control(&self) -> bool {
+    pub(super) fn allows_control(&self) -> bool {
         self.credits.allows_control(self.posted.count())
     }
 
@@ -93,9 +122,14 @@ impl<L: Link> Endpoint<L> {
         if !self.allows_control() {
             return Ok(false);
         }
-        let due = (self.sink.take_report())
-            .or_else(|| self.switch.take_announcement())
+        if let Some((report, spent)) = self.sink.take_report() {
+            return self.post_report(report, spent).map(|_| true);
+        }
+        let due = (self.switch.take_announcement())
             .or_else(|| self.lender.take_cancel().then_some(Message::SrcAvailCancel))
+            .or_else(|| self.invitation.take_cancel().then_some(Message::SinkAvailCancel))
+            .or_else(|| self.pipeline.take_acknowledgement().then_some(Message::SinkCancelAck))
+            .or_else(|| self.sink.take_change(&self.config))
             .or_else(|| self.posted.take_answer(&self.config, &self.peer))
             .or_else(|| self.peer_buffers.take_request(&self.config))
             .or_else(|| core::mem::take(&mut self.owes_ping).then_some(Message::Ping));
@@ -113,53 +147,45 @@ impl<L: Link> Endpoint<L> {
     }
 
     /// The first small write goes at once. Later ones gather behind it until it completes.
-    fn send_data(&mut self) -> Result<bool, Failure> {
-        let ripe = self.tx.has_full_segment()
-            || self.pushing
-            || !self.is_corked() && self.tx.in_flight() == 0;
-        if !ripe || !self.credits.allows_payload() {
-            return Ok(false);
-        }
-        let Some(mut segment) = self.tx.pop() else { return Ok(false) };
-        let (len, payload) = (usize::from(segment.len), segment.payload());
-        self.stamp(Message::Data { payload, urgent: segment.urgent }, &mut segment.buffer);
-        self.lender.queue_moved(self.now);
-        (self.clocks.starved, self.clocks.corked) = (None, None);
-        if len <= self.config.copy_limit {
-            self.link.post_copy(segment.buffer.get(..len).unwrap_or_default(), payload)?;
-            self.pool.put(segment.buffer);
-        } else {
-            self.link.post_buffer(segment.buffer, len, payload)?;
-        }
-        Ok(true)
+    pub(super) fn is_ripe(&self) -> bool {
+        self.tx.has_full_segment() || self.pushing || !self.is_corked() && self.tx.in_flight() == 0
     }
 
-    /// Sends SrcAvail, with as much payload as a copied message holds.
-    fn advertise(&mut self) -> Result<bool, Failure> {
-        if !self.lender.is_queued() || !self.tx.is_empty() || !self.credits.allows_payload() {
+    pub(super) fn send_data(&mut self) -> Result<bool, Failure> {
+        if !self.is_ripe() || !self.credits.allows_payload() {
             return Ok(false);
         }
-        let Some(pages) = self.lender.take_pages() else { return Ok(false) };
-        let mut bytes = [0; COPY_MAX];
-        let limit = self.config.copy_limit.min(self.peer_buffers.size());
-        let head = bytes.get_mut(SRC_AVAIL_LEN..limit).unwrap_or_default();
-        self.clocks.untrimmed = true;
-        let Some(buffer) = self.link.expose(pages, head)? else {
-            self.lender.back_off();
-            return Ok(true);
-        };
-        let payload = head.len().min(buffer.len as usize);
-        let message = Message::SrcAvail { buffer, payload };
-        let header = self.stamp(message, &mut bytes);
-        self.lender.opened(buffer.len, payload, header.sequence, self.now);
-        self.link.post_copy(bytes.get(..message.wire_len()).unwrap_or_default(), payload)?;
-        Ok(true)
+        let Some(segment) = self.tx.pop() else { return Ok(false) };
+        let payload = segment.payload();
+        self.post_data(segment.buffer, payload, segment.urgent).map(|()| true)
     }
 
-    fn revoke(&mut self) -> Result<bool, Failure> {
-        let Some(cancelled) = self.lender.take_revocation() else { return Ok(false) };
-        self.begin_operation();
-        self.link.revoke(cancelled).map(|()| true)
+    /// Sends Data whose payload is in place.
+    pub(super) fn post_data(
+        &mut self,
+        mut buffer: L::Buffer,
+        payload: usize,
+        urgent: bool,
+    ) -> Result<(), Failure> {
+        let message = Message::Data { payload, urgent };
+        self.stamp(message, &mut buffer);
+        self.queue_moved();
+        let len = message.wire_len();
+        if len > self.config.copy_limit {
+            return self.link.post_buffer(buffer, len, payload);
+        }
+        self.link.post_copy(buffer.get(..len).unwrap_or_default(), payload, None)?;
+        self.pool.put(buffer);
+        Ok(())
+    }
+
+    /// A buffer for one of the peer's.
+    pub(super) fn take_send_buffer(&mut self) -> Option<L::Buffer> {
+        let limit = self.peer_buffers.size();
+        // Shorter messages are better than large buffers that stay half empty.
+        let wasteful = limit <= self.config.large_buffer / 2;
+        let size = if wasteful { Size::Small } else { Size::fitting(limit, &self.config) };
+        self.pool.take(&mut self.link, size)
     }
 
     /// Reads the next part of the peer's advertisement into a kernel buffer, if there is room.
@@ -197,12 +223,16 @@ impl<L: Link> Endpoint<L> {
     }
 
     fn send_disconn(&mut self) -> Result<bool, Failure> {
-        let drained = self.tx.is_empty() && !self.lender.is_offering();
         let reporting = !self.peer.marked && self.sink.is_open();
-        if self.close.sending != Sending::Shut || !drained || reporting || !self.allows_control() {
+        if self.close.sending != Sending::Shut
+            || self.has_unsent()
+            || reporting
+            || !self.allows_control()
+        {
             return Ok(false);
         }
         self.close.sending = Sending::Ended(self.post_control(Message::DisConn)?.sequence);
+        self.pipeline.end();
         self.close.since = self.now;
         Ok(true)
     }
@@ -211,6 +241,9 @@ impl<L: Link> Endpoint<L> {
         let awaited = !self.peer.marked && self.lender.awaits_answer();
         let owed = self.owes_update
             || self.close.owes_acknowledgement
+            || self.invitation.is_misleading()
+                && self.sink.is_pipelined()
+                && !self.close.peer_ended
             || self.credits.owes_update(self.posted.count(), awaited);
         let due = owed && self.allows_control()
             || self.credits.allows_payload() && self.peer_buffers.take_filler();

@@ -4,7 +4,8 @@
 
 use super::super::call::{Destination, Loan, Receiving, Step, Turn, Urgent};
 use super::super::close::Fate;
-use super::super::link::Link;
+use super::super::link::{Access, Link, Remote};
+use super::super::wire::Message;
 use super::Endpoint;
 
 impl<L: Link> Endpoint<L> {
@@ -20,7 +21,19 @@ impl<L: Link> Endpoint<L> {
         if first || matches!(call.loan, Loan::Refused) {
             self.observe_reader(call, to);
         }
+        if first {
+            let large = call.options.invite_above.is_some_and(|above| to.contiguous() > above);
+            let direct = self.config.can_register && matches!(call.loan, Loan::Possible);
+            self.invitation.wish(large && direct && self.has_modes() && !self.close.read_shut);
+            call.may_invite = self.invitation.is_wished();
+        }
         let step = self.drain(call, to);
+        if step == Step::Blocked
+            && call.received == 0
+            && !(call.may_invite && matches!(call.loan, Loan::Possible))
+        {
+            self.invitation.wish(false);
+        }
         self.recv_turn = Turn::during(step);
         call.has_turn = self.recv_turn != Turn::Free;
         // A reader that is about to wait may be waiting for the answer to gathered writes.
@@ -29,7 +42,7 @@ impl<L: Link> Endpoint<L> {
         self.drive();
         // Posting may have failed or declined the advertisement, and nothing else would say so.
         let changed = hiding && !self.rx.is_hiding() || self.close.failure.is_some();
-        if step == Step::Blocked && changed {
+        if step == Step::Blocked && changed || step == Step::Lent && self.invitation.is_returned() {
             return self.recv(call, to);
         }
         step
@@ -51,15 +64,18 @@ impl<L: Link> Endpoint<L> {
         self.rx.urgent(peek)
     }
 
-    /// Stages advertised bytes from now on, because the program asks how many have arrived.
+    /// Stages advertised bytes from now on, because the program polls or asks how many have arrived.
     pub fn want_all_queued(&mut self) {
-        self.sink.observe_reader(0);
+        self.sink.observe_reader(0, &self.config);
+        if self.invitation.is_wished() {
+            self.invitation.back_off();
+        }
         self.drive();
     }
 
     fn observe_reader(&mut self, call: &Receiving<L::Pages>, to: &impl Destination) {
         let direct = self.config.can_register && !matches!(call.loan, Loan::Refused);
-        self.sink.observe_reader(if direct { to.contiguous() } else { 0 });
+        self.sink.observe_reader(if direct { to.contiguous() } else { 0 }, &self.config);
         if !self.sink.prefers_staging() && !self.sink.is_reading() {
             self.rx.hide(0);
         }
@@ -67,7 +83,12 @@ impl<L: Link> Endpoint<L> {
 
     fn drain(&mut self, call: &mut Receiving<L::Pages>, to: &mut impl Destination) -> Step {
         if matches!(call.loan, Loan::Lent) {
-            let Some(landed) = self.sink.collect() else { return Step::Lent };
+            if call.interrupted || self.close.read_shut {
+                self.invitation.withdraw(self.now);
+            }
+            let Some(landed) = self.sink.collect().or_else(|| self.invitation.collect()) else {
+                return Step::Lent;
+            };
             to.skip(landed);
             call.received = call.received.saturating_add(landed);
             call.loan = Loan::Possible;
@@ -78,7 +99,7 @@ impl<L: Link> Endpoint<L> {
             // Data came while pages were being pinned, and now lies in them.
             drop(call.loan.take_pinned());
         }
-        if let Some(step) = stopped.or_else(|| self.read_directly(call, to)) {
+        if let Some(step) = stopped.or_else(|| self.use_pages(call, to)) {
             return step;
         }
         let over = self.close.peer_ended || self.close.read_shut || self.close.failure.is_some();
@@ -139,20 +160,71 @@ impl<L: Link> Endpoint<L> {
         }
     }
 
-    /// Has the peer's advertisement read into the call's own pages, if that can be done now.
+    /// Has the next bytes brought straight to the call's own pages, if that can be done now.
+    fn use_pages(&mut self, call: &mut Receiving<L::Pages>, to: &impl Destination) -> Option<Step> {
+        let pages = call.loan.take_pinned();
+        if call.interrupted || self.close.fate != Fate::Up {
+            return None;
+        }
+        match self.sink.next_direct() {
+            Some(offer) => self.read_directly(call, to, offer, pages),
+            None if self.may_invite(call) => self.invite(call, to, pages),
+            None => None,
+        }
+    }
+
+    fn may_invite(&self, call: &Receiving<L::Pages>) -> bool {
+        self.sink.is_pipelined()
+            && call.may_invite
+            && call.received == 0
+            && matches!(call.loan, Loan::Possible)
+            && self.invitation.is_wished()
+            && !self.sink.is_open()
+            && self.rx.is_empty()
+            && !self.close.peer_ended
+            && self.link.has_room()
+            && self.allows_control()
+    }
+
+    /// Sends SinkAvail.
+    fn invite(
+        &mut self,
+        call: &mut Receiving<L::Pages>,
+        to: &impl Destination,
+        pages: Option<L::Pages>,
+    ) -> Option<Step> {
+        let Some(pages) = pages else { return Some(Step::Pin(to.contiguous())) };
+        (call.may_invite, self.clocks.untrimmed) = (false, true);
+        let posted = match self.link.expose(pages, 0, Access::Write, false) {
+            Ok(Ok((window, buffer))) => {
+                let worthwhile = call.options.invite_above.unwrap_or(0);
+                let non_discards = self.invitation.open(window, buffer.len, worthwhile, self.now);
+                self.post_control(Message::SinkAvail { buffer, non_discards }).map(drop)
+            }
+            Ok(Err(_)) => {
+                self.invitation.back_off();
+                return None;
+            }
+            Err(failure) => Err(failure),
+        };
+        if let Err(failure) = posted {
+            self.invitation.lose();
+            self.break_link(failure);
+        }
+        call.loan = Loan::Lent;
+        Some(Step::Lent)
+    }
+
     fn read_directly(
         &mut self,
         call: &mut Receiving<L::Pages>,
         to: &impl Destination,
+        offer: Remote,
+        pages: Option<L::Pages>,
     ) -> Option<Step> {
-        let pages = call.loan.take_pinned();
-        let offer = self.sink.next_direct().filter(|_| self.close.fate == Fate::Up)?;
         let possible = matches!(call.loan, Loan::Possible) && to.contiguous() > 0;
-        if call.interrupted {
-            return None;
-        }
         if !possible || !self.link.has_room() {
-            self.sink.observe_reader(0);
+            self.sink.observe_reader(0, &self.config);
             return None;
         }
         let Some(pages) = pages else {
@@ -162,7 +234,7 @@ impl<L: Link> Endpoint<L> {
         match self.link.read_to_pages(pages, offer) {
             Ok(0) => {
                 call.loan = Loan::Refused;
-                self.sink.observe_reader(0);
+                self.sink.observe_reader(0, &self.config);
                 return None;
             }
             Ok(count) => self.sink.began_direct(count),

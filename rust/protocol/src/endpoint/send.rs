@@ -4,8 +4,8 @@
 
 use super::super::call::{Loan, Sending, Source, Step, Turn};
 use super::super::close::Fate;
-use super::super::link::Link;
-use super::super::pool::Size;
+use super::super::link::{Link, Pinned};
+use super::super::wire::Capabilities;
 use super::Endpoint;
 
 impl<L: Link> Endpoint<L> {
@@ -14,21 +14,23 @@ impl<L: Link> Endpoint<L> {
         if let Some(step) = self.send_turn.obstacle().filter(|_| !call.has_turn) {
             return if self.can_send() { step } else { Step::Closed };
         }
-        let step = self.fill(call, source);
-        self.send_turn = Turn::during(step);
-        call.has_turn = self.send_turn != Turn::Free;
-        match step {
-            Step::Done => self.finish_write(call),
-            Step::Blocked | Step::NoMemory => self.pushing = true,
-            _ => {}
-        }
-        self.drive();
-        // Posting may have failed or freed a queued advertisement's pages, and nothing else would
-        // say so.
-        match step {
-            Step::Lent if self.lender.is_returned() => self.send(call, source),
-            Step::Blocked if !self.can_send() => Step::Closed,
-            _ => step,
+        loop {
+            let step = self.fill(call, source);
+            self.send_turn = Turn::during(step);
+            call.has_turn = self.send_turn != Turn::Free;
+            match step {
+                Step::Done => self.finish_write(call),
+                Step::Blocked | Step::NoMemory => self.pushing = true,
+                _ => {}
+            }
+            self.drive();
+            // Posting may have failed, made room or freed a loan, and nothing else would say so.
+            match step {
+                Step::Lent if self.lender.is_returned() => {}
+                Step::Blocked if !self.can_send() => return Step::Closed,
+                Step::Blocked if self.send_room() > 0 && self.lender.has_room() => {}
+                _ => return step,
+            }
         }
     }
 
@@ -40,7 +42,12 @@ impl<L: Link> Endpoint<L> {
         call.sent
     }
 
-    fn can_send(&self) -> bool {
+    /// How many more bytes the socket's buffer takes.
+    pub(super) fn send_room(&self) -> usize {
+        self.tx.room(&self.settings, self.lender.detached())
+    }
+
+    pub(super) fn can_send(&self) -> bool {
         self.close.failure.is_none() && !self.close.is_write_shut()
     }
 
@@ -54,13 +61,10 @@ impl<L: Link> Endpoint<L> {
             call.sent = call.sent.saturating_add(taken);
             call.loan = Loan::Possible;
         }
-        let pages = call.loan.take_pinned();
-        if let Some(pages) = pages.filter(|_| self.may_lend(call)) {
-            self.switch.mark_used();
-            self.lender.lend(pages, self.now);
-            call.loan = Loan::Lent;
-            self.pushing = true;
-            return Step::Lent;
+        if let Some(pages) = call.loan.take_pinned().filter(|_| self.may_lend(call)) {
+            if let Some(step) = self.lend(call, source, pages) {
+                return step;
+            }
         }
         loop {
             if source.left() == 0 && (call.sent > 0 || self.can_send()) {
@@ -69,11 +73,9 @@ impl<L: Link> Endpoint<L> {
             if !self.can_send() {
                 return Step::Closed;
             }
-            let large = call.options.lend_above.is_some_and(|above| source.contiguous() > above);
-            if large && self.may_lend(call) {
-                return Step::Pin(source.contiguous());
-            }
-            if let Some(step) = self.copy_in(call, source) {
+            if let Some(step) =
+                self.ask_for_pages(call, source).or_else(|| self.copy_in(call, source))
+            {
                 return step;
             }
         }
@@ -85,26 +87,66 @@ impl<L: Link> Endpoint<L> {
             && !call.options.urgent
             && self.can_send()
             && self.close.fate == Fate::Up
-            && self.peer.reads
+            && self.peer.has(Capabilities::READS)
             && self.config.can_register
-            && self.lender.is_willing()
+            && (self.lender.is_willing() && self.pipeline.allows_loans() || self.must_queue(call))
+    }
+
+    /// A call whose bytes were all copied would be notified ahead of earlier ones.
+    fn must_queue(&self, call: &Sending<L::Pages>) -> bool {
+        call.options.notified && call.sent == 0 && !self.lender.is_empty()
+    }
+
+    /// Returns a step if the next bytes are to be lent.
+    fn ask_for_pages(&self, call: &Sending<L::Pages>, source: &impl Source) -> Option<Step> {
+        let (above, len) = (call.options.lend_above?, source.contiguous());
+        // The short end of a splice joins the pages before it. As Data it would have to wait for them.
+        let joins = call.options.detach
+            && !call.options.notified
+            && !self.lender.is_empty()
+            && self.lender.is_writable();
+        if !(len > above || len > 0 && (joins || self.must_queue(call))) || !self.may_lend(call) {
+            return None;
+        }
+        // As in TCP, the last part may overfill the socket's buffer.
+        let most = match self.send_room() {
+            room @ 1.. if call.options.detach => room.max(above.saturating_add(1)),
+            _ if call.options.detach => return Some(Step::Blocked),
+            _ => len,
+        };
+        Some(if self.lender.has_room() { Step::Pin(len.min(most)) } else { Step::Blocked })
+    }
+
+    /// Returns a step if the call must wait for the pages.
+    fn lend(
+        &mut self,
+        call: &mut Sending<L::Pages>,
+        source: &mut impl Source,
+        pages: L::Pages,
+    ) -> Option<Step> {
+        let (len, detach) = (pages.size(), call.options.detach);
+        self.switch.mark_used();
+        self.tx.seal(false);
+        self.lender.lend(pages, self.tx.end(), detach, self.now);
+        if !detach {
+            call.loan = Loan::Lent;
+            return Some(Step::Lent);
+        }
+        source.skip(len);
+        call.sent = call.sent.saturating_add(len);
+        self.clocks.sent = self.now;
+        None
     }
 
     /// Copies up to one message's worth. Returns a step if the call cannot go on.
     fn copy_in(&mut self, call: &mut Sending<L::Pages>, source: &mut impl Source) -> Option<Step> {
-        let room = self.tx.room(&self.settings);
+        let room = self.send_room();
         if room == 0 {
             return Some(Step::Blocked);
         }
         if !self.tx.has_open_segment() {
-            let limit = self.peer_buffers.size();
-            // Shorter messages are better than large buffers that stay half empty.
-            let wasteful = limit <= self.config.large_buffer / 2;
-            let size = if wasteful { Size::Small } else { Size::fitting(limit, &self.config) };
-            let Some(buffer) = self.pool.take(&mut self.link, size) else {
-                return Some(Step::NoMemory);
-            };
-            self.tx.open(buffer, limit);
+            let Some(buffer) = self.take_send_buffer() else { return Some(Step::NoMemory) };
+            self.tx.open(buffer, self.peer_buffers.size());
         }
         self.switch.mark_used();
         let (copied, whole) = self.tx.append(source, room);
@@ -118,7 +160,9 @@ impl<L: Link> Endpoint<L> {
         if source.left() > 0 && !self.tx.has_open_segment() && self.close.fate == Fate::Up {
             // The device works on this message while the next is copied.
             self.peer_buffers.grow(&self.config, &self.peer);
+            self.filling = true;
             self.drive();
+            self.filling = false;
         }
         None
     }
@@ -129,7 +173,7 @@ impl<L: Link> Endpoint<L> {
             return;
         }
         if call.options.urgent {
-            self.tx.mark_urgent();
+            self.tx.seal(true);
         }
         self.more = call.options.more;
         // The tail of a large write gains little by gathering, and its reader waits for it.

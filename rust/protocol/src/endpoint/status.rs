@@ -59,12 +59,14 @@ impl<L: Link> Endpoint<L> {
     pub(super) fn count_out(&mut self, path: Path, count: usize) {
         self.totals.bytes_out = self.totals.bytes_out.wrapping_add(count as u64);
         self.clocks.sent = self.now;
+        self.pipeline.passed(count);
         self.link.note(Event::BytesOut(path, count));
     }
 
     pub(super) fn count_in(&mut self, path: Path, count: usize) {
         self.totals.bytes_in = self.totals.bytes_in.wrapping_add(count as u64);
         self.clocks.received = self.now;
+        self.invitation.passed(count);
         self.link.note(Event::BytesIn(path, count));
     }
 
@@ -84,18 +86,26 @@ impl<L: Link> Endpoint<L> {
             || available > 0 && (self.sink.is_open() && !self.sink.is_reading() || full());
         Readiness {
             readable: enough && self.recv_turn != Turn::Remote,
-            writable: self.tx.is_writable(&self.settings) && self.send_turn != Turn::Remote,
+            writable: self.is_writable() && self.send_turn != Turn::Remote,
             urgent: self.rx.has_urgent(),
             read_shut: self.close.read_shut || self.close.peer_ended || failed,
             write_shut: self.close.is_write_shut() || failed,
         }
     }
 
+    fn is_writable(&self) -> bool {
+        self.tx.is_writable(&self.settings, self.lender.detached())
+            && self.lender.is_writable()
+            && !(self.has_placed && self.is_congested())
+    }
+
     /// Which completions must be attended to at once. A send that completes usually frees nothing
     /// that anyone waits for, and then it should not cost a wake-up.
     pub fn wake(&self) -> Wake {
         let awaited = !self.tx.is_empty()
-            || !self.tx.is_writable(&self.settings)
+            || !self.is_writable()
+            || self.invitation.awaits_device()
+            || self.placement_awaits_device()
             || !self.link.has_room()
             || self.lender.awaits_device()
             || self.sink.is_reading()
@@ -115,10 +125,11 @@ impl<L: Link> Endpoint<L> {
         self.close.state()
     }
 
-    /// Whether the peer has advertised bytes that only a receive call or
+    /// Whether the peer has advertised bytes, or may hold some back, that only a receive call or
     /// [`Self::want_all_queued`] would fetch.
     pub fn has_unfetched(&self) -> bool {
-        self.sink.next_direct().is_some() && self.recv_turn == Turn::Free
+        (self.sink.next_direct().is_some() || self.invitation.is_wished())
+            && self.recv_turn == Turn::Free
     }
 
     /// Why the connection failed, if it has.
@@ -159,7 +170,7 @@ impl<L: Link> Endpoint<L> {
 
     /// `SIOCOUTQNSD`: the bytes that have not been posted.
     pub fn unsent(&self) -> usize {
-        self.tx.unsent()
+        self.tx.unsent().saturating_add(self.lender.detached())
     }
 
     /// The bytes that are posted and not known to have arrived.

@@ -6,6 +6,7 @@ use super::super::close::{Fate, Sending};
 use super::super::error::Failure;
 use super::super::link::{Event, Link};
 use super::super::time::{Instant, Span};
+use super::super::wire::Mode;
 use super::super::zcopy::Expiry;
 use super::Endpoint;
 
@@ -36,6 +37,7 @@ const NUDGE_PAUSE: Span = Span::millis(50);
 const NUDGES: u32 = 4;
 
 /// When things last happened.
+#[derive(Hash)]
 pub(super) struct Clocks {
     /// The peer last gave a sign of life.
     pub(super) heard: Instant,
@@ -61,7 +63,9 @@ pub(super) struct Clocks {
     pub(super) starved: Option<Instant>,
     /// Payload began to wait behind a cork.
     pub(super) corked: Option<Instant>,
-    /// A receive buffer could not be allocated.
+    /// Bulk began to wait for a SinkAvail.
+    pub(super) held: Option<Instant>,
+    /// A buffer could not be allocated.
     pub(super) short_of_memory: Option<Instant>,
     /// Whether the link may keep something that [`Link::trim`] would free.
     pub(super) untrimmed: bool,
@@ -82,6 +86,7 @@ impl Clocks {
             unverified: false,
             starved: None,
             corked: None,
+            held: None,
             short_of_memory: None,
             untrimmed: false,
         }
@@ -96,6 +101,8 @@ impl Clocks {
 enum Timer {
     Cork,
     Advertisement,
+    Hold,
+    Invitation,
     Reap,
     Probe,
     Verify,
@@ -107,9 +114,23 @@ enum Timer {
     Memory,
 }
 
-const TIMERS: [Timer; 11] = {
+const TIMERS: [Timer; 13] = {
     use Timer::*;
-    [Cork, Advertisement, Reap, Probe, Verify, Nudge, GiveUp, Close, Shrink, Trim, Memory]
+    [
+        Cork,
+        Advertisement,
+        Hold,
+        Invitation,
+        Reap,
+        Probe,
+        Verify,
+        Nudge,
+        GiveUp,
+        Close,
+        Shrink,
+        Trim,
+        Memory,
+    ]
 };
 
 fn earliest<const N: usize>(deadlines: [Option<Instant>; N]) -> Option<Instant> {
@@ -124,6 +145,19 @@ impl<L: Link> Endpoint<L> {
             Fate::Aborting => Some(self.close.since.after(ABORT_LIMIT)),
             _ => None,
         }
+    }
+
+    /// Whether a timer that is set for `then` will do, which is far quicker to tell than the deadline.
+    /// Those that run for a second or more may then be late by up to another.
+    pub fn can_wait_until(&self, then: Instant) -> bool {
+        let clocks = &self.clocks;
+        let short =
+            [clocks.corked, clocks.held, clocks.short_of_memory, self.invitation.deadline()];
+        then <= self.now.after(REAP_INTERVAL)
+            && short.iter().all(Option::is_none)
+            && clocks.announced.is_none()
+            && self.lender.is_empty()
+            && self.settings.user_timeout.is_none()
     }
 
     /// Runs the timers that are due. [`Self::advance`] must have come first.
@@ -147,6 +181,8 @@ impl<L: Link> Endpoint<L> {
         match timer {
             Timer::Cork => Some(clocks.corked?.after(CORK_LIMIT)),
             Timer::Advertisement => self.lender.deadline(),
+            Timer::Hold => Some(clocks.held?.after(self.lender.patience())),
+            Timer::Invitation => self.invitation.deadline(),
             Timer::Reap => (self.outstanding > 0 || self.unconfirmed)
                 .then(|| clocks.completed.max(clocks.expired).after(REAP_INTERVAL)),
             Timer::Probe => self.probe_due(),
@@ -168,8 +204,10 @@ impl<L: Link> Endpoint<L> {
                 let waiting = self.close.delivered && (self.close.orphan || self.close.peer_ended);
                 waiting.then(|| self.close.since.after(CLOSE_LIMIT))
             }
-            Timer::Shrink => (self.peer_buffers.is_inflated() && self.tx.is_empty())
-                .then(|| clocks.sent.after(IDLE)),
+            Timer::Shrink => {
+                let grown = self.peer_buffers.is_inflated() || self.pipeline.is_in(Mode::Pipelined);
+                (grown && !self.has_unsent()).then(|| clocks.sent.after(IDLE))
+            }
             Timer::Trim => (clocks.untrimmed || !self.pool.is_empty())
                 .then(|| clocks.sent.max(clocks.received).after(IDLE)),
             Timer::Memory => Some(clocks.short_of_memory?.after(MEMORY_RETRY)),
@@ -221,6 +259,7 @@ impl<L: Link> Endpoint<L> {
         let doubting = matches!(self.close.sending, Sending::Ended(_)) && self.is_in_doubt();
         earliest([
             self.silence_due(),
+            self.mappings.deadline(),
             doubting.then(|| {
                 self.close.since.max(clocks.completed).after(limit.unwrap_or(CLOSE_LIMIT))
             }),
@@ -240,13 +279,33 @@ impl<L: Link> Endpoint<L> {
         }
     }
 
+    fn note_expiry(&mut self, expiry: Expiry) {
+        match expiry {
+            Expiry::Withdrawn => self.link.note(Event::AdvertisementExpired),
+            Expiry::PeerIsStuck => self.fail(Failure::TimedOut),
+        }
+    }
+
     fn fire(&mut self, timer: Timer) {
         match timer {
             Timer::Cork => self.pushing = true,
-            Timer::Advertisement => match self.lender.expire(self.now) {
-                Expiry::Withdrawn => self.link.note(Event::AdvertisementExpired),
-                Expiry::PeerIsStuck => self.fail(Failure::TimedOut),
-            },
+            Timer::Advertisement => {
+                if self.clocks.held.take().is_some() {
+                    self.pipeline.leave(true);
+                }
+                let expiry = self.lender.expire(self.now);
+                self.note_expiry(expiry);
+            }
+            Timer::Hold => {
+                self.clocks.held = None;
+                self.pipeline.leave(true);
+                self.lender.lengthen_patience();
+                self.note_expiry(Expiry::Withdrawn);
+            }
+            Timer::Invitation => {
+                let expiry = self.invitation.expire(self.now);
+                self.note_expiry(expiry);
+            }
             Timer::Reap if self.unconfirmed => self.check_on_peer(),
             Timer::Reap => {}
             Timer::Probe => {
@@ -261,7 +320,12 @@ impl<L: Link> Endpoint<L> {
             }
             Timer::GiveUp => self.fail(Failure::TimedOut),
             Timer::Close => self.close.fate = Fate::Down,
-            Timer::Shrink => self.peer_buffers.shrink(),
+            Timer::Shrink => {
+                if self.peer_buffers.is_inflated() {
+                    self.peer_buffers.shrink();
+                }
+                self.pipeline.leave(false);
+            }
             Timer::Trim => {
                 self.pool.clear();
                 self.link.trim();

@@ -4,6 +4,7 @@
 
 use super::super::error::Violation;
 use super::cursor::{Reader, Writer};
+use super::MAX_ADVERTS;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 /// The length of a Hello.
@@ -34,6 +35,17 @@ pub struct Capabilities(pub u16);
 impl Capabilities {
     /// It serves SrcAvail.
     pub const READS: Self = Self(1);
+    /// It has all three modes, and holds [`MAX_ADVERTS`] SrcAvails.
+    pub const PIPELINES: Self = Self(2);
+    /// It accepts Send with Invalidate.
+    pub const INVALIDATES: Self = Self(4);
+    /// It knows the messages of direct placement.
+    pub const PLACES: Self = Self(8);
+
+    /// These, and if `present` some more.
+    pub const fn with(self, more: Self, present: bool) -> Self {
+        Self(if present { self.0 | more.0 } else { self.0 & !more.0 })
+    }
 
     /// Whether all of `wanted` is present.
     pub const fn has(self, wanted: Self) -> bool {
@@ -146,13 +158,15 @@ impl Greeting {
             marker.emit(message);
         }
         let len = message.len() as u32;
+        let pipelines =
+            self.marker.is_some_and(|marker| marker.capabilities.has(Capabilities::PIPELINES));
         let mut writer = Writer(message);
         writer
             .put([id, 0])
             .put(self.credits.to_be_bytes())
             .put(len.to_be_bytes())
             .put([0; 8])
-            .put([VERSION, ip_version << 4, 0, 1]);
+            .put([VERSION, ip_version << 4, 0, if pipelines { MAX_ADVERTS as u8 } else { 1 }]);
         writer
     }
 

@@ -1,18 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The receiving half: the peer's advertisement, and the Reads that take it.
+//! The peer's mode and its SrcAvails, and the Reads that take them.
 //!
-//! A blocking reader has the bytes read straight into its own pages, so the advertisement waits
+//! A blocking reader has the bytes read straight into its own pages, so an advertisement waits
 //! for its next call. A reader that cannot wait for the network, or that takes little at a time,
 //! has them *staged*: read into kernel buffers as soon as they are offered. Which kind of reader
 //! the socket has is judged by its latest calls.
 
+use super::super::config::Config;
 use super::super::error::Violation;
 use super::super::link::Remote;
-use super::super::wire::{Message, Sequence};
+use super::super::wire::{Message, Mode, Sequence, MAX_ADVERTS};
 
-/// Reading less than this into a program's pages costs more than copying it.
-const MIN_DIRECT: usize = 32 << 10;
 /// So many small reads in a row make a small reader. Fewer may be headers, or ends of records.
 const SMALL_READS: u8 = 4;
 /// The most staging Reads in flight.
@@ -20,13 +19,25 @@ const MAX_STAGING: usize = 8;
 /// While Reads follow each other without a pause, report after this many bytes.
 const REPORT_STEP: u32 = 256 << 10;
 
-#[derive(Default)]
+#[derive(Clone, Copy, Hash)]
+struct Offer {
+    /// What is not yet asked for.
+    rest: Remote,
+    /// The bytes of the Reads in flight.
+    coming: u32,
+    unreported: u32,
+}
+
+#[derive(Default, Hash)]
 pub(in super::super) struct Sink {
-    /// What is not yet asked for, while an advertisement is open.
-    offer: Option<Remote>,
-    /// Whether the rest is to be left unread.
+    mode: Mode,
+    /// Whether our SendSm has ended Pipelined mode, and the peer has yet to say so.
+    stepping_down: bool,
+    /// The open advertisements, oldest first.
+    offers: [Option<Offer>; MAX_ADVERTS],
+    /// Whether the rest of them is to be left unread.
     declined: bool,
-    /// The SrcAvailCancel that withdrew the advertisement.
+    /// The SrcAvailCancel that withdrew them.
     cancel: Option<Sequence>,
     /// Staging Reads in flight.
     staging: usize,
@@ -34,18 +45,25 @@ pub(in super::super) struct Sink {
     direct: Option<u32>,
     /// The length of the finished direct Read, until its call learns it.
     landed: Option<u32>,
-    unreported: u32,
     small_reads: u8,
 }
 
 impl Sink {
     pub(in super::super) fn is_open(&self) -> bool {
-        self.offer.is_some()
+        matches!(self.offers, [Some(_), ..])
+    }
+
+    fn offers(&self) -> impl Iterator<Item = &Offer> {
+        self.offers.iter().map_while(Option::as_ref)
+    }
+
+    fn find(&mut self, is_it: impl Fn(&Offer) -> bool) -> Option<&mut Offer> {
+        self.offers.iter_mut().flatten().find(|offer| is_it(offer))
     }
 
     /// Whether any of the advertised bytes have yet to land.
     pub(in super::super) fn has_unread(&self) -> bool {
-        self.is_reading() || self.offer.is_some_and(|offer| offer.len > 0)
+        self.is_reading() || self.offers().any(|offer| offer.rest.len > 0)
     }
 
     pub(in super::super) fn is_reading(&self) -> bool {
@@ -61,11 +79,14 @@ impl Sink {
         self.staging
     }
 
-    /// Judges the reader by a call that could take `direct` bytes into its own pages.
-    pub(in super::super) fn observe_reader(&mut self, direct: usize) {
+    /// Judges the reader by a call that could take `direct` bytes into its own pages. Reading less
+    /// than a large buffer there costs more than copying it.
+    pub(in super::super) fn observe_reader(&mut self, direct: usize, config: &Config) {
         self.small_reads = match direct {
             0 => SMALL_READS,
-            1..MIN_DIRECT => self.small_reads.saturating_add(1),
+            _ if direct < config.large_buffer => {
+                self.small_reads.saturating_add(1).min(SMALL_READS)
+            }
             _ => 0,
         };
     }
@@ -74,18 +95,54 @@ impl Sink {
         self.small_reads >= SMALL_READS
     }
 
-    /// Takes the peer's SrcAvail.
+    pub(in super::super) fn is_pipelined(&self) -> bool {
+        self.mode == Mode::Pipelined && !self.stepping_down
+    }
+
+    /// Takes the source's ModeChange.
+    pub(in super::super) fn change_mode(&mut self, mode: Mode) -> Result<(), Violation> {
+        use Mode::*;
+        if self.is_open()
+            || !matches!(
+                (self.mode, mode),
+                (Combined, Buffered | Pipelined) | (Pipelined, Combined)
+            )
+        {
+            return Err(Violation::OutOfTurn);
+        }
+        (self.mode, self.stepping_down) = (mode, false);
+        Ok(())
+    }
+
+    /// Our ModeChange out of Buffered mode, once an advertisement would be taken up.
+    pub(in super::super) fn take_change(&mut self, config: &Config) -> Option<Message> {
+        (self.mode == Mode::Buffered && (config.can_stage || !self.prefers_staging())).then(|| {
+            self.mode = Mode::Combined;
+            Message::ModeChange { mode: Mode::Combined, from_sink: true }
+        })
+    }
+
+    /// Takes the peer's SrcAvail. It is ignored if it has `crossed` our SinkAvail, or our SendSm.
     pub(in super::super) fn offered(
         &mut self,
         buffer: Remote,
         payload: usize,
+        crossed: bool,
     ) -> Result<(), Violation> {
-        if self.is_open() {
-            return Err(Violation::OutOfTurn);
+        match (self.mode, payload) {
+            (Mode::Combined, 0) | (Mode::Pipelined, 1..) => return Err(Violation::Field),
+            (Mode::Combined, _) if !self.is_open() => {}
+            (Mode::Pipelined, _) if crossed || self.stepping_down => return Ok(()),
+            (Mode::Pipelined, _) => {}
+            _ => return Err(Violation::OutOfTurn),
         }
-        (self.offer, self.declined, self.cancel) = (Some(buffer), false, None);
-        self.take(payload as u32);
-        self.close_if_done();
+        if !self.is_open() {
+            (self.declined, self.cancel) = (false, None);
+        }
+        let rest = buffer.after(payload as u32);
+        let free =
+            self.offers.iter_mut().find(|offer| offer.is_none()).ok_or(Violation::OutOfTurn)?;
+        *free = (rest.len > 0).then_some(Offer { rest, coming: 0, unreported: 0 });
         Ok(())
     }
 
@@ -103,7 +160,8 @@ impl Sink {
 
     /// What may be read now.
     fn readable(&self) -> Option<Remote> {
-        self.offer.filter(|offer| offer.len > 0 && !self.declined && self.direct.is_none())
+        let rest = self.offers().map(|offer| offer.rest).find(|rest| rest.len > 0)?;
+        (!self.declined && self.direct.is_none()).then_some(rest)
     }
 
     /// What a call may read into its own pages now.
@@ -116,20 +174,27 @@ impl Sink {
         self.readable().filter(|_| self.staging < MAX_STAGING && self.prefers_staging())
     }
 
-    fn take(&mut self, count: u32) {
-        if let Some(offer) = &mut self.offer {
-            offer.address = offer.address.wrapping_add(count.into());
-            offer.len = offer.len.saturating_sub(count);
+    fn began(&mut self, count: u32) {
+        if let Some(offer) = self.find(|offer| offer.rest.len > 0) {
+            (offer.rest, offer.coming) =
+                (offer.rest.after(count), offer.coming.saturating_add(count));
+        }
+    }
+
+    fn finished(&mut self, count: u32) {
+        if let Some(offer) = self.find(|offer| offer.coming > 0) {
+            offer.coming = offer.coming.saturating_sub(count);
+            offer.unreported = offer.unreported.saturating_add(count);
         }
     }
 
     pub(in super::super) fn began_direct(&mut self, count: u32) {
-        self.take(count);
+        self.began(count);
         self.direct = Some(count);
     }
 
     pub(in super::super) fn began_staging(&mut self, count: u32) {
-        self.take(count);
+        self.began(count);
         self.staging = self.staging.saturating_add(1);
     }
 
@@ -137,13 +202,13 @@ impl Sink {
     pub(in super::super) fn finished_direct(&mut self) -> u32 {
         self.landed = self.direct.take();
         let count = self.landed.unwrap_or(0);
-        self.unreported = self.unreported.saturating_add(count);
+        self.finished(count);
         count
     }
 
     pub(in super::super) fn finished_staging(&mut self, count: u32) {
         self.staging = self.staging.saturating_sub(1);
-        self.unreported = self.unreported.saturating_add(count);
+        self.finished(count);
     }
 
     /// The bytes that landed in a call's pages, once those are released.
@@ -159,23 +224,25 @@ impl Sink {
 
     /// A cancel is not acknowledged until the Reads that it overtook are reported.
     pub(in super::super) fn withheld(&self) -> Option<Sequence> {
-        self.cancel.filter(|_| self.is_reading() || self.unreported > 0)
+        self.cancel.filter(|_| self.is_reading() || self.offers().any(|offer| offer.unreported > 0))
     }
 
-    fn close_if_done(&mut self) {
-        if !self.has_unread() && self.unreported == 0 {
-            self.offer = None;
+    /// The RdmaRdCompl or SendSm that is due, with the key that it makes useless, if any.
+    pub(in super::super) fn take_report(&mut self) -> Option<(Message, Option<u32>)> {
+        let reading = self.is_reading();
+        let [Some(oldest), ..] = &mut self.offers else { return None };
+        let (whole, key) = (oldest.rest.len == 0 && oldest.coming == 0, oldest.rest.key);
+        if oldest.unreported >= if reading && !whole { REPORT_STEP } else { 1 } {
+            let report = Message::RdmaRdCompl(core::mem::take(&mut oldest.unreported));
+            if whole {
+                let [_, second, third, fourth] = self.offers;
+                self.offers = [second, third, fourth, None];
+            }
+            return Some((report, whole.then_some(key)));
         }
-    }
-
-    /// The RdmaRdCompl or SendSm that is due.
-    pub(in super::super) fn take_report(&mut self) -> Option<Message> {
-        if self.unreported >= if self.is_reading() { REPORT_STEP } else { 1 } {
-            let count = core::mem::take(&mut self.unreported);
-            self.close_if_done();
-            return Some(Message::RdmaRdCompl(count));
-        }
-        (self.declined && !self.is_reading() && self.offer.take().is_some())
-            .then_some(Message::SendSm)
+        (self.declined && !reading).then(|| {
+            (self.offers, self.stepping_down) = (Default::default(), self.mode == Mode::Pipelined);
+            (Message::SendSm, None)
+        })
     }
 }

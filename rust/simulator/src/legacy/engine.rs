@@ -5,7 +5,7 @@
 use crate::nic::SimLink;
 use crate::scheduler::{now, trace};
 use crate::stream::{Pages, URGENT};
-use sdp_protocol::{Completion, Instant, Link, Remote, Span};
+use sdp_protocol::{Access, Completion, Instant, Link, Pinned, Remote, Span, Window};
 use std::collections::VecDeque;
 
 const DISCONN: u8 = 0x02;
@@ -43,6 +43,7 @@ pub enum State {
 /// Our own SrcAvail.
 #[derive(Default)]
 pub struct Advertisement {
+    pub window: Window,
     sequence: Option<u32>,
     pub len: usize,
     pub taken: usize,
@@ -118,7 +119,7 @@ impl Engine {
     pub fn advance(&mut self) {
         while let Some(completion) = self.link.poll() {
             match completion {
-                Completion::Received(buffer, len) => self.receive(&buffer[..len]),
+                Completion::Received(buffer, len, _) => self.receive(&buffer[..len]),
                 Completion::Read => self.finish_read(),
                 Completion::Failed(_) => self.session.broken = true,
                 _ => {}
@@ -239,12 +240,15 @@ impl Engine {
     /// Queues a SrcAvail whose payload runs to the end of a page, `inline` bytes away.
     pub fn advertise(&mut self, pages: Pages, inline: usize) {
         let mut head = vec![0; inline.min(pages.len).min(self.peer_capacity - 16)];
-        let range = self.link.expose(pages, &mut head).ok().flatten().expect("a registration");
+        pages.copy(0, &mut head);
+        let exposed = self.link.expose(pages, 0, Access::Read, false).expect("a working link");
+        let (window, range) = exposed.expect("a registration");
         let fields = [&range.len.to_be_bytes()[..], &range.key.to_be_bytes()].concat();
         let body = [&fields, &range.address.to_be_bytes()[..], &head].concat();
         self.session.queue.push_back((SRC_AVAIL, body));
         let (len, taken) = (range.len as usize, head.len());
-        self.session.advertisement = Some(Advertisement { len, taken, ..Default::default() });
+        self.session.advertisement =
+            Some(Advertisement { window, len, taken, ..Default::default() });
     }
 
     pub fn cancel(&mut self) {

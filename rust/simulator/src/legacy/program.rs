@@ -12,7 +12,7 @@ use crate::scenario::{Ending, Habits, Machine};
 use crate::scheduler::{earlier, now, sleep, spawn, trace, Bell};
 use crate::stream::UserBuffer;
 use sdp_protocol::wire::Greeting;
-use sdp_protocol::{Destination, Instant, Link, Source, Span};
+use sdp_protocol::{Destination, Instant, Link, SendOptions, Source, Span};
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
@@ -153,7 +153,8 @@ impl LegacyProgram {
             flow.unclaimed.set(flow.unclaimed.get() - len);
             let urgent = self.habits.urgent.happens() && flow.unclaimed.get() > 0;
             self.send(
-                UserBuffer::new(&flow.stream, len + usize::from(urgent)).urgent(urgent),
+                UserBuffer::new(&flow.stream, len + usize::from(urgent))
+                    .sending(SendOptions { urgent, ..Default::default() }),
                 urgent,
             )
             .await;
@@ -204,7 +205,10 @@ impl LegacyProgram {
             self.act(Engine::cancel);
         }
         if self.until(None, |engine| settled(engine) && engine.link.has_room()).await {
-            self.act(|engine| engine.link.revoke(false)).expect("a working link");
+            let window = self.engine.borrow().session.advertisement.as_ref().map(|own| own.window);
+            let revoke =
+                |engine: &mut Engine| engine.link.revoke(window.expect("an advertisement"));
+            self.act(revoke).expect("a working link");
             if self.until(None, |_| !from.is_pinned()).await {
                 let own = self.act(|engine| engine.session.advertisement.take());
                 Source::skip(from, own.expect("an advertisement").taken);

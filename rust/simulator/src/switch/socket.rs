@@ -195,9 +195,12 @@ impl Socket {
     /// Writes some of the stream's next bytes.
     pub async fn write(&self, len: usize) -> Result<(), End> {
         if self.flags.committed.get() && self.current() {
-            let options = SendOptions { lend_above: one_in(4).then_some(0), ..Default::default() };
-            let (_, step) =
-                self.host.send(UserBuffer::new(&self.outgoing, len), options, len).await;
+            let (lend_above, detach) = (one_in(4).then_some(0), one_in(2));
+            let options = SendOptions { lend_above, detach, ..Default::default() };
+            let (_, step) = self
+                .host
+                .send(UserBuffer::new(&self.outgoing, len).sending(options), options, len)
+                .await;
             let failed = step == Step::Closed && self.current();
             return if failed { Err(End::Error) } else { Ok(()) };
         }
@@ -213,7 +216,8 @@ impl Socket {
     /// Reads, and so checks, some bytes, or waits for something to happen.
     pub async fn read(&self, len: usize) -> Result<(), End> {
         if self.current() && self.prefix_left() == Some(0) {
-            let options = RecvOptions { blocking: true, ..Default::default() };
+            let options =
+                RecvOptions { blocking: true, invite_above: Some(0), ..Default::default() };
             let (count, step) =
                 self.host.recv(UserBuffer::new(&self.incoming, len), options, 1).await;
             let peer_ended = self.host.endpoint.borrow().peer_ended();

@@ -4,6 +4,7 @@
 
 mod closing;
 mod credits;
+mod pipelined;
 mod resizing;
 mod switching;
 mod timers;
@@ -11,7 +12,7 @@ mod transfer;
 mod violations;
 mod zero_copy;
 
-use sdp_protocol::wire::Message;
+use sdp_protocol::wire::{Capabilities, Message};
 use sdp_protocol::{SendOptions, Sending, Step};
 use sdp_simulator::script::{Call, Posted, Script, Setup};
 use sdp_simulator::Pages;
@@ -32,6 +33,14 @@ fn with(change: impl FnOnce(&mut Setup)) -> Script {
 
 fn ours() -> Script {
     with(|_| ())
+}
+
+/// A peer that announces all that we do, and whose buffers are large.
+fn capable() -> Script {
+    with(|setup| {
+        setup.peer.capabilities = setup.config.capabilities();
+        (setup.peer.credits, setup.peer.buffer_size) = (32, 32768);
+    })
 }
 
 fn ofed() -> Script {

@@ -7,7 +7,8 @@ use sdp_protocol::{Settings, Span, Urgent, Wake};
 use sdp_simulator::{Chance, Device, URGENT};
 use Posted::Send;
 
-const URGENTLY: SendOptions = SendOptions { lend_above: None, more: false, urgent: true };
+const URGENTLY: SendOptions =
+    SendOptions { lend_above: None, detach: false, notified: false, more: false, urgent: true };
 
 #[test]
 fn the_first_send_is_number_one() {

@@ -41,8 +41,8 @@ fn a_short_message() {
 }
 
 #[test]
-fn a_message_of_the_handshake_or_of_another_mode() {
-    for id in [0x00, 0x01, 0x05, 0x07, 0x09, 0x0a, 0x0d, 0x0e, 0x0f, 0x7f, 0xfd] {
+fn a_message_of_the_handshake_or_of_no_known_type() {
+    for id in [0x00, 0x01, 0x0d, 0x0e, 0x0f, 0x7f] {
         let mut script = ours();
         let mut bytes = script.encode(data(20));
         bytes[0] = id;

@@ -85,7 +85,7 @@ fn a_stale_send_sm_from_ofed_is_ignored() {
 
 #[test]
 fn a_peer_that_does_not_read_gets_data() {
-    let mut script = with(|setup| setup.peer.reads = false);
+    let mut script = with(|setup| setup.peer.capabilities = Capabilities(0));
     assert_eq!(script.resume_send(&mut begin_loan(&script)), Step::Done);
     assert!(script.settle().iter().all(|posted| matches!(posted, Send(_))));
 }

@@ -70,7 +70,10 @@ pub fn counted(work: impl FnOnce()) -> [Stats; 2] {
     println!("a: {a:?}\nb: {b:?}");
     for stats in [&a, &b] {
         assert_eq!(stats["protocol_errors"], 0);
-        assert_eq!(stats["tx_bytes"], stats["tx_bcopy_bytes"] + stats["tx_zcopy_bytes"]);
+        assert_eq!(
+            stats["tx_bytes"],
+            stats["tx_bcopy_bytes"] + stats["tx_zcopy_bytes"] + stats["tx_staged_bytes"]
+        );
         let paths = ["rx_bcopy_bytes", "rx_zcopy_bytes", "rx_staged_bytes"];
         assert_eq!(stats["rx_bytes"], paths.iter().map(|path| stats[*path]).sum::<u64>());
     }

@@ -51,7 +51,10 @@ fn run(sender: impl FnOnce(&Socket) + Send, reader: impl FnOnce(&Socket) + Send)
         both(|| sender(&client), || reader(&server));
     });
     assert_eq!((a["tx_bytes"], b["rx_bytes"]), (TOTAL as u64, TOTAL as u64));
-    assert_eq!(a["tx_zcopy_bytes"], b["rx_zcopy_bytes"] + b["rx_staged_bytes"]);
+    assert_eq!(
+        a["tx_zcopy_bytes"] + a["tx_staged_bytes"],
+        b["rx_zcopy_bytes"] + b["rx_staged_bytes"]
+    );
     [a, b]
 }
 
@@ -217,7 +220,7 @@ fn needs_the_senders_locked_memory() {
     };
     let [a, _] = run(sender, big_reads);
     assert!(a["zcopy_pin_failures"] > 0);
-    assert_eq!((a[ADVERTS], a["tx_bcopy_bytes"]), (0, TOTAL as u64));
+    assert_eq!((a[ADVERTS], a["tx_zcopy_bytes"]), (0, 0));
 }
 
 fn needs_the_readers_locked_memory() {

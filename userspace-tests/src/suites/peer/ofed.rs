@@ -112,7 +112,7 @@ fn greetings(rig: &Rig, listener: &Socket) {
         );
         assert_eq!(
             (hello.get(VERSION), hello.get(IP_VERSION) >> 4, hello.get(MAX_ADVERTS)),
-            (0x22, 4, 1)
+            (0x22, 4, 4)
         );
         assert_eq!(hello.get(SOURCE_IPV4), rig.host().address.to_bits());
         assert_eq!(hello.get(DESTINATION_IPV4), rig.fabric.far.address.to_bits());

@@ -7,23 +7,31 @@ use std::net::{Shutdown, UdpSocket};
 use std::process::Command;
 use std::thread;
 
-use crate::fixture::{eventually, local_address, output, pattern, Background, Side, Transport};
+use crate::fixture::{
+    eventually, local_address, output, parameter, pattern, Background, Side, Transport,
+};
 
 const CAPTURE: &str = "/tmp/sdp.pcap";
 const GREETING: &[u8] = b"hello";
 const BULK: usize = 256 << 10;
-/// How many bulk messages may be needed until one meets a waiting reader.
-const BULK_LIMIT: usize = 16;
+/// The first is read, and shows the sender that the reader would rather be written to.
+const BULK_MESSAGES: usize = 3;
 
 const HELLO: u64 = 0x00;
 const HELLO_ACK: u64 = 0x01;
 const DISCONN: u64 = 0x02;
+const RDMA_WR_COMPL: u64 = 0x05;
 const RDMA_RD_COMPL: u64 = 0x06;
+const MODE_CHANGE: u64 = 0x07;
+const SINK_AVAIL: u64 = 0xfd;
 const SRC_AVAIL: u64 = 0xfe;
 const DATA: u64 = 0xff;
 
-/// InfiniBand's opcodes: the first or only packet of a Send, an RDMA Read, and a CM datagram.
-const SEND: [u64; 2] = [0, 4];
+/// InfiniBand's opcodes: the first or only packet of a Send, also with Invalidate, and of an RDMA
+/// Write; an RDMA Read; and a CM datagram.
+const SEND: [u64; 3] = [0, 4, SEND_WITH_INVALIDATE];
+const SEND_WITH_INVALIDATE: u64 = 23;
+const WRITE: [u64; 2] = [6, 10];
 const READ_REQUEST: u64 = 12;
 const DATAGRAM: u64 = 100;
 
@@ -62,7 +70,8 @@ impl Packet {
 
     /// Bytes of an extended header, which tshark leaves undecoded. They follow the BTH and BSDH.
     fn header(&self, offset: usize, size: usize) -> u64 {
-        let start = 2 * (12 + 16 + offset);
+        let key = if self.get("opcode") == Some(SEND_WITH_INVALIDATE) { 4 } else { 0 };
+        let start = 2 * (12 + key + 16 + offset);
         u64::from_str_radix(&self.text("payload")[start..start + 2 * size], 16).unwrap()
     }
 }
@@ -98,15 +107,12 @@ fn converse() -> (u16, u16) {
     server.read_exact(&mut [0; GREETING.len()]).unwrap();
 
     let (bulk, mut buffer) = (pattern::bytes(4, BULK), vec![1; BULK]);
-    for _ in 0..BULK_LIMIT {
+    for _ in 0..BULK_MESSAGES {
         thread::scope(|scope| {
             scope.spawn(|| client.write_all(&bulk).unwrap());
             server.read_exact(&mut buffer).unwrap();
         });
         pattern::check(4, 0, &buffer);
-        if Side::A.stats()["tx_zcopy_bytes"] > 0 {
-            break;
-        }
     }
     client.shutdown(Shutdown::Write).unwrap();
     assert_eq!(server.read(&mut [0]).unwrap(), 0);
@@ -135,7 +141,7 @@ fn check_handshake(packets: &[Packet], (client_port, server_port): (u16, u16)) {
         assert!(packet.number("bufs") >= 3);
     }
     assert_eq!(hello.number("serviceid"), 0x1_0000 + u64::from(server_port));
-    assert_eq!(["majv", "minv", "ipv", "maxadverts"].map(|f| hello.number(f)), [2, 2, 4, 1]);
+    assert_eq!(["majv", "minv", "ipv", "maxadverts"].map(|f| hello.number(f)), [2, 2, 4, 4]);
     assert_eq!(hello.number("localport"), u64::from(client_port));
     assert!(hello.number("localrcvsz") >= 37);
     assert_eq!(hello.text("src_ip"), format!("::{}", Side::A.ipv4()));
@@ -164,6 +170,7 @@ pub fn decodes_a_connection() {
         Side::BOTH.iter().all(|side| side.stats()["connections"] == 0)
     });
     Side::BOTH.into_iter().for_each(Side::clear_stats);
+    let _patient = parameter("zcopy_patience_ms", 10_000);
     let ports = capture(converse);
     let packets = decode();
     check_handshake(&packets, ports);
@@ -183,24 +190,40 @@ pub fn decodes_a_connection() {
     assert_eq!(greeting.number("len"), 16 + GREETING.len() as u64);
     assert!(greeting.header(0, GREETING.len()).to_be_bytes().ends_with(GREETING));
 
-    // Every Read lies within an advertisement, under its key.
-    let adverts = of_type(&from_a, SRC_AVAIL);
+    assert!(!of_type(&from_a, MODE_CHANGE).is_empty());
+    let (adverts, reports) = (of_type(&from_a, SRC_AVAIL), of_type(&from_b, RDMA_RD_COMPL));
+    let read = check_transfers(&packets, (Side::B, &[READ_REQUEST]), &adverts, &reports);
     assert_eq!(adverts.len() as u64, Side::A.stats()["post_send SDP_MID_SRCAVAIL"]);
-    let reads: Vec<_> = packets.iter().filter(|p| p.get("opcode") == Some(READ_REQUEST)).collect();
-    assert!(!reads.is_empty());
-    for read in reads {
-        let (start, end) = (read.number("va"), read.number("va") + read.number("dmalen"));
-        let covers = |advert: &&Packet| {
-            let (length, key) = (advert.header(0, 4), advert.header(4, 4));
-            let address = advert.header(8, 8);
-            key == read.number("r_key") && address <= start && end <= address + length
-        };
-        assert!(read.is_from(Side::B) && adverts.iter().any(covers), "{read:?}");
-    }
 
-    let completions = of_type(&from_b, RDMA_RD_COMPL);
-    assert!(completions.iter().all(|message| message.number("len") == 20));
-    let reported: u64 = completions.iter().map(|message| message.header(0, 4)).sum();
-    assert!(reported > 0);
-    assert_eq!(reported, Side::A.stats()["tx_zcopy_bytes"]);
+    let (adverts, reports) = (of_type(&from_b, SINK_AVAIL), of_type(&from_a, RDMA_WR_COMPL));
+    let written = check_transfers(&packets, (Side::A, &WRITE), &adverts, &reports);
+    assert!(adverts.iter().all(|advert| advert.number("len") == 36));
+    assert_eq!(written, Side::B.stats()["rx_sinkavail_bytes"]);
+    assert_eq!(read + written, Side::A.stats()["tx_zcopy_bytes"]);
+}
+
+/// Checks that a side's Reads or Writes each lie within an advertisement, under its key. Returns
+/// the bytes that it reported.
+fn check_transfers(
+    packets: &[Packet],
+    (side, opcodes): (Side, &[u64]),
+    adverts: &[&Packet],
+    reports: &[&Packet],
+) -> u64 {
+    let is_one =
+        |packet: &&Packet| packet.get("opcode").is_some_and(|opcode| opcodes.contains(&opcode));
+    let transfers: Vec<_> = packets.iter().filter(is_one).collect();
+    assert!(!transfers.is_empty() && !reports.is_empty());
+    for transfer in transfers {
+        let (start, end) =
+            (transfer.number("va"), transfer.number("va") + transfer.number("dmalen"));
+        let covers = |advert: &&Packet| {
+            let (length, key, address) =
+                (advert.header(0, 4), advert.header(4, 4), advert.header(8, 8));
+            key == transfer.number("r_key") && address <= start && end <= address + length
+        };
+        assert!(transfer.is_from(side) && adverts.iter().any(covers), "{transfer:?}");
+    }
+    assert!(reports.iter().all(|report| report.number("len") == 20));
+    reports.iter().map(|report| report.header(0, 4)).sum()
 }

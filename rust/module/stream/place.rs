@@ -1,0 +1,126 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Direct placement: `sdp_iomap`, `sdp_iounmap` and `sdp_iowrite`.
+
+use super::send::{self, Progress};
+use super::{patience, Stop};
+use crate::connection::{Connection, Session};
+use crate::protocol::{Buffer, MappingId, Placing, Reach, Refusal, Step};
+use crate::sys::abi::{
+    MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, SDP_IOC_MAP, SDP_IOC_UNMAP, SDP_IOMAP_WRITE,
+};
+use crate::sys::pages::{self, PageRange};
+use crate::sys::socket::{Placement, Socket};
+use crate::sys::task::{self, Until, FOREVER};
+use kernel::page::PAGE_SIZE;
+use kernel::prelude::*;
+use kernel::sync::Arc;
+
+fn error(refusal: Refusal) -> Error {
+    match refusal {
+        Refusal::Unsupported => EOPNOTSUPP,
+        Refusal::Closed => ENOTCONN,
+        Refusal::Invalid => EINVAL,
+        Refusal::Overlap => EEXIST,
+        Refusal::TooMany => ENOSPC,
+        Refusal::NoMemory => ENOMEM,
+        Refusal::Unmapped => ENXIO,
+    }
+}
+
+/// Serves one of the three ioctls.
+pub(crate) fn place(
+    connection: &Arc<Connection>,
+    socket: &Socket,
+    request: &Placement,
+) -> Result<usize> {
+    let buffer =
+        Buffer { owner: pages::address_space(), address: request.address, len: request.len };
+    let session = &mut connection.session();
+    match request.command {
+        SDP_IOC_MAP => map(session, buffer, request).map(|()| 0),
+        SDP_IOC_UNMAP => {
+            let id = session.endpoint().ok_or(ENOTCONN)?.find_mapping(buffer).map_err(error)?;
+            session.unmap(Some(id));
+            Ok(0)
+        }
+        _ => write(session, socket, buffer, request),
+    }
+}
+
+fn map(session: &mut Session<'_>, buffer: Buffer, request: &Placement) -> Result {
+    let reach = match (request.protection, request.offset) {
+        (0, -1..) => Reach::Local,
+        (SDP_IOMAP_WRITE, -1) => Reach::Anywhere,
+        (SDP_IOMAP_WRITE, offset @ 0..) => Reach::At(offset as u64),
+        _ => return Err(EINVAL),
+    };
+    let (id, offset) = session.endpoint().ok_or(ENOTCONN)?.map(buffer, reach).map_err(error)?;
+    let offset = offset.map_or(request.offset.max(0), |offset| offset as i64);
+    fill(session, id, buffer, reach != Reach::Local)
+        .and_then(|()| session.away(|| request.answer(offset)))
+        .inspect_err(|_| session.unmap(Some(id)))
+}
+
+/// Pins and registers a mapping's pages, a part at a time.
+fn fill(session: &mut Session<'_>, id: MappingId, buffer: Buffer, writable: bool) -> Result {
+    let [mut address, mut left] = [buffer.address, buffer.len].map(|value| value as usize);
+    let mut most = usize::MAX;
+    while left > 0 {
+        let pages = session.away(|| PageRange::pin_lastingly(address, left.min(most), writable))?;
+        while session.endpoint().is_some_and(|endpoint| endpoint.is_congested())
+            && !task::is_being_killed()
+        {
+            session.wait_regardless(Until::Killed, FOREVER);
+        }
+        if task::is_being_killed() {
+            return Err(EINTR);
+        }
+        let pinned = pages.len();
+        let taken =
+            session.endpoint().ok_or(ENOTCONN)?.extend_mapping(id, pages).map_err(error)? as usize;
+        session.touch();
+        // Pages that do not fit in the device's window would stay pinned for nothing.
+        if taken < pinned {
+            most = taken.checked_next_multiple_of(PAGE_SIZE).unwrap_or(most);
+        }
+        (address, left) = (address.saturating_add(taken), left.saturating_sub(taken));
+    }
+    Ok(())
+}
+
+fn write(
+    session: &mut Session<'_>,
+    socket: &Socket,
+    buffer: Buffer,
+    request: &Placement,
+) -> Result<usize> {
+    if request.flags & !(MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE) != 0 {
+        return Err(EINVAL);
+    }
+    let offset = u64::try_from(request.offset).map_err(|_| EINVAL)?;
+    session.endpoint().ok_or(ENOTCONN)?;
+    request.with_message(socket, |message| {
+        let (sock, flags) = (socket.sock(), message.flags());
+        let lend_above = send::threshold(session).filter(|_| flags & MSG_DONTWAIT == 0);
+        let mut call = Placing::new(buffer, offset, lend_above);
+        let (mut progress, mut wait) = (Progress::default(), patience(flags, sock.send_timeout()));
+        let stop = loop {
+            let step = session
+                .endpoint()
+                .map_or(Ok(Step::Closed), |endpoint| endpoint.place(&mut call, message));
+            let step = step.map_err(|refusal| Stop::Error(error(refusal)));
+            if let Err(stop) = step.and_then(|step| {
+                progress.follow(step, session, socket, &mut call.send, message, &mut wait)
+            }) {
+                break stop;
+            }
+        };
+        session.touch();
+        match (session.endpoint().map_or(0, |endpoint| endpoint.end_place(call)), stop) {
+            (0, Stop::Error(error)) => Err(error),
+            (0, Stop::Closed) => Err(session.away(|| sock.broken_pipe(flags))),
+            (count, _) => Ok(count),
+        }
+    })
+}

@@ -1,0 +1,271 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The calls of direct placement. The exchange is described in `placement/mod.rs`.
+
+use super::super::call::{Loan, Placing, Source, Step, Turn};
+use super::super::close::Fate;
+use super::super::error::Failure;
+use super::super::link::{Access, Event, Link, Path, Remote, Window};
+use super::super::placement::{Buffer, MappingId, Reach, Refusal};
+use super::super::pool::Size;
+use super::super::wire::{Capabilities, Message};
+use super::Endpoint;
+
+/// The Write that a call waits for, since it goes from the program's own pages.
+#[derive(Clone, Copy, Default, Hash)]
+pub(super) enum Flight {
+    #[default]
+    None,
+    /// Its window is a mapping's, or else was made for this Write alone.
+    Writing {
+        window: Window,
+        is_own: bool,
+    },
+    /// So many bytes are written, and the window is to be revoked.
+    Spent(Window, usize),
+    Revoking(Window, usize),
+    /// The device has finished with the pages, and their call has yet to learn it.
+    Landed(usize),
+}
+
+impl<L: Link> Endpoint<L> {
+    /// Begins a mapping, and returns its offset too. [`Self::extend_mapping`] gives it its pages.
+    pub fn map(
+        &mut self,
+        buffer: Buffer,
+        reach: Reach,
+    ) -> Result<(MappingId, Option<u64>), Refusal> {
+        if !self.peer.has(Capabilities::PLACES) || !self.config.can_register {
+            return Err(Refusal::Unsupported);
+        }
+        if self.close.fate != Fate::Up {
+            return Err(Refusal::Closed);
+        }
+        self.switch.mark_used();
+        self.mappings.begin(&mut self.link, buffer, reach)
+    }
+
+    /// Whether [`Self::extend_mapping`] must wait for a completion.
+    pub fn is_congested(&self) -> bool {
+        self.close.fate == Fate::Up && !self.link.has_room()
+    }
+
+    /// Gives a mapping its next pages, and returns how many of their bytes it took.
+    pub fn extend_mapping(&mut self, id: MappingId, pages: L::Pages) -> Result<u32, Refusal> {
+        if self.close.fate != Fate::Up {
+            return Err(Refusal::Closed);
+        }
+        self.clocks.untrimmed = true;
+        let taken = self.mappings.extend(&mut self.link, id, pages);
+        match taken {
+            Ok(_) => self.begin_operation(),
+            Err(Refusal::Closed) => self.break_link(Failure::Reset),
+            Err(_) => {}
+        }
+        self.drive();
+        taken
+    }
+
+    /// The mapping of just this buffer.
+    pub fn find_mapping(&self, buffer: Buffer) -> Result<MappingId, Refusal> {
+        self.mappings.find(buffer).ok_or(Refusal::Invalid)
+    }
+
+    /// Begins to end one mapping, or all.
+    pub fn unmap(&mut self, which: Option<MappingId>) {
+        self.mappings.end(which, self.now);
+        self.drive();
+    }
+
+    /// Whether the peer may still reach a mapping that is being ended, or any such.
+    pub fn is_unmapping(&self, which: Option<MappingId>) -> bool {
+        which.map_or(self.mappings.is_ending(), |id| self.mappings.contains(id))
+    }
+
+    /// Writes as much of `source` to the peer's mapping as it can without waiting.
+    pub fn place(
+        &mut self,
+        call: &mut Placing<L::Pages>,
+        source: &mut impl Source,
+    ) -> Result<Step, Refusal> {
+        if let Some(step) = self.send_turn.obstacle().filter(|_| !call.send.has_turn) {
+            return Ok(if self.can_send() { step } else { Step::Closed });
+        }
+        self.has_placed = true;
+        let outcome = self.place_parts(call, source);
+        self.send_turn = outcome.map_or(Turn::Free, Turn::during);
+        call.send.has_turn = self.send_turn != Turn::Free;
+        self.drive();
+        match outcome {
+            Ok(Step::Blocked) if !self.can_send() => Ok(Step::Closed),
+            _ => outcome,
+        }
+    }
+
+    /// Ends a call whose last step was not [`Step::Lent`], and returns its count.
+    pub fn end_place(&mut self, call: Placing<L::Pages>) -> usize {
+        self.end_send(call.send)
+    }
+
+    fn place_parts(
+        &mut self,
+        call: &mut Placing<L::Pages>,
+        source: &mut impl Source,
+    ) -> Result<Step, Refusal> {
+        if matches!(call.send.loan, Loan::Lent) {
+            let Flight::Landed(count) = self.flight else { return Ok(Step::Lent) };
+            source.skip(count);
+            call.send.sent = call.send.sent.saturating_add(count);
+            (call.send.loan, self.flight) = (Loan::Possible, Flight::None);
+        }
+        let mut pages = call.send.loan.take_pinned();
+        if !self.peer.has(Capabilities::PLACES) {
+            return Err(Refusal::Unsupported);
+        }
+        while source.left() > 0 {
+            if !self.can_send() || self.close.fate != Fate::Up {
+                return Ok(Step::Closed);
+            }
+            if call.send.sent == 0 {
+                self.extents.check(call.offset, source.left())?;
+            }
+            let offset = call.offset.saturating_add(call.send.sent as u64);
+            let to =
+                self.extents.resolve(offset)?.first(source.left().min(self.config.write_burst));
+            if !self.link.has_room() || call.send.interrupted {
+                return Ok(Step::Blocked);
+            }
+            self.switch.mark_used();
+            let step = self.place_part(call, source, pages.take(), to).unwrap_or_else(|failure| {
+                self.break_link(failure);
+                matches!(call.send.loan, Loan::Lent).then_some(Step::Lent)
+            });
+            if let Some(step) = step {
+                return Ok(step);
+            }
+        }
+        Ok(Step::Done)
+    }
+
+    /// Posts one Write. Returns a step if the call cannot go on.
+    fn place_part(
+        &mut self,
+        call: &mut Placing<L::Pages>,
+        source: &mut impl Source,
+        pages: Option<L::Pages>,
+        to: Remote,
+    ) -> Result<Option<Step>, Failure> {
+        let may_lend = matches!(call.send.loan, Loan::Possible) && self.config.can_register;
+        let Some(above) = call.send.options.lend_above.filter(|_| may_lend) else {
+            return self.place_copy(call, source, to);
+        };
+        let mapped =
+            self.mappings.source(call.owner, call.address.saturating_add(call.send.sent as u64));
+        let ((window, from), is_own) = match (pages, mapped) {
+            (Some(pages), _) => {
+                // If posting fails, the link keeps the pages until it is destroyed.
+                (call.send.loan, self.flight) = (Loan::Lent, Flight::Revoking(Window::MAX, 0));
+                self.clocks.untrimmed = true;
+                let Ok(exposed) = self.link.expose(pages, 0, Access::Local, false)? else {
+                    (call.send.loan, self.flight) = (Loan::Refused, Flight::None);
+                    return Ok(None);
+                };
+                (exposed, true)
+            }
+            // Waiting for a short Write would cost more than copying it.
+            (None, Some(mapped)) if source.left() > self.config.small_buffer => (mapped, false),
+            (None, _) if source.contiguous() > above => {
+                return Ok(Some(Step::Pin(source.contiguous().min(to.len as usize))));
+            }
+            (None, _) => return self.place_copy(call, source, to),
+        };
+        let to = to.first(from.len as usize);
+        (call.send.loan, self.flight) = (Loan::Lent, Flight::Writing { window, is_own });
+        self.count_placed(Path::Placed, to.len as usize);
+        self.link.write_window(window, from.address, to).map(|()| Some(Step::Lent))
+    }
+
+    fn place_copy(
+        &mut self,
+        call: &mut Placing<L::Pages>,
+        source: &mut impl Source,
+        to: Remote,
+    ) -> Result<Option<Step>, Failure> {
+        if self.send_room() == 0 {
+            return Ok(Some(Step::Blocked));
+        }
+        let size = Size::fitting(to.len as usize, &self.config);
+        let Some(mut buffer) = self.pool.take(&mut self.link, size) else {
+            return Ok(Some(Step::NoMemory));
+        };
+        let wanted = buffer.len().min(to.len as usize);
+        let copied = source.copy(buffer.get_mut(..wanted).unwrap_or_default()).min(wanted);
+        call.send.sent = call.send.sent.saturating_add(copied);
+        if copied > 0 {
+            self.count_placed(Path::PlacedCopy, copied);
+            self.link.write_buffer(buffer, 0, to.first(copied))?;
+        }
+        Ok((copied < wanted).then_some(Step::Fault))
+    }
+
+    fn count_placed(&mut self, path: Path, count: usize) {
+        self.begin_operation();
+        self.tx.posted(count);
+        self.clocks.sent = self.now;
+        self.link.note(Event::BytesOut(path, count));
+    }
+
+    pub(super) fn placement_written(&mut self, count: usize) {
+        if let Flight::Writing { window, is_own } = self.flight {
+            self.flight = if is_own { Flight::Spent(window, count) } else { Flight::Landed(count) };
+        }
+    }
+
+    pub(super) fn take_placement_revocation(&mut self) -> Option<Window> {
+        match self.flight {
+            Flight::Spent(window, count) => {
+                self.flight = Flight::Revoking(window, count);
+                Some(window)
+            }
+            Flight::Writing { window, .. } => self.mappings.take_revocation(Some(window)),
+            _ => self.mappings.take_revocation(None),
+        }
+    }
+
+    /// Returns whether the window was one of direct placement.
+    pub(super) fn placement_revoked(&mut self, window: Window) -> bool {
+        match self.flight {
+            Flight::Revoking(own, count) if own == window => {
+                self.flight = Flight::Landed(count);
+                true
+            }
+            _ => self.mappings.revoked(window),
+        }
+    }
+
+    pub(super) fn abandon_placement(&mut self) {
+        self.mappings.abandon();
+        self.flight = match self.flight {
+            Flight::None => Flight::None,
+            Flight::Writing { .. } => Flight::Landed(0),
+            Flight::Spent(_, count) | Flight::Revoking(_, count) | Flight::Landed(count) => {
+                Flight::Landed(count)
+            }
+        };
+    }
+
+    /// Whether a call of direct placement may wait for a completion.
+    pub(super) fn placement_awaits_device(&self) -> bool {
+        !matches!(self.flight, Flight::None) || self.mappings.is_ending()
+    }
+
+    /// Sends the Map, Unmap or UnmapAck that is due. They go ahead of the stream.
+    pub(super) fn send_placement_message(&mut self) -> Result<bool, Failure> {
+        if !self.allows_control() {
+            return Ok(false);
+        }
+        let answer = self.extents.take_acknowledgement().then_some(Message::UnmapAck);
+        let due = answer.or_else(|| self.mappings.take_message());
+        due.map_or(Ok(false), |message| self.post_control(message).map(|_| true))
+    }
+}
