@@ -81,6 +81,6 @@ help:
 	@echo 'make fuzz           fuzz the decoders, the state machine and rule files, FUZZ_SECONDS=120 each'
 	@echo '     TEST=NAME      only decode, endpoint, datagram or parse'
 	@echo 'make bench          SDP beside raw verbs, rsockets and TCP'
-	@echo '     WORK=NAME      only latency, bulk, stream, datagram, connect or clients'
+	@echo '     WORK=NAME      only latency, bulk, paths, placement, stream, datagram, connect or clients'
 	@echo 'make lint           the linters alone'
 	@echo "make clean          delete what this checkout built ('qemu/lab clean' deletes the lab)"

@@ -9,6 +9,7 @@ pub mod faults;
 pub mod lab;
 pub mod limits;
 pub mod native;
+pub mod paths;
 pub mod peer;
 pub mod programs;
 pub mod soak;
@@ -24,6 +25,7 @@ const SLOW_ON_DEBUG: [&str; 4] = ["peer::", "faults::", "limits::", "unmodified:
 pub fn register(tests: &mut Registry) {
     lab::register(tests);
     native::register(tests);
+    paths::register(tests);
     programs::register(tests);
     differential::register(tests);
     streams::register(tests);

@@ -6,6 +6,8 @@ pub mod flow;
 pub mod inject;
 pub mod ledger;
 pub mod memory;
+pub mod placing;
+pub mod sender;
 pub mod sys;
 
 use crate::harness::Test;

@@ -5,6 +5,7 @@ mod allocation;
 mod churn;
 mod isolation;
 mod network;
+mod paths;
 mod pointers;
 mod removal;
 
@@ -50,6 +51,7 @@ pub fn register(tests: &mut Registry) {
         let suite = &mut Suite { tests, prefix, transport };
         churn::register(suite);
         network::register(suite);
+        paths::register(suite);
         removal::register(suite);
         allocation::register(suite);
     }

@@ -10,6 +10,7 @@ mod ofed;
 pub mod rig;
 pub mod roce;
 pub mod session;
+mod writing;
 
 use crate::Registry;
 
@@ -18,4 +19,5 @@ pub fn register(tests: &mut Registry) {
     handshake::register(tests);
     malformed::register(tests);
     keys::register(tests);
+    writing::register(tests);
 }

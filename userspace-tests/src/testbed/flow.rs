@@ -1,11 +1,14 @@
 //! Verified traffic. Whatever goes wrong, the reader must get a prefix of what was written, and end
 //! of file only after all of it.
 
+use super::placing::{self, insist};
+use super::sender::Sender;
+use super::sys;
 use crate::fixture::{eventually, pattern, provider, Provider};
 use socket2::{Socket, TcpKeepalive};
-use std::io::{ErrorKind, Read};
+use std::io::{self, ErrorKind, Read};
 use std::net::Shutdown;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -60,20 +63,74 @@ pub fn watchful_within(pair: (Socket, Socket), seconds: u64) -> (Socket, Socket)
     pair
 }
 
-/// The sizes of the calls, which choose the path that the bytes take.
-#[derive(Clone, Copy, Debug)]
+/// The kinds and sizes of the calls, which choose the path that the bytes take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
+    pub sender: Sender,
     pub write: usize,
     pub read: usize,
     counter: &'static str,
 }
 
 impl Shape {
-    pub const BUFFERED: Shape = Shape { write: 20_000, read: 30_000, counter: "rx_bcopy_bytes" };
-    pub const ZERO_COPY: Shape =
-        Shape { write: 256 << 10, read: 256 << 10, counter: "rx_zcopy_bytes" };
+    pub const BUFFERED: Shape =
+        Shape { write: 20_000, read: 30_000, counter: "rx_bcopy_bytes", ..Self::ZERO_COPY };
+    /// By either advertisement.
+    pub const ZERO_COPY: Shape = Shape {
+        sender: Sender::Blocking,
+        write: 256 << 10,
+        read: 256 << 10,
+        counter: "rx_zcopy_bytes",
+    };
     pub const STAGED: Shape =
-        Shape { write: 256 << 10, read: 16 << 10, counter: "rx_staged_bytes" };
+        Shape { read: 16 << 10, counter: "rx_staged_bytes", ..Self::ZERO_COPY };
+    /// The reader's buffer is too short to advertise.
+    pub const SRC_AVAIL: Shape = Shape { read: 64 << 10, ..Self::ZERO_COPY };
+    pub const SINK_AVAIL: Shape = Shape { counter: "rx_sinkavail_bytes", ..Self::ZERO_COPY };
+
+    /// Every way for bulk to go with fewer than two copies.
+    pub const PATHS: [(&str, Shape); 8] = [
+        ("src_avail", Self::SRC_AVAIL),
+        ("sink_avail", Self::SINK_AVAIL),
+        ("nonblocking_to_sink_avail", Self::SINK_AVAIL.by(Sender::Polling, "tx_staged_bytes")),
+        ("sendfile_to_src_avail", Self::SRC_AVAIL.by(Sender::Sendfile, "tx_sendfile_bytes")),
+        ("sendfile_to_sink_avail", Self::SINK_AVAIL.by(Sender::Sendfile, "tx_sendfile_bytes")),
+        (
+            "msg_zerocopy_to_src_avail",
+            Self::SRC_AVAIL.by(Sender::Notified, "tx_msg_zerocopy_bytes"),
+        ),
+        (
+            "msg_zerocopy_to_sink_avail",
+            Self::SINK_AVAIL.by(Sender::Notified, "tx_msg_zerocopy_bytes"),
+        ),
+        ("placement", Self::ZERO_COPY.by(Sender::Placing, "tx_iowrite_bytes")),
+    ];
+
+    pub const fn by(self, sender: Sender, counter: &'static str) -> Shape {
+        Shape { sender, counter, ..self }
+    }
+
+    /// As [`write`], by this shape's calls, which a timeout does not stop.
+    pub fn write(self, socket: &Socket, next: impl FnMut(usize) -> usize) -> End {
+        match self.sender {
+            Sender::Placing => placing::write(socket, next),
+            sender => {
+                write_by(socket, 0, next, |sent, size| insist(|| sender.send(socket, sent, size)))
+            }
+        }
+    }
+
+    /// The same for [`read`]. `progress` is told how much has arrived.
+    pub fn read(self, mut socket: &Socket, mut progress: impl FnMut(usize)) -> End {
+        if self.sender == Sender::Placing {
+            return placing::read(socket, progress);
+        }
+        let next = |received| {
+            progress(received);
+            self.read
+        };
+        read_by(next, |buffer| insist(|| socket.read(buffer)))
+    }
 
     /// The counter of the bytes that arrive by this path. Over iWARP nothing is staged.
     pub fn counter(self) -> &'static str {
@@ -134,7 +191,16 @@ pub fn write(socket: &Socket, next: impl FnMut(usize) -> usize) -> End {
 }
 
 /// The same, when `sent` bytes have been written already.
-pub fn write_from(socket: &Socket, mut sent: usize, mut next: impl FnMut(usize) -> usize) -> End {
+pub fn write_from(socket: &Socket, sent: usize, next: impl FnMut(usize) -> usize) -> End {
+    write_by(socket, sent, next, |sent, size| Sender::Blocking.send(socket, sent, size))
+}
+
+fn write_by(
+    socket: &Socket,
+    mut sent: usize,
+    mut next: impl FnMut(usize) -> usize,
+    send: impl Fn(usize, usize) -> io::Result<usize>,
+) -> End {
     loop {
         let result = match next(sent) {
             0 => {
@@ -143,7 +209,7 @@ pub fn write_from(socket: &Socket, mut sent: usize, mut next: impl FnMut(usize) 
                     error: socket.shutdown(Shutdown::Write).err().and_then(|e| e.raw_os_error()),
                 }
             }
-            size => socket.send_with_flags(bytes(sent, size), libc::MSG_NOSIGNAL),
+            size => send(sent, size),
         };
         match result {
             Ok(count) => sent += count,
@@ -169,14 +235,21 @@ pub fn fill(socket: &Socket, piece: usize) -> usize {
 }
 
 /// Reads and verifies the stream to its end, in pieces of the sizes that `next` gives.
-pub fn read(mut socket: &Socket, mut next: impl FnMut(usize) -> usize) -> End {
+pub fn read(mut socket: &Socket, next: impl FnMut(usize) -> usize) -> End {
+    read_by(next, |buffer| socket.read(buffer))
+}
+
+fn read_by(
+    mut next: impl FnMut(usize) -> usize,
+    mut read: impl FnMut(&mut [u8]) -> io::Result<usize>,
+) -> End {
     let (mut received, mut buffer) = (0, Vec::new());
     loop {
         let size = next(received);
         if buffer.len() < size {
             buffer = vec![0; size];
         }
-        match socket.read(&mut buffer[..size]) {
+        match read(&mut buffer[..size]) {
             Ok(0) => break End { bytes: received, error: None },
             Ok(count) => {
                 verify(received, &buffer[..count]);
@@ -191,8 +264,8 @@ pub fn read(mut socket: &Socket, mut next: impl FnMut(usize) -> usize) -> End {
 /// Moves `total` bytes one way, and shuts that direction down.
 pub fn transfer(from: &Socket, to: &Socket, shape: Shape, total: usize) -> Outcome {
     thread::scope(|scope| {
-        let reader = scope.spawn(|| read(to, |_| shape.read));
-        let writer = write(from, |sent| shape.write.min(total - sent));
+        let reader = scope.spawn(|| shape.read(to, |_| ()));
+        let writer = shape.write(from, |sent| shape.write.min(total - sent));
         Outcome::new(writer, reader.join().unwrap())
     })
 }
@@ -208,23 +281,40 @@ struct Shared {
     sockets: (Socket, Socket),
     received: AtomicUsize,
     stop: AtomicBool,
+    threads: [AtomicI32; 2],
 }
 
 impl Flow {
     /// The first socket writes and the second reads.
     pub fn start(sockets: (Socket, Socket), shape: Shape) -> Flow {
-        let shared = Arc::new(Shared { sockets, received: 0.into(), stop: false.into() });
+        let shared = Arc::new(Shared {
+            sockets,
+            received: 0.into(),
+            stop: false.into(),
+            threads: Default::default(),
+        });
         let (w, r) = (shared.clone(), shared.clone());
         let writer = thread::spawn(move || {
-            write(&w.sockets.0, |_| if w.stop.load(Relaxed) { 0 } else { shape.write })
+            w.threads[0].store(nix::unistd::gettid().as_raw(), Relaxed);
+            shape.write(&w.sockets.0, |_| if w.stop.load(Relaxed) { 0 } else { shape.write })
         });
         let reader = thread::spawn(move || {
-            read(&r.sockets.1, |received| {
-                r.received.store(received, Relaxed);
-                shape.read
-            })
+            r.threads[1].store(nix::unistd::gettid().as_raw(), Relaxed);
+            shape.read(&r.sockets.1, |received| r.received.store(received, Relaxed))
         });
         Flow { shared, writer, reader }
+    }
+
+    pub fn sockets(&self) -> [&Socket; 2] {
+        [&self.shared.sockets.0, &self.shared.sockets.1]
+    }
+
+    /// Interrupts both ends of a running flow in each interval, until the timers are dropped.
+    pub fn tick(&self, interval: Duration) -> [nix::sys::timer::Timer; 2] {
+        self.shared
+            .threads
+            .each_ref()
+            .map(|thread| sys::interval_timer(thread.load(Relaxed), interval))
     }
 
     pub fn received(&self) -> usize {

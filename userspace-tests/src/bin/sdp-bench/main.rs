@@ -3,6 +3,7 @@
 //! Under `qemu/run --icount` a nanosecond is an instruction, so the same programs report either.
 
 mod datagram;
+mod paths;
 mod rstream;
 mod table;
 mod unmodified;

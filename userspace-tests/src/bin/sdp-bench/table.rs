@@ -30,8 +30,9 @@ pub fn print(work: &Work, clock: Clock, samples: &[Vec<f64>]) {
     let rows = || work.contenders.iter().zip(samples.iter().map(|samples| summary(samples)));
     for (contender, [least, median, greatest]) in rows() {
         let program = contender.program.name();
-        let yardstick =
-            rows().find(|(c, _)| c.transport == work.yardstick && c.program.name() == program);
+        // Under the same program, if it has been run so.
+        let yardsticks = rows().filter(|(c, _)| c.transport == work.yardstick);
+        let yardstick = yardsticks.max_by_key(|(c, _)| c.program.name() == program);
         let ratio = match yardstick {
             Some((_, [_, yardstick, _])) if contender.transport != work.yardstick => {
                 format!("{:.2}", yardstick / median)

@@ -3,6 +3,7 @@
 use sdp_tests::fixture::qperf::Qperf;
 use sdp_tests::fixture::Side;
 
+use crate::paths::{self, Path};
 use crate::rstream::{self, Shape};
 use crate::{datagram, unmodified};
 
@@ -21,6 +22,8 @@ pub enum Transport {
     Auto,
     /// The same at one end, and a plain program at the other.
     AutoAt(Side),
+    /// One path of a native socket.
+    Path(Path),
 }
 
 impl Transport {
@@ -32,6 +35,7 @@ impl Transport {
             Self::Verbs => "raw verbs",
             Self::Tcp => "TCP",
             Self::Udp => "UDP",
+            Self::Path(path) => path.name(),
             Self::Strict => "strict",
             Self::Auto => "auto, both ends",
             Self::AutoAt(Side::A) => "auto, client only",
@@ -53,15 +57,18 @@ pub enum Program {
     RedisConnecting,
     /// `redis-benchmark` with so many lasting connections.
     RedisClients(u64),
+    /// The benchmark itself, at both ends.
+    Bulk(Path),
 }
 
 impl Program {
-    /// Rows are compared only with others of the same name.
+    /// A row is compared with another of the same name, if there is one.
     pub fn name(self) -> String {
         match self {
             Self::Rstream(_) => "rstream".into(),
             Self::Qperf(..) => "qperf".into(),
             Self::Datagrams => "ping-pong".into(),
+            Self::Bulk(_) => "sdp-bench".into(),
             Self::ProbeConnecting => "sdp-probe".into(),
             Self::RedisConnecting => "Redis".into(),
             Self::RedisClients(clients) => format!("Redis -c {clients}"),
@@ -90,6 +97,7 @@ impl Contender {
                 self.natively(|| size as f64 * 1e9 / qperf.measure(test, size))
             }
             Program::Datagrams => datagram::measure(transport),
+            Program::Bulk(path) => paths::measure(path),
             Program::ProbeConnecting => unmodified::probe_connecting(transport),
             Program::RedisConnecting => unmodified::redis_connecting(transport),
             Program::RedisClients(clients) => unmodified::redis_clients(transport, clients),
@@ -134,6 +142,10 @@ fn native(shape: Shape, qperf_tests: &[(Transport, &'static str)]) -> Vec<Conten
     rows
 }
 
+fn by_path(path: Path) -> Contender {
+    Contender { transport: Transport::Path(path), program: Program::Bulk(path) }
+}
+
 pub fn all() -> Vec<Work> {
     use Transport::*;
     const MIB: usize = 1 << 20;
@@ -157,6 +169,27 @@ pub fn all() -> Vec<Work> {
                 Shape { size: MIB, burst: 32, rounds: 1 },
                 &[(Sdp, "sdp_bw"), (Verbs, "rc_rdma_read_bw"), (Tcp, "tcp_bw")],
             ),
+        },
+        Work {
+            name: "paths",
+            title: "1 MiB messages by each path, per byte",
+            per_byte: Some(paths::SIZE),
+            yardstick: Transport::Path(paths::Path::Pipelined),
+            contenders: paths::Path::STREAMS.map(by_path).into(),
+        },
+        Work {
+            name: "placement",
+            title: "Direct placement of 1 MiB, per byte",
+            per_byte: Some(paths::SIZE),
+            yardstick: Transport::Path(paths::Path::Placed),
+            contenders: vec![
+                by_path(paths::Path::Placed),
+                by_path(paths::Path::PlacedFromMapping),
+                Contender {
+                    transport: Verbs,
+                    program: Program::Qperf("rc_rdma_write_bw", paths::SIZE),
+                },
+            ],
         },
         Work {
             name: "stream",

@@ -12,7 +12,7 @@ use std::thread::{self, sleep};
 use std::time::Duration;
 
 /// A lost last packet costs 4.096 microseconds times two to the power of this: 134 ms.
-const ACK_TIMEOUT: u8 = 15;
+pub const ACK_TIMEOUT: u8 = 15;
 /// How often a test tries to catch a transfer on the path that it wants.
 const ATTEMPTS: usize = 20;
 
@@ -49,12 +49,12 @@ fn flowing_patiently(fabric: &Fabric, shape: Shape) -> Flow {
 }
 
 /// On a busy machine a connection may miss its first advertisements, and then copies for long.
-fn flowing_on(fabric: &Fabric, shape: Shape, pair: impl Fn() -> (Socket, Socket)) -> Flow {
+pub fn flowing_on(fabric: &Fabric, shape: Shape, pair: impl Fn() -> (Socket, Socket)) -> Flow {
     for _ in 0..ATTEMPTS {
-        let goal = fabric.far.count(shape.counter()) + shape.write as u64 / 2;
-        let on_path = || fabric.far.count(shape.counter()) > goal;
+        let goal = fabric.count(shape.counter()) + shape.write as u64 / 2;
+        let on_path = || fabric.count(shape.counter()) > goal;
         let flow = Flow::start(pair(), shape);
-        eventually("the flow to start", || on_path() || flow.received() > 4 * shape.write);
+        eventually("the flow to start", || on_path() || flow.received() > 8 * shape.write);
         if on_path() {
             return flow;
         }

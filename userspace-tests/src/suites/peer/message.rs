@@ -12,8 +12,13 @@ pub const RDMA_WR_COMPL: u8 = 0x05;
 pub const RDMA_RD_COMPL: u8 = 0x06;
 pub const MODE_CHANGE: u8 = 0x07;
 pub const SRC_AVAIL_CANCEL: u8 = 0x08;
+pub const SINK_AVAIL_CANCEL: u8 = 0x09;
+pub const SINK_CANCEL_ACK: u8 = 0x0a;
 pub const CH_RCV_BUF: u8 = 0x0b;
 pub const CH_RCV_BUF_ACK: u8 = 0x0c;
+pub const MAP: u8 = 0x43;
+pub const UNMAP: u8 = 0x44;
+pub const UNMAP_ACK: u8 = 0x45;
 pub const SINK_AVAIL: u8 = 0xfd;
 pub const SRC_AVAIL: u8 = 0xfe;
 pub const DATA: u8 = 0xff;
@@ -47,6 +52,7 @@ pub const SOURCE_IPV4: Field = Field(44, 4);
 pub const DESTINATION_IPV4: Field = Field(60, 4);
 /// The marker's purpose: 0 for a connection over the fabric, 1 for one within a host.
 pub const PURPOSE: Field = Field(69, 1);
+pub const CAPABILITIES: Field = Field(70, 2);
 
 /// The peer's own port in its Hellos.
 pub const OWN_PORT: u16 = 40000;

@@ -2,7 +2,8 @@
 
 use crate::fixture::Transport;
 use crate::testbed::fabric::Fabric;
-use crate::testbed::flow::{self, End, Outcome, LARGEST};
+use crate::testbed::flow::{self, End, Outcome, Shape, LARGEST};
+use crate::testbed::sender::Sender::{self, Blocking, Notified, Polling, Sendfile};
 use crate::testbed::{sys, BROKEN};
 use fastrand::Rng;
 use socket2::Socket;
@@ -13,6 +14,7 @@ use std::thread::{self, sleep, JoinHandle};
 use std::time::Duration;
 
 const KINDS: [Transport; 4] = [Transport::Sdp, Transport::Sdp, Transport::Strict, Transport::Auto];
+const SENDERS: [Sender; 5] = [Blocking, Blocking, Polling, Sendfile, Notified];
 /// The most bytes and calls in one direction of one connection.
 const MOST_BYTES: usize = 2 << 20;
 const MOST_CALLS: usize = 200;
@@ -70,7 +72,8 @@ fn stream(from: &Arc<Socket>, to: &Arc<Socket>, rng: &mut Rng) -> [JoinHandle<En
     let smallest_read = total / MOST_CALLS + 1;
     let largest_read = rng.choice([1000, 30_000, LARGEST]).unwrap().max(smallest_read);
     let (from, to, mut writes, mut reads) = (from.clone(), to.clone(), rng.fork(), rng.fork());
-    let write = move || flow::write(&from, |sent| writes.usize(1..=largest).min(total - sent));
+    let shape = Shape::ZERO_COPY.by(rng.choice(SENDERS).unwrap(), "tx_bytes");
+    let write = move || shape.write(&from, |sent| writes.usize(1..=largest).min(total - sent));
     let read = move || {
         flow::read(&to, |_| {
             // A reader that is away has advertisements cancelled on it.

@@ -1,0 +1,138 @@
+//! Every path without a copy, under signals, timeouts, loss, and the end of its peer or its device.
+
+use super::network::{flowing, flowing_on, ACK_TIMEOUT};
+use super::Suite;
+use crate::fixture::{eventually, parameter, sys as process, Parameter};
+use crate::testbed::fabric::Fabric;
+use crate::testbed::flow::{self, End, Flow, Shape};
+use crate::testbed::ledger::Ledger;
+use crate::testbed::BROKEN;
+use socket2::Socket;
+use std::thread;
+use std::time::Duration;
+
+pub fn register(suite: &mut Suite) {
+    for (name, shape) in Shape::PATHS {
+        suite
+            .add(format!("paths::{name}::ticking_under_loss"), move || ticking_under_loss(shape))
+            .soak();
+        suite.add(format!("paths::{name}::call_timeouts"), move || call_timeouts(shape)).soak();
+    }
+    suite.add("paths::peer_death", peer_death);
+    suite.add("paths::device_removal", device_removal);
+    suite.add("paths::silence", silence).soak();
+}
+
+/// These flows are to stay on their paths, however busy the host.
+fn patient() -> Parameter {
+    parameter("zcopy_patience_ms", 10_000)
+}
+
+/// Runs `trouble` on a flow, which must then get further by its path, and end intact.
+fn endures<T>(shape: Shape, netem: &str, trouble: impl FnOnce(&Flow) -> T) {
+    let _settings = [parameter("sdp_ack_timeout", ACK_TIMEOUT), patient()];
+    let fabric = Fabric::standing().with_netem();
+    let ledger = Ledger::open(fabric.hosts());
+    let flow = flowing_on(&fabric, shape, || fabric.pair_on_rdma());
+    fabric.impair(netem);
+    let trouble = trouble(&flow);
+    let before = fabric.count(shape.counter());
+    (0..6).for_each(|_| flow.advance(shape.write));
+    println!("{} rose by {}", shape.counter(), fabric.count(shape.counter()) - before);
+    fabric.mend();
+    drop(trouble);
+    flow.finish().assert_intact();
+    assert_eq!(fabric.count("protocol_errors") + fabric.count("resets"), 0);
+    ledger.settle();
+}
+
+fn ticking_under_loss(shape: Shape) {
+    endures(shape, "loss 5%", |flow| flow.tick(Duration::from_millis(1)));
+}
+
+fn call_timeouts(shape: Shape) {
+    endures(shape, "delay 20ms", |flow| {
+        for socket in flow.sockets() {
+            socket.set_read_timeout(Some(Duration::from_millis(5))).unwrap();
+            socket.set_write_timeout(Some(Duration::from_millis(5))).unwrap();
+        }
+    });
+}
+
+/// One end of each path is a process that is killed in mid-transfer.
+fn peer_death() {
+    let (_patient, fabric) = (patient(), Fabric::standing());
+    let ledger = Ledger::open(fabric.hosts());
+    for (name, shape) in Shape::PATHS {
+        for victim in [0, 1] {
+            let (client, server) = fabric.pair_on_rdma();
+            let play = |role: usize, socket: &Socket| match role {
+                0 => shape.write(socket, |_| shape.write),
+                _ => shape.read(socket, |_| ()),
+            };
+            let (doomed, own) = if victim == 0 { (client, server) } else { (server, client) };
+            let before = fabric.count(shape.counter());
+            let Some(child) = process::fork_session().unwrap() else {
+                drop(own);
+                panic!("the victim's flow ended with {:?}", play(victim, &doomed));
+            };
+            drop(doomed);
+            let End { error, .. } = thread::scope(|scope| {
+                let survivor = scope.spawn(|| play(1 - victim, &own));
+                eventually(name, || fabric.count(shape.counter()) > before);
+                process::kill(child, libc::SIGKILL).unwrap();
+                survivor.join().unwrap()
+            });
+            // A writer that dies ends its stream in good order, and one that places has unmapped.
+            let is_right =
+                error.map_or(victim == 0, |error| BROKEN.contains(&error) || error == libc::ENXIO);
+            assert!(is_right, "{name} ends with {error:?}");
+            eventually("the victim to go", || process::try_wait(child).unwrap().is_some());
+            eventually("our threads to go", || {
+                std::fs::read_dir("/proc/self/task").unwrap().count() == 1
+            });
+        }
+    }
+    ledger.settle();
+}
+
+fn assert_all_fail(flows: Vec<Flow>, ledger: &Ledger) {
+    eventually("every call to fail", || flows.iter().all(|flow| flow.ended() == [true; 2]));
+    eventually("every page to be unpinned", || ledger.pins() == 0);
+    for outcome in flows.into_iter().map(Flow::finish) {
+        assert!(outcome.writer.error.is_some() && outcome.reader.error.is_some(), "{outcome:?}");
+        outcome.assert_errors_among(&[&BROKEN[..], &[libc::ENETRESET]].concat());
+    }
+}
+
+fn device_removal() {
+    let (_patient, fabric) = (patient(), Fabric::with_devices());
+    let ledger = Ledger::open(fabric.hosts());
+    for host in fabric.hosts() {
+        let start = |(_, shape): (_, Shape)| {
+            let flow = Flow::start(flow::watchful_within(fabric.pair_on_rdma(), 30), shape);
+            flow.advance(2 * shape.write);
+            flow
+        };
+        let flows = Shape::PATHS.map(start).into();
+        assert!(Shape::PATHS.iter().all(|(_, shape)| fabric.count(shape.counter()) > 0));
+        host.remove_device();
+        assert_all_fail(flows, &ledger);
+        host.add_device();
+    }
+    ledger.settle();
+}
+
+/// The link goes dead, and each end gives up by itself.
+fn silence() {
+    let _settings = [parameter("sdp_ack_timeout", ACK_TIMEOUT), patient()];
+    let fabric = Fabric::standing().with_netem();
+    let ledger = Ledger::open(fabric.hosts());
+    for (_, shape) in Shape::PATHS {
+        let flow = flowing(&fabric, shape);
+        fabric.impair("loss 100%");
+        assert_all_fail(vec![flow], &ledger);
+        fabric.mend();
+    }
+    ledger.settle();
+}
