@@ -278,6 +278,8 @@ impl QueuePair {
             length: message.len() as u32,
             lkey: self.queues.local_key,
         };
+        // Soft-iWARP refuses an inline Send with Invalidate. The peer then kills its key itself.
+        let kills = kills.filter(|_| !self.queues.device.is_soft_iwarp());
         let send = send(&mut entry, bindings::IB_SEND_INLINE, kills);
         // SAFETY: There is room, and the message is inline.
         unsafe { self.post(&send, 1, Some(Operation::Inline { tag })) }

@@ -1,7 +1,7 @@
 //! A transfer that is made to suit a path takes it, and the mode follows the traffic.
 
 use super::{add, patient};
-use crate::fixture::{eventually, kernel, parameter, Kernel, Transport};
+use crate::fixture::{eventually, kernel, parameter, provider, Kernel, Provider, Transport};
 use crate::testbed::fabric::Fabric;
 use crate::testbed::flow::{self, bytes, verify, Shape};
 use crate::testbed::ledger::Ledger;
@@ -73,7 +73,9 @@ fn keys_are_revoked_by_the_peer(fabric: &Fabric, _: &Ledger) {
         owner.clear_counters();
         flow::transfer(&client, &server, shape, MIB).assert_intact();
         assert!(owner.count(adverts) > 0);
-        assert_eq!(owner.count("remote_invalidations"), owner.count(adverts));
+        // Soft-iWARP cannot send a short message that invalidates.
+        let expected = if provider() == Provider::Siw { 0 } else { owner.count(adverts) };
+        assert_eq!(owner.count("remote_invalidations"), expected);
     }
 }
 

@@ -4,7 +4,7 @@ use super::link::field;
 use super::message::*;
 use super::rig::{ping, Rig};
 use super::session::Session;
-use crate::fixture::parameter;
+use crate::fixture::{parameter, provider, Provider};
 use crate::testbed::sys::{Region, PAGE};
 use crate::testbed::{add, errno};
 use crate::Registry;
@@ -115,7 +115,9 @@ fn a_mapping_is_dead_after_iounmap(rig: &Rig) {
 
 fn a_mapping_is_no_larger_than_asked(rig: &Rig) {
     let region = Region::new(PAGE);
-    for misuse in 0..3 {
+    // Soft-iWARP lets a peer read under any live key, whatever its rights.
+    let misuses = if provider() == Provider::Siw { 2 } else { 3 };
+    for misuse in 0..misuses {
         let (mut session, socket, (key, address)) = mapped(rig, &region);
         match misuse {
             0 => session.link.assert_write_refused(key, address - 1),
