@@ -33,8 +33,8 @@ pub(super) enum Subject {
 }
 
 impl Datagram {
-    /// What UD sends on a route must carry. It is only ever sent to the route's peer, over UDP, so
-    /// whoever has it receives at that address and port. Each socket has its own key.
+    /// What UD sends on a route must carry. It goes only to the route's peer, over UDP, and to the
+    /// queue pair that an offer from there named. Each socket has its own key.
     pub(super) fn cookie(&self, route: &Route) -> Cookie {
         let ports = (u32::from(route.peer.port()) << 16) | u32::from(self.udp.port());
         Cookie(match (route.peer.ip(), route.local) {
@@ -46,19 +46,19 @@ impl Datagram {
                     IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
                     IpAddr::V6(ip) => ip.octets(),
                 };
-                siphash(
-                    self.secret,
-                    [bits(peer), bits(local), u128::from(ports).to_ne_bytes()].as_flattened(),
-                )
+                // Two links may have the same pair of link-local addresses.
+                let rest = (u128::from(scope(route.peer) as u32) << 32) | u128::from(ports);
+                siphash(self.secret, [bits(peer), bits(local), rest.to_ne_bytes()].as_flattened())
             }
         })
     }
 
     /// Sends a control message. If it is lost, the peer or we will ask again.
-    pub(super) fn tell(&self, route: &Route, control: Control) {
+    /// Returns false if a firewall refused it.
+    pub(super) fn tell(&self, route: &Route, control: Control) -> bool {
         // Sending would take a pending error away from the program, or give it a timestamp.
         if self.udp.has_error() || self.udp.stamps_sends() || self.udp.port() == 0 {
-            return;
+            return true;
         }
         let mut bytes = [0; CONTROL_LEN];
         UdpHeader::Control(control).emit(&mut bytes);
@@ -66,8 +66,9 @@ impl Datagram {
             Ok(()) => self.count(Counter::DatagramControlSent),
             // It has done so all the same, for no send fails that way by itself.
             Err(ECONNREFUSED) => self.restore_error(ECONNREFUSED),
-            Err(_) => {}
+            Err(error) => return error != EPERM,
         }
+        true
     }
 
     /// Has the peers of some routes go back to UDP now, and gives up our own leases on them.
@@ -121,7 +122,8 @@ impl Datagram {
                 self.session().table.find(route)?.offered(contact, now())
             }
             Subject::Probe(theirs) => {
-                self.tell(route, Control::Receipt(self.contact(errands, route)?, theirs.cookie));
+                let receipt = Control::Receipt(self.contact(errands, route)?, theirs.cookie);
+                self.tell(route, receipt).then_some(())?;
                 self.enter(&mut self.session(), route, now())?.introduced(theirs, now())
             }
             Subject::Control(Control::Receipt(contact, cookie)) if cookie == self.cookie(route) => {

@@ -161,8 +161,8 @@ impl Datagram {
         }
         self.header(Kind::Data, route, contact).emit(&mut buffer);
         let sent = station.pair.send(path, contact.queue_pair, buffer);
-        if destination.sending(now) {
-            self.tell(route, Control::Request);
+        if destination.sending(now) && !self.tell(route, Control::Request) {
+            destination.barred();
         }
         session.needs_upkeep |= sent.is_err();
         sent.map_err(|_| ENOBUFS)?;
@@ -183,7 +183,11 @@ impl Datagram {
             self.enter(&mut self.session(), route, now()).is_some_and(|entry| entry.sending(now()))
         });
         (if hails { UdpHeader::Hail } else { UdpHeader::Data }).emit(bytes);
-        socket.send(envelope, bytes)?;
+        socket.send(envelope, bytes).inspect_err(|&error| {
+            if let Some(route) = route.filter(|_| hails && error == EPERM) {
+                self.session().table.find(route).into_iter().for_each(Destination::barred);
+            }
+        })?;
         if envelope.flags & MSG_PROBE == 0 {
             self.record(Fate::SentOverUdp);
         }

@@ -137,7 +137,6 @@ impl Station {
             _permit: permit,
         };
         station.stock(&socket.udp)?;
-        // Nobody knows its number yet, so nothing can have been missed.
         station.pair.arm(true);
         Ok(station)
     }

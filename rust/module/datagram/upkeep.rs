@@ -81,7 +81,11 @@ impl Errands {
         drop(session);
         let station = Station::open(socket, address).inspect_err(|_| self.pause(address)).ok()?;
         let number = station.pair.number();
-        let refused = socket.session().stations.push_within_capacity(station);
+        let mut session = socket.session();
+        let refused = session.stations.push_within_capacity(station);
+        // A packet for an earlier holder of its number may have used its arming up.
+        session.gather(OVER_UD);
+        drop(session);
         refused.ok().map(|()| number)
     }
 
@@ -153,6 +157,8 @@ impl Datagram {
     fn keep_up(self: &Arc<Self>, errands: &mut Errands) {
         drop(self.collect());
         while let Some(station) = self.retire_one() {
+            // Only a station keeps the module's unloading waiting for a search.
+            errands.searches.retain(|search| address_for(&search.route) != station.address);
             if station.pair.is_broken() {
                 self.count(Counter::DatagramPairFailures);
                 errands.pause(station.address);

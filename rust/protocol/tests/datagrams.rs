@@ -203,6 +203,16 @@ fn what_was_not_asked_for_changes_nothing() {
 }
 
 #[test]
+fn a_request_that_a_firewall_refused_takes_no_offer() {
+    leased(|entry| {
+        assert!(entry.sending(at(1000)));
+        entry.barred();
+        assert_eq!(entry.offered(CONTACT, at(1001)), Next::Rest);
+        assert!(entry.lease(at(1001)).is_none() && entry.probe(at(1001)).is_none());
+    });
+}
+
+#[test]
 fn a_lease_ends_early() {
     leased(|entry| {
         entry.withdrawn(CONTACT.cookie, at(1));

@@ -169,6 +169,12 @@ impl<P> Destination<P> {
         }
     }
 
+    /// A firewall has refused the request. No offer may then win a lease, which would bypass it.
+    pub fn barred(&mut self) {
+        self.asked = false;
+        self.reset();
+    }
+
     /// Gives up the lease and the path, for a reason on this side.
     pub fn reset(&mut self) {
         (self.contact, self.path, self.probed, self.proven) = (None, None, None, None);
