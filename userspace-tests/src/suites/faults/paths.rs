@@ -28,7 +28,7 @@ fn patient() -> Parameter {
     parameter("zcopy_patience_ms", 10_000)
 }
 
-/// Runs `trouble` on a flow, which must then get further by its path, and end intact.
+/// Runs `trouble` on a flow that is on its path. It must get further, by any path, and end intact.
 fn endures<T>(shape: Shape, netem: &str, trouble: impl FnOnce(&Flow) -> T) {
     let _settings = [parameter("sdp_ack_timeout", ACK_TIMEOUT), patient()];
     let fabric = Fabric::standing().with_netem();

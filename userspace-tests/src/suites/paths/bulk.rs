@@ -18,12 +18,9 @@ const MIB: usize = 1 << 20;
 pub fn register(tests: &mut Registry) {
     for (name, shape) in Shape::PATHS {
         for transport in [Transport::Sdp, Transport::Auto] {
-            let test = add(tests, &format!("carries::{name}"), transport, move |fabric, _| {
+            add(tests, &format!("carries::{name}"), transport, move |fabric, _| {
                 carries(fabric, shape)
             });
-            if kernel() == Kernel::Debug && transport != Transport::Sdp {
-                test.soak();
-            }
         }
     }
     let mut add = |name, body: fn(&Fabric, &Ledger)| {

@@ -44,7 +44,7 @@ fn sockets() {
     let rows: Vec<_> = rows.take(2).collect();
     let words: Vec<_> = rows[1].split_whitespace().collect();
     assert_eq!(words[2..7], [&address.to_string(), "ESTABLISHED", "strict", "upgraded", "-"]);
-    assert_eq!(words[9..], ["0/0", "2.9K/2.9K", "0/0", "0"]);
+    assert_eq!(words[9..], ["0/0", "2.9K/2.9K", "0/0", "0/0", "0"]);
 
     client.echo(1);
     let mut reports = follow("sdp sockets --json --watch=0.1");
