@@ -128,7 +128,7 @@ fn row(socket: &Socket) -> Vec<String> {
 fn columns_are_found_by_name() {
     let sockets = parse("novelty tcp_rx reason local tcp_tx\nx 2048 young [::1]:80 7\n");
     assert_eq!(sockets[0]["novelty"], "x");
-    assert_eq!(row(&sockets[0]).join(" "), "- [::1]:80 - - - - young - - 7/2.0K -/- -/- -");
+    assert_eq!(row(&sockets[0]).join(" "), "- [::1]:80 - - - - young - - 7/2.0K -/- -/- -/- -");
 }
 
 #[test]
@@ -137,6 +137,6 @@ fn datagram_sockets_have_a_table_of_their_own() {
     let tables = tables(&parse(text));
     let words = |line: &str| line.split_whitespace().collect::<Vec<_>>().join(" ");
     let lines: Vec<_> = tables.lines().map(words).collect();
-    assert!(lines[0].ends_with("STAGED-RX") && lines[3].ends_with("UD-TX/RX DROPS"), "{tables}");
+    assert!(lines[0].ends_with("PLACED-TX") && lines[3].ends_with("UD-TX/RX DROPS"), "{tables}");
     assert_eq!(lines[4], "- - - - - ud - 2.0K - -/- 2048/5 -");
 }

@@ -79,7 +79,7 @@ const EVENTS: [&str; 17] = [
 
 #[test]
 fn ours() {
-    let Some(tally) = play(Pairing::Ours, 8000) else { return };
+    let Some(tally) = play(Pairing::Ours, 16_000) else { return };
     assert_covers("received MID", &tally.received, &[EVERY_MID, OUR_MIDS].concat());
     assert_covers("received by path", &tally.bytes_in, &[0, 1, 2, Path::Written as usize]);
     assert_covers("sent by path", &tally.bytes_out, &[0, 1, 2, 3, 4, Path::PlacedCopy as usize]);
