@@ -83,6 +83,7 @@ fn adverts(size: usize, threshold: Option<usize>) -> u64 {
 }
 
 fn lands_in_the_readers_pages() {
+    let _patient = parameter("zcopy_patience_ms", 10_000);
     let [a, b] = run(big_writes, big_reads);
     assert!(most(b["rx_zcopy_bytes"]));
     assert_eq!(a[ADVERTS], b["recv SDP_MID_SRCAVAIL"]);
@@ -92,6 +93,7 @@ fn lands_in_the_readers_pages() {
 }
 
 fn works_from_the_accepting_side() {
+    let _patient = parameter("zcopy_patience_ms", 10_000);
     let [a, _] = counted(|| {
         let (client, server) = Sdp.pair();
         transfer(&server, &client, TOTAL, MIB);
@@ -99,7 +101,9 @@ fn works_from_the_accepting_side() {
     assert!(most(a["rx_zcopy_bytes"]));
 }
 
+/// In Pipelined mode this reader would advertise instead.
 fn is_completed_in_parts() {
+    let _settings = (parameter("pipelined", 0), parameter("zcopy_patience_ms", 10_000));
     let [a, b] = run(big_writes, |socket| receive(socket, TOTAL, 128 * KIB));
     assert!(b["rx_zcopy_bytes"] > 0);
     assert!(b["post_send SDP_MID_RDMARDCOMPL"] > a[ADVERTS]);
