@@ -72,7 +72,8 @@ impl Upgrade {
         }
         // A claim may have come in since the caller looked.
         if let Carrier::Beside(connection) = &late {
-            connection.close(Some(0));
+            // One that has ended in good order must not be counted as reset.
+            connection.close((!connection.status().has(Status::FINISHED)).then_some(0));
         }
         if matches!(machine.stage, Stage::Young(_) | Stage::Unasked(_) | Stage::Pending(_)) {
             self.namespace.stats.count_reason(self.reason());
