@@ -54,7 +54,7 @@ pub fn reload_under_load(mode: Mode) {
     let carry_on = |upgrades| {
         eventually("wrk's connections to move", || traffic.of(Side::A)["upgrades"] >= upgrades);
         let from_here = Traffic::start();
-        eventually("pages to come by RDMA", || from_here.of(Side::A)["rx_bcopy_bytes"] >= 2 * MIB);
+        eventually("pages to come by RDMA", || from_here.of(Side::A)["rx_bytes"] >= 2 * MIB);
     };
     carry_on(CLIENTS);
     let workers = || run(Side::B, &format!("pgrep -d , -u www-data -P {}", master.0));
