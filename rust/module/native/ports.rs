@@ -80,8 +80,9 @@ impl Table {
     /// A port that nobody holds, from a random place in the ephemeral range.
     fn free_port(&self, net: &Net) -> Option<u16> {
         let range = net.ephemeral_ports();
-        let start = usize::from(u16::from_ne_bytes(random())).checked_rem(range.len())?;
-        let candidates = range.clone().cycle().skip(start).take(range.len());
+        let into = usize::from(u16::from_ne_bytes(random())).checked_rem(range.len())?;
+        let start = range.start().saturating_add(into as u16);
+        let candidates = Iterator::chain(start..=*range.end(), *range.start()..start);
         let mut free = candidates
             .filter(|&port| self.ports.get(&port).is_none() && !net.port_is_reserved(port));
         // On iWARP a listener needs the TCP port too.
