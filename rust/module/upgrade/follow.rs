@@ -149,7 +149,10 @@ impl Upgrade {
     fn fail(self: &Arc<Self>, machine: &mut Machine, connection: &Arc<Connection>, status: Status) {
         // TCP's own path may be sound, so only a program that set a time limit hears of a timeout.
         let has_limit = self.tcp.flag(SockFlag::Keepalive) || self.tcp.user_timeout() != 0;
-        let is_known = |&error: &Error| error == EPIPE || error == ETIMEDOUT && has_limit;
+        // DisConn overtakes the bytes that are on TCP, and ends nothing until they have arrived.
+        let has_ended = self.prefix_missing() == 0;
+        let is_known =
+            |&error: &Error| error == EPIPE && has_ended || error == ETIMEDOUT && has_limit;
         let error = connection.session().error().filter(is_known).unwrap_or(ECONNRESET);
         // What was sent before a reset of our own is given its moment to arrive.
         let is_flushing = self.has(Flag::Gone) && !status.has(Status::FINISHED);

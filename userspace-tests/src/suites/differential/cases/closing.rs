@@ -20,7 +20,7 @@ pub fn register(group: &mut Group) {
         reset_after_half_close, reset_after_own_half_close, reset_after_both_have_closed,
         unread_data_after_both_have_closed, delivery_after_close, delivery_after_shutdown,
         data_for_a_flushing_orphan, linger_with_nothing_queued, linger_expires, linger_until_delivered,
-        reset_discards_unsent_data,
+        reset_discards_unsent_data, data_for_an_orphan_that_has_switched,
     );
 }
 
@@ -208,6 +208,17 @@ fn delivery_after_shutdown(run: &Run) {
 fn data_for_a_flushing_orphan(run: &Run) {
     let (client, server) = clogged(run);
     client.close();
+    server.send(b"unwanted");
+    server.wait_for(POLLERR);
+    server.error();
+}
+
+/// In mid-stream the end of the stream overtakes the clog, and must not count as having arrived.
+fn data_for_an_orphan_that_has_switched(run: &Run) {
+    let (client, server) = clogged(run);
+    run.settle();
+    client.close();
+    run.settle();
     server.send(b"unwanted");
     server.wait_for(POLLERR);
     server.error();
