@@ -11,7 +11,7 @@ use crate::protocol::{
 };
 use crate::stats::{self, Counter};
 use crate::sys::memcg::Cgroup;
-use crate::sys::pages::{PageRange, Pages};
+use crate::sys::pages::{PageRange, Pages, Spares};
 use crate::sys::trace;
 use crate::sys::verbs::{
     Buffer, Device, Done, QueuePair, RemoteRange, Rights, RECEIVE_DEPTH, SHORT_MESSAGE,
@@ -44,6 +44,8 @@ pub(crate) struct Link {
     /// `None` while the handshake or the teardown has it.
     pub(crate) pair: Option<KBox<QueuePair>>,
     pub(crate) paths: Paths,
+    /// `None` while the connection is idle.
+    spares: Option<Arc<Spares>>,
     connection: u64,
     namespace: Arc<Namespace>,
     cgroup: Cgroup,
@@ -96,7 +98,29 @@ impl Link {
         namespace: Arc<Namespace>,
         cgroup: Cgroup,
     ) -> Self {
-        Self { pair: Some(pair), paths: Paths::default(), connection, namespace, cgroup }
+        Self {
+            pair: Some(pair),
+            paths: Paths::default(),
+            spares: None,
+            connection,
+            namespace,
+            cgroup,
+        }
+    }
+
+    /// Where a call that is about to pin pages finds a list for them.
+    pub(crate) fn spares(&mut self) -> Result<Arc<Spares>> {
+        let spares = self.spares.take().map_or_else(Spares::new, Ok)?;
+        if spares.is_empty() {
+            self.namespace.stats.count(Counter::Allocations);
+        }
+        Ok(self.spares.insert(spares).clone())
+    }
+
+    /// Posts to the send queue.
+    fn ring<T>(&mut self, post: impl FnOnce(&mut QueuePair) -> Result<T>) -> Result<T, Failure> {
+        self.namespace.stats.count(Counter::Doorbells);
+        self.post(post)
     }
 
     fn post<T>(&mut self, post: impl FnOnce(&mut QueuePair) -> Result<T>) -> Result<T, Failure> {
@@ -115,6 +139,7 @@ impl Link {
         post: impl FnOnce(&mut QueuePair) -> Result<T>,
     ) -> Result<T, Failure> {
         self.namespace.stats.count(Counter::Registrations);
+        self.namespace.stats.count(Counter::Doorbells);
         let pair = self.pair.as_deref_mut().ok_or(Failure::Reset)?;
         self.cgroup.charge(|| post(pair)).map_err(|error| self.refused(error))
     }
@@ -130,11 +155,14 @@ impl Link {
         *total = total.wrapping_add(count as u64);
     }
 
+    #[inline(always)]
     fn note_message(&self, sent: bool, header: &protocol::wire::Header, message: &Message) {
         self.namespace.stats.count_message(sent, message);
-        let fields =
-            (message.wire_len() as u32, header.credits, header.sequence.0, header.acknowledged.0);
-        trace::message(self.connection, sent, stats::message_name(message), fields);
+        if trace::wants_messages() {
+            let len = message.wire_len() as u32;
+            let fields = (len, header.credits, header.sequence.0, header.acknowledged.0);
+            trace::message(self.connection, sent, stats::message_name(message), fields);
+        }
     }
 }
 
@@ -163,8 +191,9 @@ impl protocol::Link for Link {
         buffer
     }
 
-    fn poll(&mut self) -> Option<Completion<Buffer, Pages>> {
-        let done = self.pair.as_mut()?.poll()?;
+    #[inline(always)]
+    fn poll(&mut self, afresh: bool) -> Option<Completion<Buffer, Pages>> {
+        let done = self.pair.as_mut()?.poll(afresh)?;
         self.namespace.stats.count(Counter::Completions);
         Some(match done {
             Done::Received(buffer, len, killed) => {
@@ -207,16 +236,16 @@ impl protocol::Link for Link {
         if self.pair.as_ref().is_some_and(|pair| message.len() <= pair.max_inline()) {
             self.namespace.stats.count(Counter::InlineSends);
         }
-        self.post(|pair| pair.send_copy(message, payload, kills))
+        self.ring(|pair| pair.send_copy(message, payload, kills))
     }
 
     fn post_buffer(&mut self, buffer: Buffer, len: usize, payload: usize) -> Result<(), Failure> {
-        self.post(|pair| pair.send(buffer, len, payload))
+        self.ring(|pair| pair.send(buffer, len, payload))
     }
 
     fn post_probe(&mut self) -> Result<(), Failure> {
         self.namespace.stats.count(Counter::Probes);
-        self.post(QueuePair::probe)
+        self.ring(QueuePair::probe)
     }
 
     fn expose(
@@ -238,15 +267,17 @@ impl protocol::Link for Link {
     }
 
     fn revoke(&mut self, window: Window) -> Result<Option<Pages>, Failure> {
-        self.post(|pair| pair.revoke(window))
+        let pages = self.post(|pair| pair.revoke(window))?;
+        self.namespace.stats.add(Counter::Doorbells, pages.is_none().into());
+        Ok(pages)
     }
 
     fn write_window(&mut self, window: Window, from: u64, to: Remote) -> Result<(), Failure> {
-        self.post(|pair| pair.write_window(window, from, range(to)))
+        self.ring(|pair| pair.write_window(window, from, range(to)))
     }
 
     fn write_buffer(&mut self, buffer: Buffer, from: usize, to: Remote) -> Result<(), Failure> {
-        self.post(|pair| pair.write_buffer(buffer, from, range(to)))
+        self.ring(|pair| pair.write_buffer(buffer, from, range(to)))
     }
 
     fn release(&mut self, mut pages: Pages, uncopied: usize) {
@@ -262,11 +293,12 @@ impl protocol::Link for Link {
     }
 
     fn read_to_buffer(&mut self, buffer: Buffer, from: Remote) -> Result<(), Failure> {
-        self.post(|pair| pair.read_to_buffer(buffer, range(from)))
+        self.ring(|pair| pair.read_to_buffer(buffer, range(from)))
     }
 
     fn trim(&mut self) {
         self.pair.iter_mut().for_each(|pair| pair.trim());
+        self.spares = None;
     }
 
     #[inline(always)]

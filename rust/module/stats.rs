@@ -72,6 +72,8 @@ counters! {
     Completions = "completions",
     Arms = "cq_arms",
     Interrupts = "interrupts",
+    Doorbells = "doorbells",
+    WakeUps = "wakeups",
     Registrations = "registrations",
     ExpiredAdvertisements = "zcopy_timeouts",
     PinFailures = "zcopy_pin_failures",
@@ -108,6 +110,7 @@ const KINDS: [&CStr; 20] = [
     c"UNMAP_ACK",
 ];
 
+#[inline(always)]
 fn kind(message: &Message) -> usize {
     match message {
         Message::DisConn => 0,
@@ -167,6 +170,7 @@ impl Stats {
         self.counts.add(counter as usize, u64::MAX);
     }
 
+    #[inline(always)]
     pub(crate) fn count_message(&self, sent: bool, message: &Message) {
         self.counts.add(kind(message).saturating_add(if sent { SENT } else { RECEIVED }), 1);
     }

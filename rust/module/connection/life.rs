@@ -152,6 +152,7 @@ impl Job for Step {
     }
 
     fn run(connection: Arc<Connection>) {
+        connection.count(Counter::WakeUps);
         let mut life = connection.life.lock();
         let notes = connection.inbox.take_notes();
         if notes.is_empty() {

@@ -144,6 +144,19 @@ impl Connection {
         Session::enter(self)
     }
 
+    /// The same, for a call that sends.
+    pub(crate) fn session_to_send(self: &Arc<Self>) -> Session<'_> {
+        Session::enter_to_send(self)
+    }
+
+    /// Tries one of the endpoint's short ways, which bring none of a session's duties. It does not
+    /// wait for the lock, whose holder may be spinning until another session wants it.
+    pub(crate) fn briefly(&self, way: impl FnOnce(&mut Endpoint, &Tuning) -> bool) -> bool {
+        let Some(mut state) = self.state.try_lock() else { return false };
+        let State { endpoint, tuning, .. } = &mut *state;
+        endpoint.as_mut().is_some_and(|endpoint| way(endpoint, tuning))
+    }
+
     /// Lets a request that was waiting for room in the backlog go ahead.
     pub(crate) fn admit(self: &Arc<Self>) {
         self.post(Note::Admitted);

@@ -82,6 +82,19 @@ impl<'a> Session<'a> {
         session
     }
 
+    /// The same for a call that sends, which need not poll unless something may have come.
+    pub(super) fn enter_to_send(connection: &'a Arc<Connection>) -> Self {
+        connection.attendants.fetch_add(1, SeqCst);
+        let mut session = Self { connection, state: None, changed: false };
+        let state = session.state();
+        let is_undisturbed = state.armed.is_some() && !connection.signalled.load(SeqCst);
+        let endpoint = state.endpoint.as_mut().filter(|_| is_undisturbed);
+        if !endpoint.is_some_and(|endpoint| endpoint.tell_time(now())) {
+            session.advance();
+        }
+        session
+    }
+
     pub(super) fn state(&mut self) -> &mut State {
         self.state.get_or_insert_with(|| self.connection.state.lock())
     }
@@ -257,6 +270,7 @@ impl<'a> Session<'a> {
             *state = None;
             connection.signalled.load(SeqCst)
         });
+        connection.count(Counter::WakeUps);
         self.advance();
     }
 
@@ -344,7 +358,11 @@ fn set_timer(connection: &Arc<Connection>, state: &mut State) {
         .as_deref()
         .filter(|endpoint| !will_do(endpoint))
         .and_then(Endpoint::deadline);
-    let due: Option<Instant> = [endpoint, state.patience, state.stalls].into_iter().flatten().min();
+    let deadlines = [endpoint, state.patience, state.stalls];
+    if deadlines.iter().all(Option::is_none) {
+        return;
+    }
+    let due: Option<Instant> = deadlines.into_iter().flatten().min();
     if let Some(due) =
         due.filter(|&due| !state.has_ended && state.timer.is_none_or(|set| due < set))
     {

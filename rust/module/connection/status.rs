@@ -41,6 +41,8 @@ impl Status {
 
     /// Something of the stream depends on the link.
     pub(crate) const USED: u32 = 1 << 20;
+    /// A message waits to be sent, and short writes may be able to join it.
+    pub(crate) const GATHERING: u32 = 1 << 21;
     /// The bits whose changes a host is told of.
     pub(super) const STAGE: u32 = Self::STATE
         | Self::OPENED
@@ -77,15 +79,21 @@ impl Status {
     }
 
     pub(super) fn open(endpoint: &Endpoint) -> Self {
-        let (readiness, switch) = (endpoint.readiness(), endpoint.switch_progress());
-        Self(endpoint.state() as u32 | Self::OPENED)
+        let readiness = endpoint.readiness();
+        let flow = Self(Self::OPENED)
             .with(Self::READABLE, readiness.readable)
             .with(Self::WRITABLE, readiness.writable)
             .with(Self::URGENT, readiness.urgent)
+            .with(Self::UNFETCHED, endpoint.has_unfetched())
+            .with(Self::GATHERING, endpoint.is_gathering());
+        if endpoint.is_calm() {
+            return Self(flow.0 | u32::from(Self::ESTABLISHED) | Self::PEER_SWITCHED | Self::USED);
+        }
+        let switch = endpoint.switch_progress();
+        Self(flow.0 | endpoint.state() as u32)
             .with(Self::READ_SHUT, readiness.read_shut)
             .with(Self::WRITE_SHUT, readiness.write_shut)
             .with(Self::FAILED, endpoint.failure().is_some())
-            .with(Self::UNFETCHED, endpoint.has_unfetched())
             .with(Self::MAY_SWITCH, switch.may_switch)
             .with(Self::PEER_SWITCHED, switch.peer_count.is_some())
             .with(Self::USED, switch.is_used)

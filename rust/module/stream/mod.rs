@@ -66,7 +66,8 @@ fn pin<const INCOMING: bool>(
     message: &mut Message<INCOMING>,
     len: usize,
 ) -> Option<Pages> {
-    let pages = session.away(|| message.pin(len));
+    let spares = session.endpoint()?.link_mut().spares();
+    let pages = spares.and_then(|spares| session.away(|| message.pin(len, spares)));
     session.touch();
     pages.inspect_err(|_| session.count(Counter::PinFailures)).ok()
 }

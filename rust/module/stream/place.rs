@@ -9,7 +9,7 @@ use crate::protocol::{Buffer, MappingId, Placing, Reach, Refusal, Step};
 use crate::sys::abi::{
     MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, SDP_IOC_MAP, SDP_IOC_UNMAP, SDP_IOMAP_WRITE,
 };
-use crate::sys::pages::{self, PageRange};
+use crate::sys::pages::{self, Pages};
 use crate::sys::socket::{Placement, Socket};
 use crate::sys::task::{self, Until, FOREVER};
 use kernel::page::PAGE_SIZE;
@@ -67,7 +67,7 @@ fn fill(session: &mut Session<'_>, id: MappingId, buffer: Buffer, writable: bool
     let [mut address, mut left] = [buffer.address, buffer.len].map(|value| value as usize);
     let mut most = usize::MAX;
     while left > 0 {
-        let pages = session.away(|| PageRange::pin_lastingly(address, left.min(most), writable))?;
+        let pages = session.away(|| Pages::pin_lastingly(address, left.min(most), writable))?;
         while session.endpoint().is_some_and(|endpoint| endpoint.is_congested())
             && !task::is_being_killed()
         {

@@ -4,7 +4,7 @@
 
 use super::send::threshold;
 use super::{fault_in, patience, pin, wait_busy, Loan, Stop};
-use crate::connection::{Connection, Session, Wait};
+use crate::connection::{Connection, Session, Status, Wait};
 use crate::protocol::{Destination, Receiving, RecvOptions, Step, Urgent};
 use crate::stats::Counter;
 use crate::sys::abi::{MSG_DONTWAIT, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, SOL_TCP, TCP_INQ};
@@ -77,7 +77,34 @@ pub(crate) fn recv(
     reading: &mut Reading,
 ) -> Stop {
     connection.count(Counter::RecvCalls);
-    let session = &mut connection.session();
+    let Some(count) = skim(connection, message, reading.flags) else {
+        return recv_in_steps(&mut connection.session(), socket, message, reading);
+    };
+    reading.count = reading.count.saturating_add(count);
+    move_peek_offset(socket.sock(), count, false);
+    Stop::Done
+}
+
+/// Fills a short read from a buffer that has more, and returns its length.
+fn skim(connection: &Connection, message: &mut Incoming, flags: u32) -> Option<usize> {
+    let is_plain = flags & (MSG_PEEK | MSG_TRUNC) == 0;
+    if !is_plain || !connection.status().has(Status::READABLE) || message.wants_unread() {
+        return None;
+    }
+    let len = message.left();
+    let copy = |bytes: &[u8]| message.copy_whole_from(bytes);
+    connection
+        .briefly(|endpoint, tuning| !tuning.report_unread && endpoint.skim(len, copy))
+        .then_some(len)
+}
+
+#[inline(never)]
+fn recv_in_steps(
+    session: &mut Session<'_>,
+    socket: &Socket,
+    message: &mut Incoming,
+    reading: &mut Reading,
+) -> Stop {
     let peek = reading.flags & MSG_PEEK != 0;
     let mut call = Receiving::new(RecvOptions {
         blocking: reading.flags & MSG_DONTWAIT == 0,

@@ -3,12 +3,12 @@
 //! Sending.
 
 use super::{fault_in, pin, wait_busy, Loan, Stop};
-use crate::connection::{Connection, Session, Wait};
+use crate::connection::{Connection, Session, Status, Wait};
 use crate::link::LARGE_BUFFER;
 use crate::params;
 use crate::protocol::{SendOptions, Sending, Source, Step};
 use crate::stats::Counter;
-use crate::sys::abi::{MSG_DONTWAIT, MSG_MORE, MSG_OOB, SDP_ZCOPY_THRESH_MIN};
+use crate::sys::abi::{MSG_DONTWAIT, MSG_MORE, MSG_OOB, MSG_ZEROCOPY, SDP_ZCOPY_THRESH_MIN};
 use crate::sys::pages::Pages;
 use crate::sys::socket::{Outgoing, Socket};
 use crate::sys::task;
@@ -65,6 +65,7 @@ pub(super) struct Progress {
 
 impl Progress {
     /// Does what a step asks. Returns an error to end the call.
+    #[inline]
     pub(super) fn follow(
         &mut self,
         step: Step,
@@ -114,7 +115,31 @@ pub(crate) fn send(
     wait: &mut Wait,
 ) -> (usize, Stop) {
     connection.count(Counter::SendCalls);
-    let session = &mut connection.session();
+    match gather(connection, message) {
+        Some(count) => (count, Stop::Done),
+        None => send_in_steps(&mut connection.session_to_send(), socket, message, wait),
+    }
+}
+
+/// Adds a short write to a message that is waiting anyway, and returns its length.
+fn gather(connection: &Connection, message: &mut Outgoing) -> Option<usize> {
+    if !connection.status().has(Status::GATHERING) {
+        return None;
+    }
+    let (len, flags) = (message.left(), message.flags());
+    let is_plain = flags & (MSG_OOB | MSG_ZEROCOPY) == 0 && len <= SDP_ZCOPY_THRESH_MIN as usize;
+    let copy = |place: &mut [u8]| message.copy_whole_to(place);
+    let more = flags & MSG_MORE != 0;
+    (is_plain && connection.briefly(|endpoint, _| endpoint.gather(len, more, copy))).then_some(len)
+}
+
+#[inline(never)]
+fn send_in_steps(
+    session: &mut Session<'_>,
+    socket: &Socket,
+    message: &mut Outgoing,
+    wait: &mut Wait,
+) -> (usize, Stop) {
     let (mut call, mut progress) = (Sending::new(options(session, message)), Progress::default());
     let stop = loop {
         let failed = session.setback().is_some();

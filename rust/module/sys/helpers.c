@@ -101,7 +101,9 @@ FIELD(msghdr, size_t, control_room, it->msg_controllen)
 FIELD(msghdr, unsigned int, flags, it->msg_flags)
 size_t sdp_copy_from_msg(struct msghdr *msg, void *to, size_t len) { guard(pagefault)(); return copy_from_iter(to, len, &msg->msg_iter); }
 size_t sdp_copy_to_msg(struct msghdr *msg, const void *from, size_t len) { guard(pagefault)(); return copy_to_iter(from, len, &msg->msg_iter); }
-int sdp_check_cmsgs(struct sock *sk, struct msghdr *msg) { struct sockcm_cookie cookie = {}; return msg->msg_controllen ? sock_cmsg_send(sk, msg, &cookie) : 0; }
+bool sdp_copy_whole_from_msg(struct msghdr *msg, void *to, size_t len) { guard(pagefault)(); return copy_from_iter_full(to, len, &msg->msg_iter); }
+bool sdp_copy_whole_to_msg(struct msghdr *msg, const void *from, size_t len) { guard(pagefault)(); return copy_to_iter_full(from, len, &msg->msg_iter); }
+int sdp_check_cmsgs(struct sock *sk, struct msghdr *msg) { struct sockcm_cookie cookie = {}; return sock_cmsg_send(sk, msg, &cookie); }
 int sdp_copy_from_sockptr(void *to, const sockptr_t *from, size_t len) { return copy_from_sockptr(to, *from, len); }
 struct ubuf_info *sdp_zerocopy_begin(struct sock *sk, size_t len) { return msg_zerocopy_realloc(sk, len, NULL, false); }
 DO(ubuf_info, get, net_zcopy_get(it))
@@ -371,7 +373,7 @@ DO(ib_mr, destroy, ib_dereg_mr(it))
 DO(ib_mr, next_key, ib_update_fast_reg_key(it, ib_inc_rkey(it->rkey)))
 bool sdp_port_is_roce(struct ib_device *device, u32 port) { return rdma_protocol_roce(device, port); }
 bool sdp_port_is_ib(struct ib_device *device, u32 port) { return rdma_protocol_ib(device, port); }
-int sdp_poll_cq(struct ib_cq *cq, struct ib_wc *wc) { return ib_poll_cq(cq, 1, wc); }
+int sdp_poll_cq(struct ib_cq *cq, int most, struct ib_wc *wc) { return ib_poll_cq(cq, most, wc); }
 int sdp_arm_cq(struct ib_cq *cq, enum ib_cq_notify_flags flags) { return ib_req_notify_cq(cq, flags); }
 int sdp_post_send(struct ib_qp *qp, const struct ib_send_wr *wr) { return ib_post_send(qp, wr, NULL); }
 int sdp_post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr) { return ib_post_recv(qp, wr, NULL); }
@@ -396,6 +398,7 @@ struct net_device *sdp_gid_device(const struct ib_gid_attr *gid)
 }
 
 /* Tracepoints. */
+bool sdp_traces_messages(void) { return trace_sdp_send_enabled() || trace_sdp_receive_enabled(); }
 void sdp_trace_send(u64 id, const char *name, u32 len, u16 bufs, u32 mseq, u32 ack) { trace_sdp_send(id, name, len, bufs, mseq, ack); }
 void sdp_trace_receive(u64 id, const char *name, u32 len, u16 bufs, u32 mseq, u32 ack) { trace_sdp_receive(id, name, len, bufs, mseq, ack); }
 void sdp_trace_state(u64 id, const char *from, const char *to, int error) { trace_sdp_state(id, from, to, error); }

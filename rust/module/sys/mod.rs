@@ -92,6 +92,7 @@ pub(crate) mod abi {
     };
     pub(crate) use super::bindings::{
         MSG_DONTWAIT, MSG_ERRQUEUE, MSG_MORE, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL,
+        MSG_ZEROCOPY,
     };
     pub(crate) use super::bindings::{SDP_IOC_MAP, SDP_IOC_UNMAP, SDP_IOMAP_WRITE};
     pub(crate) use super::bindings::{

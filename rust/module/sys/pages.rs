@@ -4,15 +4,20 @@
 
 use super::bindings;
 use super::notification::Notification;
+use core::mem::ManuallyDrop;
+use core::ops::{Deref, DerefMut};
 use kernel::error::to_result;
 use kernel::mm::Mm;
 use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
 use kernel::sync::aref::ARef;
+use kernel::sync::{new_spinlock, Arc, SpinLock};
 
 /// The most bytes in one [`Pages`], and the pages that they may touch.
 const MAX_LEN: usize = 1 << 20;
 pub(crate) const MAX_PAGES: usize = MAX_LEN / PAGE_SIZE + 1;
+/// Enough for a call in each direction, and a few loans that are queued.
+const MAX_SPARES: usize = 8;
 const FLAGS: kernel::alloc::Flags = GFP_KERNEL_ACCOUNT;
 
 /// Names the calling task's address space. No other has that name while it has a mapping's pages.
@@ -21,14 +26,45 @@ pub(crate) fn address_space() -> u64 {
 }
 
 /// Every call and every completion has room for one, so it is kept out of line.
-pub(crate) type Pages = KBox<PageRange>;
+pub(crate) struct Pages(ManuallyDrop<KBox<PageRange>>);
+
+/// The lists of pages that were let go, so that a busy connection allocates none.
+#[pin_data]
+pub(crate) struct Spares {
+    #[pin]
+    ranges: SpinLock<[Option<KBox<PageRange>>; MAX_SPARES]>,
+}
+
+impl Spares {
+    pub(crate) fn new() -> Result<Arc<Self>> {
+        Arc::pin_init(
+            pin_init!(Self { ranges <- new_spinlock!([const { None }; MAX_SPARES]) }),
+            FLAGS,
+        )
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.ranges.lock().iter().all(Option::is_none)
+    }
+
+    fn take(&self) -> Option<KBox<PageRange>> {
+        self.ranges.lock().iter_mut().find_map(Option::take)
+    }
+
+    fn keep(&self, range: KBox<PageRange>) {
+        if let Some(free) = self.ranges.lock().iter_mut().find(|slot| slot.is_none()) {
+            *free = Some(range);
+        }
+    }
+}
 
 /// A range of memory.
 ///
 /// # Invariants
 ///
 /// Each of `pages` is pinned once or, unless `is_pinned`, has a reference of ours. The range begins
-/// `offset` bytes into the first, and they are just enough to cover it.
+/// `offset` bytes into the first, and they are just enough to cover it. Outside a [`Pages`] it is empty.
+#[derive(Default)]
 pub(crate) struct PageRange {
     pages: KVec<*mut bindings::page>,
     offset: usize,
@@ -42,35 +78,30 @@ pub(crate) struct PageRange {
     notification: Option<(Notification, bool)>,
     /// A mapping's address space, which is held only so that no other has its name.
     space: Option<ARef<Mm>>,
+    /// Where it goes once the pages are let go.
+    home: Option<Arc<Spares>>,
 }
 
 // SAFETY: Pages may be unpinned and uncharged by any thread.
 unsafe impl Send for PageRange {}
 
-impl PageRange {
+impl Pages {
     /// None yet, but with room for `len` bytes.
-    fn empty(len: usize, is_pinned: bool, writable: bool) -> Result<Pages> {
-        let pages =
-            KVec::with_capacity(len.div_ceil(PAGE_SIZE).saturating_add(1), FLAGS | __GFP_NOWARN)?;
-        let charge = Default::default();
-        Ok(KBox::new(
-            Self {
-                pages,
-                offset: 0,
-                len: 0,
-                is_pinned,
-                writable,
-                charge,
-                notification: None,
-                space: None,
-            },
-            FLAGS,
-        )?)
+    fn empty(
+        len: usize,
+        (is_pinned, writable): (bool, bool),
+        home: Option<Arc<Spares>>,
+    ) -> Result<Self> {
+        let spare = home.as_ref().and_then(|home| home.take());
+        let mut range = spare.map_or_else(|| KBox::new(PageRange::default(), FLAGS), Ok)?;
+        range.pages.reserve(len.div_ceil(PAGE_SIZE).saturating_add(1), FLAGS | __GFP_NOWARN)?;
+        (range.is_pinned, range.writable, range.home) = (is_pinned, writable, home);
+        Ok(Self(ManuallyDrop::new(range)))
     }
 
     fn charge(&mut self, len: usize) -> Result {
-        // SAFETY: The charge is valid, and `drop` takes it back.
-        to_result(unsafe { bindings::mm_account_pinned_pages(&mut self.charge, len) })
+        // SAFETY: The charge is valid, and `release` takes it back.
+        to_result(unsafe { bindings::mm_account_pinned_pages(&mut self.0.charge, len) })
     }
 
     /// Holds up to `len` of the next bytes of an iterator, and leaves it where it was.
@@ -84,9 +115,10 @@ impl PageRange {
         len: usize,
         (is_user, writable): (bool, bool),
         notification: Option<Notification>,
-    ) -> Result<Pages> {
+        spares: Arc<Spares>,
+    ) -> Result<Self> {
         let len = len.min(MAX_LEN);
-        let mut this = Self::empty(len, is_user, writable)?;
+        let mut this = Self::empty(len, (is_user, writable), Some(spares))?;
         if is_user && notification.is_none() {
             this.charge(len)?;
         }
@@ -117,11 +149,11 @@ impl PageRange {
     }
 
     /// Pins the first part of a range of the current task's memory, for as long as it likes.
-    pub(crate) fn pin_lastingly(address: usize, len: usize, writable: bool) -> Result<Pages> {
+    pub(crate) fn pin_lastingly(address: usize, len: usize, writable: bool) -> Result<Self> {
         let offset = address % PAGE_SIZE;
         let len = len.min(MAX_LEN.saturating_sub(offset));
         let count = offset.saturating_add(len).div_ceil(PAGE_SIZE);
-        let mut this = Self::empty(len, true, writable)?;
+        let mut this = Self::empty(len, (true, writable), None)?;
         this.space = Some(ARef::from(&**current!().mm().ok_or(EFAULT)?));
         this.charge(len).map_err(|_| ENOMEM)?;
         let (start, array) = (address.saturating_sub(offset), this.pages.as_mut_ptr());
@@ -134,7 +166,34 @@ impl PageRange {
             (offset, len.min((pinned as usize).saturating_mul(PAGE_SIZE).saturating_sub(offset)));
         (this.len > 0).then_some(this).ok_or(EFAULT)
     }
+}
 
+impl Deref for Pages {
+    type Target = PageRange;
+
+    fn deref(&self) -> &PageRange {
+        &self.0
+    }
+}
+
+impl DerefMut for Pages {
+    fn deref_mut(&mut self) -> &mut PageRange {
+        &mut self.0
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: Nothing uses the field afterwards.
+        let mut range = unsafe { ManuallyDrop::take(&mut self.0) };
+        range.release();
+        if let Some(home) = range.home.take() {
+            home.keep(range);
+        }
+    }
+}
+
+impl PageRange {
     pub(crate) fn len(&self) -> usize {
         self.len
     }
@@ -204,10 +263,9 @@ impl PageRange {
             to = rest;
         }
     }
-}
 
-impl Drop for PageRange {
-    fn drop(&mut self) {
+    /// Lets go of everything but the room for a list of pages.
+    fn release(&mut self) {
         if self.is_pinned {
             let (array, count) = (self.pages.as_mut_ptr(), self.pages.len());
             // SAFETY: By the invariant.
@@ -218,6 +276,8 @@ impl Drop for PageRange {
         }
         // SAFETY: The charge is empty or was made by `charge`.
         unsafe { bindings::mm_unaccount_pinned_pages(&mut self.charge) };
+        self.pages.clear();
+        (self.offset, self.len, self.charge, self.space) = Default::default();
         if let Some((notification, copied)) = self.notification.take() {
             notification.finish(copied);
         }

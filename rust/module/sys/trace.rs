@@ -5,6 +5,12 @@
 use super::bindings;
 use kernel::prelude::*;
 
+/// Whether anybody listens to [`message`].
+pub(crate) fn wants_messages() -> bool {
+    // SAFETY: It only tests static keys.
+    unsafe { bindings::sdp_traces_messages() }
+}
+
 /// A message that was sent or received. `fields` are its Len, Bufs, MSeq and MSeqAck.
 pub(crate) fn message(connection: u64, sent: bool, name: &CStr, fields: (u32, u16, u32, u32)) {
     let trace = if sent { bindings::sdp_trace_send } else { bindings::sdp_trace_receive };

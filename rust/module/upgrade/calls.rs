@@ -363,6 +363,9 @@ impl Calls for Upgrade {
     }
 
     fn send(this: ArcBorrow<'_, Self>, socket: &Socket, message: &mut Outgoing) -> Result<usize> {
+        if let Some(result) = this.send_beside(socket, message) {
+            return result;
+        }
         let this: Arc<Self> = this.into();
         let open = this.open(socket)?;
         this.fall_back(open);
@@ -381,6 +384,9 @@ impl Calls for Upgrade {
         message: &mut Incoming,
         flags: u32,
     ) -> Result<usize> {
+        if let Some(result) = this.recv_beside(socket, message, flags) {
+            return result;
+        }
         let this: Arc<Self> = this.into();
         let open = this.open(socket)?;
         this.fall_back(open);

@@ -9,9 +9,10 @@ use super::{Flag, Reason, Upgrade};
 use crate::connection::{Connection, Status, Wait};
 use crate::stream::{self, Reading, Stop, POLL_ERROR, POLL_HANG_UP, POLL_OUT};
 use crate::sys::abi::{
-    MSG_DONTWAIT, MSG_FASTOPEN, MSG_NOSIGNAL, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, SIOCATMARK,
+    MSG_DONTWAIT, MSG_ERRQUEUE, MSG_FASTOPEN, MSG_NOSIGNAL, MSG_OOB, MSG_PEEK, MSG_TRUNC,
+    MSG_WAITALL, MSG_ZEROCOPY, SIOCATMARK,
 };
-use crate::sys::socket::{Incoming, Outgoing, TcpSocket};
+use crate::sys::socket::{Incoming, Outgoing, Socket, TcpSocket};
 use crate::sys::task::FOREVER;
 use core::sync::atomic::Ordering;
 use kernel::prelude::*;
@@ -58,6 +59,50 @@ impl Upgrade {
     /// Whether calls can go straight to TCP, and block there.
     fn is_plain(&self) -> bool {
         self.has(Flag::Settled) && !self.is_strict()
+    }
+
+    /// The connection, once the whole stream is on it and while neither path has bad news.
+    fn sole_carrier(&self) -> Option<Arc<Connection>> {
+        const MOVED: u32 = Flag::Committed.bit() | Flag::Switched.bit() | Flag::Drained.bit();
+        let is_over = self.flags.load(Ordering::SeqCst) & MOVED == MOVED
+            && self.tcp.state() == Status::ESTABLISHED
+            && !self.is_held()
+            && !self.is_overrun();
+        let is_sound = |status: Status| status.has(Status::USED) && !status.has(Status::FAILED);
+        is_over.then(|| self.connection())?.filter(|connection| is_sound(connection.status()))
+    }
+
+    /// Sends if only the connection matters. Otherwise nothing has been sent.
+    pub(super) fn send_beside(
+        &self,
+        socket: &Socket,
+        message: &mut Outgoing,
+    ) -> Option<Result<usize>> {
+        let flags = message.flags();
+        let connection = (flags & MSG_ZEROCOPY == 0).then(|| self.sole_carrier())??;
+        message.check_control(&self.tcp).ok()?;
+        let wait = &mut stream::patience(flags, self.tcp.send_timeout());
+        match stream::send(&connection, socket, message, wait) {
+            (0, Stop::Closed) => None,
+            (0, Stop::Error(error)) => Some(Err(error)),
+            (count, _) => Some(Ok(count)),
+        }
+    }
+
+    /// Receives if only the connection matters. Otherwise nothing has been received.
+    pub(super) fn recv_beside(
+        &self,
+        socket: &Socket,
+        message: &mut Incoming,
+        flags: u32,
+    ) -> Option<Result<usize>> {
+        let is_plain = flags & (MSG_OOB | MSG_PEEK | MSG_ERRQUEUE) == 0;
+        let connection = is_plain.then(|| self.sole_carrier())??;
+        let mut reading = Reading::new(&self.tcp, message, flags);
+        match stream::recv(&connection, socket, message, &mut reading) {
+            Stop::Closed if reading.count == 0 => None,
+            stop => Some(reading.result(&self.tcp, stop)),
+        }
     }
 
     pub(super) fn send_stream(

@@ -82,6 +82,13 @@ pub(super) struct Close {
 }
 
 impl Close {
+    /// Whether no step towards the end has been taken.
+    pub(super) fn is_open(&self) -> bool {
+        self.fate == Fate::Up
+            && self.failure.is_none()
+            && !(self.is_write_shut() || self.peer_ended || self.read_shut || self.orphan)
+    }
+
     pub(super) fn is_write_shut(&self) -> bool {
         self.sending != Sending::Open
     }

@@ -76,6 +76,7 @@ impl Credits {
     }
 
     /// Accounts for a message from the peer.
+    #[inline(always)]
     pub(super) fn receive(&mut self, header: &Header, message: &Message) -> Result<(), Violation> {
         if header.sequence != self.received.next() {
             return Err(Violation::Sequence);
@@ -88,14 +89,14 @@ impl Credits {
             return Err(Violation::Credit);
         }
         // Each of our messages had a buffer. A peer that aborts has stopped counting them.
-        if unseen > header.credits.into() && self.strict && *message != Message::AbortConn {
+        if unseen > header.credits.into() && self.strict && !matches!(message, Message::AbortConn) {
             return Err(Violation::Credit);
         }
         self.received = header.sequence;
         self.acknowledged = header.acknowledged;
         self.available = header.credits.saturating_sub(unseen.try_into().unwrap_or(u16::MAX));
         self.granted = self.granted.saturating_sub(1);
-        self.heard_news |= *message != Message::UPDATE;
+        self.heard_news |= !matches!(*message, Message::UPDATE);
         Ok(())
     }
 

@@ -156,8 +156,8 @@ pub trait Link {
     /// Allocates a buffer of exactly `size` bytes.
     fn allocate(&mut self, size: usize) -> Option<Self::Buffer>;
 
-    /// Takes the next completion.
-    fn poll(&mut self) -> Option<Completion<Self::Buffer, Self::Pages>>;
+    /// Takes the next completion. Unless `afresh`, it may overlook any that came after the last call.
+    fn poll(&mut self, afresh: bool) -> Option<Completion<Self::Buffer, Self::Pages>>;
 
     /// Posts a buffer for the peer's next message.
     fn post_receive(&mut self, buffer: Self::Buffer) -> Result<(), Failure>;

@@ -53,6 +53,10 @@ impl Posted {
         self.count() >= self.target
     }
 
+    pub(super) fn owes_answer(&self) -> bool {
+        self.owes_answer
+    }
+
     fn tally(&mut self, size: Size) -> &mut u16 {
         match size {
             Size::Small => &mut self.small,
@@ -80,6 +84,11 @@ impl Posted {
     pub(super) fn wanted(&self, config: &Config, limit: usize, held: usize, slots: usize) -> u16 {
         let size = self.size.bytes(config);
         let limit = limit.max(size.saturating_mul(MIN_BUFFERS_OF_MEMORY));
+        // With room to spare, this saves two divisions.
+        let whole = usize::from(self.target);
+        if whole <= slots && held.saturating_add(size.saturating_mul(whole)) <= limit {
+            return self.target;
+        }
         let fitting = |memory: usize| memory.checked_div(size).unwrap_or(0);
         let most = fitting(limit).min(self.target.into());
         let room = fitting(limit.saturating_sub(held)).min(most).min(slots) as u16;
@@ -159,6 +168,11 @@ impl PeerBuffers {
 
     pub(super) fn is_inflated(&self) -> bool {
         self.inflated
+    }
+
+    /// Whether no message is due.
+    pub(super) fn is_at_rest(&self) -> bool {
+        !matches!(self.request, Request::Due(_)) && self.fillers == 0
     }
 
     /// Notes that payload did not fit in one message.

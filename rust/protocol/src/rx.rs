@@ -150,6 +150,20 @@ impl<L: Link> ReceiveQueue<L> {
         self.mark = self.mark.filter(|mark| mark.position >= self.read);
     }
 
+    /// Removes `len` bytes, if the first segment has more, none is urgent and `copy` succeeds.
+    pub(super) fn skim(&mut self, len: usize, copy: impl FnOnce(&[u8]) -> bool) -> bool {
+        let Some(first) = self.segments.front_mut().filter(|_| self.mark.is_none()) else {
+            return false;
+        };
+        let skimmed =
+            matches!(first.unread().split_at_checked(len), Some((bytes, [_, ..])) if copy(bytes));
+        if skimmed {
+            first.start = first.start.wrapping_add(len as u16);
+            self.read = self.read.wrapping_add(len as u64);
+        }
+        skimmed
+    }
+
     /// Makes the last byte the urgent one. As in TCP, a reader that stands at the previous one
     /// skips it, unless it `keeps` it.
     pub(super) fn mark_urgent(&mut self, keeps: bool, pool: &mut Pool<L>) {

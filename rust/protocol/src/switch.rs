@@ -92,6 +92,11 @@ impl Switch {
         self.is_upgrade
     }
 
+    /// Whether both directions are here for good.
+    pub(super) fn is_over(&self) -> bool {
+        self.is_used && self.is_announced() && self.theirs.is_some()
+    }
+
     /// Whether the peer might yet go back to TCP without bytes that were written here.
     pub(super) fn is_in_doubt(&self, has_unacknowledged: bool) -> bool {
         self.is_upgrade && (has_unacknowledged || self.is_used && self.theirs.is_none())
@@ -124,6 +129,7 @@ impl Switch {
     }
 
     /// Sees every message of the peer's.
+    #[inline(always)]
     pub(super) fn receive(&mut self, message: &Message) -> Result<(), Violation> {
         let in_turn = match *message {
             Message::PathProbe(_) => {

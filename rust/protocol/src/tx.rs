@@ -81,7 +81,7 @@ impl<L: Link> SendQueue<L> {
     }
 
     fn used(&self, lent: usize) -> usize {
-        self.unsent.saturating_add(self.wasted).saturating_add(self.in_flight).saturating_add(lent)
+        self.unsent.wrapping_add(self.wasted).wrapping_add(self.in_flight).wrapping_add(lent)
     }
 
     /// How many more bytes the socket's buffer takes, beside so many that are `lent`.
@@ -93,11 +93,18 @@ impl<L: Link> SendQueue<L> {
         settings.send_buffer.saturating_sub(self.used(lent))
     }
 
-    /// As in TCP, a socket is writable while a third of its buffer is free.
-    pub(super) fn is_writable(&self, settings: &Settings, lent: usize) -> bool {
-        self.used(lent).saturating_mul(3) <= settings.send_buffer.saturating_mul(2)
-            && self.segments.room() >= QUEUE_SLOTS / 3
-            && self.unsent.saturating_add(lent).saturating_mul(2) < settings.unsent_limit.max(1)
+    /// As in TCP, a socket is writable while a third of its buffer is free. So many `more` bytes
+    /// count as unsent. No sum can wrap, since each term is bounded by a socket's buffer.
+    #[inline(always)]
+    pub(super) fn is_writable(&self, settings: &Settings, more: usize) -> bool {
+        self.used(more).wrapping_mul(3) <= settings.send_buffer.wrapping_mul(2)
+            && self.segments.len() <= QUEUE_SLOTS - QUEUE_SLOTS / 3
+            && self.unsent.wrapping_add(more).wrapping_mul(2) < settings.unsent_limit.max(1)
+    }
+
+    /// Whether all the payload has left, and has completed.
+    pub(super) fn is_drained(&self) -> bool {
+        self.is_empty() && self.in_flight == 0
     }
 
     /// Whether the first segment is a large one that was filled.
@@ -146,6 +153,20 @@ impl<L: Link> SendQueue<L> {
             self.segments.pop_back();
         }
         (copied, copied == wanted)
+    }
+
+    /// Adds `len` bytes to the open segment, if it stays open and `copy` succeeds.
+    pub(super) fn join(&mut self, len: usize, copy: impl FnOnce(&mut [u8]) -> bool) -> bool {
+        let Some(last) = self.segments.back_mut().filter(|last| last.room() > len) else {
+            return false;
+        };
+        let start = usize::from(last.len);
+        let joined = last.buffer.get_mut(start..start.wrapping_add(len)).is_some_and(copy);
+        if joined {
+            last.len = last.len.wrapping_add(len as u16);
+            self.unsent = self.unsent.wrapping_add(len);
+        }
+        joined
     }
 
     /// Closes the last segment, whose last byte may be `urgent`.

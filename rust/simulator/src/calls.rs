@@ -7,7 +7,7 @@ use crate::random::{delay, one_in, up_to};
 use crate::scheduler::{earlier, now, sleep, trace};
 use crate::stream::{Pages, UserBuffer};
 use sdp_protocol::{
-    Buffer, Endpoint, Instant, Placing, Readiness, Receiving, RecvOptions, Refusal, SendOptions,
+    Buffer, Destination, Source, Endpoint, Instant, Placing, Readiness, Receiving, RecvOptions, Refusal, SendOptions,
     Sending, Span, Step,
 };
 use std::cell::Cell;
@@ -64,17 +64,30 @@ impl Host {
     /// Returns the count and the last step. The call waits until it has sent `enough`.
     pub async fn send(
         &self,
-        from: UserBuffer,
+        mut from: UserBuffer,
         options: SendOptions,
         enough: usize,
     ) -> (usize, Step) {
         trace!("{} calls send, {options:?}", self.nic.name);
+        let len = Source::left(&from);
+        let is_copied = !options.detach && options.lend_above.is_none_or(|above| len <= above);
+        let copy = |place: &mut [u8]| from.wholly(|from| Source::copy(from, place));
+        if is_copied && !options.urgent && self.briefly(|it| it.gather(len, options.more, copy)) {
+            trace!("{} gathers {len}", self.nic.name);
+            return (len, Step::Done);
+        }
         self.call(Call::Send(Sending::new(options)), from, enough).await
     }
 
     /// Returns the count and the last step. The call waits until it has received `enough`.
-    pub async fn recv(&self, to: UserBuffer, options: RecvOptions, enough: usize) -> (usize, Step) {
+    pub async fn recv(&self, mut to: UserBuffer, options: RecvOptions, enough: usize) -> (usize, Step) {
         trace!("{} calls recv for {enough}, {options:?}", self.nic.name);
+        let len = Destination::left(&to);
+        let copy = |bytes: &[u8]| to.wholly(|to| Destination::copy(to, bytes));
+        if options.peek.is_none() && !options.discard && self.briefly(|it| it.skim(len, copy)) {
+            trace!("{} skims {len}", self.nic.name);
+            return (len, Step::Done);
+        }
         self.call(Call::Recv(Receiving::new(options)), to, enough).await
     }
 

@@ -87,6 +87,18 @@ impl Host {
         result
     }
 
+    /// Tries one of the endpoint's short ways, which must leave nothing to be done.
+    pub fn briefly(&self, action: impl FnOnce(&mut Endpoint<SimLink>) -> bool) -> bool {
+        let endpoint = &mut *self.endpoint.borrow_mut();
+        let observe = |endpoint: &Endpoint<SimLink>| {
+            (endpoint.readiness(), endpoint.has_unfetched(), endpoint.wake(), endpoint.deadline())
+        };
+        let before = observe(endpoint);
+        let served = action(endpoint);
+        assert_eq!(observe(endpoint), before, "a short way of {} was noticed", self.nic.name);
+        served
+    }
+
     /// Runs a call that never waits, and that may matter to those who do.
     pub fn change(&self, what: &str, action: impl FnOnce(&mut Endpoint<SimLink>)) {
         trace!("{} {what}", self.nic.name);

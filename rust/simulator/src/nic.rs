@@ -301,7 +301,7 @@ impl Link for SimLink {
         Some(Buffer { bytes: vec![0; size], account: self.0.memory.clone() })
     }
 
-    fn poll(&mut self) -> Option<Completion> {
+    fn poll(&mut self, _: bool) -> Option<Completion> {
         use sdp_protocol::Completion::{Failed, Flushed, Received, Revoked};
         let (mut completion, _released) = self.0.completions.borrow_mut().pop_front()?;
         if !matches!(completion, Received(..) | Flushed | Failed(_)) {

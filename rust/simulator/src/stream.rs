@@ -254,6 +254,16 @@ impl UserBuffer {
     }
 }
 
+impl UserBuffer {
+    /// Runs a copy that meets no fault, or else says that it would have.
+    pub fn wholly(&mut self, copy: impl FnOnce(&mut Self) -> usize) -> bool {
+        let faults = std::mem::replace(&mut self.faults, Chance::NEVER);
+        let copied = !faults.happens() && copy(self) > 0;
+        self.faults = faults;
+        copied
+    }
+}
+
 impl Source for UserBuffer {
     fn left(&self) -> usize {
         self.left

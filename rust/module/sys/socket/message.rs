@@ -7,11 +7,12 @@
 
 use super::super::bindings;
 use super::super::notification::Notification;
-use super::super::pages::{PageRange, Pages};
+use super::super::pages::{Pages, Spares};
 use super::{Flag, Sock};
 use core::ptr::NonNull;
 use kernel::error::to_result;
 use kernel::prelude::*;
+use kernel::sync::Arc;
 
 /// How far ahead one fault brings pages in.
 const FAULT_AHEAD: usize = 256 << 10;
@@ -58,6 +59,7 @@ impl<const INCOMING: bool> Message<INCOMING> {
     accessors! {
         pub(crate) fn left() -> usize = sdp_msghdr_left;
         fn user_segment() -> usize = sdp_msghdr_user_segment;
+        fn control_room() -> usize = sdp_msghdr_control_room;
         fn is_over_pages() -> bool = sdp_msghdr_is_over_pages;
         pub(crate) fn flags() -> u32 = sdp_msghdr_flags;
         pub(super) fn set_flags(flags: u32) = sdp_msghdr_set_flags;
@@ -108,7 +110,7 @@ impl<const INCOMING: bool> Message<INCOMING> {
     }
 
     /// Holds up to `len` of the next bytes in place, and does not move on.
-    pub(crate) fn pin(&mut self, len: usize) -> Result<Pages> {
+    pub(crate) fn pin(&mut self, len: usize, spares: Arc<Spares>) -> Result<Pages> {
         let len = len.min(self.segment());
         if len == 0 {
             return Err(EFAULT);
@@ -116,7 +118,7 @@ impl<const INCOMING: bool> Message<INCOMING> {
         let (kind, notification) = ((!self.is_over_pages(), INCOMING), self.notification.clone());
         // SAFETY: The iterator is ours and has the right direction. Since it has a segment, it is
         // over user memory or over pages that may be kept.
-        let pages = unsafe { PageRange::extract(self.iterator(), len, kind, notification) }?;
+        let pages = unsafe { Pages::extract(self.iterator(), len, kind, notification, spares) }?;
         self.is_shared = true;
         Ok(pages)
     }
@@ -137,8 +139,18 @@ impl Outgoing {
         unsafe { bindings::sdp_copy_from_msg(self.raw(), place.as_mut_ptr().cast(), place.len()) }
     }
 
+    /// The same, but it takes nothing unless it can fill `place`. Returns whether it did.
+    pub(crate) fn copy_whole_to(&mut self, place: &mut [u8]) -> bool {
+        let (to, len) = (place.as_mut_ptr().cast(), place.len());
+        // SAFETY: The iterator is ours and a source, and `place` is writable for its length.
+        unsafe { bindings::sdp_copy_whole_from_msg(self.raw(), to, len) }
+    }
+
     /// Checks the control messages, none of which means anything to us, as TCP does.
     pub(crate) fn check_control(&self, sock: &Sock) -> Result {
+        if self.control_room() == 0 {
+            return Ok(());
+        }
         // SAFETY: Both are valid.
         to_result(unsafe { bindings::sdp_check_cmsgs(sock.raw(), self.raw()) })
     }
@@ -150,8 +162,10 @@ impl Outgoing {
         sock: &Sock,
         send: impl FnOnce(&mut Self) -> Result<usize>,
     ) -> Result<usize> {
-        let asked = self.flags() & bindings::MSG_ZEROCOPY != 0 && sock.flag(Flag::ZeroCopy);
-        let own = self.own_notification();
+        if self.flags() & bindings::MSG_ZEROCOPY == 0 {
+            return send(self);
+        }
+        let (asked, own) = (sock.flag(Flag::ZeroCopy), self.own_notification());
         self.notification = match own {
             // SAFETY: The caller of `sendmsg` holds it.
             Some(own) => Some(unsafe { Notification::share(own) }),
@@ -172,13 +186,18 @@ impl Incoming {
     accessors! {
         /// Whether io_uring asks how much is left to read, and the answer.
         pub(crate) fn wants_unread() -> bool = sdp_msghdr_wants_inq;
-        fn control_room() -> usize = sdp_msghdr_control_room;
         pub(crate) fn set_unread(count: i32) = sdp_msghdr_set_inq;
     }
 
     pub(crate) fn copy_from(&mut self, bytes: &[u8]) -> usize {
         // SAFETY: The iterator is ours and a destination, and `bytes` is readable for its length.
         unsafe { bindings::sdp_copy_to_msg(self.raw(), bytes.as_ptr().cast(), bytes.len()) }
+    }
+
+    /// The same, but it moves on only if all the bytes fit. Returns whether they did.
+    pub(crate) fn copy_whole_from(&mut self, bytes: &[u8]) -> bool {
+        // SAFETY: The iterator is ours and a destination, and `bytes` is readable for its length.
+        unsafe { bindings::sdp_copy_whole_to_msg(self.raw(), bytes.as_ptr().cast(), bytes.len()) }
     }
 
     pub(crate) fn add_flags(&mut self, flags: u32) {

@@ -3,7 +3,7 @@
 //! Where an unreliable datagram leaves from, and the path that it takes.
 
 use super::super::bindings;
-use super::queues::Owned;
+use super::owned::Owned;
 use super::Device;
 use kernel::error::to_result;
 use kernel::prelude::*;

@@ -4,11 +4,12 @@
 
 use super::super::bindings;
 use super::address_handle::{Domain, Handle};
+use super::completions::{CompletionQueue, Notify};
 use super::dma::Mapped;
-use super::queues::{notify, Notify, Owned, INLINE_SIZES};
+use super::owned::Owned;
+use super::queues::INLINE_SIZES;
 use super::{Buffer, Path, Port};
 use core::ptr;
-use core::sync::atomic::{AtomicU32, Ordering};
 use kernel::error::to_result;
 use kernel::prelude::*;
 use kernel::sync::Arc;
@@ -66,9 +67,7 @@ struct Sending {
 pub(crate) struct DatagramPair {
     /// `None` only while it is dropped.
     pair: Option<Owned<bindings::ib_qp>>,
-    completions: Owned<bindings::ib_cq>,
-    /// What the completion queue's context points to.
-    _notified: Arc<dyn Send + Sync>,
+    completions: CompletionQueue,
     receives: KVec<Option<[Mapped; 2]>>,
     sends: KVec<Option<Sending>>,
     posted: usize,
@@ -94,7 +93,6 @@ fn slots<T>(count: usize) -> Result<KVec<Option<T>>> {
 impl DatagramPair {
     /// One that is ready to send, and to be given receives.
     pub(crate) fn new<N: Notify>(port: Port, notified: Arc<N>, max_inline: u32) -> Result<Self> {
-        static NEXT_VECTOR: AtomicU32 = AtomicU32::new(0);
         let domain = Domain::new(port)?;
         let (device, name) = (&domain.port.device, c"sdp".as_char_ptr());
         let limits = device.attributes();
@@ -104,28 +102,8 @@ impl DatagramPair {
             return Err(ENODEV);
         }
 
-        let vector =
-            NEXT_VECTOR.fetch_add(1, Ordering::Relaxed).checked_rem(device.vectors() as u32);
-        let attributes = bindings::ib_cq_init_attr {
-            cqe: receives.len().saturating_add(sends.len()) as u32,
-            comp_vector: vector.unwrap_or(0),
-            flags: 0,
-        };
-        let context = Arc::as_ptr(&notified).cast_mut().cast();
-        // SAFETY: The context is an `N`, which is dropped after the queue, here and in `Self`.
-        let completions = unsafe {
-            bindings::__ib_create_cq(
-                device.raw(),
-                Some(notify::<N>),
-                None,
-                context,
-                &attributes,
-                name,
-            )
-        };
-        // SAFETY: It is dropped after the queue pair.
-        let completions = unsafe { Owned::new(completions, bindings::sdp_ib_cq_destroy) }?;
-
+        let room = receives.len().saturating_add(sends.len());
+        let completions = CompletionQueue::new(device, room, notified)?;
         let create = |inline: u32| {
             let mut attributes = bindings::ib_qp_init_attr {
                 send_cq: completions.raw(),
@@ -177,7 +155,6 @@ impl DatagramPair {
             local_key: unsafe { bindings::sdp_ib_pd_local_key(domain.raw.raw()) },
             pair: Some(pair),
             completions,
-            _notified: notified,
             receives,
             sends,
             posted: 0,
@@ -301,12 +278,9 @@ impl DatagramPair {
 
     /// Takes the next completion. A packet is shown to `take`, and its buffer is posted again.
     pub(crate) fn poll(&mut self, take: impl FnOnce(Arrival<'_>)) -> Polled {
-        let mut completion = bindings::ib_wc::default();
-        // SAFETY: The queue is valid, and there is room for the one completion asked for.
-        let count = unsafe { bindings::sdp_poll_cq(self.completions.raw(), &mut completion) };
-        if count <= 0 || self.is_broken {
+        let Some(&completion) = self.completions.poll(true).filter(|_| !self.is_broken) else {
             return Polled::Nothing;
-        }
+        };
         // SAFETY: Every request was given the integer, and any bits are a valid one.
         let id = unsafe { completion.__bindgen_anon_1.wr_id };
         let polled = match (completion.status, id & SEND) {
@@ -361,11 +335,7 @@ impl DatagramPair {
 
     /// Asks for one notification. Returns whether completions may have been missed.
     pub(crate) fn arm(&mut self, solicited_only: bool) -> bool {
-        let which =
-            if solicited_only { bindings::IB_CQ_SOLICITED } else { bindings::IB_CQ_NEXT_COMP };
-        let flags = which | bindings::IB_CQ_REPORT_MISSED_EVENTS;
-        // SAFETY: The queue is valid.
-        !self.is_broken && unsafe { bindings::sdp_arm_cq(self.completions.raw(), flags) } > 0
+        !self.is_broken && self.completions.arm(solicited_only)
     }
 }
 

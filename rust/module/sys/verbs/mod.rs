@@ -6,18 +6,21 @@
 //! do not. So nothing here takes an address: operations take memory, and keep it until they end.
 
 mod address_handle;
+mod completions;
 mod datagram_pair;
 mod device;
 mod dma;
 mod exposing;
+mod owned;
 mod queue_pair;
 mod queues;
 mod window;
 
 pub(crate) use address_handle::{Path, Port};
+pub(crate) use completions::Notify;
 pub(crate) use datagram_pair::{Arrival, DatagramPair, Fabric, Polled, MAX_PACKET};
 pub(crate) use device::{Client, Device, Registration};
 pub(crate) use dma::Buffer;
 pub(crate) use exposing::Rights;
 pub(crate) use queue_pair::{Done, QueuePair, RemoteRange, SHORT_MESSAGE};
-pub(crate) use queues::{Notify, RECEIVE_DEPTH};
+pub(crate) use queues::RECEIVE_DEPTH;

@@ -5,9 +5,10 @@
 use super::super::bindings::{self, ib_rdma_wr, ib_send_wr, ib_sge};
 use super::super::pages::Pages;
 use super::super::task::random;
+use super::completions::Notify;
 use super::dma::Mapped;
 use super::exposing::Slot;
-use super::queues::{Notify, Queues, RECEIVE_DEPTH, SEND_DEPTH};
+use super::queues::{Queues, RECEIVE_DEPTH, SEND_DEPTH};
 use super::window::{Registration, Window};
 use super::{Buffer, Device};
 use core::ptr;
@@ -215,7 +216,9 @@ impl QueuePair {
 
     /// Asks for one notification. Returns whether completions may have been missed.
     pub(crate) fn arm(&mut self, solicited_only: bool) -> bool {
-        self.queues.arm(solicited_only)
+        // Soft-iWARP takes no message for solicited, and would never signal.
+        let solicited_only = solicited_only && !self.queues.device.is_soft_iwarp();
+        self.queues.completions.arm(solicited_only)
     }
 
     pub(super) fn check(&self, requests: usize) -> Result {
@@ -231,6 +234,7 @@ impl QueuePair {
     ///
     /// [`Self::check`] has passed, the chain is well formed, and whatever it names is inline, in
     /// `operation`, or in one of the windows.
+    #[inline]
     pub(super) unsafe fn post(
         &mut self,
         chain: *const ib_send_wr,
@@ -411,9 +415,10 @@ impl QueuePair {
         unsafe { self.register(&mut registration, following, operation) }.map(|()| len)
     }
 
-    /// Takes the next completion.
-    pub(crate) fn poll(&mut self) -> Option<Done> {
-        let completion = self.queues.poll()?;
+    /// Takes the next completion. Unless `afresh`, it may overlook any that came after the last call.
+    #[inline]
+    pub(crate) fn poll(&mut self, afresh: bool) -> Option<Done> {
+        let completion = *self.queues.completions.poll(afresh)?;
         // SAFETY: Every request was given the integer, and any bits are a valid one.
         let id = unsafe { completion.__bindgen_anon_1.wr_id };
         let done = match (completion.status, id) {
@@ -433,6 +438,7 @@ impl QueuePair {
         Some(done)
     }
 
+    #[inline]
     fn received(&mut self, completion: &bindings::ib_wc) -> Done {
         // SAFETY: Both members are integers of one size, and any bits are a valid one.
         let key = unsafe { completion.ex.invalidate_rkey };
@@ -451,6 +457,7 @@ impl QueuePair {
         }
     }
 
+    #[inline]
     fn sent(&mut self) -> Done {
         let Some((operation, requests)) = self.sends.pop() else { return Done::Failed(0) };
         self.requests = self.requests.saturating_sub(requests);
@@ -464,6 +471,7 @@ impl QueuePair {
     ///
     /// The operation has completed successfully, or the queue pair is destroyed and so are the
     /// windows.
+    #[inline(always)]
     unsafe fn finish(&mut self, operation: Operation) -> Done {
         // SAFETY: The caller vouches that the device has finished.
         let unmap = |memory: Mapped| unsafe { memory.unmap(&self.queues.device) };

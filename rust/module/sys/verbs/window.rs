@@ -4,7 +4,8 @@
 
 use super::super::bindings;
 use super::super::pages::{Pages, MAX_PAGES};
-use super::queues::{Owned, Queues};
+use super::owned::Owned;
+use super::queues::Queues;
 use super::Device;
 use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;

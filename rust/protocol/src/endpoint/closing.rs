@@ -83,6 +83,7 @@ impl<L: Link> Endpoint<L> {
     }
 
     fn record(&mut self, failure: Failure) {
+        self.is_calm = false;
         let (peer_ended, write_shut) = (self.close.peer_ended, self.close.is_write_shut());
         // Once both streams are complete there is nothing left to go wrong.
         if self.close.failure.is_some() || peer_ended && self.close.delivered {

@@ -17,6 +17,7 @@ impl<L: Link> Endpoint<L> {
         &mut self,
         completion: Completion<L::Buffer, L::Pages>,
     ) -> Result<(), Failure> {
+        self.is_calm &= matches!(completion, Completion::Received(..) | Completion::Sent(..));
         match completion {
             Completion::Received(buffer, len, killed) => return self.receive(buffer, len, killed),
             Completion::Flushed => self.link_closed(),
@@ -90,6 +91,26 @@ impl<L: Link> Endpoint<L> {
             return Ok(());
         }
         let (header, message) = Message::parse(buffer.get(..len).ok_or(Violation::Length)?)?;
+        match message {
+            // The compiler makes a copy for Data alone, with every other case left out.
+            Message::Data { payload, urgent } => {
+                self.take(header, Message::Data { payload, urgent }, buffer, killed)
+            }
+            _ => {
+                self.is_calm = false;
+                self.take(header, message, buffer, killed)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn take(
+        &mut self,
+        header: Header,
+        message: Message,
+        buffer: L::Buffer,
+        killed: Option<Window>,
+    ) -> Result<(), Failure> {
         self.link.note(Event::Received(header, message));
         self.totals.messages_in = self.totals.messages_in.wrapping_add(1);
         self.credits.receive(&header, &message)?;
@@ -137,6 +158,7 @@ impl<L: Link> Endpoint<L> {
     }
 
     /// Returns the buffer if the payload was copied out of it.
+    #[inline(always)]
     fn take_payload(
         &mut self,
         message: Message,
@@ -307,9 +329,17 @@ impl<L: Link> Endpoint<L> {
     }
 
     /// Posts as many buffers as the reader has room for.
+    #[inline(always)]
     pub(super) fn replenish(&mut self) -> Result<(), Failure> {
-        let wanted = if self.posted.is_full() { 0 } else { self.buffers_wanted() };
-        for _ in self.posted.count()..wanted {
+        if self.posted.is_full() {
+            self.clocks.short_of_memory = None;
+            return Ok(());
+        }
+        self.post_receives()
+    }
+
+    fn post_receives(&mut self) -> Result<(), Failure> {
+        for _ in self.posted.count()..self.buffers_wanted() {
             let Some(buffer) = self.pool.take(&mut self.link, self.posted.size()) else {
                 self.clocks.short_of_memory.get_or_insert(self.now);
                 return Ok(());

@@ -2,6 +2,7 @@
 
 //! One end of a connection: the state that its parts share, and the order in which they run.
 
+mod calm;
 mod closing;
 mod inbound;
 mod lending;
@@ -52,6 +53,8 @@ pub struct Endpoint<L: Link> {
     settings: Settings,
     peer: Peer,
     established: bool,
+    /// See `calm.rs`.
+    is_calm: bool,
     now: Instant,
 
     credits: Credits,
@@ -116,6 +119,7 @@ impl<L: Link> Endpoint<L> {
                 round_trip: Span(0),
             },
             established: false,
+            is_calm: false,
             now,
             credits: Credits::new(base, 0),
             close: Close::default(),
@@ -204,7 +208,7 @@ impl<L: Link> Endpoint<L> {
         self.now = now;
         let mut count: usize = 0;
         while self.is_running() && count < COMPLETION_BUDGET {
-            let Some(completion) = self.link.poll() else { break };
+            let Some(completion) = self.link.poll(count == 0) else { break };
             count = count.saturating_add(1);
             if let Err(failure) = self.complete(completion) {
                 self.fail(failure);
@@ -212,9 +216,16 @@ impl<L: Link> Endpoint<L> {
         }
         self.news.backlog = count == COMPLETION_BUDGET;
         if count > 0 {
-            self.drive();
+            self.drive_calmly();
         }
         count
+    }
+
+    /// Stands in for [`Self::advance`] when the owner has asked to be woken and has not been.
+    /// Returns false if there may be completions all the same.
+    pub fn tell_time(&mut self, now: Instant) -> bool {
+        self.now = now;
+        self.is_calm && self.outstanding == 0
     }
 
     /// Whether both sides announced the modes other than Combined.
@@ -234,6 +245,7 @@ impl<L: Link> Endpoint<L> {
             }
         }
         self.approach_end();
+        self.is_calm = self.judge_calm();
     }
 
     /// Applies changed socket options.
@@ -278,6 +290,7 @@ impl<L: Link<Buffer: Hash, Pages: Hash> + Hash> Hash for Endpoint<L> {
             pool: _,
             news: _,
             totals: _,
+            is_calm: _,
             link,
             established,
             now,

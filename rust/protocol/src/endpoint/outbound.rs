@@ -10,31 +10,39 @@ use super::super::wire::{Capabilities, Header, Message, HEADER_LEN};
 use super::Endpoint;
 
 impl<L: Link> Endpoint<L> {
-    /// Posts until nothing is due or the send queue is full. Payload goes ahead of updates,
-    /// because it carries credits too.
+    /// Posts until nothing is due or the send queue is full.
     pub(super) fn transmit(&mut self) -> Result<(), Failure> {
-        while self.link.has_room()
-            && (self.revoke()?
-                || self.stage()?
-                || self.send_control()?
-                || self.send_path_probe()?
-                || self.switch.is_announced()
-                    && (self.send_placement_message()?
-                        || self.change_mode()?
-                        || self.send_payload()?
-                        || self.send_disconn()?)
-                || self.send_update()?
-                || self.probe()?)
-        {}
+        while self.link.has_room() && self.post_next()? {}
         self.lender.release(&mut self.link);
-        self.pushing &= !self.tx.is_empty();
         self.watch_queue();
         Ok(())
     }
 
+    /// Returns whether anything was due. Payload goes ahead of updates, because it carries
+    /// credits too.
+    #[inline(always)]
+    pub(super) fn post_next(&mut self) -> Result<bool, Failure> {
+        Ok(self.revoke()?
+            || self.stage()?
+            || self.send_control()?
+            || self.send_path_probe()?
+            || self.switch.is_announced()
+                && (self.send_placement_message()?
+                    || self.change_mode()?
+                    || self.send_payload()?
+                    || self.send_disconn()?)
+            || self.send_update()?
+            || self.probe()?)
+    }
+
     /// Starts and stops the clocks of payload that waits.
-    fn watch_queue(&mut self) {
+    #[inline(always)]
+    pub(super) fn watch_queue(&mut self) {
         let waiting = !self.tx.is_empty();
+        self.pushing &= waiting;
+        if !waiting && self.lender.is_empty() {
+            return self.clocks.queue_emptied();
+        }
         if !waiting && self.lender.detached() == 0 || self.credits.allows_payload() {
             self.clocks.starved = None;
         } else if self.clocks.starved.is_none() {
@@ -67,6 +75,7 @@ impl<L: Link> Endpoint<L> {
     }
 
     /// Numbers a message that is about to be posted, and writes its headers.
+    #[inline(always)]
     pub(super) fn stamp(&mut self, message: Message, bytes: &mut [u8]) -> Header {
         let mut header = self.credits.spend(self.posted.count(), self.sink.withheld());
         header.urgent_pending = matches!(message, Message::Data { urgent: true, .. });
@@ -86,7 +95,7 @@ impl<L: Link> Endpoint<L> {
         if delivers {
             self.last_payload = Some(header.sequence);
         }
-        let last_word = self.close.orphan && message != Message::Ping
+        let last_word = self.close.orphan && !matches!(message, Message::Ping)
             || awaited && self.switch.is_upgrade()
             || matches!(message, Message::DisConn | Message::AbortConn);
         if delivers || last_word {
@@ -237,7 +246,8 @@ impl<L: Link> Endpoint<L> {
         Ok(true)
     }
 
-    fn send_update(&mut self) -> Result<bool, Failure> {
+    #[inline(always)]
+    pub(super) fn send_update(&mut self) -> Result<bool, Failure> {
         let awaited = !self.peer.marked && self.lender.awaits_answer();
         let owed = self.owes_update
             || self.close.owes_acknowledgement

@@ -39,7 +39,7 @@ impl<L: Link> Endpoint<L> {
         // A reader that is about to wait may be waiting for the answer to gathered writes.
         self.pushing |= step == Step::Blocked && call.options.blocking && !self.is_corked();
         let hiding = self.rx.is_hiding();
-        self.drive();
+        self.drive_calmly();
         // Posting may have failed or declined the advertisement, and nothing else would say so.
         let changed = hiding && !self.rx.is_hiding() || self.close.failure.is_some();
         if step == Step::Blocked && changed || step == Step::Lent && self.invitation.is_returned() {

@@ -23,7 +23,7 @@ impl<L: Link> Endpoint<L> {
                 Step::Blocked | Step::NoMemory => self.pushing = true,
                 _ => {}
             }
-            self.drive();
+            self.drive_calmly();
             // Posting may have failed, made room or freed a loan, and nothing else would say so.
             match step {
                 Step::Lent if self.lender.is_returned() => {}
@@ -125,6 +125,7 @@ impl<L: Link> Endpoint<L> {
         pages: L::Pages,
     ) -> Option<Step> {
         let (len, detach) = (pages.size(), call.options.detach);
+        self.is_calm = false;
         self.switch.mark_used();
         self.tx.seal(false);
         self.lender.lend(pages, self.tx.end(), detach, self.now);

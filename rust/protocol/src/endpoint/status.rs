@@ -76,6 +76,7 @@ impl<L: Link> Endpoint<L> {
     }
 
     /// What `poll` reports.
+    #[inline]
     pub fn readiness(&self) -> Readiness {
         let failed = self.close.failure.is_some();
         let skipped = usize::from(self.rx.is_at_mark() && !self.settings.urgent_inline);
@@ -93,31 +94,39 @@ impl<L: Link> Endpoint<L> {
         }
     }
 
+    #[inline(always)]
     fn is_writable(&self) -> bool {
-        self.tx.is_writable(&self.settings, self.lender.detached())
-            && self.lender.is_writable()
+        let is_drained = self.is_calm && self.tx.is_drained();
+        (is_drained
+            || self.tx.is_writable(&self.settings, self.lender.detached())
+                && self.lender.is_writable())
             && !(self.has_placed && self.is_congested())
     }
 
     /// Which completions must be attended to at once. A send that completes usually frees nothing
     /// that anyone waits for, and then it should not cost a wake-up.
     pub fn wake(&self) -> Wake {
-        let awaited = !self.tx.is_empty()
-            || !self.is_writable()
-            || self.invitation.awaits_device()
-            || self.placement_awaits_device()
-            || !self.link.has_room()
-            || self.lender.awaits_device()
-            || self.sink.is_reading()
-            || self.sink.next_staged().is_some()
-            || self.close.is_write_shut() && (!self.close.delivered || self.close.peer_ended)
-            || self.close.orphan
-            || self.close.fate != Fate::Up;
-        if !self.peer.marked || awaited && self.outstanding > 0 {
+        if !self.peer.marked || self.outstanding > 0 && self.awaits_device() {
             Wake::Always
         } else {
             Wake::Solicited
         }
+    }
+
+    fn awaits_device(&self) -> bool {
+        let data = !self.tx.is_empty() || !self.is_writable() || !self.link.has_room();
+        let other = || {
+            self.invitation.awaits_device()
+                || self.placement_awaits_device()
+                || self.lender.awaits_device()
+                || self.sink.is_reading()
+                || self.sink.next_staged().is_some()
+                || self.close.is_write_shut() && (!self.close.delivered || self.close.peer_ended)
+                || self.close.orphan
+                || self.close.fate != Fate::Up
+        };
+        debug_assert!(!self.is_calm || !other());
+        data || !self.is_calm && other()
     }
 
     /// The state, as TCP would name it.
@@ -128,7 +137,7 @@ impl<L: Link> Endpoint<L> {
     /// Whether the peer has advertised bytes, or may hold some back, that only a receive call or
     /// [`Self::want_all_queued`] would fetch.
     pub fn has_unfetched(&self) -> bool {
-        (self.sink.next_direct().is_some() || self.invitation.is_wished())
+        (!self.is_calm && self.sink.next_direct().is_some() || self.invitation.is_wished())
             && self.recv_turn == Turn::Free
     }
 

@@ -92,6 +92,10 @@ impl Clocks {
         }
     }
 
+    pub(super) fn queue_emptied(&mut self) {
+        (self.starved, self.corked, self.held) = (None, None, None);
+    }
+
     pub(super) fn hear(&mut self, now: Instant) {
         (self.heard, self.probed, self.pinged, self.announced) = (now, None, None, None);
     }

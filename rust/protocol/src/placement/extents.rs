@@ -40,6 +40,11 @@ impl<L: Link> Extents<L> {
         self.owed = self.owed.saturating_add(1);
     }
 
+    /// Whether no message is due.
+    pub(in super::super) fn is_at_rest(&self) -> bool {
+        self.owed == 0
+    }
+
     /// Whether to send UnmapAck now.
     pub(in super::super) fn take_acknowledgement(&mut self) -> bool {
         self.owed.checked_sub(1).map(|left| self.owed = left).is_some()

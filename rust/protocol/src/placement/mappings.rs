@@ -105,6 +105,11 @@ impl<L: Link> Mappings<L> {
         self.mappings.iter().any(|mapping| mapping.id == id)
     }
 
+    /// Whether no message or revocation is due, or awaited.
+    pub(in super::super) fn is_at_rest(&self) -> bool {
+        !(self.may_tell || self.may_revoke || self.is_ending())
+    }
+
     pub(in super::super) fn is_ending(&self) -> bool {
         self.ending.is_some()
     }

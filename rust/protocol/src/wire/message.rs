@@ -192,6 +192,7 @@ impl Message {
     }
 
     /// The length of the BSDH and the type's own header together.
+    #[inline(always)]
     pub const fn header_len(&self) -> usize {
         match self {
             Self::RdmaRdCompl(_)
@@ -218,13 +219,16 @@ impl Message {
     }
 
     /// The length of the whole message.
+    #[inline(always)]
     pub const fn wire_len(&self) -> usize {
         self.header_len().saturating_add(self.payload())
     }
 
     /// Checks and decodes a whole message.
+    #[inline(always)]
     pub fn parse(bytes: &[u8]) -> Result<(Header, Self), Violation> {
-        let mut reader = Reader(bytes);
+        let (first, rest) = bytes.split_first_chunk::<HEADER_LEN>().ok_or(Violation::Length)?;
+        let mut reader = Reader(first);
         let (id, flags, credits, len) = (reader.u8()?, reader.u8()?, reader.u16()?, reader.u32()?);
         let header = Header {
             credits,
@@ -234,6 +238,20 @@ impl Message {
             requests_pipeline: flags & REQ_PIPE != 0,
         };
         let message = match id {
+            0xff => Self::Data { payload: rest.len(), urgent: flags & OOB_PRESENT != 0 },
+            _ => Self::parse_control(id, Reader(rest))?,
+        };
+        if len as usize != bytes.len() || message.wire_len() != bytes.len() {
+            return Err(Violation::Length);
+        }
+        if matches!(message, Self::Data { payload: 0, urgent: true }) {
+            return Err(Violation::Field);
+        }
+        Ok((header, message))
+    }
+
+    fn parse_control(id: u8, mut reader: Reader<'_>) -> Result<Self, Violation> {
+        Ok(match id {
             0x02 => Self::DisConn,
             0x03 => Self::AbortConn,
             0x04 => Self::SendSm,
@@ -255,16 +273,8 @@ impl Message {
                 Self::SinkAvail { buffer: parse_buffer(&mut reader)?, non_discards: reader.u32()? }
             }
             0xfe => Self::parse_src_avail(reader)?,
-            0xff => Self::Data { payload: reader.0.len(), urgent: flags & OOB_PRESENT != 0 },
             _ => return Err(Violation::Type),
-        };
-        if len as usize != bytes.len() || message.wire_len() != bytes.len() {
-            return Err(Violation::Length);
-        }
-        if message == (Self::Data { payload: 0, urgent: true }) {
-            return Err(Violation::Field);
-        }
-        Ok((header, message))
+        })
     }
 
     fn parse_src_avail(mut reader: Reader<'_>) -> Result<Self, Violation> {
@@ -295,6 +305,7 @@ impl Message {
     }
 
     /// Writes the headers to the start of `bytes`, and leaves the payload's place alone.
+    #[inline(always)]
     pub fn emit(&self, header: &Header, bytes: &mut [u8]) {
         let present = if matches!(self, Self::Data { urgent: true, .. }) { OOB_PRESENT } else { 0 };
         let pending = if header.urgent_pending { OOB_PENDING } else { 0 };

@@ -99,6 +99,10 @@ impl Invitation {
         self.backoff.pass(count);
     }
 
+    pub(in super::super) fn is_at_rest(&self) -> bool {
+        matches!(self.state, State::Idle)
+    }
+
     pub(in super::super) fn is_open(&self) -> bool {
         matches!(self.state, State::Open { .. })
     }

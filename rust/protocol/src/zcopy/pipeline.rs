@@ -57,6 +57,10 @@ impl Pipeline {
         self.mode == mode && self.due.is_none()
     }
 
+    pub(in super::super) fn is_at_rest(&self) -> bool {
+        self.is_in(Mode::Combined) && !self.has_target()
+    }
+
     pub(in super::super) fn allows_loans(&self) -> bool {
         self.due.unwrap_or(self.mode) != Mode::Buffered
     }

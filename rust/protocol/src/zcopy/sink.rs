@@ -53,6 +53,11 @@ impl Sink {
         matches!(self.offers, [Some(_), ..])
     }
 
+    /// Whether nothing is offered, and no other mode is in force.
+    pub(in super::super) fn is_at_rest(&self) -> bool {
+        self.mode == Mode::Combined && !self.is_open() && !self.is_reading()
+    }
+
     fn offers(&self) -> impl Iterator<Item = &Offer> {
         self.offers.iter().map_while(Option::as_ref)
     }

@@ -117,7 +117,7 @@ impl Engine {
 
     /// Takes completions, and posts what is due.
     pub fn advance(&mut self) {
-        while let Some(completion) = self.link.poll() {
+        while let Some(completion) = self.link.poll(true) {
             match completion {
                 Completion::Received(buffer, len, _) => self.receive(&buffer[..len]),
                 Completion::Read => self.finish_read(),
