@@ -113,12 +113,34 @@ impl Namespace {
 
     /// `/proc/net/sdp_sockets`, for programs. They find a column by its name, so more can be added.
     fn show_all(&self, file: &SeqFile) {
+        const BYTES: [&str; 9] = [
+            "tcp_tx",
+            "tcp_rx",
+            "bcopy_tx",
+            "bcopy_rx",
+            "zcopy_tx",
+            "zcopy_rx",
+            "staged_rx",
+            "staged_tx",
+            "placed_tx",
+        ];
+        const DATAGRAMS: [&str; 5] = ["udp_tx", "udp_rx", "ud_tx", "ud_rx", "drops"];
+        let end_row = |bytes: [u64; BYTES.len()], datagrams: [u64; DATAGRAMS.len()]| {
+            [&bytes[..], &datagrams]
+                .into_iter()
+                .flatten()
+                .for_each(|count| seq_print!(file, " {}", count));
+            seq_print!(file, "\n");
+        };
         seq_print!(
             file,
             "type inode uid local remote state mode transport reason rx_queue tx_queue"
         );
-        seq_print!(file, " tcp_tx tcp_rx bcopy_tx bcopy_rx zcopy_tx zcopy_rx staged_rx");
-        seq_print!(file, " staged_tx placed_tx udp_tx udp_rx ud_tx ud_rx drops\n");
+        [&BYTES[..], &DATAGRAMS]
+            .into_iter()
+            .flatten()
+            .for_each(|name| seq_print!(file, " {}", name));
+        seq_print!(file, "\n");
         for row in self.sockets.lock().values().filter_map(|socket| socket.row()) {
             let Row { inode, uid, unread, unsent, report, .. } = row;
             let [local, peer] =
@@ -127,16 +149,14 @@ impl Namespace {
             let (mode, transport, reason) =
                 (row.mode.name(), report.transport.name(), report.reason.name());
             file.call_printf(format_args!("stream {inode} {uid} {local} {peer} {state} {mode} {transport} {reason} {unread} {unsent}"));
-            report.bytes().into_iter().for_each(|count| seq_print!(file, " {}", count));
-            seq_print!(file, " 0 0 0 0 0\n");
+            end_row(report.bytes(), Default::default());
         }
         for row in self.sockets.lock().values().filter_map(|socket| socket.datagram_row()) {
             let DatagramRow { inode, uid, local, peer, unread, unsent, .. } = row;
             let state = if row.is_connected { "ESTABLISHED" } else { "UNCONN" };
             let transport = if row.has_lease { "ud" } else { "udp" };
-            file.call_printf(format_args!("dgram {inode} {uid} {local} {peer} {state} none {transport} none {unread} {unsent} 0 0 0 0 0 0 0 0 0"));
-            row.counts.into_iter().for_each(|count| seq_print!(file, " {}", count));
-            seq_print!(file, "\n");
+            file.call_printf(format_args!("dgram {inode} {uid} {local} {peer} {state} none {transport} none {unread} {unsent}"));
+            end_row(Default::default(), row.counts);
         }
     }
 

@@ -124,10 +124,14 @@ impl<H: Home> Adapter<H> {
         }
     }
 
-    /// A table with no calls.
-    pub(super) const EMPTY: bindings::proto_ops = {
+    /// A table with only those calls that the kernel has for any socket.
+    pub(super) const GENERIC: bindings::proto_ops = bindings::proto_ops {
+        socketpair: Some(bindings::sock_no_socketpair),
+        mmap: Some(bindings::sock_no_mmap),
+        gettstamp: Some(bindings::sock_gettstamp),
+        set_peek_off: Some(bindings::sk_set_peek_off),
         // SAFETY: Its members are integers, and pointers that may be null.
-        unsafe { zeroed() }
+        ..unsafe { zeroed() }
     };
 
     unsafe fn open<'a>(socket: *mut bindings::socket) -> (ArcBorrow<'a, H::State>, &'a Socket) {

@@ -38,11 +38,7 @@ impl<F: Family> Tail<F> {
     const TABLE: bindings::proto_ops = Adapter::<Self>::table(bindings::proto_ops {
         family: bindings::AF_INET_SDP as c_int,
         release: Some(Self::release),
-        socketpair: Some(bindings::sock_no_socketpair),
-        mmap: Some(bindings::sock_no_mmap),
-        gettstamp: Some(bindings::sock_gettstamp),
-        set_peek_off: Some(bindings::sk_set_peek_off),
-        ..Adapter::<Self>::EMPTY
+        ..Adapter::<Self>::GENERIC
     });
 
     fn slot(sock: *mut bindings::sock) -> *mut *const F {

@@ -5,6 +5,7 @@
 mod calls;
 mod family;
 mod file;
+mod inet;
 mod message;
 mod option;
 mod packet;

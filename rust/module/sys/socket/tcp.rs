@@ -2,12 +2,12 @@
 
 //! The `struct sock` of a TCP socket.
 
-use super::super::address::canonical;
 use super::super::bindings;
-use super::super::net::{from_raw_v6, raw_v4, raw_v6, Net};
+use super::super::net::{raw_v4, raw_v6, Net};
+use super::inet::Inet;
 use super::sock::Locked;
 use super::{Flag, Sock};
-use core::net::{IpAddr, Ipv4Addr, SocketAddr};
+use core::net::{IpAddr, SocketAddr};
 use core::ops::Deref;
 use core::ptr::NonNull;
 use kernel::prelude::*;
@@ -38,11 +38,11 @@ unsafe impl AlwaysRefCounted for Tcp {
 }
 
 impl Deref for Tcp {
-    type Target = Sock;
+    type Target = Inet;
 
-    fn deref(&self) -> &Sock {
+    fn deref(&self) -> &Inet {
         // SAFETY: By the invariant.
-        unsafe { Sock::from_raw(self.raw()) }
+        unsafe { Inet::from_raw(self.raw()) }
     }
 }
 
@@ -81,21 +81,12 @@ impl Tcp {
         fn raw_abort(errno: i32) -> i32 = tcp_abort;
         fn urgent_state() -> u16 = sdp_sock_urg_data;
         fn urgent_sequence() -> u32 = sdp_sock_urg_seq;
-        fn shutdown_bits() -> u8 = sdp_sock_shutdown;
         fn next_to_write() -> u32 = sdp_sock_write_seq;
         fn first_unacknowledged() -> u32 = sdp_sock_snd_una;
         fn bytes_sent_once() -> u64 = sdp_sock_bytes_sent;
         fn bytes_acknowledged() -> u64 = sdp_sock_bytes_acked;
         fn bytes_arrived() -> u64 = sdp_sock_bytes_received;
         fn has_flag(flag: u32) -> bool = sdp_sock_flag;
-        fn local_port() -> u16 = sdp_sock_local_port;
-        fn peer_port() -> u16 = sdp_sock_peer_port;
-        fn local_v4() -> u32 = sdp_sock_local_v4;
-        fn peer_v4() -> u32 = sdp_sock_peer_v4;
-        fn local_v6() -> bindings::in6_addr = sdp_sock_local_v6;
-        fn peer_v6() -> bindings::in6_addr = sdp_sock_peer_v6;
-        fn type_of_service() -> i32 = sdp_sock_tos;
-        fn raw_traffic_class() -> i32 = sdp_sock_tclass;
     }
 
     /// Finds the connection from `peer` to `local` that came in on an interface.
@@ -142,45 +133,6 @@ impl Tcp {
     /// listener that closes destroys its children without waiting for their locks.
     pub(crate) fn is_accepted(&self) -> bool {
         !self.raw_socket().is_null()
-    }
-
-    pub(crate) fn is_ipv6(&self) -> bool {
-        u32::from(self.family()) == bindings::AF_INET6
-    }
-
-    fn address(
-        &self,
-        v4: fn(&Self) -> u32,
-        v6: fn(&Self) -> bindings::in6_addr,
-        port: u16,
-    ) -> SocketAddr {
-        let ip: IpAddr = if self.is_ipv6() {
-            from_raw_v6(&v6(self)).into()
-        } else {
-            Ipv4Addr::from(v4(self).to_ne_bytes()).into()
-        };
-        canonical(SocketAddr::new(ip, port))
-    }
-
-    /// The addresses, with IPv4 spelt as IPv4 and without scopes.
-    pub(crate) fn local(&self) -> SocketAddr {
-        self.address(Self::local_v4, Self::local_v6, self.local_port())
-    }
-
-    pub(crate) fn peer(&self) -> SocketAddr {
-        self.address(Self::peer_v4, Self::peer_v6, self.peer_port())
-    }
-
-    pub(crate) fn traffic_class(&self, ipv6: bool) -> u8 {
-        (if ipv6 { self.raw_traffic_class() } else { self.type_of_service() }) as u8 & !3
-    }
-
-    pub(crate) fn is_read_shut(&self) -> bool {
-        self.shutdown_bits() & 1 != 0
-    }
-
-    pub(crate) fn is_write_shut(&self) -> bool {
-        self.shutdown_bits() & 2 != 0
     }
 
     /// The bytes that the program has written, exactly if the socket is locked and connected. TCP

@@ -2,11 +2,12 @@
 
 //! A UDP socket whose table we have overlaid, and UDP's own calls on it.
 
-use super::super::address::{self, canonical, RawAddress};
+use super::super::address::{self, RawAddress};
 use super::super::bindings;
-use super::super::net::{from_raw_v6, raw_v4, raw_v6};
+use super::super::net::{raw_v4, raw_v6};
+use super::inet::Inet;
 use super::{Incoming, OptionIn, OptionOut, PollTable, Sock, Socket};
-use core::net::{IpAddr, Ipv4Addr, SocketAddr};
+use core::net::{IpAddr, SocketAddr};
 use core::ptr;
 use kernel::error::{from_err_ptr, to_result};
 use kernel::prelude::*;
@@ -44,10 +45,11 @@ pub(crate) struct Udp {
 }
 
 impl core::ops::Deref for Udp {
-    type Target = Sock;
+    type Target = Inet;
 
-    fn deref(&self) -> &Sock {
-        &self.sock
+    fn deref(&self) -> &Inet {
+        // SAFETY: By the invariant.
+        unsafe { Inet::from_raw(self.sock.raw()) }
     }
 }
 
@@ -80,32 +82,10 @@ impl Udp {
         pub(super) fn wants_v4_control() -> bool = sdp_sock_wants_v4_control;
         pub(super) fn wants_v6_control() -> bool = sdp_sock_wants_v6_control;
         pub(super) fn wants_v6_address() -> bool = sdp_sock_wants_v6_address;
-        /// 0 until it is bound.
-        pub(crate) fn port() -> u16 = sdp_sock_local_port;
-        fn peer_port() -> u16 = sdp_sock_peer_port;
-        fn local_v4() -> u32 = sdp_sock_local_v4;
-        fn peer_v4() -> u32 = sdp_sock_peer_v4;
-        fn local_v6() -> bindings::in6_addr = sdp_sock_local_v6;
-        fn peer_v6() -> bindings::in6_addr = sdp_sock_peer_v6;
-        fn shutdown_bits() -> u8 = sdp_sock_shutdown;
         fn send_buffer() -> i32 = sdp_sock_send_buffer;
         fn receive_buffer() -> i32 = sdp_sock_receive_buffer;
-        fn type_of_service() -> i32 = sdp_sock_tos;
-        fn raw_traffic_class() -> i32 = sdp_sock_tclass;
         fn ttl() -> i32 = sdp_sock_ttl;
         fn raw_hop_limit() -> i32 = sdp_sock_hop_limit;
-    }
-
-    pub(crate) fn is_ipv6(&self) -> bool {
-        u32::from(self.family()) == bindings::AF_INET6
-    }
-
-    pub(crate) fn is_read_shut(&self) -> bool {
-        self.shutdown_bits() & 1 != 0
-    }
-
-    pub(crate) fn is_write_shut(&self) -> bool {
-        self.shutdown_bits() & 2 != 0
     }
 
     /// `SO_SNDBUF` and `SO_RCVBUF`.
@@ -113,38 +93,13 @@ impl Udp {
         (self.send_buffer().max(0) as usize, self.receive_buffer().max(0) as usize)
     }
 
-    /// Without the bits that signal congestion.
-    pub(crate) fn traffic_class(&self, ipv6: bool) -> u8 {
-        (if ipv6 { self.raw_traffic_class() } else { self.type_of_service() }) as u8 & !3
-    }
-
     /// If the program has chosen one.
     pub(crate) fn hop_limit(&self, ipv6: bool) -> Option<u8> {
         (if ipv6 { self.raw_hop_limit() } else { self.ttl() }).try_into().ok()
     }
 
-    fn address(
-        &self,
-        v4: fn(&Self) -> u32,
-        v6: fn(&Self) -> bindings::in6_addr,
-        port: u16,
-    ) -> SocketAddr {
-        let ip: IpAddr = if self.is_ipv6() {
-            from_raw_v6(&v6(self)).into()
-        } else {
-            Ipv4Addr::from(v4(self).to_ne_bytes()).into()
-        };
-        canonical(SocketAddr::new(ip, port))
-    }
-
-    /// The addresses, with IPv4 spelt as IPv4 and without scopes.
-    pub(crate) fn local(&self) -> SocketAddr {
-        self.address(Self::local_v4, Self::local_v6, self.port())
-    }
-
     pub(crate) fn peer(&self) -> Option<SocketAddr> {
-        (u32::from(self.state()) == bindings::TCP_ESTABLISHED)
-            .then(|| self.address(Self::peer_v4, Self::peer_v6, self.peer_port()))
+        (u32::from(self.state()) == bindings::TCP_ESTABLISHED).then(|| Inet::peer(self))
     }
 
     /// Whether an address stands for more than one host.

@@ -56,11 +56,7 @@ impl<D: OverUdp> UserData<D> {
     const TABLE_V4: bindings::proto_ops = Adapter::<Self>::table(bindings::proto_ops {
         family: bindings::AF_INET as c_int,
         release: Some(Self::release),
-        socketpair: Some(bindings::sock_no_socketpair),
-        mmap: Some(bindings::sock_no_mmap),
-        gettstamp: Some(bindings::sock_gettstamp),
-        set_peek_off: Some(bindings::sk_set_peek_off),
-        ..Adapter::<Self>::EMPTY
+        ..Adapter::<Self>::GENERIC
     });
     const TABLE_V6: bindings::proto_ops =
         bindings::proto_ops { family: bindings::AF_INET6 as c_int, ..Self::TABLE_V4 };
