@@ -6,7 +6,7 @@ use nix::sys::resource::{setrlimit, Resource};
 
 use super::{await_no_queue_pairs, pair};
 use crate::fixture::datagram::{Port, Protocol::Sdp};
-use crate::fixture::{eventually, eventually_within, parameter, Side};
+use crate::fixture::{eventually, eventually_within, kernel, parameter, Kernel, Side};
 use crate::testbed::add;
 use crate::testbed::memory::Cgroup;
 use crate::Registry;
@@ -34,11 +34,12 @@ fn clients(count: usize) {
         assert_eq!(client.recv_from(&mut answer).unwrap(), (8, server.address()));
         assert_eq!(answer[..8], (!number).to_ne_bytes());
     };
-    // In groups, so that however slow the guest is, each renews its lease in time.
-    for (group, clients) in clients.chunks(20).enumerate() {
+    // In groups, since a client that sends less often than a lease lasts stays on UDP.
+    let size = if kernel() == Kernel::Debug { 2 } else { 20 };
+    for (group, clients) in clients.chunks(size).enumerate() {
         eventually_within(std::time::Duration::from_secs(120), "a round on UD alone", || {
             let before = counts();
-            clients.iter().zip(group * 20..).for_each(|(client, number)| ask(client, number));
+            clients.iter().zip(group * size..).for_each(|(client, number)| ask(client, number));
             counts() == before.map(|before| before + clients.len() as u64)
         });
     }
