@@ -351,6 +351,7 @@ impl Connection {
 }
 
 /// Brings the timer forward if need be. One that runs early costs less than moving it each time.
+#[inline(always)]
 fn set_timer(connection: &Arc<Connection>, state: &mut State) {
     let will_do = |endpoint: &Endpoint| state.timer.is_some_and(|set| endpoint.can_wait_until(set));
     let endpoint = state
@@ -359,10 +360,12 @@ fn set_timer(connection: &Arc<Connection>, state: &mut State) {
         .filter(|endpoint| !will_do(endpoint))
         .and_then(Endpoint::deadline);
     let deadlines = [endpoint, state.patience, state.stalls];
-    if deadlines.iter().all(Option::is_none) {
-        return;
+    if deadlines.iter().any(Option::is_some) {
+        move_timer(connection, state, deadlines.into_iter().flatten().min());
     }
-    let due: Option<Instant> = deadlines.into_iter().flatten().min();
+}
+
+fn move_timer(connection: &Arc<Connection>, state: &mut State, due: Option<Instant>) {
     if let Some(due) =
         due.filter(|&due| !state.has_ended && state.timer.is_none_or(|set| due < set))
     {

@@ -136,6 +136,7 @@ impl<L: Link> ReceiveQueue<L> {
     }
 
     /// Removes bytes of the first segment.
+    #[inline(always)]
     pub(super) fn consume(&mut self, count: usize, pool: &mut Pool<L>) {
         let Some(first) = self.segments.front_mut() else { return };
         let count = count.min(first.unread().len());

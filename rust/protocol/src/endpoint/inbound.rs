@@ -286,6 +286,7 @@ impl<L: Link> Endpoint<L> {
         Ok(())
     }
 
+    #[inline(always)]
     fn enqueue(
         &mut self,
         buffer: L::Buffer,

@@ -19,13 +19,14 @@ impl<L: Link> Endpoint<L> {
         }
         let first = !core::mem::replace(&mut call.started, true);
         if first || matches!(call.loan, Loan::Refused) {
-            self.observe_reader(call, to);
-        }
-        if first {
-            let large = call.options.invite_above.is_some_and(|above| to.contiguous() > above);
-            let direct = self.config.can_register && matches!(call.loan, Loan::Possible);
-            self.invitation.wish(large && direct && self.has_modes() && !self.close.read_shut);
-            call.may_invite = self.invitation.is_wished();
+            let is_direct = self.config.can_register && !matches!(call.loan, Loan::Refused);
+            let direct = if is_direct { to.contiguous() } else { 0 };
+            self.observe_reader(direct);
+            if first {
+                let large = call.options.invite_above.is_some_and(|above| direct > above);
+                self.invitation.wish(large && self.has_modes() && !self.close.read_shut);
+                call.may_invite = self.invitation.is_wished();
+            }
         }
         let step = self.drain(call, to);
         if step == Step::Blocked
@@ -73,9 +74,9 @@ impl<L: Link> Endpoint<L> {
         self.drive();
     }
 
-    fn observe_reader(&mut self, call: &Receiving<L::Pages>, to: &impl Destination) {
-        let direct = self.config.can_register && !matches!(call.loan, Loan::Refused);
-        self.sink.observe_reader(if direct { to.contiguous() } else { 0 }, &self.config);
+    /// Judges the reader by a call that could take `direct` bytes into its own pages.
+    fn observe_reader(&mut self, direct: usize) {
+        self.sink.observe_reader(direct, &self.config);
         if !self.sink.prefers_staging() && !self.sink.is_reading() {
             self.rx.hide(0);
         }
@@ -92,6 +93,11 @@ impl<L: Link> Endpoint<L> {
             to.skip(landed);
             call.received = call.received.saturating_add(landed);
             call.loan = Loan::Possible;
+        }
+        let has_pages = matches!(call.loan, Loan::Pinned(_));
+        let is_fresh = call.received == 0 && call.options.peek.is_none();
+        if self.is_calm && self.rx.is_empty() && is_fresh && !has_pages {
+            return Step::Blocked;
         }
         let before = call.received;
         let stopped = self.copy_out(call, to);

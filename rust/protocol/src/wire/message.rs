@@ -166,6 +166,7 @@ impl Message {
     pub const UPDATE: Self = Self::Data { payload: 0, urgent: false };
 
     /// The MID.
+    #[inline(always)]
     pub const fn id(&self) -> u8 {
         match self {
             Self::DisConn => 0x02,
