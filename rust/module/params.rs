@@ -19,6 +19,8 @@ crate::sys::param::parameters! {
     RETRY_COUNT: sdp_retry_count = 7;
     /// RoCE's retransmission timeout, as n in 4.096 us * 2^n, from 8 to 24
     ACK_TIMEOUT: sdp_ack_timeout = 17;
+    /// The traffic class of sockets that have no IP_TOS or IPV6_TCLASS (0: the device's default)
+    TRAFFIC_CLASS: traffic_class = 0;
     /// 1 refuses to connect over anything but InfiniBand
     INFINIBAND_ONLY: sdp_link_layer_ib_only = 0;
     /// 1 says that peers other than this module are OFED's, which can take zero copy
@@ -49,4 +51,12 @@ crate::sys::param::parameters! {
     MAX_DESTINATIONS: max_dgram_destinations = 4096;
     /// Seconds after which an unused destination or datagram queue pair is given up, from 2
     DESTINATION_IDLE: dgram_idle_s = 30;
+}
+
+/// The traffic class for a socket that has asked for `own`. Its last two bits are the device's.
+pub(crate) fn traffic_class(own: u8) -> u8 {
+    match own & !3 {
+        0 => TRAFFIC_CLASS.get() as u8 & !3,
+        own => own,
+    }
 }

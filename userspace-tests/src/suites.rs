@@ -3,12 +3,14 @@
 use crate::fixture::{kernel, Kernel};
 use crate::Registry;
 
+pub mod costs;
 pub mod datagram;
 pub mod differential;
 pub mod faults;
 pub mod lab;
 pub mod limits;
 pub mod native;
+pub mod network;
 pub mod paths;
 pub mod peer;
 pub mod programs;
@@ -26,6 +28,8 @@ pub fn register(tests: &mut Registry) {
     lab::register(tests);
     native::register(tests);
     paths::register(tests);
+    costs::register(tests);
+    network::register(tests);
     programs::register(tests);
     differential::register(tests);
     streams::register(tests);

@@ -253,7 +253,7 @@ impl Connection {
         Ok(match (stage, mail.answer) {
             (Stage::Bound { mut resolver, attempt, target }, _) => {
                 let timeout = params::ACK_TIMEOUT.get().clamp(8, 24) as u8;
-                resolver.configure(attempt.dial.traffic_class, timeout);
+                resolver.configure(params::traffic_class(attempt.dial.traffic_class), timeout);
                 resolver.resolve_address(target).map_err(Setback::Unresolved)?;
                 Stage::Resolving { resolver, attempt }
             }

@@ -99,7 +99,7 @@ impl Errands {
         let watch = Watch::new(socket)?;
         let mut resolver = Resolver::new(socket.udp.net(), watch.clone(), address_for(&route))?;
         let class = socket.udp.traffic_class(route.local.is_ipv6());
-        resolver.configure(class, 0);
+        resolver.configure(params::traffic_class(class), 0);
         resolver.resolve_address(route.peer)?;
         Ok(self
             .searches

@@ -5,7 +5,7 @@ mod connect;
 mod fast_path;
 mod observing;
 mod options;
-mod sys;
+pub(super) mod sys;
 mod traffic;
 mod zero_copy;
 
