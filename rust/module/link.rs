@@ -14,7 +14,7 @@ use crate::sys::memcg::Cgroup;
 use crate::sys::pages::{PageRange, Pages, Spares};
 use crate::sys::trace;
 use crate::sys::verbs::{
-    Buffer, Device, Done, QueuePair, RemoteRange, Rights, RECEIVE_DEPTH, SHORT_MESSAGE,
+    self, Buffer, Device, Done, QueuePair, RemoteRange, Rights, RECEIVE_DEPTH, SHORT_MESSAGE,
 };
 use kernel::prelude::*;
 use kernel::sync::Arc;
@@ -108,6 +108,12 @@ impl Link {
         }
     }
 
+    /// Gives up the queue pair, to be destroyed, and what was kept for its traffic.
+    pub(crate) fn dismantle(&mut self) -> Option<KBox<QueuePair>> {
+        self.spares = None;
+        self.pair.take()
+    }
+
     /// Where a call that is about to pin pages finds a list for them.
     pub(crate) fn spares(&mut self) -> Result<Arc<Spares>> {
         let spares = self.spares.take().map_or_else(Spares::new, Ok)?;
@@ -172,12 +178,7 @@ impl protocol::Link for Link {
     type Slots<T> = KVec<Option<T>>;
 
     fn slots<T>(&mut self, count: usize) -> Option<KVec<Option<T>>> {
-        let mut slots = self
-            .cgroup
-            .charge(|| KVec::with_capacity(count, GFP_KERNEL_ACCOUNT | __GFP_NOWARN))
-            .ok()?;
-        while slots.len() < count && slots.push_within_capacity(None).is_ok() {}
-        Some(slots)
+        self.cgroup.charge(|| verbs::slots(count)).ok()
     }
 
     fn allocate(&mut self, size: usize) -> Option<Buffer> {

@@ -42,6 +42,7 @@ module! {
 }
 
 /// The fields are made from the last to the first, and dropped from the first to the last.
+/// The soundness of `sys` rests on this order: nothing outlives what it uses.
 struct Sdp {
     _upgrade: sys::socket::UlpRegistration<upgrade::Upgrade>,
     _families: sys::socket::Registration<native::Native>,

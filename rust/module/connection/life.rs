@@ -1,23 +1,24 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The work item: a connection's handshake and its teardown.
+//! The work item: the stages of a connection's life, and its teardown.
 //!
-//! Both sleep, and wait for callbacks to return, so neither is done under the connection's lock or
-//! in a `Drop` that an interrupt can reach. One sequence serves close, reset and device removal.
+//! That and the handshake sleep, and wait for callbacks to return, so neither is done under the
+//! connection's lock or in a `Drop` that an interrupt can reach. One sequence serves close, reset
+//! and device removal.
 
 use super::dial::Attempt;
-use super::inbox::{Mail, Note, Notes};
-use super::{now, Connection, Endpoint, Errand, Setback, CONNECTIONS, ORPHANS};
+use super::handshake::Handshake;
+use super::inbox::{Note, Notes};
+use super::{now, Connection, Endpoint, Setback, CONNECTIONS, ORPHANS};
 use crate::device::Seat;
-use crate::link::{self, Link};
 use crate::params;
-use crate::protocol::wire::{service_id, Greeting, Hello, Purpose};
-use crate::protocol::{Failure, Instant, Peer, Span};
+use crate::protocol::wire::Greeting;
+use crate::protocol::{Failure, Span};
 use crate::stats::Counter;
 use crate::sys::cm::{Channel, Resolver};
-use crate::sys::verbs::{Device, QueuePair};
+use crate::sys::verbs::Device;
 use crate::sys::work::{Job, Work};
-use crate::upgrade::{Prover, Secret};
+use crate::upgrade::Secret;
 use core::net::SocketAddr;
 use core::sync::atomic::{AtomicU32, Ordering};
 use kernel::prelude::*;
@@ -26,17 +27,9 @@ use kernel::sync::Arc;
 /// How long a request may wait for room in a backlog, which is how long TCP repeats its SYN.
 const BACKLOG_LIMIT: Span = Span::seconds(127);
 /// How long to wait for any other word from the peer's connection manager.
-const ANSWER_LIMIT: Span = Span::seconds(10);
+pub(super) const ANSWER_LIMIT: Span = Span::seconds(10);
 /// After this, a handshake no longer holds a place in its listener's backlog.
-const STALL: Span = Span::seconds(1);
-
-/// A connection whose handshake is under way. The channel is dropped before the queue pair.
-pub(super) struct Handshake {
-    channel: KBox<dyn Channel>,
-    endpoint: KBox<Endpoint>,
-    began: Instant,
-    _pair: PairCount,
-}
+pub(super) const STALL: Span = Span::seconds(1);
 
 #[derive(Default)]
 pub(super) enum Stage {
@@ -97,7 +90,7 @@ pub(super) struct PairCount;
 static PAIRS: AtomicU32 = AtomicU32::new(0);
 
 impl PairCount {
-    fn new() -> Result<Self> {
+    pub(super) fn new() -> Result<Self> {
         let (others, counted) = (PAIRS.fetch_add(1, Ordering::Relaxed), Self);
         (others < params::MAX_CONNECTIONS.get()).then_some(counted).ok_or(ENOBUFS)
     }
@@ -106,34 +99,6 @@ impl PairCount {
 impl Drop for PairCount {
     fn drop(&mut self) {
         PAIRS.fetch_sub(1, Ordering::Relaxed);
-    }
-}
-
-impl Handshake {
-    /// Runs an operation of the channel on the queue pair.
-    fn with_pair<T>(
-        &mut self,
-        operation: impl FnOnce(&mut dyn Channel, &mut QueuePair) -> Result<T>,
-    ) -> Result<T> {
-        operation(&mut *self.channel, self.endpoint.link_mut().pair.as_mut().ok_or(ENOTCONN)?)
-    }
-
-    /// Readies the endpoint for an upgrade, and returns a greeting that proves our part in it.
-    fn greet_upgrade(
-        &mut self,
-        secret: &Secret,
-        prover: Prover,
-        device: &Device,
-    ) -> Result<Greeting> {
-        self.endpoint.expect_switch();
-        // iWARP does not tell the peer this number.
-        let queue_pair =
-            self.with_pair(|_, pair| Ok(if device.is_iwarp() { 0 } else { pair.number() }))?;
-        Ok(self.greeting(Purpose::Upgrade(secret.server.port()), secret.proof(prover, queue_pair)))
-    }
-
-    fn greeting(&self, purpose: Purpose, proof: [u8; 16]) -> Greeting {
-        self.endpoint.greeting(purpose, proof)
     }
 }
 
@@ -181,7 +146,7 @@ impl Job for Step {
 }
 
 impl Connection {
-    fn set_patience(self: &Arc<Self>, limit: Span) {
+    pub(super) fn set_patience(self: &Arc<Self>, limit: Span) {
         self.session().state().patience = Some(now().after(limit));
     }
 
@@ -231,174 +196,6 @@ impl Connection {
         Stage::Withdrawing { channel }
     }
 
-    fn shake_hands(
-        self: &Arc<Self>,
-        stage: Stage,
-        device: &Device,
-        notes: Notes,
-        mail: &Mail,
-    ) -> Result<Stage, Setback> {
-        let removed = notes.has(Note::DeviceRemoved).then_some(Setback::DeviceRemoved);
-        let aborted = notes.has(Note::Abort).then_some(Setback::Aborted);
-        let given_up = self.session().setback();
-        let mailed = mail.setback.filter(|_| mail.answer.is_none());
-        let stage = match (given_up.or(removed).or(aborted).or(mailed), stage) {
-            (None, stage) => stage,
-            (Some(Setback::Stale), Stage::Requested { handshake, attempt }) => {
-                drop(handshake);
-                self.redial(attempt, device)?
-            }
-            (Some(setback), _) => return Err(setback),
-        };
-        Ok(match (stage, mail.answer) {
-            (Stage::Bound { mut resolver, attempt, target }, _) => {
-                let timeout = params::ACK_TIMEOUT.get().clamp(8, 24) as u8;
-                resolver.configure(params::traffic_class(attempt.dial.traffic_class), timeout);
-                resolver.resolve_address(target).map_err(Setback::Unresolved)?;
-                Stage::Resolving { resolver, attempt }
-            }
-            (Stage::Resolving { mut resolver, attempt }, _) if notes.has(Note::AddressResolved) => {
-                resolver.resolve_route().map_err(Setback::Unresolved)?;
-                Stage::Resolving { resolver, attempt }
-            }
-            (Stage::Resolving { resolver, attempt }, _) if notes.has(Note::RouteResolved) => {
-                self.request(resolver, attempt, device)?
-            }
-            (Stage::Requested { mut handshake, attempt }, Some((peer, queue_pair))) => {
-                if let Errand::Upgrade(secret) = &attempt.dial.errand {
-                    let genuine = peer.marker.is_some_and(|marker| {
-                        secret.verifies(Prover::Server, queue_pair, &marker.proof)
-                    });
-                    genuine.then_some(()).ok_or(Setback::Malformed)?;
-                }
-                handshake.with_pair(|channel, pair| channel.confirm(pair))?;
-                self.open(handshake, &peer, device.is_iwarp())?
-            }
-            // iWARP has connected, with no HelloAck at all.
-            (Stage::Requested { .. }, None) if notes.has(Note::Established) => {
-                return Err(Setback::Malformed)
-            }
-            (Stage::Parked { channel, peer, secret }, _) if notes.has(Note::Admitted) => {
-                self.accept(channel, peer, secret, device)?
-            }
-            (Stage::Accepted { mut handshake, peer }, _) => {
-                // On iWARP, this side may not send before it has received.
-                let established = notes.has(Note::Established) && !device.is_iwarp();
-                if !(established || notes.has(Note::EarlyData) || notes.has(Note::Disconnected)) {
-                    return Ok(Stage::Accepted { handshake, peer });
-                }
-                if !established {
-                    handshake.channel.saw_data();
-                }
-                self.count(Counter::Accepts);
-                self.open(handshake, &peer, false)?
-            }
-            _ if notes.has(Note::Disconnected) => return Err(Setback::Refused(None)),
-            (waiting, _) => waiting,
-        })
-    }
-
-    /// Makes the queue pair, and posts the first receive buffers.
-    fn prepare(
-        self: &Arc<Self>,
-        mut channel: KBox<dyn Channel>,
-        device: &Device,
-        active: bool,
-    ) -> Result<Handshake> {
-        let counted = PairCount::new()?;
-        let settings = self.session().tuning().settings;
-        self.cgroup.charge(|| {
-            let pair = KBox::new(
-                QueuePair::new(device, self.clone(), params::INLINE_THRESHOLD.get())?,
-                GFP_KERNEL_ACCOUNT,
-            )?;
-            channel.prepare(&pair)?;
-            let config = link::config(device, &pair, active);
-            let link = Link::new(pair, self.id, self.namespace.clone(), self.cgroup.clone());
-            let endpoint = KBox::new(
-                Endpoint::new(link, config, settings, now()).ok_or(ENOMEM)?,
-                GFP_KERNEL_ACCOUNT,
-            )?;
-            Ok(Handshake { channel, endpoint, began: now(), _pair: counted })
-        })
-    }
-
-    fn request(
-        self: &Arc<Self>,
-        resolver: Resolver<Self>,
-        attempt: Attempt,
-        device: &Device,
-    ) -> Result<Stage> {
-        let dial = &attempt.dial;
-        let channel = resolver.into_channel(device, service_id(dial.port()))?;
-        let mut handshake = self.prepare(channel, device, true)?;
-        let greeting = match &dial.errand {
-            Errand::Native => handshake.greeting(Purpose::Native, [0; 16]),
-            Errand::Local(ticket) => handshake.greeting(Purpose::Local, ticket.proof()),
-            Errand::Upgrade(secret) => handshake.greet_upgrade(secret, Prover::Client, device)?,
-        };
-        let hello =
-            Hello { greeting, source: dial.source, destination: dial.destination.ip() }.emit();
-        // Elsewhere the connection manager tells a silent peer from one that asks us to wait.
-        if device.is_iwarp() {
-            self.set_patience(ANSWER_LIMIT);
-        }
-        let retries = params::RETRY_COUNT.get().min(7) as u8;
-        handshake.with_pair(|channel, pair| channel.request(pair, &hello, retries))?;
-        Ok(Stage::Requested { handshake, attempt })
-    }
-
-    fn accept(
-        self: &Arc<Self>,
-        channel: KBox<dyn Channel>,
-        peer: Greeting,
-        secret: Option<Secret>,
-        device: &Device,
-    ) -> Result<Stage> {
-        let mut handshake = self.prepare(channel, device, false)?;
-        let greeting = match &secret {
-            Some(secret) => handshake.greet_upgrade(secret, Prover::Server, device)?,
-            None => handshake.greeting(Purpose::Native, [0; 16]),
-        };
-        let answer = greeting.emit_ack();
-        handshake.with_pair(|channel, pair| {
-            pair.arm(false);
-            channel.accept(pair, &answer)
-        })?;
-        let mut session = self.session();
-        let state = session.state();
-        (state.patience, state.stalls) =
-            (Some(now().after(ANSWER_LIMIT)), Some(now().after(STALL)));
-        Ok(Stage::Accepted { handshake, peer })
-    }
-
-    /// Hands the endpoint to the socket's calls.
-    fn open(
-        self: &Arc<Self>,
-        handshake: Handshake,
-        peer: &Greeting,
-        speak_first: bool,
-    ) -> Result<Stage, Setback> {
-        let peer = Peer::new(peer, params::OFED_PEERS.get() != 0, now().since(handshake.began));
-        let mut session = self.session();
-        if let Some(setback) = session.setback() {
-            drop(session);
-            return Err(setback);
-        }
-        let Handshake { channel, endpoint, _pair, .. } = handshake;
-        let state = session.state();
-        let settings = state.tuning.settings;
-        (state.endpoint, state.patience, state.stalls) = (Some(endpoint), None, None);
-        session.apply(|endpoint| {
-            endpoint.configure(settings);
-            endpoint.establish(peer, now());
-            if speak_first {
-                endpoint.announce();
-            }
-        });
-        Ok(Stage::Open { channel, _pair })
-    }
-
     /// Passes events on to an open connection, and tears it down once it has finished.
     fn serve(self: &Arc<Self>, stage: Stage, notes: Notes, rejected: bool) -> Stage {
         let Stage::Open { mut channel, _pair } = stage else { return stage };
@@ -418,7 +215,7 @@ impl Connection {
         let Some(endpoint) = session.endpoint().filter(|endpoint| endpoint.is_finished()) else {
             return Stage::Open { channel, _pair };
         };
-        let pair = endpoint.link_mut().pair.take();
+        let pair = endpoint.link_mut().dismantle();
         drop(session);
 
         // 1. Tell the peer.

@@ -11,6 +11,7 @@
 //! Lock order: `life`, then `state`, then whatever a [`Host`] takes, then the inbox.
 
 mod dial;
+mod handshake;
 mod inbox;
 mod life;
 mod session;

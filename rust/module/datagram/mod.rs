@@ -24,10 +24,10 @@ mod upkeep;
 pub(crate) use station::Watch;
 
 use crate::namespace::{DatagramRow, Listed, Namespace, Row};
-use crate::native::address::{shown, wildcard};
 use crate::protocol::datagram::{Destination, Slots, Table, UdpHeader, UDP_HEADER_LEN};
 use crate::protocol::Instant;
 use crate::stats::Counter;
+use crate::sys::address::{shown, wildcard};
 use crate::sys::memcg::Cgroup;
 use crate::sys::net::Net;
 use crate::sys::socket::{OverUdp, Udp};

@@ -5,10 +5,10 @@
 use super::inbox::{Label, Parcel};
 use super::upkeep::Upkeep;
 use super::Datagram;
-use crate::native::address::shown;
 use crate::protocol::datagram::GRH_LEN;
 use crate::stream::patience;
 use crate::sys::abi::{MSG_PEEK, MSG_TRUNC};
+use crate::sys::address::shown;
 use crate::sys::socket::{Incoming, Socket};
 use crate::sys::work::Work;
 use core::net::SocketAddr;
@@ -68,11 +68,7 @@ impl Datagram {
             self.describe(message, &parcel.label);
         }
         let count = if flags & MSG_TRUNC != 0 { parcel.bytes.len() } else { part.len() };
-        if let offset @ 0.. = self.udp.peek_offset() {
-            let step =
-                if flags & MSG_PEEK != 0 { count as i32 } else { (count as i32).saturating_neg() };
-            self.udp.set_peek_offset(offset.saturating_add(step).max(0));
-        }
+        self.udp.move_peek_offset(count, flags & MSG_PEEK != 0);
         Ok(count)
     }
 

@@ -4,14 +4,9 @@
 
 use crate::sys::abi::{AF_INET, AF_INET6, AF_INET6_SDP, AF_INET_SDP, AF_UNSPEC};
 use crate::sys::address::{canonical, family, parse_v4, parse_v6};
-use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+pub(super) use crate::sys::address::{shown, wildcard};
+use core::net::SocketAddr;
 use kernel::prelude::*;
-
-pub(crate) fn wildcard(ipv6: bool) -> SocketAddr {
-    let any: IpAddr =
-        if ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
-    SocketAddr::new(any, 0)
-}
 
 /// Reads an address for a socket of either family. SDP's own family numbers are taken too.
 pub(super) fn parse(bytes: &[u8], ipv6: bool) -> Result<SocketAddr> {
@@ -38,14 +33,6 @@ pub(super) fn parse_local(bytes: &[u8], ipv6: bool) -> Result<SocketAddr> {
             .then(|| SocketAddr::new(wildcard(false).ip(), other.port()))
             .ok_or(error)
     })
-}
-
-/// An address in the family of the socket that shows it.
-pub(crate) fn shown(address: SocketAddr, ipv6: bool) -> SocketAddr {
-    match address {
-        SocketAddr::V4(v4) if ipv6 => SocketAddr::new(v4.ip().to_ipv6_mapped().into(), v4.port()),
-        _ => address,
-    }
 }
 
 /// The interface that a link-local address needs, or else the one that the socket is `bound` to.

@@ -62,11 +62,6 @@ impl Native {
         self.apply_options(&control);
     }
 
-    /// An address in the family of the socket that shows it.
-    pub(crate) fn shown(address: core::net::SocketAddr, ipv6: bool) -> core::net::SocketAddr {
-        super::address::shown(address, ipv6)
-    }
-
     pub(crate) fn is_idle(&self) -> bool {
         matches!(self.role(), Role::Idle { .. })
     }

@@ -5,7 +5,7 @@
 //! Lock order: the namespace's list of sockets, `control`, the services, a connection, the port
 //! table, a listener, `role`.
 
-pub(crate) mod address;
+mod address;
 mod bind;
 mod connect;
 mod hosted;

@@ -81,7 +81,7 @@ pub(crate) fn recv(
         return recv_in_steps(&mut connection.session(), socket, message, reading);
     };
     reading.count = reading.count.saturating_add(count);
-    move_peek_offset(socket.sock(), count, false);
+    socket.sock().move_peek_offset(count, false);
     Stop::Done
 }
 
@@ -159,7 +159,7 @@ fn recv_in_steps(
     };
     let count = session.endpoint().map_or(0, |endpoint| endpoint.end_recv(call));
     reading.count = reading.count.saturating_add(count);
-    move_peek_offset(socket.sock(), count, peek);
+    socket.sock().move_peek_offset(count, peek);
     let as_control = session.tuning().report_unread;
     let succeeds = reading.count > 0 || !matches!(stop, Stop::Error(_));
     if succeeds && (as_control || message.wants_unread()) {
@@ -168,18 +168,6 @@ fn recv_in_steps(
         session.away(|| report_unread(message, count, as_control));
     }
     stop
-}
-
-/// Keeps `SO_PEEK_OFF` pointing at the same byte, or moves it past what was peeked at.
-fn move_peek_offset(sock: &Sock, count: usize, peeked: bool) {
-    let (offset, count) = (sock.peek_offset(), count as i32);
-    if offset >= 0 {
-        sock.set_peek_offset(if peeked {
-            offset.saturating_add(count)
-        } else {
-            offset.saturating_sub(count).max(0)
-        });
-    }
 }
 
 /// What is left to read. As in TCP, the end of the stream counts as one byte, so that the program

@@ -3,7 +3,7 @@
 //! `sockaddr_in` and `sockaddr_in6`, as bytes.
 
 use super::abi::{AF_INET, AF_INET6};
-use core::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
 use kernel::prelude::*;
 
 const V4_LEN: usize = 16;
@@ -51,6 +51,35 @@ pub(crate) fn canonical(address: SocketAddr) -> SocketAddr {
         ip if ip.is_ipv4() => SocketAddr::new(ip, address.port()),
         _ => address,
     }
+}
+
+/// An address in the family of the socket that shows it.
+pub(crate) fn shown(address: SocketAddr, ipv6: bool) -> SocketAddr {
+    match address {
+        SocketAddr::V4(v4) if ipv6 => SocketAddr::new(v4.ip().to_ipv6_mapped().into(), v4.port()),
+        _ => address,
+    }
+}
+
+pub(crate) fn wildcard(ipv6: bool) -> SocketAddr {
+    let any: IpAddr =
+        if ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+    SocketAddr::new(any, 0)
+}
+
+/// Room for any socket address.
+pub(super) type Storage = [u64; 16];
+
+/// A copy of an address, which the hooks of TCP and UDP may rewrite.
+pub(super) fn stored(address: &[u8]) -> Result<Storage> {
+    let mut storage = Storage::default();
+    storage.as_mut_bytes().get_mut(..address.len()).ok_or(EINVAL)?.copy_from_slice(address);
+    Ok(storage)
+}
+
+/// Runs a call on such a copy.
+pub(super) fn on_copy<T>(address: &[u8], call: impl FnOnce(*mut T, c_int) -> c_int) -> Result {
+    kernel::error::to_result(call(stored(address)?.as_mut_ptr().cast(), address.len() as c_int))
 }
 
 /// An address as the kernel wants it.

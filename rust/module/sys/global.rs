@@ -27,7 +27,8 @@ impl<T: Send + Sync> Global<T> {
 
     /// Fails only before the module has loaded.
     pub(crate) fn get(&self) -> Result<&T> {
-        // SAFETY: The pointer is null or from `init`, and `Owner` outlives every caller.
+        // SAFETY: The pointer is null or from `init`, and by the order of `Sdp`'s fields `Owner`
+        // outlives every caller.
         unsafe { self.0.load(Ordering::Acquire).as_ref() }.ok_or(ENODEV)
     }
 }

@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Safe wrappers over the kernel. All of the module's unsafe code is here.
+//!
+//! They rely on two things that their types do not enforce. The module makes and drops its globals,
+//! queues and registrations in the order of the fields of `Sdp`. And a `Job`'s work item is a field
+//! of its owner.
 
 #![allow(unsafe_code)]
 #![deny(clippy::multiple_unsafe_ops_per_block)]
@@ -35,7 +39,8 @@ macro_rules! borrowed_type {
 }
 
 /// Declares methods that pass `self.raw()` and plain values to a C function which is safe to call,
-/// from any thread, with any such values, on any valid object.
+/// from any thread, with any such values, on any valid object. One that takes a socket's lock
+/// may sleep, and has the condition of `Sock::lock`.
 macro_rules! accessors {
     ($($(#[$doc:meta])* $vis:vis fn $name:ident($($arg:ident: $ty:ty),*) $(-> $ret:ty)? = $c:ident;)*) => {
         $(

@@ -64,7 +64,6 @@ impl Spares {
 ///
 /// Each of `pages` is pinned once or, unless `is_pinned`, has a reference of ours. The range begins
 /// `offset` bytes into the first, and they are just enough to cover it. Outside a [`Pages`] it is empty.
-#[derive(Default)]
 pub(crate) struct PageRange {
     pages: KVec<*mut bindings::page>,
     offset: usize,
@@ -93,7 +92,7 @@ impl Pages {
         home: Option<Arc<Spares>>,
     ) -> Result<Self> {
         let spare = home.as_ref().and_then(|home| home.take());
-        let mut range = spare.map_or_else(|| KBox::new(PageRange::default(), FLAGS), Ok)?;
+        let mut range = spare.map_or_else(|| KBox::new(PageRange::new(), FLAGS), Ok)?;
         range.pages.reserve(len.div_ceil(PAGE_SIZE).saturating_add(1), FLAGS | __GFP_NOWARN)?;
         (range.is_pinned, range.writable, range.home) = (is_pinned, writable, home);
         Ok(Self(ManuallyDrop::new(range)))
@@ -194,6 +193,21 @@ impl Drop for Pages {
 }
 
 impl PageRange {
+    /// Private, so that nothing can take a range out of its [`Pages`] by putting one in its place.
+    fn new() -> Self {
+        Self {
+            pages: KVec::new(),
+            offset: 0,
+            len: 0,
+            is_pinned: false,
+            writable: false,
+            charge: Default::default(),
+            notification: None,
+            space: None,
+            home: None,
+        }
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.len
     }

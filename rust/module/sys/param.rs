@@ -28,10 +28,9 @@ pub(crate) struct Entry(bindings::kernel_param);
 unsafe impl Sync for Entry {}
 
 impl Entry {
-    /// `name` ends with a NUL.
-    pub(crate) const fn new(name: &'static str, value: &'static Parameter) -> Self {
+    pub(crate) const fn new(name: &'static CStr, value: &'static Parameter) -> Self {
         Self(bindings::kernel_param {
-            name: name.as_ptr(),
+            name: name.to_bytes_with_nul().as_ptr(),
             mod_: super::this_module(),
             ops: &raw const bindings::param_ops_uint,
             perm: 0o644,
@@ -56,7 +55,7 @@ macro_rules! parameters {
             #[link_section = "__param"]
             #[used(compiler)]
             static ENTRY: $crate::sys::param::Entry =
-                $crate::sys::param::Entry::new(concat!(stringify!($name), "\0"), &$constant);
+                $crate::sys::param::Entry::new(kernel::c_str!(stringify!($name)), &$constant);
 
             const INFO: &str = concat!(
                 "parmtype=", stringify!($name), ":uint\0parm=", stringify!($name), ":", $($doc,)+ "\0"

@@ -55,6 +55,7 @@ impl Drop for Queue {
 pub(crate) trait Job: Sized + 'static {
     type Owner: Send + Sync + 'static;
 
+    /// The field of the owner that is this job's item.
     fn work(owner: &Self::Owner) -> &Work<Self>;
 
     /// Whether it may sleep for minutes.

@@ -11,6 +11,7 @@
 
 mod calls;
 mod close;
+mod connect;
 mod follow;
 mod listen;
 mod machine;
@@ -28,6 +29,7 @@ pub(crate) use report::{Mode, Reason, Report, Transport};
 use crate::connection::{Connection, Host, Status, Tuning};
 use crate::namespace::{Listed, Namespace, Row};
 use crate::native::{tcp_tuning, Native};
+use crate::sys::address::shown;
 use crate::sys::memcg::Cgroup;
 use crate::sys::socket::{KernelSocket, Sock, Socket, Tcp, TcpSocket, Ulp};
 use crate::sys::task::WaitQueue;
@@ -301,7 +303,7 @@ impl Listed for Upgrade {
             return native.row().map(|row| Row { mode: self.mode(), ..row });
         }
         let (unread, unsent) = self.queue_lengths();
-        let shown = |address| Native::shown(address, self.tcp.is_ipv6());
+        let shown = |address| shown(address, self.tcp.is_ipv6());
         (self.tcp.state() != Status::CLOSE).then(|| Row {
             local: shown(self.tcp.local()),
             peer: shown(self.tcp.peer()),

@@ -7,8 +7,8 @@ use crate::random::{delay, one_in, up_to};
 use crate::scheduler::{earlier, now, sleep, trace};
 use crate::stream::{Pages, UserBuffer};
 use sdp_protocol::{
-    Buffer, Destination, Source, Endpoint, Instant, Placing, Readiness, Receiving, RecvOptions, Refusal, SendOptions,
-    Sending, Span, Step,
+    Buffer, Destination, Endpoint, Instant, Placing, Readiness, Receiving, RecvOptions, Refusal,
+    SendOptions, Sending, Source, Span, Step,
 };
 use std::cell::Cell;
 use std::rc::Rc;
@@ -80,7 +80,12 @@ impl Host {
     }
 
     /// Returns the count and the last step. The call waits until it has received `enough`.
-    pub async fn recv(&self, mut to: UserBuffer, options: RecvOptions, enough: usize) -> (usize, Step) {
+    pub async fn recv(
+        &self,
+        mut to: UserBuffer,
+        options: RecvOptions,
+        enough: usize,
+    ) -> (usize, Step) {
         trace!("{} calls recv for {enough}, {options:?}", self.nic.name);
         let len = Destination::left(&to);
         let copy = |bytes: &[u8]| to.wholly(|to| Destination::copy(to, bytes));

@@ -211,7 +211,8 @@ impl<H: Handler> Resolver<H> {
     }
 
     pub(super) fn route(&self) -> &bindings::rdma_route {
-        // SAFETY: The identifier is valid, and its route is fixed once it is resolved.
+        // SAFETY: The identifier is valid. Its route changes only during a resolution, and its owner
+        // asks before it has begun one or after that has ended.
         unsafe { &(*self.id.raw()).route }
     }
 

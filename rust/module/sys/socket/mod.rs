@@ -2,6 +2,7 @@
 
 //! Sockets: the objects, the arguments of their calls, and the tables of those calls.
 
+mod accept_queue;
 mod calls;
 mod family;
 mod file;

@@ -151,6 +151,15 @@ impl Sock {
         unsafe { Net::from_raw(self.raw_net()) }
     }
 
+    /// Keeps `SO_PEEK_OFF` pointing at the same byte, or moves it past what was peeked at.
+    pub(crate) fn move_peek_offset(&self, count: usize, peeked: bool) {
+        if let offset @ 0.. = self.peek_offset() {
+            let step = if peeked { count as i32 } else { (count as i32).saturating_neg() };
+            self.set_peek_offset(offset.saturating_add(step).max(0));
+        }
+    }
+
+    /// Not for a TCP socket that is still in its listener's accept queue: see `Tcp::is_accepted`.
     pub(crate) fn lock(&self) -> Locked<'_> {
         // SAFETY: The socket is valid, and the guard unlocks it on this thread.
         unsafe { bindings::sdp_sock_lock(self.raw()) };

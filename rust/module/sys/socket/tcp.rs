@@ -207,6 +207,7 @@ impl Tcp {
         Ok(answer)
     }
 
+    /// It takes the socket's lock.
     pub(crate) fn info(&self) -> bindings::tcp_info {
         let mut info = bindings::tcp_info::default();
         // SAFETY: The socket is TCP's, and the result is writable.

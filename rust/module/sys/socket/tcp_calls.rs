@@ -49,28 +49,17 @@ impl<'a> TcpSocket<'a> {
         self.socket.raw()
     }
 
-    /// TCP lets its hooks rewrite an address, so it gets a copy.
-    fn with_address(
-        bytes: &[u8],
-        call: impl FnOnce(*mut bindings::sockaddr_unsized, c_int) -> c_int,
-    ) -> Result {
-        let mut storage = [0u64; 16];
-        let copy = storage.as_mut_bytes().get_mut(..bytes.len()).ok_or(EINVAL)?;
-        copy.copy_from_slice(bytes);
-        to_result(call(storage.as_mut_ptr().cast(), bytes.len() as c_int))
-    }
-
     pub(crate) fn bind(&self, address: &[u8]) -> Result {
         let bind = self.base.bind.ok_or(EOPNOTSUPP)?;
         // SAFETY: By the invariant; the address is valid for its length.
-        Self::with_address(address, |address, len| unsafe { bind(self.raw(), address, len) })
+        address::on_copy(address, |address, len| unsafe { bind(self.raw(), address, len) })
     }
 
     pub(crate) fn connect(&self, address: &[u8], blocking: bool) -> Result {
         let (connect, flags) =
             (self.base.connect.ok_or(EOPNOTSUPP)?, if blocking { 0 } else { bindings::O_NONBLOCK });
         // SAFETY: By the invariant; the address is valid for its length.
-        Self::with_address(address, |address, len| unsafe {
+        address::on_copy(address, |address, len| unsafe {
             connect(self.raw(), address, len, flags as c_int)
         })
     }

@@ -2,7 +2,7 @@
 
 //! A UDP socket whose table we have overlaid, and UDP's own calls on it.
 
-use super::super::address::{self, RawAddress};
+use super::super::address::{self, stored, RawAddress, Storage};
 use super::super::bindings;
 use super::super::net::{raw_v4, raw_v6};
 use super::inet::Inet;
@@ -13,9 +13,6 @@ use kernel::error::{from_err_ptr, to_result};
 use kernel::prelude::*;
 use kernel::sync::aref::ARef;
 use kernel::sync::{new_mutex, Mutex};
-
-/// Room for any socket address.
-type Storage = [u64; 16];
 
 /// Where UDP is to send, as the arguments of `sendmsg` say it.
 #[derive(Clone, Copy)]
@@ -51,13 +48,6 @@ impl core::ops::Deref for Udp {
         // SAFETY: By the invariant.
         unsafe { Inet::from_raw(self.sock.raw()) }
     }
-}
-
-/// UDP lets its hooks rewrite an address, so it gets a copy.
-fn stored(address: &[u8]) -> Result<Storage> {
-    let mut storage = Storage::default();
-    storage.as_mut_bytes().get_mut(..address.len()).ok_or(EINVAL)?.copy_from_slice(address);
-    Ok(storage)
 }
 
 impl Udp {
@@ -263,16 +253,14 @@ impl UdpSocket<'_> {
 
     pub(crate) fn bind(&self, address: &[u8]) -> Result {
         let bind = if self.udp.is_ipv6() { bindings::inet6_bind } else { bindings::inet_bind };
-        let (mut copy, len) = (stored(address)?, address.len() as c_int);
         // SAFETY: By the invariant; the address is valid for its length.
-        to_result(unsafe { bind(self.raw(), copy.as_mut_ptr().cast(), len) })
+        address::on_copy(address, |address, len| unsafe { bind(self.raw(), address, len) })
     }
 
     pub(crate) fn connect(&self, address: &[u8]) -> Result {
-        let (mut copy, len) = (stored(address)?, address.len() as c_int);
         // SAFETY: By the invariant; the address is valid for its length.
-        to_result(unsafe {
-            bindings::inet_dgram_connect(self.raw(), copy.as_mut_ptr().cast(), len, 0)
+        address::on_copy(address, |address, len| unsafe {
+            bindings::inet_dgram_connect(self.raw(), address, len, 0)
         })
     }
 

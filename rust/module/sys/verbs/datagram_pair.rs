@@ -8,7 +8,7 @@ use super::completions::{CompletionQueue, Notify};
 use super::dma::Mapped;
 use super::owned::Owned;
 use super::queues::INLINE_SIZES;
-use super::{Buffer, Path, Port};
+use super::{slots, Buffer, Path, Port};
 use core::ptr;
 use kernel::error::to_result;
 use kernel::prelude::*;
@@ -83,12 +83,6 @@ pub(crate) struct DatagramPair {
 
 // SAFETY: Verbs objects belong to no thread, and every method that uses them takes `&mut self`.
 unsafe impl Send for DatagramPair {}
-
-fn slots<T>(count: usize) -> Result<KVec<Option<T>>> {
-    let mut slots = KVec::with_capacity(count, GFP_KERNEL_ACCOUNT)?;
-    while slots.len() < count && slots.push_within_capacity(None).is_ok() {}
-    Ok(slots)
-}
 
 impl DatagramPair {
     /// One that is ready to send, and to be given receives.

@@ -4,6 +4,7 @@
 
 use super::super::bindings;
 use super::Device;
+use core::mem::ManuallyDrop;
 use kernel::error::to_result;
 use kernel::prelude::*;
 
@@ -12,10 +13,10 @@ pub(crate) type Buffer = KVec<u8>;
 
 /// The first bytes of a buffer, mapped for a device. The CPU cannot reach them meanwhile.
 ///
-/// Its holder calls [`Mapped::unmap`] once the device has finished. Merely dropping it would leak
-/// the mapping.
+/// Its holder calls [`Mapped::unmap`] once the device has finished. Merely dropping it leaks the
+/// buffer and its mapping.
 pub(super) struct Mapped {
-    buffer: Buffer,
+    buffer: ManuallyDrop<Buffer>,
     address: u64,
     len: usize,
     direction: bindings::dma_data_direction,
@@ -40,7 +41,7 @@ impl Mapped {
                 &mut address,
             )
         })?;
-        Ok(Self { buffer, address, len, direction })
+        Ok(Self { buffer: ManuallyDrop::new(buffer), address, len, direction })
     }
 
     pub(super) fn entry(&self, lkey: u32) -> bindings::ib_sge {
@@ -57,6 +58,6 @@ impl Mapped {
     pub(super) unsafe fn unmap(self, device: &Device) -> Buffer {
         // SAFETY: These are the arguments that it was mapped with.
         unsafe { bindings::sdp_dma_unmap(device.raw(), self.address, self.len, self.direction) };
-        self.buffer
+        ManuallyDrop::into_inner(self.buffer)
     }
 }

@@ -24,3 +24,12 @@ pub(crate) use dma::Buffer;
 pub(crate) use exposing::Rights;
 pub(crate) use queue_pair::{Done, QueuePair, RemoteRange, SHORT_MESSAGE};
 pub(crate) use queues::RECEIVE_DEPTH;
+
+use kernel::prelude::*;
+
+/// So many empty places, charged to the memory cgroup.
+pub(crate) fn slots<T>(count: usize) -> Result<KVec<Option<T>>> {
+    let mut slots = KVec::with_capacity(count, GFP_KERNEL_ACCOUNT | __GFP_NOWARN)?;
+    while slots.len() < count && slots.push_within_capacity(None).is_ok() {}
+    Ok(slots)
+}

@@ -10,7 +10,7 @@ use super::dma::Mapped;
 use super::exposing::Slot;
 use super::queues::{Queues, RECEIVE_DEPTH, SEND_DEPTH};
 use super::window::{Registration, Window};
-use super::{Buffer, Device};
+use super::{slots, Buffer, Device};
 use core::ptr;
 use kernel::prelude::*;
 use kernel::sync::Arc;
@@ -80,9 +80,7 @@ struct Posted<T> {
 
 impl<T> Posted<T> {
     fn new(depth: usize) -> Result<Self> {
-        let mut slots = KVec::with_capacity(depth, FLAGS)?;
-        while slots.len() < depth && slots.push_within_capacity(None).is_ok() {}
-        Ok(Self { slots, oldest: 0, count: 0 })
+        Ok(Self { slots: slots(depth)?, oldest: 0, count: 0 })
     }
 
     fn wrap(&self, index: usize) -> usize {

@@ -99,11 +99,11 @@ impl Window {
         // SAFETY: The list has at least this many entries, which is not none.
         unsafe { bindings::sg_init_table(self.list.as_mut_ptr(), count as u32) };
         for (entry, (page, offset, len)) in self.list.iter_mut().zip(pages.parts(skip)) {
-            // SAFETY: The entry is initialised, and the page is pinned.
+            // SAFETY: The entry is initialised, and the page is held.
             unsafe { bindings::sdp_sg_set_page(entry, page, len as u32, offset as u32) };
         }
         let (list, entries) = (self.list.as_mut_ptr(), count as c_int);
-        // SAFETY: The list describes pinned pages, which `loaded` keeps until they are unmapped.
+        // SAFETY: The list describes held pages, which `loaded` keeps until they are unmapped.
         let mapped = unsafe {
             bindings::sdp_dma_map_sg(
                 self.device.raw(),

@@ -1,0 +1,111 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the module keeps for each network namespace.
+
+mod listing;
+
+use crate::native::Ports;
+use crate::stats::Stats;
+use crate::sys::net::Net;
+use crate::sys::pernet::{Key, PerNet, ProcFile};
+use crate::upgrade::{Mode, Rendezvous, Report};
+use core::net::SocketAddr;
+use kernel::prelude::*;
+use kernel::rbtree::RBTree;
+use kernel::sync::{new_mutex, Arc, Mutex};
+
+/// A socket, as the status files show it.
+pub(crate) struct Row {
+    pub(crate) local: SocketAddr,
+    pub(crate) peer: SocketAddr,
+    pub(crate) uid: u32,
+    pub(crate) inode: u64,
+    pub(crate) unread: usize,
+    pub(crate) unsent: usize,
+    /// By TCP's numbers.
+    pub(crate) state: u8,
+    pub(crate) mode: Mode,
+    pub(crate) report: Report,
+}
+
+/// A datagram socket, as `/proc/net/sdp_sockets` shows it.
+pub(crate) struct DatagramRow {
+    pub(crate) local: SocketAddr,
+    pub(crate) peer: SocketAddr,
+    pub(crate) is_connected: bool,
+    pub(crate) uid: u32,
+    pub(crate) inode: u64,
+    pub(crate) unread: usize,
+    pub(crate) unsent: usize,
+    /// Whether it could send by UD to any destination.
+    pub(crate) has_lease: bool,
+    /// The last columns.
+    pub(crate) counts: [u64; 5],
+}
+
+/// A socket that the status files list.
+pub(crate) trait Listed: Send + Sync {
+    /// `None` for a socket that neither listens nor has a connection.
+    fn row(&self) -> Option<Row>;
+
+    /// `None` for a stream socket, and for one that has no port.
+    fn datagram_row(&self) -> Option<DatagramRow> {
+        None
+    }
+}
+
+#[pin_data]
+pub(crate) struct Namespace {
+    pub(crate) stats: Stats,
+    #[pin]
+    pub(crate) ports: Ports,
+    #[pin]
+    pub(crate) rendezvous: Rendezvous,
+    /// The open sockets, by the addresses of their Rust halves. It is locked before any of them.
+    #[pin]
+    sockets: Mutex<RBTree<usize, Arc<dyn Listed>>>,
+}
+
+static KEY: Key<Namespace> = Key::new();
+
+impl PerNet for Namespace {
+    const FILES: &'static [ProcFile<Self>] = &[
+        ProcFile { name: c"sdp", show: Self::show_sockets, write: None },
+        ProcFile { name: c"sdp_sockets", show: Self::show_all, write: None },
+        ProcFile {
+            name: c"sdpstats",
+            show: |namespace, file| namespace.stats.show(file),
+            write: Some(|namespace| namespace.stats.clear()),
+        },
+    ];
+
+    fn key() -> &'static Key<Self> {
+        &KEY
+    }
+
+    fn new() -> Result<Arc<Self>> {
+        let namespace = try_pin_init!(Self {
+            stats: Stats::new()?,
+            ports <- Ports::new(),
+            rendezvous <- Rendezvous::new(),
+            sockets <- new_mutex!(RBTree::new()),
+        });
+        Arc::pin_init(namespace, GFP_KERNEL)
+    }
+}
+
+impl Namespace {
+    pub(crate) fn of(net: &Net) -> Arc<Self> {
+        KEY.get(net).into()
+    }
+
+    pub(crate) fn list(&self, socket: Arc<dyn Listed>) -> Result {
+        let key = Arc::as_ptr(&socket).addr();
+        self.sockets.lock().try_create_and_insert(key, socket, GFP_KERNEL_ACCOUNT).map(drop)
+    }
+
+    pub(crate) fn unlist<T: Listed>(&self, socket: &T) {
+        let removed = self.sockets.lock().remove(&core::ptr::from_ref(socket).addr());
+        drop(removed);
+    }
+}
