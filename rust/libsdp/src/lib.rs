@@ -116,12 +116,18 @@ pub extern "C-unwind" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> 
 pub unsafe extern "C-unwind" fn connect(fd: c_int, to: *const sockaddr, size: socklen_t) -> c_int {
     let mut buffer = [0; address::LENGTH];
     let head = &mut buffer[..address::LENGTH.min(size as usize)];
-    // SAFETY: The caller keeps the mapping as it is.
-    let readable = sys::unnoticed(|| unsafe { sys::copy_if_readable(to.cast(), head) });
-    if let Some(to) = address::parse(head).filter(|_| readable) {
-        if prepare(fd, |policy, log, socket| policy.connect(log, socket, to)).is_err() {
-            return sys::fail(Refusal::ERRNO);
+    let outcome = sys::unnoticed(|| {
+        // SAFETY: The caller keeps the mapping as it is.
+        let readable = unsafe { sys::copy_if_readable(to.cast(), head) };
+        match address::parse(head).filter(|_| readable).zip(sys::borrow(fd)) {
+            Some((to, socket)) if !policy().connect_quickly(socket) => {
+                policy().connect(&log(), socket, to)
+            }
+            _ => Ok(()),
         }
+    });
+    if outcome.is_err() {
+        return sys::fail(Refusal::ERRNO);
     }
     // SAFETY: These are the program's own arguments.
     unsafe { sys::connect(fd, to, size) }

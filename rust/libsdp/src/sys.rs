@@ -130,6 +130,7 @@ pub fn program_name() -> CString {
 /// No other thread unmaps `source` during the call.
 pub unsafe fn copy_if_readable(source: *const u8, buffer: &mut [u8]) -> bool {
     const PROBE: usize = 8;
+    const SMALLEST_PAGE: usize = 4096;
     // The kernel reads a signal mask before it looks at what to do with it, and every sandbox
     // allows this call.
     let readable = |offset| {
@@ -138,7 +139,9 @@ pub unsafe fn copy_if_readable(source: *const u8, buffer: &mut [u8]) -> bool {
         unsafe { libc::syscall(libc::SYS_rt_sigprocmask, -1, at, none, PROBE) };
         !at.is_null() && errno() != libc::EFAULT
     };
-    if !(readable(0) && buffer.len().checked_sub(PROBE).is_some_and(readable)) {
+    let in_one_page = source.addr() % SMALLEST_PAGE + buffer.len() <= SMALLEST_PAGE;
+    let Some(last) = buffer.len().checked_sub(PROBE) else { return false };
+    if !(readable(0) && (in_one_page || readable(last))) {
         return false;
     }
     // SAFETY: The source touches at most two pages, and both are readable. `buffer` is ours.

@@ -123,6 +123,16 @@ impl Policy {
         self.steer(log, socket, Role::Client, to)
     }
 
+    /// Does that in one system call, if there is nothing to choose and nothing to say. Returns
+    /// whether it did. Only a TCP socket that has no upper-layer protocol accepts ours.
+    pub fn connect_quickly(&self, socket: BorrowedFd) -> bool {
+        self.mode == Mode::Auto
+            && self.rules.iter().all(|rule| rule.role != Role::Client)
+            && self.log.min_level > Level::Summary as u32
+            && COMPLAINED.load(Relaxed)
+            && self.attach(socket).is_ok()
+    }
+
     /// Prepares a socket for `listen()`, or takes over one that listens already.
     pub fn listen(&self, log: &Log, socket: BorrowedFd) -> Result<(), Refusal> {
         match SockRef::from(&socket).local_addr().ok().and_then(|local| local.as_socket()) {
