@@ -61,9 +61,7 @@ lint:
 	@qemu/lab stock
 	@$(runner) test --kernel=stock lint::
 
-bench:
-	@$(guest) --icount -- sdp-bench $(WORK) </dev/null
-	@$(guest) -- sdp-bench $(WORK) </dev/null
+-include benchmark/bench.mk
 
 clean:
 	rm -rf build target
@@ -80,7 +78,12 @@ help:
 	@echo 'make soak           the long tests; takes the same variables'
 	@echo 'make fuzz           fuzz the decoders, the state machine and rule files, FUZZ_SECONDS=120 each'
 	@echo '     TEST=NAME      only decode, endpoint, datagram or parse'
-	@echo 'make bench          SDP beside raw verbs, rsockets and TCP'
-	@echo '     WORK=NAME      only latency, bulk, paths, placement, stream, datagram, connect or clients'
+	@echo 'make bench          SDP beside raw verbs, rsockets, SMC-R and TCP; files go to build/bench'
+	@echo '     WORK=NAMES     only these works, which Documentation/performance.md lists'
+	@echo '     ONLY=LIST      only these transports, such as native,verbs'
+	@echo '     CLOCK=NAME     only instructions, or only wall time'
+	@echo '     ROUNDS=N       how often to take each figure'
+	@echo '     SERVER=ADDRESS not in a guest, but from this host to that one'
+	@echo "     REMOTE=COMMAND what runs a command there, if not 'ssh root@ADDRESS'"
 	@echo 'make lint           the linters alone'
 	@echo "make clean          delete what this checkout built ('qemu/lab clean' deletes the lab)"

@@ -3,8 +3,6 @@
 //! ```text
 //! sdp-probe serve ADDRESS [GREETING]   echo on every connection; `-` is a listener on stdin
 //! sdp-probe connect ADDRESS [HOW]      then echo as many bytes as each line of stdin says
-//! sdp-probe answer ADDRESS             echo one request on each connection, and close it
-//! sdp-probe ask ADDRESS COUNT          make that many such connections, and print their nanoseconds
 //! sdp-probe awkward                    make unusual calls, and print how they end
 //! ```
 //!
@@ -12,7 +10,6 @@
 //! `ok` or the error.
 
 mod awkward;
-mod one_request;
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -31,11 +28,6 @@ fn main() {
     let outcome = match word(0) {
         "serve" => serve(word(1), word(2)),
         "connect" => connect(word(1).parse().expect("an address"), word(2)),
-        "answer" => one_request::answer(word(1)),
-        "ask" => one_request::ask(
-            word(1).parse().expect("an address"),
-            word(2).parse().expect("a count"),
-        ),
         "awkward" => awkward::run(),
         other => panic!("no such command: {other}"),
     };

@@ -1,0 +1,124 @@
+//! The programs that take the samples. Each is the same on every transport that it can drive.
+
+mod own;
+mod perftest;
+mod qperf;
+mod redis;
+mod rstream;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::agent::Launch;
+use crate::counters::Counters;
+use crate::ends::Job;
+use crate::rig::Rig;
+use crate::transport::Transport;
+
+pub use qperf::Test;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Program {
+    /// `rstream`: so many messages of a size, half in each direction, one at a time.
+    PingPong {
+        size: u64,
+        messages: u64,
+    },
+    /// The same, with each direction's in one burst.
+    Burst {
+        size: u64,
+        messages: u64,
+    },
+    Qperf(Test, u64),
+    /// `redis-benchmark`: a command, from so many lasting connections.
+    Redis(&'static str, u64),
+    /// `redis-benchmark`, with a connection for each GET.
+    RedisConnecting,
+    /// perftest's ping-pong of 64-byte datagrams.
+    UdPingPong,
+    /// Our own two ends: a job, so many times.
+    Own(Job, u64),
+    /// The same, for the CPU time of the two programs alone.
+    OwnCpu(Job, u64),
+}
+
+/// One run of a program.
+#[derive(Clone, Debug, Serialize)]
+pub struct Sample {
+    /// Nanoseconds for each message, request or connection.
+    pub cost: f64,
+    pub messages: u64,
+    /// The least that a stream must have delivered.
+    #[serde(skip)]
+    pub stream_bytes: u64,
+    /// How far the counters rose for those messages, if set-up could be left out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub counters: Option<Counters>,
+}
+
+impl Program {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::PingPong { .. } | Self::Burst { .. } => "rstream",
+            Self::Qperf(..) => "qperf",
+            Self::Redis(..) | Self::RedisConnecting => "redis-benchmark",
+            Self::UdPingPong => "ib_send_lat",
+            Self::Own(..) | Self::OwnCpu(..) => "sdp-bench",
+        }
+    }
+
+    /// The size of its messages, if it has just one.
+    pub fn size(self) -> Option<u64> {
+        match self {
+            Self::PingPong { size, .. } | Self::Burst { size, .. } => Some(size),
+            Self::Qperf(_, size) => Some(size),
+            Self::Own(job, _) | Self::OwnCpu(job, _) => job.size(),
+            Self::Redis(..) | Self::RedisConnecting | Self::UdPingPong => None,
+        }
+    }
+
+    pub fn run(self, rig: &mut Rig, transport: Transport) -> Result<Sample> {
+        let half = |messages: u64| messages / 2 * rig.scale;
+        match self {
+            Self::PingPong { size, messages } => {
+                let rounds = half(messages);
+                rstream::run(rig, transport, size, 1, rounds)
+            }
+            Self::Burst { size, messages } => {
+                let burst = half(messages);
+                rstream::run(rig, transport, size, burst, 1)
+            }
+            Self::Qperf(test, size) => qperf::run(rig, transport, test, size),
+            Self::Redis(command, clients) => redis::lasting(rig, transport, command, clients),
+            Self::RedisConnecting => redis::connecting(rig, transport),
+            Self::UdPingPong => perftest::ud_ping_pong(rig),
+            Self::Own(job, count) => own::run(rig, transport, job, count).map(|run| run.sample),
+            Self::OwnCpu(job, count) => own::run(rig, transport, job, count)
+                .map(|run| Sample { cost: run.cpu, ..run.sample }),
+        }
+    }
+}
+
+/// How a client and a server that know only TCP are put on a transport.
+fn launches(transport: Transport) -> [Launch; 2] {
+    match transport {
+        Transport::Native => [Launch::Native; 2],
+        Transport::Upgraded => [Launch::Strict; 2],
+        Transport::Auto => [Launch::Auto; 2],
+        Transport::AutoClient => [Launch::Auto, Launch::Plain],
+        Transport::AutoServer => [Launch::Plain, Launch::Auto],
+        Transport::Smc => [Launch::Smc; 2],
+        _ => [Launch::Plain; 2],
+    }
+}
+
+/// Checks that the module saw so many short connections at the ends under `sdp run`, and at no
+/// other. The last may still be open.
+fn check_short_connections(transport: Transport, rise: &Counters, connections: u64) -> Result<()> {
+    let is_run = |launch: &&Launch| matches!(launch, Launch::Auto | Launch::Strict);
+    let ends = launches(transport).iter().filter(is_run).count() as u64;
+    let seen = rise.ends_under_sdp_run();
+    let is_right = seen.abs_diff(ends * connections) <= ends * (2 + connections / 100);
+    anyhow::ensure!(is_right, "the module saw {seen} ends of {connections} connections");
+    Ok(())
+}

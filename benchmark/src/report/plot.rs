@@ -1,0 +1,107 @@
+//! Cost against message size. Costs span decades, so beside each plot is one of their ratios.
+
+use anyhow::Result;
+use plotters::coord::Shift;
+use plotters::prelude::*;
+
+use super::table::grouped;
+use crate::figures::{Figure, Figures, Spread};
+use crate::rig::Clock;
+use crate::transport::Transport;
+use crate::works::{size_label, Shown};
+
+/// The width and height of one panel.
+const PANEL: (u32, u32) = (640, 420);
+
+/// A transport's values, by the binary logarithm of the size.
+type Line = (Transport, Vec<(f64, f64)>);
+
+/// Okabe and Ito's palette, which the colour-blind can tell apart.
+fn colour(transport: Transport) -> RGBColor {
+    match transport {
+        Transport::Native => RGBColor(0, 114, 178),
+        Transport::Upgraded => RGBColor(86, 180, 233),
+        Transport::Rsockets => RGBColor(213, 94, 0),
+        Transport::RsocketsNoSpin => RGBColor(230, 159, 0),
+        Transport::Smc => RGBColor(0, 158, 115),
+        _ => BLACK,
+    }
+}
+
+fn lines(figures: &Figures, value: impl Fn(&Figure) -> Option<f64>) -> Vec<Line> {
+    let point = |figure: &Figure| Some(((figure.program.size()? as f64).log2(), value(figure)?));
+    let line = |transport| {
+        let own = figures.figures.iter().filter(|figure| figure.transport == transport);
+        (transport, own.filter_map(point).filter(|&(_, value)| value > 0.0).collect())
+    };
+    figures.transports().into_iter().map(line).collect()
+}
+
+/// Draws nothing if there are no points.
+fn panel(
+    area: &DrawingArea<SVGBackend, Shift>,
+    title: &str,
+    unit: &str,
+    lines: &[Line],
+) -> Result<()> {
+    let points = || lines.iter().flat_map(|(_, points)| points);
+    let (Some(x), Some(y)) = (Spread::of(points().map(|p| p.0)), Spread::of(points().map(|p| p.1)))
+    else {
+        return Ok(());
+    };
+    let mut chart = ChartBuilder::on(area)
+        .caption(title, ("sans-serif", 18))
+        .margin(20)
+        .x_label_area_size(35)
+        .y_label_area_size(85)
+        .build_cartesian_2d(0.0..x.greatest, (y.least / 1.2..y.greatest * 1.2).log_scale())?;
+    chart
+        .configure_mesh()
+        .x_labels(13)
+        .x_max_light_lines(0)
+        .x_label_formatter(&|power| size_label(power.exp2().round() as u64))
+        .y_label_formatter(&|&value| grouped(value, 2))
+        .x_desc("message size")
+        .y_desc(unit)
+        .draw()?;
+    for (transport, points) in lines {
+        let style = colour(*transport).stroke_width(2);
+        chart
+            .draw_series(LineSeries::new(points.iter().copied(), style).point_size(2))?
+            .label(transport.title())
+            .legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], style));
+    }
+    let mut legend = chart.configure_series_labels();
+    let place = if unit == "ratio" {
+        SeriesLabelPosition::LowerRight
+    } else {
+        SeriesLabelPosition::UpperLeft
+    };
+    Ok(legend.position(place).background_style(WHITE.mix(0.8)).draw()?)
+}
+
+/// The SVG, if a sweep of sizes was among the works.
+pub fn draw(all: &[Figures], clock: Clock) -> Result<Option<String>> {
+    let sweeps: Vec<_> = all.iter().filter(|figures| figures.work.shown == Shown::BySize).collect();
+    if sweeps.is_empty() {
+        return Ok(None);
+    }
+    let (mut svg, size) = (String::new(), (2 * PANEL.0, sweeps.len() as u32 * PANEL.1));
+    {
+        let page = SVGBackend::with_string(&mut svg, size).into_drawing_area();
+        page.fill(&WHITE)?;
+        let (unit, nanoseconds, _) = clock.unit(Shown::BySize);
+        for (figures, areas) in sweeps.iter().zip(page.split_evenly((sweeps.len(), 2)).chunks(2)) {
+            let costs = lines(figures, |figure| Some(figure.spread().median / nanoseconds));
+            panel(&areas[0], figures.work.title, unit, &costs)?;
+            let ratios = lines(figures, |figure| {
+                let rsockets = [Transport::Rsockets, Transport::RsocketsNoSpin];
+                let best = figures.best(figure.program, &rsockets)?;
+                Some(figure.spread().median / best.spread().median)
+            });
+            panel(&areas[1], "The same, over the best of rsockets", "ratio", &ratios)?;
+        }
+        page.present()?;
+    }
+    Ok(Some(svg))
+}

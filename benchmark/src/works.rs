@@ -1,0 +1,305 @@
+//! What is measured, on which transports, and what SDP is meant to reach.
+
+use anyhow::{ensure, Result};
+
+use crate::ends::{Job, Path};
+use crate::programs::{Program, Test};
+use crate::target::{Limit, Target};
+use crate::transport::Transport::{self, *};
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+
+const SDP: &[Transport] = &[Native, Upgraded];
+/// rsockets is judged by the better of these.
+const RSOCKETS: &[Transport] = &[Rsockets, RsocketsNoSpin];
+/// All that `rstream` can drive.
+const SOCKETS: &[Transport] = &[Native, Upgraded, Rsockets, RsocketsNoSpin, Smc, Tcp];
+const KERNEL_SOCKETS: &[Transport] = &[Native, Upgraded, Smc, Tcp];
+
+/// Makes a work, given the zero-copy threshold.
+type Recipe = fn(u64) -> Work;
+
+/// Short connections come last: they leave thousands of timers running.
+const WORKS: [(&str, Recipe); 15] = [
+    ("latency", |_| latency()),
+    ("bulk", |_| bulk()),
+    ("sizes", sizes),
+    ("bursts", bursts),
+    ("stream", |_| stream()),
+    ("nagle", |_| nagle()),
+    ("cpu", |_| cpu()),
+    ("counts", |_| counts()),
+    ("paths", |_| paths()),
+    ("placement", |_| placement()),
+    ("datagram", |_| datagram()),
+    ("redis", |_| redis()),
+    ("idle", |_| idle()),
+    ("connect", |_| connect()),
+    ("requests", |_| requests()),
+];
+
+/// What a work's table shows.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Shown {
+    PerMessage,
+    PerByte,
+    /// The cost of a message, which is also plotted.
+    BySize,
+    /// The module's counters, for each message.
+    Counts,
+}
+
+/// One row of a table.
+pub struct Case {
+    pub label: String,
+    pub program: Program,
+    pub transports: &'static [Transport],
+}
+
+/// One table.
+pub struct Work {
+    pub name: &'static str,
+    pub title: &'static str,
+    pub shown: Shown,
+    pub cases: Vec<Case>,
+    pub targets: Vec<Target>,
+}
+
+impl Work {
+    fn new(title: &'static str, shown: Shown) -> Self {
+        Self { name: "", title, shown, cases: Vec::new(), targets: Vec::new() }
+    }
+
+    fn case(mut self, label: &str, program: Program, transports: &'static [Transport]) -> Self {
+        self.cases.push(Case { label: label.into(), program, transports });
+        self
+    }
+
+    /// A case that is known by its program.
+    fn by(self, program: Program, transports: &'static [Transport]) -> Self {
+        self.case(program.name(), program, transports)
+    }
+
+    fn target(mut self, target: Target) -> Self {
+        self.targets.push(target);
+        self
+    }
+
+    /// A target for native and upgraded sockets, in every case that the peers have.
+    fn against(self, limit: Limit, name: &'static str, peers: &'static [Transport]) -> Self {
+        self.against_for(SDP, limit, name, peers)
+    }
+
+    fn against_for(
+        self,
+        ours: &'static [Transport],
+        limit: Limit,
+        name: &'static str,
+        peers: &'static [Transport],
+    ) -> Self {
+        let cases = self.cases.iter().filter(|case| case.transports.contains(&peers[0]));
+        let pairs = cases.map(|case| [case.program; 2]).collect();
+        self.target(Target { ours, limit, name, peers: Some(peers), pairs })
+    }
+
+    /// A target whose yardstick is another program, on raw verbs.
+    fn against_verbs(
+        self,
+        ours: &'static [Transport],
+        most: f64,
+        name: &'static str,
+        pair: [Program; 2],
+    ) -> Self {
+        let (limit, peers) = (Limit::AtMost(most), Some([Verbs].as_slice()));
+        self.target(Target { ours, limit, name, peers, pairs: vec![pair] })
+    }
+
+    /// A target that sets one case against another on the same transport.
+    fn against_itself(self, limit: Limit, name: &'static str, pair: [Program; 2]) -> Self {
+        self.target(Target { ours: SDP, limit, name, peers: None, pairs: vec![pair] })
+    }
+}
+
+pub fn names() -> String {
+    WORKS.map(|(name, _)| name).join(", ")
+}
+
+pub fn check(wanted: &[String]) -> Result<()> {
+    for name in wanted {
+        let is_known = WORKS.iter().any(|(known, _)| known == name);
+        ensure!(is_known, "no work is called '{name}': choose from {}", names());
+    }
+    Ok(())
+}
+
+/// The works that are named, or all if none is.
+pub fn choose(wanted: &[String], threshold: u64) -> Vec<Work> {
+    let is_wanted = |name| wanted.is_empty() || wanted.iter().any(|wanted| wanted == name);
+    let chosen = WORKS.into_iter().filter(|(name, _)| is_wanted(*name));
+    chosen.map(|(name, make)| Work { name, ..make(threshold) }).collect()
+}
+
+pub fn size_label(size: u64) -> String {
+    match size {
+        MIB.. if size % MIB == 0 => format!("{} MiB", size / MIB),
+        KIB.. if size % KIB == 0 => format!("{} KiB", size / KIB),
+        _ => format!("{size} B"),
+    }
+}
+
+/// No program drives both rsockets and raw verbs, so SDP runs under one for each.
+fn beside_all(work: Work, rstream: Program, qperf: Program, verbs: &'static str) -> Work {
+    work.by(rstream, SOCKETS)
+        .by(qperf, &[Native, Upgraded, Verbs])
+        .against(Limit::AtMost(1.05), verbs, &[Verbs])
+        .against(Limit::Below, "rsockets", RSOCKETS)
+        .against(Limit::Below, "SMC-R", &[Smc])
+}
+
+fn latency() -> Work {
+    let work = Work::new("64-byte ping-pong, one way", Shown::PerMessage);
+    let rstream = Program::PingPong { size: 64, messages: 4000 };
+    beside_all(work, rstream, Program::Qperf(Test::PingPong, 64), "raw verbs")
+}
+
+fn bulk() -> Work {
+    let work = Work::new("1 MiB messages, per byte", Shown::PerByte);
+    let rstream = Program::Burst { size: MIB, messages: 64 };
+    beside_all(work, rstream, Program::Qperf(Test::Stream, MIB), "a raw RDMA Read")
+}
+
+/// Sizes up to `largest`, with the last that is copied and the first that is not.
+fn sweep(title: &'static str, threshold: u64, largest: u64, program: fn(u64) -> Program) -> Work {
+    let mut sizes = vec![1, 16, 256, KIB, 4 * KIB, 16 * KIB, 32 * KIB, 64 * KIB, 128 * KIB];
+    sizes.extend([256 * KIB, MIB, 4 * MIB, 16 * MIB].into_iter().filter(|&size| size <= largest));
+    sizes.extend([threshold, threshold + 1].into_iter().filter(|_| threshold != 0));
+    sizes.sort_unstable();
+    sizes.dedup();
+    let add = |work: Work, size| work.case(&size_label(size), program(size), SOCKETS);
+    let work = sizes.into_iter().fold(Work::new(title, Shown::BySize), add);
+    let work = work.against(Limit::AtMost(1.0), "rsockets", RSOCKETS);
+    if threshold == 0 {
+        return work;
+    }
+    let step = [program(threshold + 1), program(threshold)];
+    work.against_itself(Limit::AtMost(1.05), "a byte less, at the zero-copy threshold", step)
+}
+
+fn sizes(threshold: u64) -> Work {
+    sweep("Ping-pong of every size, one way", threshold, 16 * MIB, |size| Program::PingPong {
+        size,
+        messages: (8 * MIB / size).clamp(if size < 4 * MIB { 16 } else { 4 }, 400),
+    })
+}
+
+/// Beyond 1 MiB, which no transport buffers, a burst is no different from a ping-pong.
+fn bursts(threshold: u64) -> Work {
+    sweep("A stream of every size, per write", threshold, MIB, |size| Program::Burst {
+        size,
+        messages: (8 * MIB / size).clamp(16, 2000),
+    })
+}
+
+fn small_writes(title: &'static str, program: Program, on: &'static [Transport]) -> Work {
+    Work::new(title, Shown::PerMessage)
+        .by(program, on)
+        .against(Limit::Below, "SMC-R", &[Smc])
+        .against(Limit::Below, "TCP", &[Tcp])
+}
+
+fn stream() -> Work {
+    let rstream = Program::Burst { size: 64, messages: 20_000 };
+    small_writes("64-byte writes with TCP_NODELAY, per write", rstream, SOCKETS)
+}
+
+fn nagle() -> Work {
+    let qperf = Program::Qperf(Test::Stream, 64);
+    small_writes("64-byte writes without TCP_NODELAY, per write", qperf, KERNEL_SOCKETS)
+}
+
+fn megabytes(path: Path) -> Job {
+    Job::Flow { size: MIB, path }
+}
+
+fn cpu() -> Work {
+    Work::new("The programs' own CPU for 1 MiB messages, per byte", Shown::PerByte)
+        .by(Program::OwnCpu(megabytes(Path::Default), 32), KERNEL_SOCKETS)
+        .against(Limit::AtMost(0.2), "TCP", &[Tcp])
+}
+
+fn counts() -> Work {
+    let flow = |size, count| Program::Own(Job::Flow { size, path: Path::Default }, count);
+    Work::new("What both ends together do for each message", Shown::Counts)
+        .case("64 B ping-pong", Program::Own(Job::PingPong { idle: 0 }, 500), SDP)
+        .case("64 B stream", flow(64, 20_000), SDP)
+        .case("16 KiB stream", flow(16 * KIB, 400), SDP)
+        .case("1 MiB stream", flow(MIB, 16), SDP)
+}
+
+fn paths() -> Work {
+    let paths = [
+        ("Combined mode", Path::Combined),
+        ("Pipelined mode", Path::Pipelined),
+        ("Non-blocking send", Path::Polling),
+        ("sendfile", Path::Sendfile),
+        ("MSG_ZEROCOPY", Path::Notified),
+        ("Buffered", Path::Buffered),
+    ];
+    let work = Work::new("1 MiB messages by each path, per byte", Shown::PerByte);
+    let add = |work: Work, (name, path)| work.case(name, Program::Own(megabytes(path), 24), SDP);
+    let modes = [Path::Pipelined, Path::Combined].map(|path| Program::Own(megabytes(path), 24));
+    paths.into_iter().fold(work, add).against_itself(Limit::AtMost(1.0), "Combined mode", modes)
+}
+
+fn placement() -> Work {
+    let ours = Program::Own(megabytes(Path::Placed), 24);
+    let raw = Program::Qperf(Test::Writes, MIB);
+    Work::new("Direct placement of 1 MiB, per byte", Shown::PerByte)
+        .case("sdp_iowrite", ours, SDP)
+        .case("The same, mapped", Program::Own(megabytes(Path::PlacedFromMapping), 24), SDP)
+        .case("RDMA Write, by qperf", raw, &[Verbs])
+        .against_verbs(SDP, 1.05, "a raw RDMA Write", [ours, raw])
+}
+
+fn datagram() -> Work {
+    let ours = Program::Own(Job::Datagrams, 2500);
+    Work::new("64-byte datagrams, one way", Shown::PerMessage)
+        .by(ours, &[Native, Udp])
+        .by(Program::UdPingPong, &[Verbs])
+        .against_verbs(&[Native], 1.10, "raw verbs", [ours, Program::UdPingPong])
+}
+
+fn redis() -> Work {
+    let mut work = Work::new("Redis, per request", Shown::PerMessage);
+    for command in ["GET", "SET"] {
+        for clients in [1, 16, 256] {
+            let label =
+                format!("{command}, {clients} client{}", if clients > 1 { "s" } else { "" });
+            work = work.case(&label, Program::Redis(command, clients), KERNEL_SOCKETS);
+        }
+    }
+    work.against(Limit::Below, "SMC-R", &[Smc])
+}
+
+fn idle() -> Work {
+    let [alone, among] = [0, 1000].map(|idle| Program::Own(Job::PingPong { idle }, 1000));
+    Work::new("64-byte ping-pong among idle connections, one way", Shown::PerMessage)
+        .case("Alone", alone, SDP)
+        .case("Among 1,000", among, SDP)
+        .against_itself(Limit::AtMost(1.05), "the same alone", [among, alone])
+}
+
+fn connect() -> Work {
+    Work::new("Connect, accept and close", Shown::PerMessage)
+        .by(Program::Own(Job::Connect, 300), &[Native, Upgraded, Verbs, Smc, Tcp])
+        .against_for(&[Native], Limit::AtMost(1.10), "rdma_cm", &[Verbs])
+}
+
+fn requests() -> Work {
+    let transports = &[Auto, AutoClient, AutoServer, Tcp];
+    Work::new("One-request connections in auto mode", Shown::PerMessage)
+        .case("64-byte echo", Program::Own(Job::Request, 2000), transports)
+        .case("Redis GET", Program::RedisConnecting, transports)
+        .against_for(&[Auto], Limit::AtMost(1.05), "TCP", &[Tcp])
+}
