@@ -124,7 +124,11 @@ pub(crate) mod abi {
 
 /// This module, as the owner of tables of operations.
 const fn this_module() -> *mut bindings::module {
-    kernel::module::this_module::<crate::LocalModule>().as_ptr().cast()
+    // Linux 7.2 and 7.3 offer it to Rust under different names, but C's is the same in both.
+    extern "C" {
+        static mut __this_module: bindings::module;
+    }
+    &raw mut __this_module
 }
 
 /// A C structure with every field zero or null.
