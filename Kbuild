@@ -26,3 +26,15 @@ $(obj)/$(sys)/bindings_generated.rs: $(src)/$(sys)/helpers.c $(src)/$(sys)/bindg
 
 $(obj)/rust/module/sdp.o: $(obj)/$(sys)/bindings_generated.rs
 $(obj)/rust/module/sdp.o: export SDP_BINDINGS = $(abspath $(obj))/$(sys)/bindings_generated.rs
+
+# With SDP_RUSTDOC=y the module's documentation is built too, in doc/.
+quiet_cmd_sdp_rustdoc = RUSTDOC $<
+      cmd_sdp_rustdoc = RUST_MODFILE=sdp SDP_BINDINGS=$(abspath $(obj))/$(sys)/bindings_generated.rs \
+	$(RUSTDOC) $(filter-out --remap-path-scope=%,$(rust_flags)) --cfg MODULE \
+	-Zcrate-attr=no_std -Zcrate-attr='feature($(rust_allowed_features))' \
+	-Zunstable-options --extern pin_init --extern kernel -L $(objtree)/rust --sysroot=/dev/null \
+	--document-private-items --crate-name sdp --output $(obj)/doc $<
+
+always-$(SDP_RUSTDOC) += doc/sdp/index.html
+$(obj)/doc/sdp/index.html: $(src)/rust/module/sdp.rs $(obj)/$(sys)/bindings_generated.rs FORCE
+	$(call cmd,sdp_rustdoc)

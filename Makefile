@@ -3,44 +3,35 @@
 KDIR ?= /lib/modules/$(shell uname -r)/build
 BUILD ?= $(CURDIR)/build
 
-# A module must be built by the compiler that built its kernel.
-toolchain = $(shell grep -qsx CONFIG_CC_IS_CLANG=y $(KDIR)/.config && echo LLVM=1)
-kbuild = -C $(KDIR) M=$(CURDIR) MO=$(abspath $(BUILD)) $(toolchain)
-
+kbuild = packaging/kbuild $(KDIR) $(BUILD)
 test_kernels = $(or $(KERNEL),stock debug)
 runner = qemu/lab exec cargo run --quiet --package sdp-runner --
 guest = qemu/run --kernel $(or $(KERNEL),stock)
 
-.PHONY: modules modules_install check-kernel demo test soak fuzz bench lint clean help
+# soak_trees GROUP,TREES: the trees, unless TEST or KERNEL rules out the group of tests that needs them.
+soak_trees = $(if $(and $(filter stock,$(test_kernels)),$(filter $1::%,$(or $(TEST),$1::))),$2)
 
-modules: check-kernel
-	$(MAKE) $(kbuild) modules
+.PHONY: all modules deb demo test soak fuzz bench lint doc rust-analyzer clean help
+
+all: modules tools
+
+modules:
+	+@$(kbuild) modules
 	@echo "Built $(BUILD)/sdp.ko"
 
-modules_install: check-kernel
-	$(MAKE) $(kbuild) modules_install
+# DKMS has the module's part of the source alone.
+-include packaging/install.mk
 
-check-kernel:
-	@test -f $(KDIR)/.config || { \
-		echo "$(KDIR) is not a kernel build directory."; \
-		echo "Install your kernel's headers, or name the directory: make KDIR=..."; \
-		echo "To try SDP in a virtual machine instead: make demo"; exit 1; } >&2
-	@grep -qx CONFIG_RUST=y $(KDIR)/.config || { \
-		echo "The kernel in $(KDIR) has no Rust support: sdp.ko needs CONFIG_RUST=y."; exit 1; } >&2
-	@test -f $(KDIR)/rust/libkernel.rmeta || { \
-		echo "The kernel in $(KDIR) has Rust support, but its Rust metadata (rust/*.rmeta) is missing."; \
-		echo "Debian's headers leave it out. In that kernel's source, with its .config and its"; \
-		echo "Module.symvers, run 'make KERNELRELEASE=RELEASE olddefconfig modules_prepare'."; \
-		echo "Then build here with 'make KDIR=SOURCE KERNELRELEASE=RELEASE'."; exit 1; } >&2
-	@grep -qx CONFIG_INFINIBAND_ADDR_TRANS=y $(KDIR)/.config || { \
-		echo "The kernel in $(KDIR) has no RDMA support: sdp.ko needs CONFIG_INFINIBAND_ADDR_TRANS=y."; \
-		exit 1; } >&2
+deb:
+	@qemu/lab deb
+	@ls build/deb/*.deb
 
 demo:
 	@$(guest) --no-module -- sdp-demo </dev/null
 
 test soak:
-	@qemu/lab $(test_kernels)
+	@qemu/lab $(test_kernels) \
+		$(if $(filter soak,$@),$(call soak_trees,install,workshop server) $(call soak_trees,portable,ports))
 	@$(runner) $@ $(addprefix --kernel=,$(test_kernels)) $(addprefix --jobs=,$(JOBS)) $(TEST)
 
 # The targets are safe Rust but for a call of fnmatch, so they need no sanitizer. New inputs gather
@@ -63,13 +54,23 @@ lint:
 
 -include benchmark/bench.mk
 
+doc rust-analyzer:
+	@qemu/lab stock
+	@qemu/lab $@
+
 clean:
-	rm -rf build target
+	rm -rf build target rust/module/rust-project.json
 	@qemu/lab clean-products
 
 help:
-	@echo 'make [KDIR=DIR]     build build/sdp.ko for the running kernel, or the one built in DIR'
-	@echo 'make modules_install'
+	@echo 'make                build the module, the command and the library'
+	@echo 'make modules        only build/sdp.ko'
+	@echo "     KDIR=DIR       the kernel's headers or build directory, if not the running kernel's"
+	@echo "     KSRC=PATH      its source, if it lacks Rust metadata and is not Debian's"
+	@echo 'make tools          only the command and the library'
+	@echo 'make install        install the tools, and the module if it is built; takes PREFIX and DESTDIR'
+	@echo 'make uninstall      remove both; takes the same'
+	@echo 'make deb            build the Debian packages into build/deb'
 	@echo 'make demo           boot a guest, load the module and move data through it'
 	@echo 'make test           linters, protocol tests, and guest tests on both kernels'
 	@echo '     TEST=TEXT      only the tests whose names contain TEXT'
@@ -86,4 +87,6 @@ help:
 	@echo '     SERVER=ADDRESS not in a guest, but from this host to that one'
 	@echo "     REMOTE=COMMAND what runs a command there, if not 'ssh root@ADDRESS'"
 	@echo 'make lint           the linters alone'
+	@echo 'make doc            rustdoc for the module and the crates, in build/doc'
+	@echo 'make rust-analyzer  describe the module in rust/module/rust-project.json'
 	@echo "make clean          delete what this checkout built ('qemu/lab clean' deletes the lab)"

@@ -4,6 +4,8 @@
 # The Debian release of the tree, and the Linux series taken from its backports.
 export SUITE=trixie
 export SERIES=7.3
+# The other series that the module must build for.
+export PREVIOUS_SERIES=7.2
 
 CHECKOUT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 CACHE=${SDP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/sdp}
@@ -24,9 +26,10 @@ as_root() {
 }
 
 # Runs a command in the tree, which sees the checkout at /src, the kernels at /kernels, build
-# products at /out and $SHARE, if set, at /mnt. Nothing that it starts outlives it.
+# products at /out, the other trees at /trees and $SHARE, if set, at /mnt. Nothing that it starts
+# outlives it.
 in_tree() {
-	mkdir -p "$OUT" "$CACHE/kernels" "$CACHE/cargo"
-	as_root --pid --fork --kill-child "$CHECKOUT/qemu/enter" \
-		"$TREE" "$CHECKOUT" "$CACHE" "$OUT" "${SHARE:-}" "$@"
+	mkdir -p "$OUT" "$CACHE"/{kernels,cargo,trees}
+	as_root --pid --fork --kill-child "$CHECKOUT/qemu/enter" "$TREE" "$CHECKOUT:/src" "$OUT:/out" \
+		"$CACHE/kernels:/kernels" "$CACHE/cargo:/cargo" "$CACHE/trees:/trees" ${SHARE:+"$SHARE:/mnt"} -- "$@"
 }

@@ -5,8 +5,14 @@ use crate::shell::{command, follow};
 use crate::Plan;
 
 const SOAK_SEEDS: &str = "50000";
+/// Tests of the runner itself, for which cargo's need not even be built.
+const OWN_GROUPS: [&str; 4] = ["lint::", "build::", "install::", "portable::"];
 
 pub fn run(plan: &Plan, report: &Report) {
+    let elsewhere = |filter: &String| OWN_GROUPS.iter().any(|group| filter.starts_with(group));
+    if !plan.filters.is_empty() && plan.filters.iter().all(elsewhere) {
+        return;
+    }
     let mut cargo = command(["cargo", "test", "--quiet", "--locked", "--workspace"]);
     cargo.args(["--no-fail-fast", "--", "--format=pretty"]).args(&plan.filters);
     if plan.soak {

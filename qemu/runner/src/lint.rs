@@ -2,7 +2,10 @@
 
 use std::collections::HashSet;
 use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
 
+use crate::mismatch::explains_an_unfit_kernel;
 use crate::report::{ensure, Report, Verdict};
 use crate::shell::{command, files, output, scratch};
 use crate::Plan;
@@ -19,9 +22,11 @@ pub fn run(plan: &Plan, report: &Report) {
     check("lint::shellcheck", shellcheck);
     check("lint::clippy", clippy);
     check("build::explains_an_unfit_kernel", explains_an_unfit_kernel);
+    check("build::man_page_covers_the_command", man_page_covers_the_command);
     if plan.has_kernel("stock") {
         check("lint::clippy_on_the_module", clippy_on_the_module);
         check("build::imports_only_stock_symbols", imports_only_stock_symbols);
+        check("build::installs_and_uninstalls", installs_and_uninstalls);
     }
 }
 
@@ -35,7 +40,7 @@ fn rustfmt() -> Verdict {
 }
 
 fn shellcheck() -> Verdict {
-    let mut scripts = [files("qemu"), files(".ci")].concat();
+    let mut scripts = [files("qemu"), files("packaging"), files(".ci")].concat();
     scripts.retain(|path| {
         path.extension().is_some_and(|extension| extension == "sh")
             || fs::read(path).is_ok_and(|text| text.starts_with(b"#!/bin/"))
@@ -50,10 +55,15 @@ fn clippy() -> Verdict {
 
 /// Goes through the Makefile, and so also tests the ordinary out-of-tree build.
 fn clippy_on_the_module() -> Verdict {
-    let release = read(&format!("{STOCK}/release"))?;
-    let mut make =
-        command(["make", "-s", "BUILD=/out/clippy", "CLIPPY=1", "KRUSTFLAGS=-Dwarnings"]);
-    make.arg(format!("KDIR={STOCK}")).arg(format!("KERNELRELEASE={}", release.trim()));
+    let mut make = command([
+        "make",
+        "-s",
+        "modules",
+        "BUILD=/out/clippy",
+        "CLIPPY=1",
+        "KRUSTFLAGS=-Dwarnings",
+    ]);
+    make.arg(format!("KDIR={STOCK}"));
     output(&mut make).map(drop)
 }
 
@@ -66,18 +76,52 @@ fn imports_only_stock_symbols() -> Verdict {
     ensure(missing.is_empty(), format!("Debian's kernel does not export {missing:?}"))
 }
 
-fn explains_an_unfit_kernel() -> Verdict {
-    let kernel = scratch("unfit-kernel")?;
-    for (config, explanation) in [
-        (None, "is not a kernel build directory"),
-        (Some("# CONFIG_RUST is not set\n"), "has no Rust support"),
-        (Some("CONFIG_RUST=y\n"), "Rust metadata (rust/*.rmeta) is missing"),
-    ] {
-        if let Some(config) = config {
-            fs::write(format!("{kernel}/.config"), config).map_err(|error| error.to_string())?;
-        }
-        let said = output(command(["make"]).arg(format!("KDIR={kernel}"))).err();
-        ensure(said.as_ref().is_some_and(|said| said.contains(explanation)), format!("{said:?}"))?;
+/// Every subcommand and option that `sdp` has help for is in its manual page.
+fn man_page_covers_the_command() -> Verdict {
+    let page = read("man/sdp.1")?.replace("\\-", "-");
+    let help = |words: &[&str]| output(command(["/out/target/guest/sdp"]).args(words).arg("-h"));
+    let overview = help(&[])?;
+    let rows = overview.lines().skip_while(|line| *line != "Commands:").skip(1);
+    let names: Vec<_> = rows.map_while(|row| row.split_whitespace().next()).collect();
+    ensure(names.contains(&"run"), format!("no subcommands are in:\n{overview}"))?;
+    for name in names.into_iter().filter(|name| *name != "help") {
+        ensure(page.contains(&format!(".SS sdp {name}")), format!("sdp(1) lacks {name}"))?;
+        let text = help(&[name])?;
+        let mut options = text.split_whitespace().filter(|w| w.starts_with("--") && *w != "--help");
+        let missing = options.find(|option| !page.contains(option));
+        ensure(missing.is_none(), format!("sdp(1) lacks {missing:?}"))?;
     }
     Ok(())
+}
+
+/// Stages an installation of the guests' own build, and takes it away again.
+fn installs_and_uninstalls() -> Verdict {
+    let (stage, target, build) = (scratch("stage")?, scratch("target")?, scratch("build")?);
+    let link = |from: &str, to: String| symlink(from, to).map_err(|error| error.to_string());
+    link("/out/target/guest", format!("{target}/release"))?;
+    link("/out/stock/sdp.ko", format!("{build}/sdp.ko"))?;
+    link("/kernels/stock/release", format!("{build}/release"))?;
+    let make = |goal| {
+        let mut make = command(["make", goal, "PREFIX=/opt/sdp", &format!("DESTDIR={stage}")]);
+        output(make.env("BUILD", &build).env("CARGO_TARGET_DIR", &target))
+    };
+
+    make("install")?;
+    let module =
+        format!("{stage}/lib/modules/{}/updates/sdp.ko", read(&format!("{STOCK}/release"))?.trim());
+    let outside: Vec<_> =
+        files(&stage).into_iter().filter(|f| !f.starts_with(format!("{stage}/opt/sdp"))).collect();
+    ensure(outside == [Path::new(&module)], format!("outside PREFIX: {outside:?}"))?;
+    let search = format!("--with-path={stage}/opt/sdp/share/pkgconfig");
+    let flags = output(&mut command(["pkgconf", &search, "--cflags", "sdp"]))?;
+    ensure(flags.trim() == "-I/opt/sdp/include", flags)?;
+    output(&mut command([
+        &format!("{stage}/opt/sdp/bin/sdp"),
+        "config",
+        "check",
+        &format!("{stage}/opt/sdp/share/doc/sdp/examples/libsdp.conf"),
+    ]))?;
+
+    make("uninstall")?;
+    ensure(files(&stage).is_empty(), format!("left: {:?}", files(&stage)))
 }

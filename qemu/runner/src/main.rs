@@ -6,6 +6,7 @@ mod cargo;
 mod guests;
 mod lab;
 mod lint;
+mod mismatch;
 mod report;
 mod shell;
 

@@ -25,6 +25,14 @@ pub fn output(command: &mut Command) -> Result<String, String> {
     Err(format!("{stdout}{stderr}{command:?}: {}", result.status))
 }
 
+/// Runs a command that must fail, and print `explanation`.
+pub fn fails_saying(command: &mut Command, explanation: &str) -> Result<(), String> {
+    match output(command) {
+        Err(said) if said.contains(explanation) => Ok(()),
+        Ok(said) | Err(said) => Err(format!("{said}\nexpected a failure with: {explanation}")),
+    }
+}
+
 /// Runs a command, and hands over each line of its standard output as it comes.
 pub fn follow(command: &mut Command, mut line: impl FnMut(&str)) -> Result<ExitStatus, String> {
     let mut child = command.stdout(Stdio::piped()).spawn().map_err(|error| error.to_string())?;

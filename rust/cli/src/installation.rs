@@ -7,7 +7,8 @@ use anyhow::{anyhow, bail, Context, Result};
 
 pub const NO_MODULE: &str = "the sdp module is not loaded";
 pub const MODULE_CURE: &str =
-    "run `modprobe sdp` as root; if that finds none, build sdp.ko as sdp's README describes";
+    "run `modprobe sdp` as root; if that finds none, install the package sdp-dkms, or run \
+     `make && sudo make install` in sdp's source";
 
 const LIBRARY: &str = "libsdp.so";
 const LIBRARY_VARIABLE: &str = "LIBSDP_LIBRARY";
@@ -41,8 +42,8 @@ pub fn library() -> Result<PathBuf> {
     match paths.find(|path| path.is_file()) {
         Some(path) => Ok(path),
         None => bail!(
-            "{LIBRARY} is not installed: build it in sdp's source with `cargo build --release -p \
-             libsdp`, and copy it to /usr/local/lib or name it in {LIBRARY_VARIABLE}"
+            "{LIBRARY} is not installed: install the package sdp-tools, or run `make tools && \
+             sudo make install` in sdp's source, or name the file in {LIBRARY_VARIABLE}"
         ),
     }
 }

@@ -2,7 +2,7 @@
 
 //! The protocol core, tested without a kernel.
 //!
-//! [`run`] plays one seed: a random scenario in which two hosts, each with a real `Endpoint` and
+//! [`run()`] plays one seed: a random scenario in which two hosts, each with a real `Endpoint` and
 //! several threads, talk over a simulated fabric in virtual time. Any broken promise is a panic.
 //! One of the two may be a model of OFED or FreeBSD instead. [`script`] plays single exchanges by
 //! hand, and [`fuzz`] lets arbitrary bytes play them.

@@ -110,7 +110,7 @@ impl Shape {
         Shape { sender, counter, ..self }
     }
 
-    /// As [`write`], by this shape's calls, which a timeout does not stop.
+    /// As [`write()`], by this shape's calls, which a timeout does not stop.
     pub fn write(self, socket: &Socket, next: impl FnMut(usize) -> usize) -> End {
         match self.sender {
             Sender::Placing => placing::write(socket, next),
