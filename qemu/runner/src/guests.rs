@@ -65,6 +65,15 @@ fn suites(plan: &Plan, report: &Report, label: &str, kernel: &str, provider: &st
 
 /// Runs a guest, and counts the results that it prints. The error is for any other trouble.
 fn count(guest: &mut Command, label: &str, report: &Report) -> Verdict {
+    count_failures(guest, label, report).map(drop)
+}
+
+/// The same as one step of a larger test, which fails if any of the guest's does.
+pub fn passes(guest: &mut Command, label: &str, report: &Report) -> Verdict {
+    ensure(count_failures(guest, label, report)? == 0, "a test has failed in the guest")
+}
+
+fn count_failures(guest: &mut Command, label: &str, report: &Report) -> Result<usize, String> {
     let (mut failures, mut finished) = (0, false);
     let status = follow(guest, |line| {
         if line.starts_with("ok   ") {
@@ -82,7 +91,8 @@ fn count(guest: &mut Command, label: &str, report: &Report) -> Verdict {
         println!("[{label}] {line}");
     })?;
     let expected = i32::from(failures != 0);
-    ensure(finished && status.code() == Some(expected), format!("qemu/boot: {status}"))
+    ensure(finished && status.code() == Some(expected), format!("qemu/boot: {status}"))?;
+    Ok(failures)
 }
 
 /// One guest loses its power under another's connections. See `sdp-two-guests`.

@@ -4,11 +4,14 @@
 
 mod cargo;
 mod guests;
+mod install;
 mod lab;
 mod lint;
 mod mismatch;
+mod portable;
 mod report;
 mod shell;
+mod trees;
 
 use std::num::NonZeroUsize;
 use std::process::ExitCode;
@@ -54,9 +57,16 @@ impl Plan {
         Ok(plan)
     }
 
-    /// Whether to run one of the runner's own tests, none of which is a long one.
+    /// Whether to run one of the runner's own short tests.
     fn wants(&self, name: &str) -> bool {
         !self.soak && (self.filters.is_empty() || self.filters.iter().any(|f| name.contains(f)))
+    }
+
+    /// The same for a long one. A filter must name its group, as the Makefile needs to make its trees.
+    fn wants_long(&self, name: &str) -> bool {
+        let selects = |filter: &String| filter.contains("::") && name.starts_with(filter);
+        let named = self.filters.is_empty() || self.filters.iter().any(selects);
+        self.soak && self.has_kernel("stock") && named
     }
 
     fn has_kernel(&self, name: &str) -> bool {
@@ -92,6 +102,8 @@ fn main() -> ExitCode {
     if built {
         let mut jobs = guests::jobs(&plan, &report);
         jobs.extend(lab::jobs(&plan, &report));
+        jobs.extend(install::jobs(&plan, &report));
+        jobs.extend(portable::jobs(&plan, &report));
         run_jobs(jobs, plan.jobs);
     }
     report.finish()
