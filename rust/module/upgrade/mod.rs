@@ -7,7 +7,7 @@
 //! (`rendezvous.rs`), each direction switches at a byte count (`switch.rs`, here and in the
 //! protocol), and the calls read and write across that boundary (`transfer.rs`).
 //!
-//! Lock order: `machine`, the services, TCP's socket lock, a connection, the rendezvous, `carrier`.
+//! Lock order: `machine`, the services, TCP's socket lock, a connection, the rendezvous, `shared`.
 
 mod calls;
 mod close;
