@@ -8,7 +8,7 @@ use super::completions::{CompletionQueue, Notify};
 use super::dma::Mapped;
 use super::owned::Owned;
 use super::queues::INLINE_SIZES;
-use super::{slots, Buffer, Path, Port};
+use super::{quiesce, slots, Buffer, Path, Port};
 use core::ptr;
 use kernel::error::to_result;
 use kernel::prelude::*;
@@ -336,7 +336,9 @@ impl DatagramPair {
 impl Drop for DatagramPair {
     /// The order is the point: stop the device, and only then give memory and handles up.
     fn drop(&mut self) {
-        self.pair = None;
+        if let Some(pair) = self.pair.take() {
+            quiesce::destroy(&self.domain.port.device, pair);
+        }
         let sends = self.sends.drain_all().flatten().filter_map(|send| send.memory);
         for memory in Iterator::chain(self.receives.drain_all().flatten().flatten(), sends) {
             // SAFETY: The queue pair is destroyed.

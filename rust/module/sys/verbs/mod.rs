@@ -14,6 +14,7 @@ mod exposing;
 mod owned;
 mod queue_pair;
 mod queues;
+mod quiesce;
 mod window;
 
 pub(crate) use address_handle::{Path, Port};

@@ -7,7 +7,7 @@
 use super::super::bindings;
 use super::completions::{CompletionQueue, Notify};
 use super::owned::Owned;
-use super::Device;
+use super::{quiesce, Device};
 use core::ptr;
 use kernel::error::to_result;
 use kernel::prelude::*;
@@ -72,7 +72,9 @@ impl Queues {
 
     /// Destroys the queue pair. When this returns, the device touches none of its memory.
     pub(super) fn stop(&mut self) {
-        self.pair = None;
+        if let Some(pair) = self.pair.take() {
+            quiesce::destroy(&self.device, pair);
+        }
     }
 
     /// # Safety
