@@ -140,11 +140,14 @@ pub unsafe fn copy_if_readable(source: *const u8, buffer: &mut [u8]) -> bool {
         !at.is_null() && errno() != libc::EFAULT
     };
     let in_one_page = source.addr() % SMALLEST_PAGE + buffer.len() <= SMALLEST_PAGE;
+    // An address on the caller's stack often shares a page with the buffer, and needs no call.
+    let is_near = source.addr() / SMALLEST_PAGE == buffer.as_ptr().addr() / SMALLEST_PAGE;
     let Some(last) = buffer.len().checked_sub(PROBE) else { return false };
-    if !(readable(0) && (in_one_page || readable(last))) {
+    if !((is_near || readable(0)) && (in_one_page || readable(last))) {
         return false;
     }
-    // SAFETY: The source touches at most two pages, and both are readable. `buffer` is ours.
-    unsafe { ptr::copy_nonoverlapping(source, buffer.as_mut_ptr(), buffer.len()) };
+    // SAFETY: The source touches at most two pages, and both are readable. `buffer` is ours,
+    // though a stale pointer into the stack may overlap it.
+    unsafe { ptr::copy(source, buffer.as_mut_ptr(), buffer.len()) };
     true
 }
