@@ -162,7 +162,7 @@ impl OverUdp for Datagram {
         let socket = try_pin_init!(Self {
             udp <- udp,
             namespace: Namespace::of(net),
-            cgroup: Cgroup::current()?,
+            cgroup: Cgroup::current(),
             secret: (random(), random()),
             state <- new_mutex!(State::default()),
             errands <- new_mutex!(Errands::default()),

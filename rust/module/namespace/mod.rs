@@ -101,7 +101,8 @@ impl Namespace {
 
     pub(crate) fn list(&self, socket: Arc<dyn Listed>) -> Result {
         let key = Arc::as_ptr(&socket).addr();
-        self.sockets.lock().try_create_and_insert(key, socket, GFP_KERNEL_ACCOUNT).map(drop)
+        // The node is not charged: it is 48 bytes beside a socket that is, and charging is slow.
+        self.sockets.lock().try_create_and_insert(key, socket, GFP_KERNEL).map(drop)
     }
 
     pub(crate) fn unlist<T: Listed>(&self, socket: &T) {

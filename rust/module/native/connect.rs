@@ -119,13 +119,8 @@ impl Native {
             Errand::Native
         };
         let tuning = control.options.tuning(&self.sock);
-        let connection = Connection::new(
-            self.namespace.clone(),
-            Cgroup::current()?,
-            self.clone(),
-            tuning,
-            true,
-        )?;
+        let connection =
+            Connection::new(self.namespace.clone(), Cgroup::current(), self.clone(), tuning, true)?;
         let traffic_class = control.options.traffic_class(destination.is_ipv6());
         self.sock.set_error(None);
         self.sock.set_state(connection.status().state());

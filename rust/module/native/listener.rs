@@ -108,7 +108,7 @@ impl Listener {
         heritage: Heritage,
         backlog: usize,
     ) -> Result<Arc<Self>> {
-        let cgroup = Cgroup::current()?;
+        let cgroup = Cgroup::current();
         let listener = pin_init!(Self {
             sock: sock.into(),
             namespace,

@@ -67,6 +67,7 @@ void sdp_swap_module(struct module *old, struct module *new) { __module_get(new)
 
 /* Memory. */
 struct mem_cgroup *sdp_set_active_memcg(struct mem_cgroup *memcg) { return set_active_memcg(memcg); }
+struct mem_cgroup *sdp_memcg_get(struct mem_cgroup *memcg) { return mem_cgroup_tryget(memcg) ? memcg : NULL; }
 void sdp_memcg_put(struct mem_cgroup *memcg) { mem_cgroup_put(memcg); }
 struct mem_cgroup *sdp_current_memcg(void) { return get_mem_cgroup_from_mm(current->mm); }
 u64 *sdp_counters_alloc(size_t count) { return (u64 *)(__force unsigned long)__alloc_percpu(count * sizeof(u64), 8); }

@@ -96,8 +96,7 @@ impl Upgrade {
         {
             return Ok(());
         }
-        let cgroup = Cgroup::current().ok();
-        self.shared.lock().cgroup = cgroup;
+        self.shared.lock().cgroup = Some(Cgroup::current());
         self.list(machine);
         self.namespace.rendezvous.add_listener(self)?;
         machine.is_listener = true;

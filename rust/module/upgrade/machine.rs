@@ -133,8 +133,7 @@ impl Upgrade {
         if self.mode() == Mode::Tcp || self.tcp.defers_connect() || self.inherited.is_some() {
             return self.stay(machine, Reason::Disabled);
         }
-        let cgroup = Cgroup::current().ok();
-        self.shared.lock().cgroup = cgroup;
+        self.shared.lock().cgroup = Some(Cgroup::current());
         let delay = if self.is_strict() {
             Span(0)
         } else {

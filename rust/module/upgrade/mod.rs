@@ -34,11 +34,11 @@ use crate::sys::memcg::Cgroup;
 use crate::sys::socket::{KernelSocket, Sock, Socket, Tcp, TcpSocket, Ulp};
 use crate::sys::task::WaitQueue;
 use crate::sys::work::Work;
-use core::sync::atomic::{AtomicI32, AtomicU32, AtomicUsize, Ordering};
+use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicUsize, Ordering};
 use kernel::alloc::Flags;
 use kernel::prelude::*;
 use kernel::sync::aref::ARef;
-use kernel::sync::{new_mutex, new_spinlock, Arc, ArcBorrow, Mutex, SpinLock};
+use kernel::sync::{new_mutex, new_spinlock, Arc, ArcBorrow, Mutex, SpinLock, SpinLockGuard};
 use machine::{Kick, Machine, Tick};
 
 /// What carries a socket's stream, or is about to.
@@ -91,6 +91,7 @@ impl Flag {
 
 /// What the connection managers' callbacks may need, and so is not under `machine`.
 struct Shared {
+    /// It changes only under [`Upgrade::lock_to_change_carrier`].
     carrier: Carrier,
     /// Where the connection's memory is charged.
     cgroup: Option<Cgroup>,
@@ -110,6 +111,8 @@ pub(crate) struct Upgrade {
     /// The bytes that a young connection has moved.
     traffic: AtomicUsize,
     zcopy_threshold: AtomicI32,
+    /// Until this is set the carrier is TCP, which a short connection can learn without a lock.
+    carrier_may_differ: AtomicBool,
     #[pin]
     shared: SpinLock<Shared>,
     #[pin]
@@ -141,6 +144,7 @@ impl Upgrade {
             prefix_end: AtomicU32::new(0),
             traffic: AtomicUsize::new(0),
             zcopy_threshold: AtomicI32::new(-1),
+            carrier_may_differ: AtomicBool::new(false),
             shared <- new_spinlock!(Shared { carrier: Carrier::Tcp, cgroup: None }),
             machine <- new_mutex!(Machine::new(inherited.is_some())),
             sleepers <- WaitQueue::new(),
@@ -192,12 +196,21 @@ impl Upgrade {
     }
 
     fn carrier(&self) -> Carrier {
-        self.shared.lock().carrier.clone()
+        if self.carrier_may_differ.load(Ordering::SeqCst) {
+            self.shared.lock().carrier.clone()
+        } else {
+            Carrier::Tcp
+        }
+    }
+
+    fn lock_to_change_carrier(&self) -> SpinLockGuard<'_, Shared> {
+        self.carrier_may_differ.store(true, Ordering::SeqCst);
+        self.shared.lock()
     }
 
     /// Returns the old one, which the caller drops outside the spin lock.
     fn set_carrier(&self, carrier: Carrier) -> Carrier {
-        core::mem::replace(&mut self.shared.lock().carrier, carrier)
+        core::mem::replace(&mut self.lock_to_change_carrier().carrier, carrier)
     }
 
     fn connection(&self) -> Option<Arc<Connection>> {

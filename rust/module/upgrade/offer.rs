@@ -74,15 +74,14 @@ impl Upgrade {
             self.namespace.rendezvous.each_listener(secret.server.port(), |listener| {
                 cgroup = cgroup.take().or_else(|| listener.shared.lock().cgroup.clone());
             });
-            let connection =
-                self.new_connection(cgroup.map_or_else(Cgroup::current, Ok)?, false)?;
+            let connection = self.new_connection(cgroup.unwrap_or_else(Cgroup::current), false)?;
             connection.answer(request, caller.greeting, Some(secret))?;
             Ok(connection)
         });
         self.set_reason(answered.as_ref().err().copied().unwrap_or(Reason::Pending));
         self.set(if answered.is_ok() { Flag::Watching } else { Flag::Settled });
         let result = answered.map(|connection| {
-            let mut shared = self.shared.lock();
+            let mut shared = self.lock_to_change_carrier();
             if matches!(shared.carrier, Carrier::Tcp) && !self.has(Flag::Settled) {
                 shared.carrier = Carrier::Beside(connection.clone());
                 connection.admit();
