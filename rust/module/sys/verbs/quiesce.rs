@@ -12,11 +12,13 @@ use super::Device;
 /// It may sleep. When it returns, the device touches none of the queue pair's memory.
 pub(super) fn destroy(device: &Device, pair: Owned<bindings::ib_qp>) {
     if device.is_soft_roce() {
-        // Only in this state are packets refused. The error state still queues them.
+        // A queue pair that is reset refuses packets. One in error still queues them, and the work
+        // that the first reset waits for may put it back in error.
+        reset(&pair);
         reset(&pair);
         // SAFETY: The caller may sleep, as it must to destroy a queue pair.
         unsafe { bindings::synchronize_rcu_expedited() };
-        // A packet queued during the first reset is never taken, and would block the destruction.
+        // A packet queued during a reset is never taken, and would block the destruction.
         reset(&pair);
     }
     drop(pair);
