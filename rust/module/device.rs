@@ -6,8 +6,8 @@ use crate::cm::Services;
 use crate::connection::Connection;
 use crate::datagram::Watch;
 use crate::sys::global::{Global, Owner};
+use crate::sys::prelude::*;
 use crate::sys::verbs::{Client, Device};
-use kernel::prelude::*;
 use kernel::rbtree::RBTree;
 use kernel::sync::{new_mutex, Arc, Mutex};
 

@@ -12,11 +12,12 @@ use crate::protocol::{
 use crate::stats::{self, Counter};
 use crate::sys::memcg::Cgroup;
 use crate::sys::pages::{PageRange, Pages, Spares};
+use crate::sys::prelude::*;
 use crate::sys::trace;
 use crate::sys::verbs::{
-    self, Buffer, Device, Done, QueuePair, RemoteRange, Rights, RECEIVE_DEPTH, SHORT_MESSAGE,
+    self, zeroed_buffer, Buffer, Device, Done, QueuePair, RemoteRange, Rights, RECEIVE_DEPTH,
+    SHORT_MESSAGE,
 };
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 /// One page, so that eight of them and the queue pair keep an idle connection under 128 KiB.
@@ -183,7 +184,7 @@ impl protocol::Link for Link {
 
     fn allocate(&mut self, size: usize) -> Option<Buffer> {
         let buffer =
-            self.cgroup.charge(|| Buffer::zeroed(size, GFP_KERNEL_ACCOUNT | __GFP_NOWARN)).ok();
+            self.cgroup.charge(|| zeroed_buffer(size, GFP_KERNEL_ACCOUNT | __GFP_NOWARN)).ok();
         self.namespace.stats.count(if buffer.is_some() {
             Counter::Allocations
         } else {

@@ -32,7 +32,7 @@ mod stream;
 mod sys;
 mod upgrade;
 
-use kernel::prelude::*;
+use crate::sys::prelude::*;
 
 module! {
     type: Sdp,

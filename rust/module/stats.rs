@@ -4,9 +4,9 @@
 
 use crate::protocol::wire::Message;
 use crate::sys::counters::PerCpu;
+use crate::sys::prelude::*;
 use crate::upgrade::Reason;
 use core::sync::atomic::{AtomicU64, Ordering};
-use kernel::prelude::*;
 use kernel::seq_file::SeqFile;
 use kernel::seq_print;
 

@@ -12,11 +12,11 @@ use crate::protocol::wire::Greeting;
 use crate::stats::Counter;
 use crate::sys::cm::{Request, Resolver};
 use crate::sys::net::Net;
+use crate::sys::prelude::*;
 use crate::sys::verbs::Device;
 use crate::upgrade::Secret;
 use core::net::{IpAddr, SocketAddr, SocketAddrV6};
 use core::sync::atomic::Ordering;
-use kernel::prelude::*;
 use kernel::sync::aref::ARef;
 use kernel::sync::Arc;
 

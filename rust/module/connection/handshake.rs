@@ -12,9 +12,9 @@ use crate::protocol::wire::{service_id, Greeting, Hello, Purpose};
 use crate::protocol::{Instant, Peer};
 use crate::stats::Counter;
 use crate::sys::cm::{Channel, Resolver};
+use crate::sys::prelude::*;
 use crate::sys::verbs::{Device, QueuePair};
 use crate::upgrade::{Prover, Secret};
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 /// A connection whose handshake is under way. The channel is dropped before the queue pair.

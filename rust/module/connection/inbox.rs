@@ -8,10 +8,10 @@ use crate::cm::Rejection;
 use crate::protocol::wire::Greeting;
 use crate::stats::Counter;
 use crate::sys::cm::{Event, Handler};
+use crate::sys::prelude::*;
 use crate::sys::verbs::Notify;
 use crate::sys::work::Work;
 use core::sync::atomic::{AtomicU32, Ordering};
-use kernel::prelude::*;
 use kernel::sync::{new_spinlock, Arc, ArcBorrow, SpinLock};
 
 /// Something that has happened, at least once.

@@ -16,12 +16,12 @@ use crate::protocol::wire::Greeting;
 use crate::protocol::{Failure, Span};
 use crate::stats::Counter;
 use crate::sys::cm::{Channel, Resolver};
+use crate::sys::prelude::*;
 use crate::sys::verbs::Device;
 use crate::sys::work::{Job, Work};
 use crate::upgrade::Secret;
 use core::net::SocketAddr;
 use core::sync::atomic::{AtomicU32, Ordering};
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 /// How long a request may wait for room in a backlog, which is how long TCP repeats its SYN.

@@ -13,10 +13,10 @@ use super::{now, Connection, Endpoint, Host, Setback, Tuning, ORPHANS};
 use crate::params;
 use crate::protocol::{Instant, MappingId, Span, Wake};
 use crate::stats::Counter;
+use crate::sys::prelude::*;
 use crate::sys::task::{self, Until, WaitQueue, FOREVER};
 use crate::sys::work::Work;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
-use kernel::prelude::*;
 use kernel::sync::{Arc, MutexGuard};
 
 /// How often to poll again because completions came in while the queue was being armed.

@@ -4,10 +4,10 @@
 
 use super::{Connection, Endpoint, Host, Setback, Status};
 use crate::protocol::{Failure, Instant, News, Settings, Wake};
+use crate::sys::prelude::*;
 use crate::sys::socket::Sock;
 use crate::sys::trace;
 use core::sync::atomic::Ordering;
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 /// The socket's options, as far as they matter to its connection.

@@ -4,7 +4,7 @@
 
 use super::Endpoint;
 use crate::protocol::State;
-use kernel::prelude::*;
+use crate::sys::prelude::*;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Status(pub(super) u32);

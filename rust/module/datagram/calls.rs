@@ -8,13 +8,13 @@ use super::{Datagram, OVER_UD};
 use crate::stream::{POLL_IN, POLL_OUT};
 use crate::sys::abi::*;
 use crate::sys::address::family;
+use crate::sys::prelude::*;
 use crate::sys::socket::{
     Accept, Calls, Incoming, OptionIn, OptionOut, Outgoing, PollTable, Socket,
 };
 use crate::sys::work::Work;
 use core::net::SocketAddr;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use kernel::prelude::*;
 use kernel::sync::{Arc, ArcBorrow};
 
 /// `EPOLLWRBAND`, which UDP reports with [`POLL_OUT`].

@@ -9,13 +9,13 @@ use super::upkeep::{Tick, Upkeep};
 use super::{expendable, Datagram, Fate, State, OVER_UD, OVER_UDP};
 use crate::protocol::datagram::*;
 use crate::stats::Counter;
+use crate::sys::prelude::*;
 use crate::sys::socket::Packet;
 use crate::sys::verbs::{Arrival, Fabric, Polled};
 use crate::sys::work::Work;
 use core::net::{IpAddr, SocketAddr};
 use core::ops::{Deref, DerefMut};
 use core::sync::atomic::Ordering::*;
-use kernel::prelude::*;
 use kernel::sync::{Arc, MutexGuard};
 
 /// The most that one holder of the lock takes from UDP, and from each queue pair.

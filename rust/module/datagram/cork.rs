@@ -8,10 +8,10 @@ use super::send::{Payload, MAX_DATAGRAM};
 use super::{expendable, Datagram};
 use crate::protocol::datagram::UDP_HEADER_LEN;
 use crate::sys::abi::MSG_MORE;
+use crate::sys::prelude::*;
 use crate::sys::socket::{Envelope, Outgoing, UdpSocket};
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use kernel::alloc::Allocator;
-use kernel::prelude::*;
 use kernel::sync::{new_mutex, Arc, Mutex};
 
 /// The headers that count towards the length of an IPv6 packet, and the further one of IPv4.

@@ -11,9 +11,9 @@ use crate::protocol::datagram::*;
 use crate::protocol::Instant;
 use crate::stats::Counter;
 use crate::sys::hash::siphash;
-use crate::sys::verbs::{Buffer, Path};
+use crate::sys::prelude::*;
+use crate::sys::verbs::{zeroed_buffer, Path};
 use core::net::{IpAddr, SocketAddr};
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 /// Something for the work item to answer.
@@ -158,7 +158,7 @@ impl Datagram {
         let pair = &mut station::find(stations, route)?.pair;
         let (path, theirs) = table.find(route)?.probe(now())?;
         let ours = Contact { queue_pair: pair.number(), cookie: self.cookie(route) };
-        let mut buffer = Buffer::zeroed(path.mtu(), expendable()).ok()?;
+        let mut buffer = zeroed_buffer(path.mtu(), expendable()).ok()?;
         let (header, payload) = buffer.split_at_mut_checked(UdHeader::wire_len(route.local))?;
         self.header(Kind::Probe, route, theirs).emit(header);
         *payload.first_chunk_mut()? = ours.emit();

@@ -4,9 +4,9 @@
 
 use super::expendable;
 use crate::protocol::datagram::Origin;
+use crate::sys::prelude::*;
 use crate::sys::socket::Postmark;
 use core::net::SocketAddr;
-use kernel::prelude::*;
 
 /// What a datagram costs besides its bytes. UDP charges more, so a buffer holds no fewer than its.
 pub(super) const OVERHEAD: usize = 512;

@@ -9,11 +9,11 @@ use crate::protocol::datagram::GRH_LEN;
 use crate::stream::patience;
 use crate::sys::abi::{MSG_PEEK, MSG_TRUNC};
 use crate::sys::address::shown;
+use crate::sys::prelude::*;
 use crate::sys::socket::{Incoming, Socket};
 use crate::sys::work::Work;
 use core::net::SocketAddr;
 use core::sync::atomic::Ordering::{Acquire, SeqCst};
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 impl Datagram {

@@ -9,9 +9,9 @@ use super::Datagram;
 use crate::protocol::datagram::Route;
 use crate::sys::abi::*;
 use crate::sys::address::{canonical, family, parse_v4, parse_v6};
+use crate::sys::prelude::*;
 use crate::sys::socket::{Envelope, Flag};
 use core::net::{IpAddr, SocketAddr, SocketAddrV6};
-use kernel::prelude::*;
 
 const WORD: usize = size_of::<usize>();
 

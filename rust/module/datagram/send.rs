@@ -7,12 +7,12 @@ use super::{now, station, Datagram, Fate, State, OVER_UD};
 use crate::protocol::datagram::*;
 use crate::stream::patience;
 use crate::sys::abi::{MSG_MORE, MSG_OOB, MSG_PROBE};
+use crate::sys::prelude::*;
 use crate::sys::socket::{Envelope, Outgoing, UdpSocket};
 use crate::sys::task;
 use crate::sys::verbs::{Buffer, MAX_PACKET};
 use core::sync::atomic::Ordering::Acquire;
 use kernel::alloc::Allocator;
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 /// What UDP's length field allows. UDP itself refuses the last few bytes of that.

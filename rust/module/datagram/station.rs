@@ -11,12 +11,12 @@ use crate::protocol::datagram::Route;
 use crate::protocol::Instant;
 use crate::stats::Counter;
 use crate::sys::cm::{Event, Handler, Resolver};
+use crate::sys::prelude::*;
 use crate::sys::socket::Udp;
 use crate::sys::verbs::{DatagramPair, MAX_PACKET};
 use crate::sys::work::Work;
 use core::net::SocketAddr;
 use core::sync::atomic::{AtomicU32, Ordering};
-use kernel::prelude::*;
 use kernel::sync::{Arc, ArcBorrow};
 
 /// The fewest receives that are posted, however small `SO_RCVBUF` is.

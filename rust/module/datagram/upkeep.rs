@@ -9,12 +9,12 @@ use crate::protocol::datagram::{Route, LEASE};
 use crate::protocol::{Instant, Span};
 use crate::stats::Counter;
 use crate::sys::cm::Resolver;
+use crate::sys::prelude::*;
 use crate::sys::task::{self, Until};
 use crate::sys::verbs::Polled;
 use crate::sys::work::{Job, Work};
 use core::net::SocketAddr;
 use core::sync::atomic::Ordering::SeqCst;
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 /// The most queue pairs of one socket. Further local addresses stay on UDP.

@@ -8,9 +8,9 @@ use crate::native::Ports;
 use crate::stats::Stats;
 use crate::sys::net::Net;
 use crate::sys::pernet::{Key, PerNet, ProcFile};
+use crate::sys::prelude::*;
 use crate::upgrade::{Mode, Rendezvous, Report};
 use core::net::SocketAddr;
-use kernel::prelude::*;
 use kernel::rbtree::RBTree;
 use kernel::sync::{new_mutex, Arc, Mutex};
 

@@ -5,8 +5,8 @@
 use crate::sys::abi::{AF_INET, AF_INET6, AF_INET6_SDP, AF_INET_SDP, AF_UNSPEC};
 use crate::sys::address::{canonical, family, parse_v4, parse_v6};
 pub(super) use crate::sys::address::{shown, wildcard};
+use crate::sys::prelude::*;
 use core::net::SocketAddr;
-use kernel::prelude::*;
 
 /// Reads an address for a socket of either family. SDP's own family numbers are taken too.
 pub(super) fn parse(bytes: &[u8], ipv6: bool) -> Result<SocketAddr> {

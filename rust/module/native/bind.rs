@@ -7,10 +7,10 @@ use super::ports::{Binding, Claim};
 use super::{address, Control, Native, Role, IDLE};
 use crate::cm::Service;
 use crate::connection::{Status, Wait};
+use crate::sys::prelude::*;
 use crate::sys::socket::{Accept, Socket};
 use crate::sys::task::FOREVER;
 use core::net::SocketAddr;
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 impl Native {

@@ -9,8 +9,8 @@ use crate::sys::abi::AF_UNSPEC;
 use crate::sys::address::family;
 use crate::sys::memcg::Cgroup;
 use crate::sys::net::LOOPBACK_INDEX;
+use crate::sys::prelude::*;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 impl Native {

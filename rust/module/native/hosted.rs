@@ -10,9 +10,9 @@ use super::options::Options;
 use super::{Native, Role};
 use crate::connection::Tuning;
 use crate::sys::abi::*;
+use crate::sys::prelude::*;
 use crate::sys::socket::Tcp;
 use crate::upgrade::{Report, Transport};
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 fn options_of(tcp: &Tcp, zcopy_threshold: i32) -> Options {

@@ -13,10 +13,10 @@ use crate::params;
 use crate::stats::Counter;
 use crate::sys::cm::{Refusal, Request};
 use crate::sys::memcg::Cgroup;
+use crate::sys::prelude::*;
 use crate::sys::socket::{Sock, SockOptions};
 use core::net::SocketAddr;
 use core::sync::atomic::{AtomicBool, Ordering};
-use kernel::prelude::*;
 use kernel::sync::aref::ARef;
 use kernel::sync::{new_mutex, Arc, Mutex};
 

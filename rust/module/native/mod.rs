@@ -25,13 +25,13 @@ use crate::sys::abi::{
     AF_INET6_SDP, IPV6_RECVERR, IP_RECVERR, MSG_ERRQUEUE, MSG_FASTOPEN, MSG_OOB, SIOCATMARK,
     SIOCGIFADDR, SIOCGIFBRDADDR, SIOCGIFDSTADDR, SIOCGIFNETMASK, SOL_IP, SOL_IPV6,
 };
+use crate::sys::prelude::*;
 use crate::sys::socket::{
     Accept, Calls, Family, Incoming, OptionIn, OptionOut, Outgoing, Placement, PollTable, Sock,
     Socket,
 };
 use crate::upgrade::Mode;
 use core::net::SocketAddr;
-use kernel::prelude::*;
 use kernel::sync::aref::ARef;
 use kernel::sync::{new_mutex, new_spinlock, Arc, ArcBorrow, Mutex, SpinLock};
 use listener::Listener;

@@ -6,9 +6,9 @@ use super::listener::Listener;
 use crate::cm::Caller;
 use crate::namespace::Namespace;
 use crate::sys::net::Net;
+use crate::sys::prelude::*;
 use crate::sys::task::random;
 use core::net::{IpAddr, SocketAddr};
-use kernel::prelude::*;
 use kernel::rbtree::RBTree;
 use kernel::sync::{new_mutex, Arc, Mutex};
 

@@ -6,8 +6,8 @@ use super::{Control, Native, Role};
 use crate::connection::Status;
 use crate::stream;
 use crate::sys::abi::*;
+use crate::sys::prelude::*;
 use crate::sys::socket::{Flag, OptionIn, OptionOut, Socket};
-use kernel::prelude::*;
 
 /// What TCP reports as its segment size before it has a connection.
 const DEFAULT_SEGMENT_SIZE: i32 = 536;

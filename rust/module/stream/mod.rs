@@ -20,9 +20,9 @@ use crate::connection::{Session, Wait, KILL_GRACE_MICROS};
 use crate::stats::Counter;
 use crate::sys::abi::MSG_DONTWAIT;
 use crate::sys::pages::Pages;
+use crate::sys::prelude::*;
 use crate::sys::socket::Message;
 use crate::sys::task::{self, Until, FOREVER};
-use kernel::prelude::*;
 
 /// Why a call stopped.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -10,10 +10,10 @@ use crate::sys::abi::{
     MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, SDP_IOC_MAP, SDP_IOC_UNMAP, SDP_IOMAP_WRITE,
 };
 use crate::sys::pages::{self, Pages};
+use crate::sys::prelude::*;
 use crate::sys::socket::{Placement, Socket};
 use crate::sys::task::{self, Until, FOREVER};
 use kernel::page::PAGE_SIZE;
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 fn error(refusal: Refusal) -> Error {

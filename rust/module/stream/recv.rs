@@ -8,8 +8,8 @@ use crate::connection::{Connection, Session, Status, Wait};
 use crate::protocol::{Destination, Receiving, RecvOptions, Step, Urgent};
 use crate::stats::Counter;
 use crate::sys::abi::{MSG_DONTWAIT, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, SOL_TCP, TCP_INQ};
+use crate::sys::prelude::*;
 use crate::sys::socket::{Incoming, Sock, Socket};
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 impl Destination for Incoming {

@@ -3,8 +3,8 @@
 //! `sockaddr_in` and `sockaddr_in6`, as bytes.
 
 use super::abi::{AF_INET, AF_INET6};
+use crate::sys::prelude::*;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
-use kernel::prelude::*;
 
 const V4_LEN: usize = 16;
 const V6_LEN: usize = 28;

@@ -3,8 +3,8 @@
 //! Counters that CPUs do not share.
 
 use super::bindings;
+use crate::sys::prelude::*;
 use core::ptr::NonNull;
-use kernel::prelude::*;
 
 /// `N` counters on each CPU. An index beyond them counts nothing.
 ///

@@ -2,9 +2,9 @@
 
 //! Statics that are made when the module loads.
 
+use crate::sys::prelude::*;
 use core::ptr;
 use core::sync::atomic::{AtomicPtr, Ordering};
-use kernel::prelude::*;
 
 /// A value that every callback can reach, from when the module makes it until it unloads.
 pub(crate) struct Global<T>(AtomicPtr<T>);

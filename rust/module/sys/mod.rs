@@ -65,6 +65,7 @@ mod notification;
 pub(crate) mod pages;
 pub(crate) mod param;
 pub(crate) mod pernet;
+pub(crate) mod prelude;
 pub(crate) mod socket;
 pub(crate) mod task;
 pub(crate) mod trace;

@@ -3,10 +3,10 @@
 //! Network namespaces, their interfaces and their addresses.
 
 use super::bindings;
+use crate::sys::prelude::*;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use core::ops::RangeInclusive;
 use core::ptr::{self, NonNull};
-use kernel::prelude::*;
 use kernel::sync::aref::{ARef, AlwaysRefCounted};
 
 /// The index of the loopback interface, in every namespace.

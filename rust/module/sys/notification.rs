@@ -3,9 +3,9 @@
 //! How a program learns that the pages of a zero-copy send are its own again.
 
 use super::bindings;
+use crate::sys::prelude::*;
 use core::mem::ManuallyDrop;
 use core::ptr::NonNull;
-use kernel::prelude::*;
 
 /// A reference to the `ubuf_info` of `MSG_ZEROCOPY` or io_uring. The program is notified when the
 /// last one is dropped.

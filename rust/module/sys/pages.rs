@@ -4,12 +4,12 @@
 
 use super::bindings;
 use super::notification::Notification;
+use crate::sys::prelude::*;
 use core::mem::ManuallyDrop;
 use core::ops::{Deref, DerefMut};
 use kernel::error::to_result;
 use kernel::mm::Mm;
 use kernel::page::PAGE_SIZE;
-use kernel::prelude::*;
 use kernel::sync::aref::ARef;
 use kernel::sync::{new_spinlock, Arc, SpinLock};
 

@@ -3,8 +3,8 @@
 //! Module parameters that show in sysfs and can be changed there, which `module!`'s cannot.
 
 use super::bindings;
+use crate::sys::prelude::*;
 use core::sync::atomic::{AtomicU32, Ordering};
-use kernel::prelude::*;
 
 /// An `unsigned int` that sysfs may write at any time.
 #[repr(transparent)]

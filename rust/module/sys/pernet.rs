@@ -4,11 +4,11 @@
 
 use super::bindings;
 use super::net::Net;
+use crate::sys::prelude::*;
 use core::marker::PhantomData;
 use core::ptr;
 use core::sync::atomic::{AtomicU32, Ordering};
 use kernel::error::{from_result, to_result};
-use kernel::prelude::*;
 use kernel::seq_file::SeqFile;
 use kernel::sync::{Arc, ArcBorrow};
 

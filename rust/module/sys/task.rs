@@ -3,7 +3,7 @@
 //! The calling task: its signals, the clock, and sleeping.
 
 use super::bindings;
-use kernel::prelude::*;
+use crate::sys::prelude::*;
 use kernel::types::Opaque;
 
 /// A wait without a time limit, in jiffies.

@@ -3,7 +3,7 @@
 //! The tracepoints of `trace.h`.
 
 use super::bindings;
-use kernel::prelude::*;
+use crate::sys::prelude::*;
 
 /// Whether anybody listens to [`message`].
 pub(crate) fn wants_messages() -> bool {

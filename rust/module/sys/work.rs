@@ -6,10 +6,10 @@
 //! queue that can be drained.
 
 use super::bindings;
+use crate::sys::prelude::*;
 use core::marker::PhantomData;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::{AtomicPtr, Ordering};
-use kernel::prelude::*;
 use kernel::sync::Arc;
 use kernel::types::Opaque;
 

@@ -9,12 +9,12 @@ use crate::connection::{Endpoint, Status};
 use crate::native::Native;
 use crate::stream;
 use crate::sys::abi::*;
+use crate::sys::prelude::*;
 use crate::sys::socket::{
     Accept, Calls, Incoming, OptionIn, OptionOut, Outgoing, Placement, PollTable, Socket, TcpSocket,
 };
 use core::net::SocketAddr;
 use core::sync::atomic::Ordering;
-use kernel::prelude::*;
 use kernel::sync::{Arc, ArcBorrow};
 
 /// The backlog of the native half of a listener that was inherited.

@@ -7,8 +7,8 @@ use crate::connection::{Status, Wait};
 use crate::native::Native;
 use crate::sys::abi::*;
 use crate::sys::address::{self, RawAddress};
+use crate::sys::prelude::*;
 use crate::sys::socket::{Calls, Socket, TcpSocket};
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 impl Upgrade {

@@ -7,8 +7,8 @@ use super::{Carrier, Flag, Reason, Upgrade};
 use crate::cm::Rejection;
 use crate::connection::{Connection, Endpoint, Setback, Status};
 use crate::protocol::{Failure, Instant, Span};
+use crate::sys::prelude::*;
 use crate::sys::socket::Flag as SockFlag;
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 /// A probe that is unanswered for this long has failed, however its link then ends.

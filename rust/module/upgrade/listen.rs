@@ -13,11 +13,11 @@ use crate::native::Native;
 use crate::stream::POLL_IN;
 use crate::sys::abi::{TCP_DEFER_ACCEPT, TCP_FASTOPEN, TCP_FASTOPEN_CONNECT};
 use crate::sys::memcg::Cgroup;
+use crate::sys::prelude::*;
 use crate::sys::socket::{Accept, Calls, TcpSocket};
 use crate::sys::task::FOREVER;
 use crate::sys::work::Work;
 use core::sync::atomic::Ordering;
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 /// Options that would put payload on TCP, or wait for some, before an upgrade.

@@ -9,8 +9,8 @@ use crate::connection::{Connection, Dial, Errand, Status};
 use crate::params;
 use crate::sys::cm::Request;
 use crate::sys::memcg::Cgroup;
+use crate::sys::prelude::*;
 use crate::sys::work::Work;
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 impl Upgrade {

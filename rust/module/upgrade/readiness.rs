@@ -8,9 +8,9 @@ use crate::stream::{
     self, POLL_ERROR, POLL_HANG_UP, POLL_IN, POLL_OUT, POLL_PRIORITY, POLL_READ_HANG_UP,
 };
 use crate::sys::abi::{SIOCATMARK, SIOCINQ, SIOCOUTQ};
+use crate::sys::prelude::*;
 use crate::sys::socket::TcpSocket;
 use core::sync::atomic::Ordering;
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 impl Upgrade {

@@ -9,9 +9,9 @@ use crate::protocol::{Instant, Span};
 use crate::sys::cm::Request;
 use crate::sys::hash::siphash;
 use crate::sys::net::{Net, LOOPBACK_INDEX};
+use crate::sys::prelude::*;
 use crate::sys::socket::{Lookup, Tcp};
 use core::net::{IpAddr, SocketAddr};
-use kernel::prelude::*;
 use kernel::rbtree::RBTree;
 use kernel::sync::{new_mutex, Arc, Mutex};
 

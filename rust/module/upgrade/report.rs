@@ -6,8 +6,8 @@ use crate::cm::Rejection;
 use crate::connection::{Connection, Setback};
 use crate::link::Paths;
 use crate::sys::abi::*;
+use crate::sys::prelude::*;
 use crate::sys::socket::OptionOut;
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 /// Declares an enum whose numbers are the header's and whose names are the status files'.

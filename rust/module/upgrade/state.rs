@@ -6,7 +6,7 @@ use super::{Flag, Upgrade};
 use crate::connection::{Connection, Status};
 use crate::protocol::State;
 use crate::sys::abi::SIOCOUTQ;
-use kernel::prelude::*;
+use crate::sys::prelude::*;
 use kernel::sync::Arc;
 
 impl Upgrade {

@@ -12,10 +12,10 @@ use crate::sys::abi::{
     MSG_DONTWAIT, MSG_ERRQUEUE, MSG_FASTOPEN, MSG_NOSIGNAL, MSG_OOB, MSG_PEEK, MSG_TRUNC,
     MSG_WAITALL, MSG_ZEROCOPY, SIOCATMARK,
 };
+use crate::sys::prelude::*;
 use crate::sys::socket::{Incoming, Outgoing, Socket, TcpSocket};
 use crate::sys::task::FOREVER;
 use core::sync::atomic::Ordering;
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 /// How long to pause when TCP refuses bytes although it reports room, as it does short of memory.

@@ -9,10 +9,10 @@ use super::super::task::random;
 use super::super::verbs::{Device, QueuePair};
 use super::rdma::Resolver;
 use super::{private_data, Acceptor, Channel, Event, Handler, Refusal, Request};
+use crate::sys::prelude::*;
 use core::net::{IpAddr, Ipv6Addr, SocketAddr};
 use core::ptr::{self, NonNull};
 use kernel::error::{from_err_ptr, to_result};
-use kernel::prelude::*;
 use kernel::sync::{Arc, ArcBorrow};
 
 /// Each try waits 4.096 µs × 2^18, about a second, and twice the packet lifetime. With RoCE's

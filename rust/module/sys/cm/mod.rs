@@ -15,8 +15,8 @@ pub(crate) use rdma::{IwarpListener, Resolver};
 
 use super::net::Interface;
 use super::verbs::QueuePair;
+use crate::sys::prelude::*;
 use core::net::{IpAddr, SocketAddr};
-use kernel::prelude::*;
 use kernel::sync::{Arc, ArcBorrow};
 
 /// The length of the private data with which we refuse a request.

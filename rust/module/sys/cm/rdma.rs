@@ -8,10 +8,10 @@ use super::super::net::{Interface, Net};
 use super::super::verbs::{DatagramPair, Device, Path, Port, QueuePair};
 use super::ib::IbChannel;
 use super::{private_data, Acceptor, Channel, Event, Handler, Refusal, Request, REJECTION_LEN};
+use crate::sys::prelude::*;
 use core::net::SocketAddr;
 use core::ptr::{self, NonNull};
 use kernel::error::{from_err_ptr, to_result};
-use kernel::prelude::*;
 use kernel::sync::{Arc, ArcBorrow};
 
 /// As long as the kernel tries ARP for TCP.

@@ -6,11 +6,11 @@ use super::super::address::RawAddress;
 use super::super::{bindings, this_module, zeroed};
 use super::message::Message;
 use super::{Incoming, NewSocket, OptionIn, OptionOut, Outgoing, Placement, PollTable, Socket};
+use crate::sys::prelude::*;
 use core::marker::PhantomData;
 use core::net::SocketAddr;
 use core::ptr::NonNull;
 use kernel::error::from_result;
-use kernel::prelude::*;
 use kernel::sync::{Arc, ArcBorrow};
 use kernel::uaccess::UserSlice;
 

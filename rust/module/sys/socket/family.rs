@@ -6,11 +6,11 @@ use super::super::net::Net;
 use super::super::{bindings, this_module};
 use super::calls::{Adapter, Home};
 use super::{Calls, OverUdp, Sock, Socket};
+use crate::sys::prelude::*;
 use core::marker::PhantomData;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::{AtomicPtr, Ordering};
 use kernel::error::{from_result, to_result};
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 /// The registered protocol. It outlives its sockets, because they hold the module.

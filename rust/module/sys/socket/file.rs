@@ -5,8 +5,8 @@
 use super::super::bindings;
 use super::super::task::WaitQueue;
 use super::{OptionIn, Sock};
+use crate::sys::prelude::*;
 use kernel::error::to_result;
-use kernel::prelude::*;
 
 borrowed_type! {
     /// A socket on which a call is being made.

@@ -9,9 +9,9 @@ use super::super::bindings;
 use super::super::notification::Notification;
 use super::super::pages::{Pages, Spares};
 use super::{Flag, Sock};
+use crate::sys::prelude::*;
 use core::ptr::NonNull;
 use kernel::error::to_result;
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 /// How far ahead one fault brings pages in.

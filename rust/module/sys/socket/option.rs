@@ -3,7 +3,7 @@
 //! The values of `setsockopt` and `getsockopt`.
 
 use super::super::bindings;
-use kernel::prelude::*;
+use crate::sys::prelude::*;
 use kernel::uaccess::UserSlice;
 
 /// A value being set.

@@ -8,11 +8,11 @@ use super::super::address::RawAddress;
 use super::super::bindings;
 use super::super::net::raw_v4;
 use super::{Envelope, Incoming, Outgoing, Udp};
+use crate::sys::prelude::*;
 use core::net::{IpAddr, SocketAddr};
 use core::ptr::NonNull;
 use kernel::alloc::Allocator;
 use kernel::error::to_result;
-use kernel::prelude::*;
 
 /// # Invariants
 ///

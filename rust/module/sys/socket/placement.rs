@@ -4,8 +4,8 @@
 
 use super::super::bindings;
 use super::{Outgoing, Socket};
+use crate::sys::prelude::*;
 use kernel::error::to_result;
-use kernel::prelude::*;
 use kernel::types::Opaque;
 use kernel::uaccess::UserSlice;
 

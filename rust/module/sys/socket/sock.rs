@@ -4,10 +4,10 @@
 
 use super::super::bindings;
 use super::super::net::{from_raw_v6, raw_v4, raw_v6, Net};
+use crate::sys::prelude::*;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use core::ptr::NonNull;
 use kernel::error::to_result;
-use kernel::prelude::*;
 use kernel::sync::aref::AlwaysRefCounted;
 
 borrowed_type! {

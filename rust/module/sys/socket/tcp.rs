@@ -7,10 +7,10 @@ use super::super::net::{raw_v4, raw_v6, Net};
 use super::inet::Inet;
 use super::sock::Locked;
 use super::{Flag, Sock};
+use crate::sys::prelude::*;
 use core::net::{IpAddr, SocketAddr};
 use core::ops::Deref;
 use core::ptr::NonNull;
-use kernel::prelude::*;
 use kernel::sync::aref::{ARef, AlwaysRefCounted};
 
 borrowed_type! {

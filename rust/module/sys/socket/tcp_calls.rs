@@ -5,10 +5,10 @@
 use super::super::address;
 use super::super::bindings::{self, proto_ops};
 use super::{Accept, Incoming, OptionIn, OptionOut, Outgoing, PollTable, Socket, Tcp};
+use crate::sys::prelude::*;
 use core::net::SocketAddr;
 use core::ptr::{self, NonNull};
 use kernel::error::to_result;
-use kernel::prelude::*;
 
 /// TCP's table for a family.
 pub(super) fn base_table(ipv6: bool) -> &'static proto_ops {

@@ -7,10 +7,10 @@ use super::super::bindings;
 use super::super::net::{raw_v4, raw_v6};
 use super::inet::Inet;
 use super::{Incoming, OptionIn, OptionOut, PollTable, Sock, Socket};
+use crate::sys::prelude::*;
 use core::net::{IpAddr, SocketAddr};
 use core::ptr;
 use kernel::error::{from_err_ptr, to_result};
-use kernel::prelude::*;
 use kernel::sync::aref::ARef;
 use kernel::sync::{new_mutex, Mutex};
 

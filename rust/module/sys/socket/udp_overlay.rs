@@ -9,11 +9,11 @@ use super::super::bindings;
 use super::super::net::Net;
 use super::calls::{Adapter, Home};
 use super::{Calls, NewSocket, Sock, Socket, Udp};
+use crate::sys::prelude::*;
 use core::marker::PhantomData;
 use core::ptr;
 use core::sync::atomic::{AtomicPtr, Ordering};
 use kernel::error::to_result;
-use kernel::prelude::*;
 use kernel::sync::{Arc, ArcBorrow};
 
 /// The Rust half of a datagram socket.

@@ -10,11 +10,11 @@ use super::super::{bindings, this_module};
 use super::calls::{Adapter, Home};
 use super::tcp_calls::base_table;
 use super::{Accept, Calls, KernelSocket, Socket, Tcp, TcpSocket};
+use crate::sys::prelude::*;
 use core::marker::PhantomData;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::{AtomicPtr, Ordering};
 use kernel::error::{from_result, to_result};
-use kernel::prelude::*;
 use kernel::sync::{Arc, ArcBorrow};
 
 /// What the registration keeps for the kernel. Sockets that use it hold the module.

@@ -5,8 +5,8 @@
 use super::super::bindings;
 use super::owned::Owned;
 use super::Device;
+use crate::sys::prelude::*;
 use kernel::error::to_result;
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 /// A port of a device, as an address belongs to it.

@@ -5,9 +5,9 @@
 use super::super::bindings;
 use super::owned::Owned;
 use super::Device;
+use crate::sys::prelude::*;
 use core::ops::Range;
 use core::sync::atomic::{AtomicU32, Ordering};
-use kernel::prelude::*;
 use kernel::sync::{Arc, ArcBorrow};
 
 const BATCH: usize = 4;

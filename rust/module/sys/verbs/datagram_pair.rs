@@ -8,10 +8,10 @@ use super::completions::{CompletionQueue, Notify};
 use super::dma::Mapped;
 use super::owned::Owned;
 use super::queues::INLINE_SIZES;
-use super::{quiesce, slots, Buffer, Path, Port};
+use super::{quiesce, slots, zeroed_buffer, Buffer, Path, Port};
+use crate::sys::prelude::*;
 use core::ptr;
 use kernel::error::to_result;
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 /// The largest MTU of any fabric. Every receive has room for it, since on a card one that is too
@@ -196,7 +196,7 @@ impl DatagramPair {
         for index in 0..self.receives.len() {
             if self.posted < count && matches!(self.receives.get(index), Some(None)) {
                 let buffer = |len| {
-                    Buffer::zeroed(len, GFP_KERNEL_ACCOUNT | kernel::alloc::flags::__GFP_NOWARN)
+                    zeroed_buffer(len, GFP_KERNEL_ACCOUNT | kernel::alloc::flags::__GFP_NOWARN)
                 };
                 self.receive(index, [buffer(HEADER_ROOM)?, buffer(MAX_PACKET)?])?;
             }

@@ -3,10 +3,10 @@
 //! RDMA devices, as they come and go.
 
 use super::super::bindings;
+use crate::sys::prelude::*;
 use core::marker::PhantomData;
 use core::ptr::NonNull;
 use kernel::error::{from_result, to_result};
-use kernel::prelude::*;
 use kernel::sync::{Arc, Completion};
 
 /// # Invariants

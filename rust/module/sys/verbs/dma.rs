@@ -4,12 +4,21 @@
 
 use super::super::bindings;
 use super::Device;
+use crate::sys::prelude::*;
 use core::mem::ManuallyDrop;
+use kernel::alloc::{flags::__GFP_ZERO, Flags};
 use kernel::error::to_result;
-use kernel::prelude::*;
 
 /// Memory from `kmalloc`, which can be mapped for DMA where the stack and `vmalloc` cannot.
 pub(crate) type Buffer = KVec<u8>;
+
+/// What `KVec::zeroed` does from Linux 7.3 on.
+pub(crate) fn zeroed_buffer(len: usize, flags: Flags) -> Result<Buffer> {
+    let mut buffer = Buffer::with_capacity(len, flags | __GFP_ZERO)?;
+    // SAFETY: It has room for that many bytes, which the allocator has cleared.
+    unsafe { buffer.inc_len(len) };
+    Ok(buffer)
+}
 
 /// The first bytes of a buffer, mapped for a device. The CPU cannot reach them meanwhile.
 ///

@@ -10,8 +10,8 @@ use super::queue_pair::{
 };
 use super::window::Window;
 use super::{Buffer, QueuePair, RemoteRange};
+use crate::sys::prelude::*;
 use core::ptr;
-use kernel::prelude::*;
 
 /// What the peer may do with a window.
 #[derive(Clone, Copy, PartialEq, Eq)]

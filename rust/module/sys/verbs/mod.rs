@@ -21,12 +21,12 @@ pub(crate) use address_handle::{Path, Port};
 pub(crate) use completions::Notify;
 pub(crate) use datagram_pair::{Arrival, DatagramPair, Fabric, Polled, MAX_PACKET};
 pub(crate) use device::{Client, Device, Registration};
-pub(crate) use dma::Buffer;
+pub(crate) use dma::{zeroed_buffer, Buffer};
 pub(crate) use exposing::Rights;
 pub(crate) use queue_pair::{Done, QueuePair, RemoteRange, SHORT_MESSAGE};
 pub(crate) use queues::RECEIVE_DEPTH;
 
-use kernel::prelude::*;
+use crate::sys::prelude::*;
 
 /// So many empty places, charged to the memory cgroup.
 pub(crate) fn slots<T>(count: usize) -> Result<KVec<Option<T>>> {

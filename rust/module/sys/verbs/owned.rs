@@ -2,9 +2,9 @@
 
 //! Ownership of a verbs object.
 
+use crate::sys::prelude::*;
 use core::ptr::NonNull;
 use kernel::error::from_err_ptr;
-use kernel::prelude::*;
 
 /// Destroys a verbs object.
 ///

@@ -10,9 +10,9 @@ use super::dma::Mapped;
 use super::exposing::Slot;
 use super::queues::{Queues, RECEIVE_DEPTH, SEND_DEPTH};
 use super::window::{Registration, Window};
-use super::{slots, Buffer, Device};
+use super::{slots, zeroed_buffer, Buffer, Device};
+use crate::sys::prelude::*;
 use core::ptr;
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 /// The longest message that [`QueuePair::send_copy`] takes on a device without inline sends.
@@ -175,7 +175,7 @@ impl QueuePair {
         let queues = Queues::new(device, notified, max_inline)?;
         let mut scratch = KVec::new();
         for _ in 0..if queues.max_inline < SHORT_MESSAGE { SEND_DEPTH } else { 0 } {
-            scratch.push(Buffer::zeroed(SHORT_MESSAGE, FLAGS)?, FLAGS)?;
+            scratch.push(zeroed_buffer(SHORT_MESSAGE, FLAGS)?, FLAGS)?;
         }
         let (receives, sends) = (Posted::new(RECEIVE_DEPTH)?, Posted::new(SEND_DEPTH)?);
         Ok(Self {

@@ -8,9 +8,9 @@ use super::super::bindings;
 use super::completions::{CompletionQueue, Notify};
 use super::owned::Owned;
 use super::{quiesce, Device};
+use crate::sys::prelude::*;
 use core::ptr;
 use kernel::error::to_result;
-use kernel::prelude::*;
 use kernel::sync::Arc;
 
 /// The depth of each queue. Soft-RoCE rounds one more than this up to a power of two.

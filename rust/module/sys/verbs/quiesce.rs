@@ -8,6 +8,7 @@
 use super::super::bindings;
 use super::owned::Owned;
 use super::Device;
+use crate::sys::prelude::*;
 
 /// It may sleep. When it returns, the device touches none of the queue pair's memory.
 pub(super) fn destroy(device: &Device, pair: Owned<bindings::ib_qp>) {
@@ -28,5 +29,5 @@ fn reset(pair: &Owned<bindings::ib_qp>) {
     let mut attributes =
         bindings::ib_qp_attr { qp_state: bindings::IB_QPS_RESET, ..Default::default() };
     // SAFETY: The queue pair is valid, and the mask selects no pointer. Every state may be reset.
-    unsafe { bindings::ib_modify_qp(pair.raw(), &mut attributes, bindings::IB_QP_STATE as _) };
+    unsafe { bindings::ib_modify_qp(pair.raw(), &mut attributes, bindings::IB_QP_STATE as c_int) };
 }

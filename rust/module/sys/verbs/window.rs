@@ -7,8 +7,8 @@ use super::super::pages::{Pages, MAX_PAGES};
 use super::owned::Owned;
 use super::queues::Queues;
 use super::Device;
+use crate::sys::prelude::*;
 use kernel::page::PAGE_SIZE;
-use kernel::prelude::*;
 
 /// A region that is reused for one range after another.
 ///
