@@ -143,11 +143,12 @@ pub unsafe fn copy_if_readable(source: *const u8, buffer: &mut [u8]) -> bool {
     // An address on the caller's stack often shares a page with the buffer, and needs no call.
     let is_near = source.addr() / SMALLEST_PAGE == buffer.as_ptr().addr() / SMALLEST_PAGE;
     let Some(last) = buffer.len().checked_sub(PROBE) else { return false };
-    if !((is_near || readable(0)) && (in_one_page || readable(last))) {
+    // Only a stale pointer into the stack can do that.
+    let overlaps = source.addr().abs_diff(buffer.as_ptr().addr()) < buffer.len();
+    if overlaps || !((is_near || readable(0)) && (in_one_page || readable(last))) {
         return false;
     }
-    // SAFETY: The source touches at most two pages, and both are readable. `buffer` is ours,
-    // though a stale pointer into the stack may overlap it.
-    unsafe { ptr::copy(source, buffer.as_mut_ptr(), buffer.len()) };
+    // SAFETY: The source touches at most two pages, and both are readable, and it is clear of `buffer`.
+    unsafe { ptr::copy_nonoverlapping(source, buffer.as_mut_ptr(), buffer.len()) };
     true
 }
