@@ -104,12 +104,7 @@ impl Fabric {
 
     /// The same, once it depends on RDMA in both directions.
     pub fn pair_on_rdma(&self) -> (Socket, Socket) {
-        let pair = self.pair();
-        eventually("RDMA to carry the stream", || {
-            super::flow::ping(&pair);
-            [&pair.0, &pair.1].iter().all(|end| Status::of(end).rdma_received > 0)
-        });
-        pair
+        on_rdma(self.pair())
     }
 
     /// A connection to a listener of the far host.
@@ -200,15 +195,26 @@ impl Host {
     /// a route or of memory, leaves the device's management queue pair in error for good. No program
     /// can then connect through the device, so it is replaced.
     pub fn revive_device(&self) {
-        if provider() != Provider::Rxe {
-            return;
-        }
-        let pairs = self.tool(&format!("rdma resource show qp link {}/1", self.device));
-        if pairs.lines().any(|pair| pair.contains("type GSI state ERR")) {
+        if self.has_lost_management() {
             println!("soft-RoCE has lost the management queue pair of {}", self.device);
             self.remove_device();
             self.add_device();
         }
+    }
+
+    /// Whether the driver fails every queue pair when the link is set down, even a silent one. It
+    /// tries that on the management queue pair, so the device must have no traffic.
+    pub fn fails_pairs_with_its_link(&self) -> bool {
+        self.set_link(false);
+        self.set_link(true);
+        let has_failed = self.has_lost_management();
+        self.revive_device();
+        has_failed
+    }
+
+    fn has_lost_management(&self) -> bool {
+        let pairs = || self.tool(&format!("rdma resource show qp link {}/1", self.device));
+        provider() == Provider::Rxe && pairs().contains("type GSI state ERR")
     }
 
     pub fn has_device(&self) -> bool {
@@ -288,6 +294,15 @@ pub fn transport() -> Transport {
 /// A socket in the calling thread's namespace.
 pub fn socket() -> io::Result<Socket> {
     transport().open(false)
+}
+
+/// Uses a connection until RDMA carries it both ways.
+pub fn on_rdma(pair: (Socket, Socket)) -> (Socket, Socket) {
+    eventually("RDMA to carry the stream", || {
+        super::flow::ping(&pair);
+        [&pair.0, &pair.1].iter().all(|end| Status::of(end).rdma_received > 0)
+    });
+    pair
 }
 
 pub fn port_of(socket: &Socket) -> u16 {

@@ -3,11 +3,12 @@
 use super::Suite;
 use crate::fixture::{eventually, parameter};
 use crate::harness::Test;
-use crate::testbed::fabric::{Fabric, Host};
+use crate::testbed::fabric::{on_rdma, Fabric, Host};
 use crate::testbed::flow::{self, Flow, Outcome, Shape};
 use crate::testbed::ledger::Ledger;
 use crate::testbed::BROKEN;
 use socket2::Socket;
+use std::io::Read;
 use std::thread::{self, sleep};
 use std::time::Duration;
 
@@ -181,15 +182,18 @@ fn link_down_under_zero_copy() {
 /// Takes a host's link down under the flows that it returns, and says whether at the moment wanted.
 type Cut = fn(&Fabric, &Ledger, &Host) -> (Vec<Flow>, bool);
 
-/// A link that is down has no route, which a device may take for a failure.
+/// A link that is down has no route, which a device may take for a failure. An idle connection
+/// survives, unless the driver fails its queue pair; then it is reset when it is next used.
 fn survives_a_link_flap(hosts: usize, cut: Cut) {
     let _timeout = parameter("sdp_ack_timeout", ACK_TIMEOUT);
     let fabric = Fabric::with_devices();
+    let fails_pairs = fabric.near.fails_pairs_with_its_link();
     let ledger = Ledger::open(fabric.hosts());
     let listener = fabric.far.listener();
     // Any flap can cost soft-RoCE its management queue pair, so one that misses is seen through too.
     let flap = |host: &Host| {
         let idle = fabric.join(&listener);
+        let idle = if fails_pairs { on_rdma(idle) } else { idle };
         let (flows, was_timely) = cut(&fabric, &ledger, host);
         println!("{} went down; at the moment wanted: {was_timely}", host.link);
         host.set_link(true);
@@ -198,7 +202,13 @@ fn survives_a_link_flap(hosts: usize, cut: Cut) {
             println!("{outcome:?}");
             outcome.assert_errors_among(&BROKEN);
         }
-        flow::ping(&idle);
+        if fails_pairs {
+            let mut end = if host.link == fabric.near.link { &idle.0 } else { &idle.1 };
+            let outcome = end.send(&[0]).and_then(|_| end.read(&mut [0]));
+            assert_eq!(outcome.unwrap_err().raw_os_error(), Some(libc::ECONNRESET));
+        } else {
+            flow::ping(&idle);
+        }
         drop(idle);
         fabric.revive_devices();
         flow::ping(&fabric.join(&listener));
