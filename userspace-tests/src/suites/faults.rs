@@ -22,8 +22,10 @@ struct Suite<'a> {
 }
 
 impl Suite<'_> {
-    /// Adds a test that runs alone. Those of upgraded sockets are left to the soak.
+    /// Adds a test that runs alone. Those of upgraded sockets are left to the soak, which runs only
+    /// the `paths::` ones over soft-iWARP too.
     fn add(&mut self, name: impl AsRef<str>, body: impl Fn() + 'static) -> &mut Test {
+        let on_both_providers = name.as_ref().starts_with("paths::");
         let (name, transport) =
             (format!("faults::{}{}", self.prefix, name.as_ref()), self.transport);
         let test = testbed::add(self.tests, name, move || {
@@ -31,7 +33,10 @@ impl Suite<'_> {
             body();
         });
         if transport != Transport::Sdp {
-            test.soak().rxe_only();
+            test.soak();
+        }
+        if transport != Transport::Sdp && !on_both_providers {
+            test.rxe_only();
         }
         test
     }

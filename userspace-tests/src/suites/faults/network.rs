@@ -15,7 +15,7 @@ use std::time::Duration;
 /// A lost last packet costs 4.096 microseconds times two to the power of this: 134 ms.
 pub const ACK_TIMEOUT: u8 = 15;
 /// How often a test tries to catch a transfer on the path that it wants.
-const ATTEMPTS: usize = 20;
+pub const ATTEMPTS: usize = 20;
 
 const IMPAIRMENTS: [(&str, &str); 3] =
     [("loss", "loss 5%"), ("reordering", "delay 2ms reorder 25%"), ("delay", "delay 20ms")];

@@ -1,6 +1,6 @@
 //! Every path without a copy, under signals, timeouts, loss, and the end of its peer or its device.
 
-use super::network::{flowing, flowing_on, ACK_TIMEOUT};
+use super::network::{flowing, flowing_on, ACK_TIMEOUT, ATTEMPTS};
 use super::Suite;
 use crate::fixture::{eventually, parameter, sys as process, Parameter};
 use crate::testbed::fabric::Fabric;
@@ -8,8 +8,8 @@ use crate::testbed::flow::{self, End, Flow, Shape};
 use crate::testbed::ledger::Ledger;
 use crate::testbed::BROKEN;
 use socket2::Socket;
-use std::thread;
 use std::time::Duration;
+use std::{array, thread};
 
 pub fn register(suite: &mut Suite) {
     for (name, shape) in Shape::PATHS {
@@ -28,22 +28,29 @@ fn patient() -> Parameter {
     parameter("zcopy_patience_ms", 10_000)
 }
 
-/// Runs `trouble` on a flow that is on its path. It must get further, by any path, and end intact.
-fn endures<T>(shape: Shape, netem: &str, trouble: impl FnOnce(&Flow) -> T) {
+/// Runs `trouble` on a flow that is on its path. The flow must get further and end intact. It may
+/// retreat to copying, and one that does so before the trouble begins proves nothing of its path.
+fn endures<T>(shape: Shape, netem: &str, trouble: impl Fn(&Flow) -> T) {
     let _settings = [parameter("sdp_ack_timeout", ACK_TIMEOUT), patient()];
     let fabric = Fabric::standing().with_netem();
     let ledger = Ledger::open(fabric.hosts());
-    let flow = flowing_on(&fabric, shape, || fabric.pair_on_rdma());
-    fabric.impair(netem);
-    let trouble = trouble(&flow);
-    let before = fabric.count(shape.counter());
-    (0..6).for_each(|_| flow.advance(shape.write));
-    println!("{} rose by {}", shape.counter(), fabric.count(shape.counter()) - before);
-    fabric.mend();
-    drop(trouble);
-    flow.finish().assert_intact();
-    assert_eq!(fabric.count("protocol_errors") + fabric.count("resets"), 0);
-    ledger.settle();
+    let signs = [shape.counter(), "recv SDP_MID_SRCAVAIL_CANCEL", "recv SDP_MID_SINKAVAIL_CANCEL"];
+    let meets_the_path = || {
+        let flow = flowing_on(&fabric, shape, || fabric.pair_on_rdma());
+        fabric.impair(netem);
+        let trouble = trouble(&flow);
+        let before = signs.map(|sign| fabric.count(sign));
+        (0..6).for_each(|_| flow.advance(shape.write));
+        let rises = array::from_fn::<_, 3, _>(|i| fabric.count(signs[i]) - before[i]);
+        println!("{signs:?} rose by {rises:?}");
+        fabric.mend();
+        drop(trouble);
+        flow.finish().assert_intact();
+        assert_eq!(fabric.count("protocol_errors") + fabric.count("resets"), 0);
+        ledger.settle();
+        rises != [0; 3]
+    };
+    assert!((0..ATTEMPTS).any(|_| meets_the_path()), "the trouble never met a flow on its path");
 }
 
 fn ticking_under_loss(shape: Shape) {
