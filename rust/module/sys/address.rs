@@ -71,6 +71,7 @@ pub(crate) fn wildcard(ipv6: bool) -> SocketAddr {
 pub(super) type Storage = [u64; 16];
 
 /// A copy of an address, which the hooks of TCP and UDP may rewrite.
+#[inline(always)]
 pub(super) fn stored(address: &[u8]) -> Result<Storage> {
     let mut storage = Storage::default();
     storage.as_mut_bytes().get_mut(..address.len()).ok_or(EINVAL)?.copy_from_slice(address);

@@ -22,6 +22,7 @@ const INHERITED_BACKLOG: usize = 128;
 
 impl Upgrade {
     /// The native half, if it stands in TCP's place.
+    #[inline(always)]
     pub(super) fn substitute(&self) -> Option<Arc<Native>> {
         match self.carrier() {
             Carrier::Native(native) if self.tcp.state() != Status::LISTEN => Some(native),

@@ -54,7 +54,9 @@ impl Upgrade {
             }
             unfinished = EINPROGRESS;
             self.begin(&mut machine);
-            machine.fallback = address::parse(address).ok().filter(|_| self.mode() == Mode::Both);
+            if self.mode() == Mode::Both {
+                machine.fallback = address::parse(address).ok();
+            }
             // With `TCP_FASTOPEN_CONNECT`, the handshake waits for the first send.
             if !blocking && !self.tcp.defers_connect() {
                 return Err(EINPROGRESS);
@@ -81,15 +83,19 @@ impl Upgrade {
     }
 
     /// In mode `both`, turns to native SDP once TCP has been refused, before the program hears.
+    #[inline(always)]
     pub(super) fn fall_back(&self, socket: TcpSocket<'_>) {
-        let is_refused = || {
-            self.mode() == Mode::Both
-                && self.tcp.state() == Status::CLOSE
-                && self.tcp.error() == Some(ECONNREFUSED)
-        };
-        let Some(address) = is_refused().then(|| self.machine.lock().fallback).flatten() else {
-            return;
-        };
+        if self.mode() == Mode::Both
+            && self.tcp.state() == Status::CLOSE
+            && self.tcp.error() == Some(ECONNREFUSED)
+        {
+            self.take_refusal(socket);
+        }
+    }
+
+    #[cold]
+    fn take_refusal(&self, socket: TcpSocket<'_>) {
+        let Some(address) = self.machine.lock().fallback else { return };
         // Connecting again reports how the last try ended, and readies TCP for another.
         let error = match socket.connect(RawAddress::new(address).bytes(), false) {
             Err(ECONNREFUSED) => {

@@ -159,12 +159,16 @@ impl Upgrade {
     }
 
     /// Counts a young client's bytes, and has it upgraded once it is busy.
+    #[inline(always)]
     pub(super) fn note_traffic(self: &Arc<Self>, count: usize) {
+        if count == 0 || self.inherited.is_some() {
+            return;
+        }
         let (before, limit) = (
             self.traffic.fetch_add(count, Ordering::Relaxed),
             params::UPGRADE_AFTER_BYTES.get() as usize,
         );
-        if self.inherited.is_none() && before < limit && before.saturating_add(count) >= limit {
+        if before < limit && before.saturating_add(count) >= limit {
             Work::<Kick>::schedule(self);
         }
     }

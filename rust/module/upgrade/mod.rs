@@ -195,12 +195,19 @@ impl Upgrade {
         self.reason.store(reason as u32, Ordering::Relaxed);
     }
 
+    // Short connections pay for every call on their way to TCP, so such first tests are inlined.
+    #[inline(always)]
     fn carrier(&self) -> Carrier {
         if self.carrier_may_differ.load(Ordering::SeqCst) {
-            self.shared.lock().carrier.clone()
+            self.stored_carrier()
         } else {
             Carrier::Tcp
         }
+    }
+
+    #[inline(never)]
+    fn stored_carrier(&self) -> Carrier {
+        self.shared.lock().carrier.clone()
     }
 
     fn lock_to_change_carrier(&self) -> SpinLockGuard<'_, Shared> {
@@ -213,6 +220,7 @@ impl Upgrade {
         core::mem::replace(&mut self.lock_to_change_carrier().carrier, carrier)
     }
 
+    #[inline(always)]
     fn connection(&self) -> Option<Arc<Connection>> {
         match self.carrier() {
             Carrier::Beside(connection) => Some(connection),

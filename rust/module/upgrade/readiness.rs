@@ -54,8 +54,12 @@ impl Upgrade {
 
     /// The connection beside TCP, after the socket has caught up with both. FIN and RST can
     /// overtake the work item, and must not be acted on while a Switch waits in the queue.
+    #[inline(always)]
     pub(super) fn current(self: &Arc<Self>) -> Option<Arc<Connection>> {
-        let connection = self.connection()?;
+        self.reconcile(self.connection()?)
+    }
+
+    fn reconcile(self: &Arc<Self>, connection: Arc<Connection>) -> Option<Arc<Connection>> {
         let (status, tcp_state) = (connection.status(), self.tcp.state());
         let behind = if self.has(Flag::Switched) {
             // One path has failed, and the other has not been told.

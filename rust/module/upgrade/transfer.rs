@@ -42,6 +42,7 @@ impl Upgrade {
     }
 
     /// Waits while a strict socket's handshake is `unfinished`.
+    #[inline(always)]
     pub(super) fn await_handshake(
         &self,
         socket: TcpSocket<'_>,
@@ -62,6 +63,7 @@ impl Upgrade {
     }
 
     /// The connection, once the whole stream is on it and while neither path has bad news.
+    #[inline(always)]
     fn sole_carrier(&self) -> Option<Arc<Connection>> {
         const MOVED: u32 = Flag::Committed.bit() | Flag::Switched.bit() | Flag::Drained.bit();
         let is_over = self.flags.load(Ordering::SeqCst) & MOVED == MOVED

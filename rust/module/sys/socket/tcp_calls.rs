@@ -22,7 +22,7 @@ pub(super) fn base_table(ipv6: bool) -> &'static proto_ops {
 }
 
 fn count(result: c_int) -> Result<usize> {
-    to_result(result).map(|()| result as usize)
+    usize::try_from(result).map_err(|_| Error::from_errno(result))
 }
 
 /// An open TCP socket.
