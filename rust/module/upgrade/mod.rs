@@ -72,6 +72,8 @@ enum Flag {
     Superseded,
     /// A strict socket may be used.
     Ready,
+    /// A strict client's server is in its own network namespace, and worth a poller's wait.
+    Local,
     /// The program has shut this direction.
     ReadShut,
     WriteShut,

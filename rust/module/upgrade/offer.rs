@@ -53,6 +53,9 @@ impl Upgrade {
             self.tcp.net(),
             Dial { source, destination, interface, traffic_class, is_local, errand },
         )?;
+        if is_local {
+            self.set(Flag::Local);
+        }
         (machine.stage, machine.first_in) = (Stage::Pending(None), initial.1.wrapping_add(1));
         self.set_reason(Reason::Pending);
         self.set_carrier(Carrier::Beside(connection));

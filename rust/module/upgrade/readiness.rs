@@ -4,14 +4,19 @@
 
 use super::{Carrier, Flag, Upgrade};
 use crate::connection::{Connection, Status};
+use crate::protocol::Span;
 use crate::stream::{
     self, POLL_ERROR, POLL_HANG_UP, POLL_IN, POLL_OUT, POLL_PRIORITY, POLL_READ_HANG_UP,
 };
 use crate::sys::abi::{SIOCATMARK, SIOCINQ, SIOCOUTQ};
 use crate::sys::prelude::*;
 use crate::sys::socket::TcpSocket;
+use crate::sys::task::{self, Until};
 use core::sync::atomic::Ordering;
 use kernel::sync::Arc;
+
+/// How long `poll` waits for a local server to answer a strict client's Switch.
+const LOCAL_PATIENCE: Span = Span::millis(500);
 
 impl Upgrade {
     /// How far a sequence number is from the end of the peer's bytes on TCP.
@@ -105,6 +110,23 @@ impl Upgrade {
         }
     }
 
+    /// On one host TCP readies both ends within `connect`, and an event loop that holds both relies
+    /// on that. Only the kernel's own work is waited for, never the server's program.
+    #[cold]
+    fn await_local_server(&self, socket: TcpSocket<'_>) {
+        let is_over =
+            || !self.is_held() || self.is_connecting() || self.tcp.state() == Status::CLOSE;
+        let queues = [Some(socket.socket.wait_queue()), Some(&self.sleepers)];
+        let mut left = task::jiffies(LOCAL_PATIENCE.0);
+        // A signal must not end it: `poll` would report the socket, and not the signal.
+        while !is_over() && !task::is_being_killed() {
+            if left == 0 {
+                return self.clear(&[Flag::Local]);
+            }
+            left = task::sleep(queues, Until::Killed, left, is_over);
+        }
+    }
+
     /// What `poll` reports, once the poller is on the socket's queue.
     pub(super) fn events(self: &Arc<Self>, socket: TcpSocket<'_>) -> u32 {
         if self.tcp.state() == Status::LISTEN {
@@ -114,9 +136,14 @@ impl Upgrade {
         if let Carrier::Native(native) = self.carrier() {
             return native.events(socket.socket);
         }
+        // A Switch that leaves during this call must not be reported without the wait.
+        let was_connecting = self.is_connecting();
+        if self.is_held() && !was_connecting && self.has(Flag::Local) {
+            self.await_local_server(socket);
+        }
         let connection = self.current();
         let tcp = socket.poll(None);
-        if self.is_connecting() && self.tcp.state() != Status::CLOSE {
+        if (was_connecting || self.is_connecting()) && self.tcp.state() != Status::CLOSE {
             return tcp & POLL_ERROR;
         }
         let Some(connection) =

@@ -1,6 +1,9 @@
 //! The values of `SDP_MODE`.
 
-use libc::{ECONNREFUSED, EINPROGRESS, POLLOUT};
+use std::net::Ipv4Addr;
+use std::time::{Duration, Instant};
+
+use libc::{ECONNREFUSED, EINPROGRESS, POLLIN, POLLOUT};
 use socket2::Socket;
 
 use super::{add_tests, assert_on_rdma, assert_stays, await_upgrade, errno, exchange, join};
@@ -13,6 +16,7 @@ use crate::Registry;
 pub fn register(tests: &mut Registry) {
     add_tests!(tests, "modes"; auto_by_age, strict, strict_refuses_a_plain_server,
         strict_hides_a_plain_client, strict_ignores_early_data, tcp);
+    add_tests!(tests, "modes"; strict_readies_both_local_ends_at_once);
     // Soft-iWARP's listeners take the TCP port.
     add_tests!(tests, "modes", rxe_only; native, both_as_a_server, both_as_a_client);
 }
@@ -63,6 +67,29 @@ fn strict_hides_a_plain_client() {
     let (client, server) = join(client(SDP_MODE_STRICT), &listener);
     assert_on_rdma(&client, &server);
     assert_eq!(errno(sys::recv(&plain, 1, 0)), Some(libc::ECONNRESET));
+}
+
+/// TCP on loopback does so within `connect`, and event loops that hold both ends rely on it.
+fn strict_readies_both_local_ends_at_once() {
+    let listener = Transport::Strict.listener_at(Side::A, (Ipv4Addr::LOCALHOST, 0).into());
+    let address = local_address(&listener).into();
+    for round in 0..40 {
+        let client = client(SDP_MODE_STRICT);
+        client.set_nonblocking(true).unwrap();
+        assert_eq!(errno(Side::A.run(|| client.connect(&address))), Some(EINPROGRESS));
+        let mut ends = [(&client, POLLOUT), (&listener, POLLIN)];
+        ends.rotate_left(round % 2);
+        let is_ready =
+            |(end, event): (&Socket, i16)| sys::poll(end, event, Duration::ZERO) == event;
+        // A poller that slept would wake too late to see a gap.
+        let start = Instant::now();
+        while !is_ready(ends[0]) {
+            assert!(start.elapsed() < PATIENCE, "round {round} has no connection");
+        }
+        assert!(is_ready(ends[1]), "in round {round} one end is ready and the other is not");
+        client.set_nonblocking(false).unwrap();
+        assert_on_rdma(&client, &listener.accept().unwrap().0);
+    }
 }
 
 fn strict_ignores_early_data() {
