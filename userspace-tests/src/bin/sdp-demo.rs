@@ -39,7 +39,10 @@ fn show(command: &mut Command) -> String {
 fn send_file(copy: &str, zero_copy: bool) -> Duration {
     let (mut sender, mut receiver) = Transport::Sdp.pair();
     if !zero_copy {
-        set_int_option(&sender, libc::IPPROTO_TCP, SDP_ZCOPY_THRESH, 0).expect("SDP_ZCOPY_THRESH");
+        // Each end chooses for its own memory.
+        for end in [&sender, &receiver] {
+            set_int_option(end, libc::IPPROTO_TCP, SDP_ZCOPY_THRESH, 0).expect("SDP_ZCOPY_THRESH");
+        }
     }
     let contents = fs::read(ORIGINAL).expect(ORIGINAL);
     // Not zeros, so that the pages exist before the clock starts.
@@ -59,9 +62,12 @@ fn send_file(copy: &str, zero_copy: bool) -> Duration {
     elapsed
 }
 
-fn print_paths(heading: &str, stats: &Stats, paths: &[(&str, &str)]) {
-    let paths = paths.iter().map(|(label, name)| format!("{:>8} {name}", stats[*label]));
-    println!("  {heading:<21}{}", paths.collect::<Vec<_>>().join(", "));
+fn print_paths(heading: &str, stats: &Stats, direction: &str) {
+    let paths = [("bcopy", "copied"), ("zcopy", "zero-copy"), ("staged", "through kernel pages")]
+        .map(|(path, name)| (stats[format!("{direction}_{path}_bytes").as_str()], name));
+    let parts = paths.map(|(bytes, name)| format!("{bytes:>8} {name}"));
+    println!("  {heading:<21}{}", parts.join(", "));
+    assert_eq!(paths.iter().map(|path| path.0).sum::<u64>(), FILE_SIZE as u64, "the paths' sum");
 }
 
 /// One run. Returns the share of the bytes that neither end of the module copied.
@@ -74,20 +80,12 @@ fn run(copy: &str, zero_copy: bool) -> f64 {
     let mebibytes = (FILE_SIZE / MIB) as f64;
     let uncopied = a["tx_zcopy_bytes"].min(b["rx_zcopy_bytes"]) as f64 / FILE_SIZE as f64;
     println!("  {mebibytes} MiB in {seconds:.2} s: {:.1} MiB/s", mebibytes / seconds);
-    print_paths(
-        "bytes sent by a:",
-        &a,
-        &[("tx_bcopy_bytes", "copied"), ("tx_zcopy_bytes", "zero-copy")],
-    );
-    print_paths(
-        "bytes received by b:",
-        &b,
-        &[
-            ("rx_bcopy_bytes", "copied"),
-            ("rx_zcopy_bytes", "zero-copy"),
-            ("rx_staged_bytes", "through kernel pages"),
-        ],
-    );
+    print_paths("bytes sent by a:", &a, "tx");
+    print_paths("bytes received by b:", &b, "rx");
+    if !zero_copy {
+        let buffered = [a["tx_bcopy_bytes"], b["rx_bcopy_bytes"]];
+        assert_eq!(buffered, [FILE_SIZE as u64; 2], "zero copy was turned off");
+    }
     println!("  never copied by the module: {:.1}%", 100.0 * uncopied);
     uncopied
 }
@@ -131,8 +129,8 @@ fn main() {
     fs::write(ORIGINAL, pattern::bytes(27, FILE_SIZE)).expect(ORIGINAL);
 
     println!("\n== A file from a to b over socket(AF_INET_SDP, SOCK_STREAM, 0), buffered");
-    assert_eq!(run("/tmp/buffered", false), 0.0, "zero copy was turned off");
-    println!("\n== The same, zero-copy: b reads a's memory by RDMA, straight into its own");
+    run("/tmp/buffered", false);
+    println!("\n== The same, zero-copy: RDMA moves it from a's memory straight into b's");
     let uncopied = run("/tmp/zero-copy", true);
 
     println!("\n== Checksums");
