@@ -125,9 +125,11 @@ impl<L: Link> Endpoint<L> {
         if self.close.fate == Fate::Down {
             return;
         }
-        let orderly = matches!(self.close.sending, Sending::Ended(_))
-            || self.peer.marked && self.has_all_arrived();
+        let has_ended = matches!(self.close.sending, Sending::Ended(_));
+        let orderly = has_ended || self.peer.marked && self.has_all_arrived();
         if self.close.peer_ended && orderly && !self.is_in_doubt() {
+            // The disconnect may overtake the completion of our DisConn.
+            self.close.delivered |= has_ended;
             self.close.fate = Fate::Down;
             self.tx.clear();
         } else {

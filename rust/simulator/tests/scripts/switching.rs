@@ -4,7 +4,7 @@
 
 use crate::violations::assert_refuses;
 use crate::*;
-use sdp_protocol::{Failure, Progress, Span, Violation};
+use sdp_protocol::{Failure, Progress, Span, State, Violation};
 use Message::{DisConn, PathProbe, Switch};
 use Posted::Send;
 
@@ -200,4 +200,18 @@ fn a_native_connection_has_no_switch() {
     {
         assert_refuses(with(|setup| setup.config.active = active), message, Violation::OutOfTurn);
     }
+}
+
+#[test]
+fn unread_data_is_no_reset_once_a_disconnect_has_overtaken_the_last_completion() {
+    let mut script = after(false, 3);
+    script.receive(data(6));
+    script.receive(DisConn);
+    script.settle();
+    script.endpoint.shut_write();
+    assert_eq!(script.posted(), [Send(DisConn)]);
+    script.endpoint.peer_disconnected();
+    assert_eq!(script.endpoint.state(), State::Close);
+    script.endpoint.close();
+    assert_eq!(script.endpoint.failure(), None);
 }
