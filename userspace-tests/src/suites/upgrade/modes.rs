@@ -15,8 +15,8 @@ use crate::Registry;
 
 pub fn register(tests: &mut Registry) {
     add_tests!(tests, "modes"; auto_by_age, strict, strict_refuses_a_plain_server,
-        strict_hides_a_plain_client, strict_ignores_early_data, tcp);
-    add_tests!(tests, "modes"; strict_readies_both_local_ends_at_once);
+        strict_hides_a_plain_client, strict_ignores_early_data, tcp,
+        strict_readies_both_local_ends_at_once);
     // Soft-iWARP's listeners take the TCP port.
     add_tests!(tests, "modes", rxe_only; native, both_as_a_server, both_as_a_client);
 }
