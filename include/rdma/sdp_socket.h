@@ -85,9 +85,12 @@ struct sdp_status {
 #define SDP_REASON_PEER_REFUSED 10	/* the peer's module did not match the connection */
 #define SDP_REASON_PEER_REMEMBERED 11	/* the peer failed lately, and was not tried */
 #define SDP_REASON_NO_RESOURCES 12
-#define SDP_REASON_SECURED 13		/* under IPsec or TCP authentication */
+#define SDP_REASON_SECURED 13		/* under IPsec, TCP authentication or a filter */
 #define SDP_REASON_CLOSING 14		/* half closed first */
 #define SDP_REASON_PROBE_FAILED 15	/* full-size packets do not pass */
+#define SDP_REASON_DIVERTED 16		/* its packets take a tunnel, NAT or another route than RDMA's */
+#define SDP_REASON_DIRECT_READER 17	/* something reads TCP's queue without recv() */
+#define SDP_REASON_PORT_TAKEN 18	/* another socket has iWARP's port for upgrades */
 
 /* The ioctls behind <rdma/sdp_iomap.h>. Each takes a struct sdp_iorange. */
 #define SDP_IOC_MAP 0x89E0

@@ -65,7 +65,7 @@ impl Devices {
         let key = tenant.key();
         let mut entries = DEVICES.get()?.entries.lock();
         let entry = entries.get_mut(&id).ok_or(ENODEV)?;
-        entry.tenants.try_create_and_insert(key, tenant, GFP_KERNEL_ACCOUNT)?;
+        entry.tenants.try_create_and_insert(key, tenant, GFP_MAYFAIL)?;
         Ok(Seat { device: entry.device.clone(), key })
     }
 }

@@ -3,6 +3,7 @@
 //! The protocol's [`Link`](protocol::Link), on a real queue pair.
 
 use crate::namespace::Namespace;
+use crate::owner::{Need, Owner, Reservation};
 use crate::params;
 use crate::protocol::wire::Message;
 use crate::protocol::{
@@ -10,7 +11,6 @@ use crate::protocol::{
     COPY_MAX,
 };
 use crate::stats::{self, Counter};
-use crate::sys::memcg::Cgroup;
 use crate::sys::pages::{PageRange, Pages, Spares};
 use crate::sys::prelude::*;
 use crate::sys::trace;
@@ -24,10 +24,11 @@ use kernel::sync::Arc;
 const SMALL_BUFFER: usize = 4096;
 /// The largest that the page allocator does not count as costly, and so does not fail to find.
 pub(crate) const LARGE_BUFFER: usize = 32768;
+/// What an idle connection takes, with its queue pair, and what that leaves for its buffers.
+pub(crate) const IDLE_MEMORY: usize = 128 << 10;
+const IDLE_BUFFERS: usize = 64 << 10;
 /// As much as it has under way in Reads. It would queue twice that for its receiver, in fresh memory.
 const SOFT_ROCE_BURST: usize = 256 << 10;
-/// Well under the time for which a cancel may go unanswered.
-const MAX_PATIENCE_MS: u32 = 10_000;
 
 /// One connection's bytes, by the path that they took.
 #[derive(Clone, Copy, Default)]
@@ -49,11 +50,16 @@ pub(crate) struct Link {
     spares: Option<Arc<Spares>>,
     connection: u64,
     namespace: Arc<Namespace>,
-    cgroup: Cgroup,
+    /// Its buffers beyond those of an idle connection, and all of it once it `lingers`.
+    memory: Reservation,
+    lingers: bool,
 }
 
 /// What the protocol may assume of a queue pair.
 pub(crate) fn config(device: &Device, pair: &QueuePair, active: bool) -> Config {
+    // Soft-iWARP answers a Read with references to the pages, which outlive the key. Early
+    // versions of Linux 7.3 also let the peer read under any key.
+    let is_safe = !device.is_soft_iwarp() || params::TRUST_SOFT_IWARP.get() != 0;
     Config {
         active,
         small_buffer: SMALL_BUFFER,
@@ -62,9 +68,9 @@ pub(crate) fn config(device: &Device, pair: &QueuePair, active: bool) -> Config 
         initial_posted: 8,
         max_posted: RECEIVE_DEPTH as u16,
         copy_limit: pair.max_inline().clamp(SHORT_MESSAGE, COPY_MAX),
-        can_register: device.registration_pages() > 0 && params::REGISTRATIONS.get() > 0,
+        can_register: is_safe && device.registration_pages() > 0 && params::REGISTRATIONS.get() > 0,
         pipelines: params::PIPELINED.get() != 0,
-        patience: Span::millis(params::PATIENCE_MS.get().clamp(1, MAX_PATIENCE_MS).into()),
+        patience: Span::millis(params::PATIENCE_MS.get().max(1).into()),
         write_burst: if device.is_soft_roce() { SOFT_ROCE_BURST } else { usize::MAX },
         can_stage: !device.is_iwarp(),
         stages_alone: device.is_soft_roce(),
@@ -97,7 +103,7 @@ impl Link {
         pair: KBox<QueuePair>,
         connection: u64,
         namespace: Arc<Namespace>,
-        cgroup: Cgroup,
+        owner: &Owner,
     ) -> Self {
         Self {
             pair: Some(pair),
@@ -105,7 +111,8 @@ impl Link {
             spares: None,
             connection,
             namespace,
-            cgroup,
+            memory: Reservation::new(owner),
+            lingers: false,
         }
     }
 
@@ -148,7 +155,7 @@ impl Link {
         self.namespace.stats.count(Counter::Registrations);
         self.namespace.stats.count(Counter::Doorbells);
         let pair = self.pair.as_deref_mut().ok_or(Failure::Reset)?;
-        self.cgroup.charge(|| post(pair)).map_err(|error| self.refused(error))
+        self.memory.owner().charge(|| post(pair)).map_err(|error| self.refused(error))
     }
 
     fn note_bytes(
@@ -179,18 +186,27 @@ impl protocol::Link for Link {
     type Slots<T> = KVec<Option<T>>;
 
     fn slots<T>(&mut self, count: usize) -> Option<KVec<Option<T>>> {
-        self.cgroup.charge(|| verbs::slots(count)).ok()
+        self.memory.owner().charge(|| verbs::slots(count)).ok()
     }
 
     fn allocate(&mut self, size: usize) -> Option<Buffer> {
-        let buffer =
-            self.cgroup.charge(|| zeroed_buffer(size, GFP_KERNEL_ACCOUNT | __GFP_NOWARN)).ok();
+        let buffer = self.memory.owner().charge(|| zeroed_buffer(size, GFP_MAYFAIL)).ok();
         self.namespace.stats.count(if buffer.is_some() {
             Counter::Allocations
         } else {
             Counter::AllocationFailures
         });
         buffer
+    }
+
+    fn hold(&mut self, bytes: usize) -> bool {
+        let idle = if self.lingers && self.pair.is_some() { IDLE_MEMORY } else { 0 };
+        self.memory.set(bytes.saturating_sub(IDLE_BUFFERS).saturating_add(idle), Need::Growth)
+    }
+
+    fn may_linger(&mut self) -> bool {
+        let idle = if core::mem::replace(&mut self.lingers, true) { 0 } else { IDLE_MEMORY };
+        self.memory.set(self.memory.bytes().saturating_add(idle), Need::Busy)
     }
 
     #[inline(always)]
@@ -208,7 +224,7 @@ impl protocol::Link for Link {
             Done::Registered => Completion::Registered,
             Done::Probed => Completion::Probed,
             Done::ReadToBuffer(buffer, len) => Completion::Staged(buffer, len),
-            Done::ReadToPages => Completion::Read,
+            Done::ReadToPages(pages) => Completion::Read(pages),
             Done::Written(window, len) => Completion::Written(window, len),
             Done::Revoked(window, pages) => Completion::Revoked(window, pages),
             Done::Flushed => Completion::Flushed,
@@ -296,6 +312,18 @@ impl protocol::Link for Link {
 
     fn read_to_buffer(&mut self, buffer: Buffer, from: Remote) -> Result<(), Failure> {
         self.ring(|pair| pair.read_to_buffer(buffer, range(from)))
+    }
+
+    fn is_in_place(&mut self, pages: &mut Pages) -> bool {
+        let is_in_place = pages.is_in_place();
+        self.namespace.stats.add(Counter::Remaps, (!is_in_place).into());
+        is_in_place
+    }
+
+    fn window_is_in_place(&mut self, window: Window) -> bool {
+        let is_in_place = self.pair.as_mut().is_some_and(|pair| pair.is_in_place(window));
+        self.namespace.stats.add(Counter::Remaps, (!is_in_place).into());
+        is_in_place
     }
 
     fn trim(&mut self) {

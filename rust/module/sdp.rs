@@ -23,10 +23,12 @@ mod device;
 mod link;
 mod namespace;
 mod native;
+mod owner;
 mod params;
 #[allow(unreachable_pub, dead_code, unused_imports)]
 #[path = "../protocol/src/mod.rs"]
 mod protocol;
+mod route;
 mod stats;
 mod stream;
 mod sys;
@@ -47,8 +49,10 @@ struct Sdp {
     _upgrade: sys::socket::UlpRegistration<upgrade::Upgrade>,
     _families: sys::socket::Registration<native::Native>,
     _client: sys::verbs::Registration<device::Devices>,
-    _slow_queue: sys::work::Queue,
-    _queue: sys::work::Queue,
+    _owners: owner::Registration,
+    _queue: sys::work::Common,
+    _spaces: sys::space::Spaces,
+    _orphans: sys::global::Owner<connection::Orphans>,
     _namespaces: sys::pernet::Registration<namespace::Namespace>,
     _services: sys::global::Owner<cm::Services>,
     _devices: sys::global::Owner<device::Devices>,
@@ -60,8 +64,10 @@ impl kernel::Module for Sdp {
             _devices: device::Devices::init()?,
             _services: cm::Services::init()?,
             _namespaces: sys::pernet::Registration::new()?,
-            _queue: sys::work::Queue::new(false)?,
-            _slow_queue: sys::work::Queue::new(true)?,
+            _orphans: connection::Orphans::init()?,
+            _spaces: sys::space::Spaces,
+            _queue: sys::work::Common::new()?,
+            _owners: owner::Registration::new()?,
             _client: sys::verbs::Registration::new()?,
             _families: sys::socket::Registration::new()?,
             _upgrade: sys::socket::UlpRegistration::new()?,
@@ -70,8 +76,8 @@ impl kernel::Module for Sdp {
 }
 
 impl Drop for Sdp {
-    /// No socket is open, but closed ones may still have data to deliver. Unregistering the client
-    /// resets those that are left.
+    /// No socket is open, but the last messages of closed ones may still be on their way.
+    /// Unregistering the client resets those that are left.
     fn drop(&mut self) {
         connection::wait_for_orphans();
     }

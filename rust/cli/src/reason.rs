@@ -45,12 +45,17 @@ pub fn explain(reason: c_int) -> (&'static str, &'static str, &'static str) {
         SDP_REASON_NO_RESOURCES => (
             "no_resources",
             "a host is out of queue pairs or memory",
-            "close connections, or raise /sys/module/sdp/parameters/max_connections",
+            "close connections, or raise the cgroup's memory limit or /sys/module/sdp/parameters/max_connections",
         ),
         SDP_REASON_SECURED => (
             "secured",
-            "the connection is under IPsec or TCP authentication, which RDMA would bypass",
+            "the connection is under IPsec, TCP authentication or a filter, which RDMA would bypass",
             "exempt this peer from that protection, or leave it on TCP",
+        ),
+        SDP_REASON_DIVERTED => (
+            "diverted",
+            "its packets take a tunnel, NAT or another route, which RDMA would bypass",
+            "route this peer by the RDMA interface in both directions, or leave it on TCP",
         ),
         SDP_REASON_CLOSING => (
             "closing",

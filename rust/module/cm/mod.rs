@@ -6,4 +6,4 @@ mod request;
 mod service;
 
 pub(crate) use request::{Caller, Rejection};
-pub(crate) use service::{transport_port, Service, Services, UPGRADE_PORT};
+pub(crate) use service::{transport_port, Service, Services, Tenure, UPGRADE_PORT};

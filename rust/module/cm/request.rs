@@ -3,11 +3,12 @@
 //! Deciding whose a request is. The peer chose every byte of its Hello, and programs trust the
 //! addresses that they are given, so those are checked against what the transport knows.
 
+use super::{transport_port, UPGRADE_PORT};
 use crate::namespace::Namespace;
 use crate::protocol::wire::{Greeting, Hello, Marker, Purpose};
 use crate::stats::Counter;
 use crate::sys::cm::{Acceptor, Refusal, Request};
-use crate::sys::net::Net;
+use crate::sys::net::{Lane, Net};
 use core::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 
 /// Why we refuse a request, as our peers are told.
@@ -19,6 +20,9 @@ pub(crate) enum Rejection {
     NoResources = 2,
     /// The TCP connection that it names has not finished its handshake here.
     TryAgain = 3,
+    /// On this side its packets are under IPsec, or take another way than RDMA would.
+    Secured = 4,
+    Diverted = 5,
 }
 
 impl Rejection {
@@ -29,15 +33,21 @@ impl Rejection {
         match private.strip_prefix(&Self::MAGIC) {
             Some([2, ..]) => Self::NoResources,
             Some([3, ..]) => Self::TryAgain,
+            Some([4, ..]) => Self::Secured,
+            Some([5, ..]) => Self::Diverted,
             _ => Self::Unwanted,
         }
+    }
+
+    pub(crate) fn private_data(self) -> [u8; 4] {
+        let [a, b, c] = Self::MAGIC;
+        [a, b, c, self as u8]
     }
 }
 
 impl From<Rejection> for Refusal {
     fn from(rejection: Rejection) -> Self {
-        let [a, b, c] = Rejection::MAGIC;
-        Self::Reject([a, b, c, rejection as u8])
+        Self::Reject(rejection.private_data())
     }
 }
 
@@ -48,6 +58,9 @@ pub(crate) struct Caller {
     pub(crate) peer: SocketAddr,
     /// The index of the interface that the request counts as having come in on.
     pub(crate) interface: i32,
+    pub(crate) lane: Lane,
+    /// Whether it comes from this namespace.
+    pub(crate) is_local: bool,
 }
 
 /// Takes every request, for any port and namespace.
@@ -57,13 +70,13 @@ impl Acceptor for Gate {
     fn request(request: &mut Request<'_>) -> Result<(), Refusal> {
         let hello = Hello::parse(request.private);
         let wanted = hello.map_or(Ipv4Addr::UNSPECIFIED.into(), |hello| hello.destination);
-        let interface =
+        let (interface, lane) =
             request.interface(SocketAddr::new(wanted, request.port)).ok_or(Rejection::Unwanted)?;
-        let (net, index) = (interface.net().ok_or(Rejection::Unwanted)?, interface.index());
+        let net = interface.net().ok_or(Rejection::Unwanted)?;
         drop(interface);
         let namespace = Namespace::of(&net);
         let outcome = match hello {
-            Ok(hello) => admit(request, &hello, &net, &namespace, index),
+            Ok(hello) => admit(request, &hello, &net, &namespace, lane),
             Err(_) => {
                 namespace.stats.count(Counter::ProtocolErrors);
                 Err(Rejection::Unwanted.into())
@@ -83,29 +96,39 @@ fn admit(
     hello: &Hello,
     net: &Net,
     namespace: &Namespace,
-    interface: i32,
+    lane: Lane,
 ) -> Result<(), Refusal> {
-    let (believed, interface) = match hello.greeting.marker {
+    let (greeting, interface) = (hello.greeting, lane.interface);
+    let (believed, interface, is_local) = match greeting.marker {
         Some(Marker { purpose: Purpose::Local, proof, .. }) => {
             let ticket = namespace.ports.ticket(&proof).filter(|_| request.is_looped);
-            (ticket.is_some(), ticket.unwrap_or(0))
+            (ticket.is_some(), ticket.unwrap_or(0), true)
         }
         Some(Marker { purpose: Purpose::Upgrade(port), proof, .. }) => {
             // A local connection may have come by way of any device.
-            if !request.is_looped && !is_plausible(request, hello, net, interface) {
+            let is_ours = |ip: IpAddr| ip.is_loopback() || net.has_address(ip);
+            let is_local =
+                request.is_looped && is_ours(hello.source.ip()) && is_ours(hello.destination);
+            let service =
+                if request.is_iwarp() { transport_port(UPGRADE_PORT) } else { UPGRADE_PORT };
+            if request.port != service
+                || !(is_local || is_plausible(request, hello, net, interface))
+            {
                 return Err(Rejection::Unwanted.into());
             }
             let local = SocketAddr::new(hello.destination, port);
-            let caller = Caller { greeting: hello.greeting, local, peer: hello.source, interface };
+            let caller = Caller { greeting, local, peer: hello.source, interface, lane, is_local };
             return Ok(crate::upgrade::claim(request, net, &caller, &proof)?);
         }
-        _ => (is_plausible(request, hello, net, interface), interface),
+        _ => (is_plausible(request, hello, net, interface), interface, false),
     };
     let caller = Caller {
-        greeting: hello.greeting,
+        greeting,
         local: scoped(SocketAddr::new(hello.destination, request.port), interface),
         peer: scoped(hello.source, interface),
         interface,
+        lane,
+        is_local,
     };
     let listener =
         namespace.ports.listener(&caller).filter(|_| believed).ok_or(Rejection::Unwanted)?;

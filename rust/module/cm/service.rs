@@ -3,21 +3,25 @@
 //! Listening for a port on every device, including those that are added later.
 
 use super::request::Gate;
+use crate::namespace::Namespace;
 use crate::protocol::wire::service_id;
+use crate::stats::Counter;
 use crate::sys::cm::{IbListener, IwarpListener};
 use crate::sys::global::{Global, Owner};
 use crate::sys::net::Net;
 use crate::sys::prelude::*;
+use crate::sys::task;
 use crate::sys::verbs::Device;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use core::sync::atomic::{AtomicU64, Ordering};
 use kernel::rbtree::RBTree;
 use kernel::sync::aref::ARef;
 use kernel::sync::{new_mutex, Mutex};
 
 /// Where upgrades are asked for. No program can own it, and an old peer refuses it at once.
 pub(crate) const UPGRADE_PORT: u16 = 0;
-/// iWARP runs over TCP, and so needs a real port for that. It need not be a privileged one, since
-/// each side proves itself to the other.
+/// iWARP runs over TCP, and so needs a real port for that. Any user may take it first, and then
+/// hears the Hellos, so one is believed only if its connection is younger than our [`Tenure`].
 const IWARP_UPGRADE_PORT: u16 = 27027;
 
 /// The port that stands for an SDP port in rdma_cm.
@@ -26,6 +30,28 @@ pub(crate) fn transport_port(port: u16) -> u16 {
         IWARP_UPGRADE_PORT
     } else {
         port
+    }
+}
+
+/// Since when one namespace's requests for upgrades over iWARP have all come to us.
+pub(crate) struct Tenure(AtomicU64);
+
+impl Tenure {
+    const NONE: u64 = u64::MAX;
+    /// Another socket has the port.
+    const TAKEN: u64 = u64::MAX - 1;
+
+    pub(crate) fn new() -> Self {
+        Self(AtomicU64::new(Self::NONE))
+    }
+
+    /// Whether it has lasted since a time, in microseconds.
+    pub(crate) fn covers(&self, micros: u64) -> bool {
+        self.0.load(Ordering::SeqCst) < micros
+    }
+
+    pub(crate) fn is_taken(&self) -> bool {
+        self.0.load(Ordering::SeqCst) == Self::TAKEN
     }
 }
 
@@ -46,7 +72,35 @@ struct Listens {
 }
 
 impl Listens {
+    fn set_tenure(&self, since: u64) {
+        if self.port == UPGRADE_PORT {
+            Namespace::of(&self.net).tenure.0.store(since, Ordering::SeqCst);
+        }
+    }
+
+    /// Listens on one more device. Whoever has the port of upgrades keeps them from iWARP alone.
     fn extend(&mut self, device: &Device) -> Result {
+        match self.listen(device) {
+            Ok(()) if device.is_iwarp() && self.iwarp.is_some() => self.set_tenure(task::micros()),
+            Err(EADDRINUSE) if device.is_iwarp() && self.port == UPGRADE_PORT => {
+                self.set_tenure(Tenure::TAKEN);
+                Namespace::of(&self.net).stats.count(Counter::UpgradePortTaken);
+            }
+            other => return other,
+        }
+        Ok(())
+    }
+
+    /// Tries again for a port that was taken.
+    fn retry(&mut self, devices: &[Device]) -> Result {
+        if self.port != UPGRADE_PORT || !Namespace::of(&self.net).tenure.is_taken() {
+            return Ok(());
+        }
+        self.is_barred = false;
+        devices.iter().filter(|device| device.is_iwarp()).try_for_each(|device| self.extend(device))
+    }
+
+    fn listen(&mut self, device: &Device) -> Result {
         // A card takes the SYNs for the initial namespace's addresses, and does not ask TCP first.
         let is_taken = || self.iwarp.is_none() && self.net.port_is_tcps(transport_port(self.port));
         if device.is_iwarp_card() && (!self.net.is_initial() || is_taken()) {
@@ -54,10 +108,7 @@ impl Listens {
             return if self.net.is_initial() { Err(EADDRINUSE) } else { Ok(()) };
         }
         if !device.is_iwarp() {
-            self.ib.push(
-                IbListener::new::<Gate>(device, service_id(self.port))?,
-                GFP_KERNEL_ACCOUNT,
-            )?;
+            self.ib.push(IbListener::new::<Gate>(device, service_id(self.port))?, GFP_MAYFAIL)?;
         } else if self.iwarp.is_none() && !self.is_barred {
             let listen = |any: IpAddr| {
                 IwarpListener::new::<Gate>(
@@ -73,6 +124,12 @@ impl Listens {
             self.iwarp = Some((v4, v6));
         }
         Ok(())
+    }
+}
+
+impl Drop for Listens {
+    fn drop(&mut self) {
+        self.set_tenure(Tenure::NONE);
     }
 }
 
@@ -129,8 +186,9 @@ pub(crate) struct Service(Key);
 impl Service {
     pub(crate) fn new(net: &Net, port: u16) -> Result<Self> {
         let key = (port, core::ptr::from_ref(net).addr());
-        let mut table = Services::get()?.table.lock();
+        let table = &mut *Services::get()?.table.lock();
         if let Some(listens) = table.listens.get_mut(&key) {
+            listens.retry(&table.devices)?;
             listens.users = listens.users.saturating_add(1);
             return Ok(Self(key));
         }
@@ -143,8 +201,17 @@ impl Service {
             is_barred: false,
         };
         table.devices.iter().try_for_each(|device| listens.extend(device))?;
-        table.listens.try_create_and_insert(key, listens, GFP_KERNEL_ACCOUNT)?;
+        table.listens.try_create_and_insert(key, listens, GFP_MAYFAIL)?;
         Ok(Self(key))
+    }
+
+    /// Whether the port is taken, and there is no device on which that does not matter.
+    pub(crate) fn is_unreachable(&self) -> bool {
+        let is_so = |listens: &Listens| {
+            listens.ib.is_empty() && Namespace::of(&listens.net).tenure.is_taken()
+        };
+        Services::get()
+            .is_ok_and(|services| services.table.lock().listens.get(&self.0).is_some_and(is_so))
     }
 }
 

@@ -2,16 +2,16 @@
 
 //! Starting a connection, from either side, and the ways in which that fails.
 
+use super::inbox::{Note, Notes};
 use super::life::{Life, Stage};
 use super::{Connection, CONNECTIONS};
-use crate::cm::{transport_port, Rejection, UPGRADE_PORT};
+use crate::cm::{transport_port, Caller, Rejection, UPGRADE_PORT};
 use crate::device::{Devices, Seat};
 use crate::native::Ticket;
 use crate::params;
-use crate::protocol::wire::Greeting;
 use crate::stats::Counter;
 use crate::sys::cm::{Request, Resolver};
-use crate::sys::net::Net;
+use crate::sys::net::{Lane, Net};
 use crate::sys::prelude::*;
 use crate::sys::verbs::Device;
 use crate::upgrade::Secret;
@@ -83,6 +83,15 @@ pub(super) struct Attempt {
     number: u8,
 }
 
+impl Attempt {
+    /// Whether it may begin. An upgrade waits until its socket has traced its own packets.
+    pub(super) fn is_admitted(&self, notes: Notes) -> bool {
+        !matches!(self.dial.errand, Errand::Upgrade(_))
+            || self.number > 1
+            || notes.has(Note::Admitted)
+    }
+}
+
 /// What a connection is for, with the means to prove it.
 pub(crate) enum Errand {
     Native,
@@ -111,9 +120,17 @@ fn with_scope(ip: IpAddr, port: u16, interface: i32) -> SocketAddr {
 }
 
 impl Connection {
-    /// Starts connecting. Fails with `ENODEV` if no RDMA device has the source address.
-    pub(crate) fn dial(self: &Arc<Self>, net: &Net, dial: Dial) -> Result {
+    /// Starts connecting, if the caller `allows` the interface. Fails with `ENODEV` if no RDMA
+    /// device has the source address.
+    pub(crate) fn dial(
+        self: &Arc<Self>,
+        net: &Net,
+        dial: Dial,
+        allows: impl FnOnce(Lane) -> Result,
+    ) -> Result {
         let (resolver, target) = self.find_device(net, &dial)?;
+        let lane = resolver.lane(net)?;
+        allows(lane)?;
         if params::INFINIBAND_ONLY.get() != 0 && !resolver.is_infiniband() {
             return Err(ENETUNREACH);
         }
@@ -125,7 +142,7 @@ impl Connection {
         self.is_dialling_iwarp.store(seat.device.is_iwarp(), Ordering::Relaxed);
         self.count(Counter::Connects);
         let attempt = Attempt { dial, net: net.into(), number: 1 };
-        self.start(seat, Stage::Bound { resolver, attempt, target });
+        self.start(seat, lane, Stage::Bound { resolver, attempt, target });
         Ok(())
     }
 
@@ -173,16 +190,17 @@ impl Connection {
     pub(crate) fn answer(
         self: &Arc<Self>,
         request: &mut Request<'_>,
-        peer: Greeting,
+        caller: &Caller,
         secret: Option<Secret>,
     ) -> Result {
         let seat = Devices::join(request.device, self)?;
         let channel = request.adopt(self.clone(), &seat.device)?;
-        self.start(seat, Stage::Parked { channel, peer, secret });
+        self.start(seat, caller.lane, Stage::Parked { channel, peer: caller.greeting, secret });
         Ok(())
     }
 
-    fn start(self: &Arc<Self>, seat: Seat, stage: Stage) {
+    fn start(self: &Arc<Self>, seat: Seat, lane: Lane, stage: Stage) {
+        self.lane.populate(lane);
         CONNECTIONS.fetch_add(1, Ordering::Relaxed);
         self.count(Counter::Connections);
         self.mail(|mail| mail.start = Some(Life { stage, seat: Some(seat) }));

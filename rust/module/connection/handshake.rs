@@ -4,9 +4,10 @@
 
 use super::dial::Attempt;
 use super::inbox::{Mail, Note, Notes};
-use super::life::{PairCount, Stage, ANSWER_LIMIT, STALL};
+use super::life::{Stage, ANSWER_LIMIT, STALL};
 use super::{now, Connection, Endpoint, Errand, Setback};
 use crate::link::{self, Link};
+use crate::owner::{Resource, Share};
 use crate::params;
 use crate::protocol::wire::{service_id, Greeting, Hello, Purpose};
 use crate::protocol::{Instant, Peer};
@@ -22,7 +23,7 @@ pub(super) struct Handshake {
     pub(super) channel: KBox<dyn Channel>,
     endpoint: KBox<Endpoint>,
     pub(super) began: Instant,
-    _pair: PairCount,
+    _pair: Share,
 }
 
 impl Handshake {
@@ -71,11 +72,15 @@ impl Connection {
                 drop(handshake);
                 self.redial(attempt, device)?
             }
+            (Some(setback @ Setback::Refused(Some(why))), Stage::Parked { mut channel, .. }) => {
+                channel.reject(why.private_data());
+                return Err(setback);
+            }
             (Some(setback), _) => return Err(setback),
         };
         Ok(match (stage, mail.answer) {
-            (Stage::Bound { mut resolver, attempt, target }, _) => {
-                let timeout = params::ACK_TIMEOUT.get().clamp(8, 24) as u8;
+            (Stage::Bound { mut resolver, attempt, target }, _) if attempt.is_admitted(notes) => {
+                let timeout = params::ACK_TIMEOUT.get() as u8;
                 resolver.configure(params::traffic_class(attempt.dial.traffic_class), timeout);
                 resolver.resolve_address(target).map_err(Setback::Unresolved)?;
                 Stage::Resolving { resolver, attempt }
@@ -128,19 +133,19 @@ impl Connection {
         device: &Device,
         active: bool,
     ) -> Result<Handshake> {
-        let counted = PairCount::new()?;
+        let counted = self.owner.claim(Resource::QueuePair)?;
         let settings = self.session().tuning().settings;
-        self.cgroup.charge(|| {
+        self.owner.charge(|| {
             let pair = KBox::new(
                 QueuePair::new(device, self.clone(), params::INLINE_THRESHOLD.get())?,
-                GFP_KERNEL_ACCOUNT,
+                GFP_MAYFAIL,
             )?;
             channel.prepare(&pair)?;
             let config = link::config(device, &pair, active);
-            let link = Link::new(pair, self.id, self.namespace.clone(), self.cgroup.clone());
+            let link = Link::new(pair, self.id, self.namespace.clone(), &self.owner);
             let endpoint = KBox::new(
                 Endpoint::new(link, config, settings, now()).ok_or(ENOMEM)?,
-                GFP_KERNEL_ACCOUNT,
+                GFP_MAYFAIL,
             )?;
             Ok(Handshake { channel, endpoint, began: now(), _pair: counted })
         })
@@ -166,7 +171,7 @@ impl Connection {
         if device.is_iwarp() {
             self.set_patience(ANSWER_LIMIT);
         }
-        let retries = params::RETRY_COUNT.get().min(7) as u8;
+        let retries = params::RETRY_COUNT.get() as u8;
         handshake.with_pair(|channel, pair| channel.request(pair, &hello, retries))?;
         Ok(Stage::Requested { handshake, attempt })
     }

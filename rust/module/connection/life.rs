@@ -9,19 +9,19 @@
 use super::dial::Attempt;
 use super::handshake::Handshake;
 use super::inbox::{Note, Notes};
-use super::{now, Connection, Endpoint, Setback, CONNECTIONS, ORPHANS};
+use super::{now, Connection, Endpoint, Orphans, Setback, CONNECTIONS};
 use crate::device::Seat;
-use crate::params;
+use crate::owner::Share;
 use crate::protocol::wire::Greeting;
 use crate::protocol::{Failure, Span};
 use crate::stats::Counter;
 use crate::sys::cm::{Channel, Resolver};
 use crate::sys::prelude::*;
 use crate::sys::verbs::Device;
-use crate::sys::work::{Job, Work};
+use crate::sys::work::{Job, Queue, Work};
 use crate::upgrade::Secret;
 use core::net::SocketAddr;
-use core::sync::atomic::{AtomicU32, Ordering};
+use core::sync::atomic::Ordering;
 use kernel::sync::Arc;
 
 /// How long a request may wait for room in a backlog, which is how long TCP repeats its SYN.
@@ -36,6 +36,7 @@ pub(super) enum Stage {
     /// Not begun, or over.
     #[default]
     None,
+    /// An upgrade waits here to be admitted.
     Bound {
         resolver: Resolver<Connection>,
         attempt: Attempt,
@@ -63,7 +64,7 @@ pub(super) enum Stage {
     },
     Open {
         channel: KBox<dyn Channel>,
-        _pair: PairCount,
+        _pair: Share,
     },
     /// Given up just after our Hello or HelloAck. A rejection could overtake that, or be lost, and
     /// leave the peer waiting or connected to nothing. So the peer's next word is awaited: a
@@ -84,24 +85,6 @@ pub(super) struct Life {
     pub(super) seat: Option<Seat>,
 }
 
-/// Counts a queue pair against `max_connections`.
-pub(super) struct PairCount;
-
-static PAIRS: AtomicU32 = AtomicU32::new(0);
-
-impl PairCount {
-    pub(super) fn new() -> Result<Self> {
-        let (others, counted) = (PAIRS.fetch_add(1, Ordering::Relaxed), Self);
-        (others < params::MAX_CONNECTIONS.get()).then_some(counted).ok_or(ENOBUFS)
-    }
-}
-
-impl Drop for PairCount {
-    fn drop(&mut self) {
-        PAIRS.fetch_sub(1, Ordering::Relaxed);
-    }
-}
-
 /// The job that does everything but timers.
 pub(super) struct Step;
 
@@ -112,8 +95,8 @@ impl Job for Step {
         &connection.work
     }
 
-    fn is_slow(connection: &Connection) -> bool {
-        connection.is_dialling_iwarp.load(Ordering::Relaxed)
+    fn queue(connection: &Connection) -> Option<&Queue> {
+        connection.is_dialling_iwarp.load(Ordering::Relaxed).then(|| connection.owner.queue())
     }
 
     fn run(connection: Arc<Connection>) {
@@ -222,9 +205,10 @@ impl Connection {
         let must_repeat = channel.disconnect() && !notes.has(Note::DeviceRemoved);
         let channel = must_repeat.then_some(channel);
         // 2. Stop the device, kill the keys, and release the pages and buffers.
-        drop((pair, _pair));
+        let invited = pair.and_then(|mut pair| pair.stop());
+        drop(_pair);
         // 3. Only now may a call whose pages were lent return.
-        self.session().apply(Endpoint::link_destroyed);
+        self.session().apply(|endpoint| endpoint.link_destroyed(invited));
         // 4. Repeat the disconnect until it is answered.
         channel.map_or(Stage::None, |_channel| {
             self.set_patience(ANSWER_LIMIT);
@@ -237,9 +221,9 @@ impl Connection {
         let mut session = self.session();
         let state = session.state();
         state.has_ended = true;
-        if core::mem::take(&mut state.is_orphan) {
-            ORPHANS.fetch_sub(1, Ordering::Relaxed);
-            self.namespace.stats.uncount(Counter::Orphans);
+        state.memory = None;
+        if let Some(key) = state.orphan.take() {
+            Orphans::forget(self, key);
         }
         Work::<Timer>::cancel(self);
         self.namespace.stats.uncount(Counter::Connections);

@@ -14,33 +14,35 @@ mod dial;
 mod handshake;
 mod inbox;
 mod life;
+mod orphans;
 mod session;
 mod state;
 mod status;
 
 pub(crate) use dial::{Dial, Errand, Setback};
+pub(crate) use orphans::Orphans;
 pub(crate) use session::{Session, Wait, KILL_GRACE_MICROS};
 pub(crate) use state::Tuning;
 pub(crate) use status::Status;
 
 use crate::namespace::Namespace;
-use crate::params;
+use crate::owner::{Owner, Reservation};
 use crate::protocol::Instant;
 use crate::stats::Counter;
-use crate::sys::memcg::Cgroup;
+use crate::sys::net::Lane;
 use crate::sys::prelude::*;
 use crate::sys::socket::Sock;
-use crate::sys::task::{self, Until, WaitQueue};
+use crate::sys::task::{self, WaitQueue};
 use crate::sys::work::Work;
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use inbox::{Inbox, Note};
-use kernel::sync::{new_mutex, Arc, Mutex};
+use kernel::sync::{new_mutex, Arc, Mutex, SetOnce};
 use life::{Life, Step, Timer};
 use state::State;
 
 pub(crate) type Endpoint = crate::protocol::Endpoint<crate::link::Link>;
 
-/// How long unloading waits for closed sockets to deliver their data.
+/// How long unloading waits for the last messages of closed sockets.
 const UNLOAD_GRACE_MS: u32 = 5000;
 
 /// What a connection serves: a socket, or the listener whose socket has yet to accept it.
@@ -57,7 +59,9 @@ pub(crate) trait Host: Send + Sync {
 pub(crate) struct Connection {
     id: u64,
     namespace: Arc<Namespace>,
-    cgroup: Cgroup,
+    owner: Owner,
+    /// Set when it is dialled or answered.
+    lane: SetOnce<Lane>,
     #[pin]
     state: Mutex<State>,
     #[pin]
@@ -81,31 +85,32 @@ pub(crate) struct Connection {
     timer: Work<Timer>,
 }
 
-/// The connections that are not torn down, and those of them whose socket is closed.
+/// The connections that are not torn down.
 static CONNECTIONS: AtomicU32 = AtomicU32::new(0);
-static ORPHANS: AtomicU32 = AtomicU32::new(0);
 
 fn now() -> Instant {
     Instant(task::micros())
 }
 
 impl Connection {
-    /// A connection that does nothing until it is dialled or answered.
+    /// A connection that does nothing until it is dialled or answered. It keeps `memory`, which is
+    /// empty unless the program could do without it, for as long as it has a queue pair.
     pub(crate) fn new(
         namespace: Arc<Namespace>,
-        cgroup: Cgroup,
+        memory: Reservation,
         host: Arc<dyn Host>,
         tuning: Tuning,
         active: bool,
     ) -> Result<Arc<Self>> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let status = Status::connecting(active);
-        let charged = cgroup.clone();
+        let (owner, charged) = (memory.owner().clone(), memory.owner().clone());
         let connection = pin_init!(Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             namespace,
-            cgroup,
-            state <- new_mutex!(State::new(host, tuning, status)),
+            owner,
+            lane: SetOnce::new(),
+            state <- new_mutex!(State::new(host, memory, tuning, status)),
             life <- new_mutex!(Life::default()),
             inbox <- Inbox::new(),
             status: AtomicU32::new(status.0),
@@ -116,11 +121,16 @@ impl Connection {
             work <- Work::new(),
             timer <- Work::new(),
         });
-        charged.charge(|| Arc::pin_init(connection, GFP_KERNEL_ACCOUNT))
+        charged.charge(|| Arc::pin_init(connection, GFP_MAYFAIL))
     }
 
     pub(crate) fn id(&self) -> u64 {
         self.id
+    }
+
+    /// The interface that it goes by.
+    pub(crate) fn lane(&self) -> Option<Lane> {
+        self.lane.copy()
     }
 
     pub(crate) fn status(&self) -> Status {
@@ -158,7 +168,7 @@ impl Connection {
         endpoint.as_mut().is_some_and(|endpoint| way(endpoint, tuning))
     }
 
-    /// Lets a request that was waiting for room in the backlog go ahead.
+    /// Lets the handshake of a request, or of an upgrade, go ahead.
     pub(crate) fn admit(self: &Arc<Self>) {
         self.post(Note::Admitted);
     }
@@ -194,10 +204,7 @@ impl Connection {
         while session.endpoint().is_some_and(|endpoint| endpoint.is_flushing())
             && session.wait(&mut wait).is_ok()
         {}
-        if session.orphan() > params::MAX_ORPHANS.get() {
-            self.count(Counter::OrphansReset);
-            session.abort();
-        }
+        session.orphan();
     }
 }
 
@@ -206,6 +213,6 @@ pub(crate) fn wait_for_orphans() {
     const STEP_MS: u32 = 10;
     for _ in (0..UNLOAD_GRACE_MS / STEP_MS).take_while(|_| CONNECTIONS.load(Ordering::Relaxed) > 0)
     {
-        task::sleep([None, None], Until::Woken, task::jiffies(u64::from(STEP_MS * 1000)), || false);
+        task::pause(u64::from(STEP_MS * 1000));
     }
 }

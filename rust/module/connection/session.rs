@@ -9,7 +9,8 @@
 use super::inbox::Note;
 use super::life::{Step, Timer};
 use super::state::State;
-use super::{now, Connection, Endpoint, Host, Setback, Tuning, ORPHANS};
+use super::{now, Connection, Endpoint, Host, Orphans, Setback, Tuning};
+use crate::cm::Rejection;
 use crate::params;
 use crate::protocol::{Instant, MappingId, Span, Wake};
 use crate::stats::Counter;
@@ -23,7 +24,6 @@ use kernel::sync::{Arc, MutexGuard};
 const ARM_ROUNDS: usize = 4;
 /// How long a dying task waits for the peer to let go of its pages.
 pub(crate) const KILL_GRACE_MICROS: u64 = 2_000_000;
-const MAX_SPIN_MICROS: u32 = 1000;
 
 /// How long a call may still wait.
 pub(crate) struct Wait {
@@ -140,6 +140,11 @@ impl<'a> Session<'a> {
         self.apply(Endpoint::abort);
     }
 
+    /// Refuses a request that has not been admitted, and says why.
+    pub(crate) fn refuse(&mut self, rejection: Rejection) {
+        self.give_up(Setback::Refused(Some(rejection)));
+    }
+
     /// Fails the handshake, unless it is over.
     pub(super) fn give_up(&mut self, setback: Setback) {
         let state = self.state();
@@ -163,15 +168,13 @@ impl<'a> Session<'a> {
         self.state().host = None;
     }
 
-    /// Counts the connection as an orphan if it still has work to do. Returns how many there are.
-    pub(super) fn orphan(&mut self) -> u32 {
-        let state = self.state();
-        if state.error().is_some() || state.is_finished() {
-            return 0;
+    /// Makes the connection an orphan if it still has work to do.
+    pub(super) fn orphan(&mut self) {
+        let (connection, state) = (self.connection, self.state());
+        if state.error().is_none() && !state.is_finished() && state.orphan.is_none() {
+            let has_unsent = state.endpoint.as_ref().is_some_and(|endpoint| endpoint.unsent() > 0);
+            state.orphan = Orphans::adopt(connection, has_unsent).ok();
         }
-        state.is_orphan = true;
-        self.connection.count(Counter::Orphans);
-        ORPHANS.fetch_add(1, Relaxed).saturating_add(1)
     }
 
     /// Polls the completion queue. Returns whether there was anything in it.
@@ -238,7 +241,7 @@ impl<'a> Session<'a> {
     /// go without one, so a connection on which it does not pay all but stops.
     fn spin(&mut self) -> bool {
         let (connection, state) = (self.connection, self.state());
-        let budget = params::RECV_POLL.get().min(MAX_SPIN_MICROS);
+        let budget = params::RECV_POLL.get();
         if budget == 0 || state.endpoint.is_none() || task::should_yield() {
             return false;
         }

@@ -2,7 +2,8 @@
 
 //! What a connection's lock guards, and how its changes reach the socket.
 
-use super::{Connection, Endpoint, Host, Setback, Status};
+use super::{orphans, Connection, Endpoint, Host, Setback, Status};
+use crate::owner::Reservation;
 use crate::protocol::{Failure, Instant, News, Settings, Wake};
 use crate::sys::prelude::*;
 use crate::sys::socket::Sock;
@@ -39,14 +40,21 @@ pub(super) struct State {
     /// Waits to go without spinning, and what that becomes after the next spin in vain.
     pub(super) spin_skips: u8,
     pub(super) spin_penalty: u8,
-    pub(super) is_orphan: bool,
+    pub(super) memory: Option<Reservation>,
+    /// Set once its socket is closed, while it still has work to do.
+    pub(super) orphan: Option<orphans::Key>,
     /// Whether the work item has been asked to tear down, and whether it has finished.
     pub(super) is_ending: bool,
     pub(super) has_ended: bool,
 }
 
 impl State {
-    pub(super) fn new(host: Arc<dyn Host>, tuning: Tuning, status: Status) -> Self {
+    pub(super) fn new(
+        host: Arc<dyn Host>,
+        memory: Reservation,
+        tuning: Tuning,
+        status: Status,
+    ) -> Self {
         Self {
             endpoint: None,
             setback: None,
@@ -59,7 +67,8 @@ impl State {
             stalls: None,
             spin_skips: 0,
             spin_penalty: 0,
-            is_orphan: false,
+            memory: Some(memory),
+            orphan: None,
             is_ending: false,
             has_ended: false,
         }

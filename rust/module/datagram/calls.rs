@@ -24,7 +24,7 @@ impl Datagram {
     /// The options that a path is made with.
     fn path_options(&self) -> impl PartialEq {
         let of_family = |ipv6| (self.udp.traffic_class(ipv6), self.udp.hop_limit(ipv6));
-        (of_family(false), of_family(true), self.udp.bound_device())
+        (of_family(false), of_family(true), self.udp.steering())
     }
 
     /// Ends the leases both ways, except those with one peer.
@@ -134,7 +134,12 @@ impl Calls for Datagram {
             _ => {
                 let before = this.path_options();
                 socket.set_option(level, name, value)?;
-                if this.path_options() != before {
+                let steers = matches!(
+                    (level, name),
+                    (SOL_IP, IP_UNICAST_IF | IP_XFRM_POLICY | IP_IPSEC_POLICY)
+                        | (SOL_IPV6, IPV6_UNICAST_IF | IPV6_XFRM_POLICY | IPV6_IPSEC_POLICY)
+                );
+                if steers || this.path_options() != before {
                     this.forget_all_but(None);
                 }
                 Ok(())

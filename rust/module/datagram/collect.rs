@@ -5,8 +5,8 @@
 use super::exchange::{Letter, Subject};
 use super::inbox::{Inbox, Label, Queue};
 use super::route::scoped;
-use super::upkeep::{Tick, Upkeep};
-use super::{expendable, Datagram, Fate, State, OVER_UD, OVER_UDP};
+use super::upkeep::{Tick, Upkeep, TICK};
+use super::{now, Datagram, Fate, State, OVER_UD, OVER_UDP};
 use crate::protocol::datagram::*;
 use crate::stats::Counter;
 use crate::sys::prelude::*;
@@ -74,7 +74,7 @@ impl Drop for Session<'_> {
             destinations > 0 || !state.stations.is_empty() || socket.news.load(Relaxed) != 0;
         if has_upkeep && !state.is_ticking && !state.is_closed {
             state.is_ticking = true;
-            Tick::set(socket);
+            Tick::set(socket, TICK);
         }
         if self.needs_upkeep {
             Work::<Upkeep>::schedule(socket);
@@ -113,7 +113,7 @@ impl Session<'_> {
         }
         let State { inbox, letters, .. } = state;
         let mut sorter = Sorter { socket, inbox, letters };
-        let left = socket.cgroup.charge(|| {
+        let left = socket.owner.charge(|| {
             let over_udp = news & OVER_UDP != 0 && sorter.take_from_udp();
             let over_ud = news & OVER_UD != 0
                 && sorter.take_from_stations(&mut state.stations, &mut state.turn);
@@ -205,7 +205,8 @@ impl Sorter<'_> {
             UdpHeader::Control(control) => Some(control),
         };
         if let Some(control) = control {
-            self.post(Route { peer: from, local: origin.destination }, Subject::Control(control));
+            let subject = Subject::Control(control, packet.arrival_interface());
+            self.post(Route { peer: from, local: origin.destination }, subject);
         }
         if !matches!(header, UdpHeader::Control(_)) {
             let len = packet.len().saturating_sub(UDP_HEADER_LEN);
@@ -214,7 +215,7 @@ impl Sorter<'_> {
                 Label { origin, from, port, postmark },
                 len,
                 |bytes| {
-                    bytes.resize(len, 0, expendable())?;
+                    bytes.resize(len, 0, GFP_MAYFAIL)?;
                     packet.read(UDP_HEADER_LEN, bytes)
                 },
             );
@@ -284,24 +285,30 @@ impl Sorter<'_> {
             .ok_or(Counter::DatagramWrongSources)?;
         let from = scoped(source, header.source.port(), interface);
         let route = Route { peer: from, local };
-        if header.port != udp.port() || header.cookie != socket.cookie(&route) {
+        if header.port != udp.port()
+            || header.cookie.expiry(now(), socket.cookie_hash(&route)).is_none()
+        {
             return Err(Counter::DatagramsMisdirected);
         }
         // The socket may have connected elsewhere since, or another may now match better.
         if !udp.takes(from, SocketAddr::new(local, header.port), interface) {
-            self.post(route, Subject::Stray);
-            return Err(Counter::DatagramsMisdirected);
+            self.post(route, Subject::Stray(header.cookie));
+            // In the second case a datagram is taken as if it had come a moment sooner.
+            let still_fits = udp.peer().is_none() && [0, interface].contains(&udp.bound_device());
+            if !still_fits || header.kind != Kind::Data {
+                return Err(Counter::DatagramsMisdirected);
+            }
         }
         match header.kind {
             Kind::Probe => {
                 let contact = Contact::parse(payload).ok_or(Counter::DatagramBadHeaders)?;
-                self.post(route, Subject::Probe(contact));
+                self.post(route, Subject::Probe(header.cookie, contact));
             }
             Kind::Data => {
                 let label =
                     Label { origin, from, port: header.port, postmark: udp.postmark(interface) };
                 self.deliver(Fate::ReceivedOverUd, label, payload.len(), |bytes| {
-                    Ok(bytes.extend_from_slice(payload, expendable())?)
+                    Ok(bytes.extend_from_slice(payload, GFP_MAYFAIL)?)
                 });
             }
         }

@@ -5,7 +5,7 @@
 //! UDP's own cork would gather our control messages too, so the parts are gathered here.
 
 use super::send::{Payload, MAX_DATAGRAM};
-use super::{expendable, Datagram};
+use super::Datagram;
 use crate::protocol::datagram::UDP_HEADER_LEN;
 use crate::sys::abi::MSG_MORE;
 use crate::sys::prelude::*;
@@ -33,7 +33,7 @@ impl Payload for Draft {
     }
 
     fn append_to<A: Allocator>(&mut self, bytes: &mut Vec<u8, A>) -> Result {
-        Ok(bytes.extend_from_slice(&self.bytes, expendable())?)
+        Ok(bytes.extend_from_slice(&self.bytes, GFP_MAYFAIL)?)
     }
 
     fn envelope(&self) -> Envelope<'_> {
@@ -77,7 +77,7 @@ impl Datagram {
         self.rehearse(socket, envelope)?;
         let copy = |bytes: &[u8]| -> Result<KVec<u8>> {
             let mut copy = KVec::new();
-            copy.extend_from_slice(bytes, expendable()).map_err(|_| ENOBUFS)?;
+            copy.extend_from_slice(bytes, GFP_MAYFAIL).map_err(|_| ENOBUFS)?;
             Ok(copy)
         };
         let peer = envelope.name.and_then(|name| self.parse(name)).or(self.udp.peer());
@@ -112,7 +112,7 @@ impl Datagram {
         if draft.bytes.len().saturating_add(part.len()) > draft.most {
             return Err(EMSGSIZE);
         }
-        draft.bytes.extend_from_slice(&part, expendable()).map_err(|_| ENOBUFS)?;
+        draft.bytes.extend_from_slice(&part, GFP_MAYFAIL).map_err(|_| ENOBUFS)?;
         if message.flags() & MSG_MORE != 0 || self.cork.is_on.load(Relaxed) {
             self.cork.has_draft.store(true, Relaxed);
             *slot = Some(draft);

@@ -3,15 +3,19 @@
 //! The control messages by which leases are won, renewed and withdrawn.
 
 use super::route::scope;
-use super::station::{self, address_for};
+use super::station;
 use super::upkeep::Errands;
-use super::{expendable, now, Datagram, State};
+use super::{now, Datagram, State};
 use crate::params;
 use crate::protocol::datagram::*;
 use crate::protocol::Instant;
+use crate::route::{self, Detour, Passage};
 use crate::stats::Counter;
+use crate::sys::abi::IPPROTO_UDP;
 use crate::sys::hash::siphash;
+use crate::sys::net::Lane;
 use crate::sys::prelude::*;
+use crate::sys::route::Flow;
 use crate::sys::verbs::{zeroed_buffer, Path};
 use core::net::{IpAddr, SocketAddr};
 use kernel::sync::Arc;
@@ -25,32 +29,37 @@ pub(super) struct Letter {
 
 #[derive(Clone, Copy)]
 pub(super) enum Subject {
-    Control(Control),
-    /// A probe with the right cookie, and its sender's contact.
-    Probe(Contact),
-    /// A UD send with the right cookie, which UDP would no longer give to this socket.
-    Stray,
+    /// With the interface that it came in on.
+    Control(Control, i32),
+    /// A probe with a cookie of ours that holds, and its sender's contact.
+    Probe(Cookie, Contact),
+    /// A UD send with such a cookie, which UDP would no longer give to this socket.
+    Stray(Cookie),
 }
 
 impl Datagram {
-    /// What UD sends on a route must carry. It goes only to the route's peer, over UDP, and to the
-    /// queue pair that an offer from there named. Each socket has its own key.
-    pub(super) fn cookie(&self, route: &Route) -> Cookie {
+    /// The keyed hash of the cookies that UD sends on a route must carry. One goes only to the
+    /// route's peer, over UDP, and to the queue pair that an offer from there named. Each socket
+    /// has its own key.
+    pub(super) fn cookie_hash<'a>(&'a self, route: &'a Route) -> impl Fn(u64) -> u64 + 'a {
         let ports = (u32::from(route.peer.port()) << 16) | u32::from(self.udp.port());
-        Cookie(match (route.peer.ip(), route.local) {
-            (IpAddr::V4(peer), IpAddr::V4(local)) => {
-                siphash(self.secret, [peer.to_bits(), local.to_bits(), ports].as_bytes())
-            }
+        move |period| match (route.peer.ip(), route.local) {
+            (IpAddr::V4(peer), IpAddr::V4(local)) => siphash(
+                self.secret,
+                [peer.to_bits(), local.to_bits(), ports, period as u32].as_bytes(),
+            ),
             (peer, local) => {
                 let bits = |ip| match ip {
                     IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
                     IpAddr::V6(ip) => ip.octets(),
                 };
                 // Two links may have the same pair of link-local addresses.
-                let rest = (u128::from(scope(route.peer) as u32) << 32) | u128::from(ports);
+                let rest = (u128::from(period) << 64)
+                    | (u128::from(scope(route.peer) as u32) << 32)
+                    | u128::from(ports);
                 siphash(self.secret, [bits(peer), bits(local), rest.to_ne_bytes()].as_flattened())
             }
-        })
+        }
     }
 
     /// Sends a control message. If it is lost, the peer or we will ask again.
@@ -76,7 +85,9 @@ impl Datagram {
         for destination in state.table.all().iter_mut().filter(|entry| affects(&entry.route())) {
             let route = destination.route();
             if destination.has_answered() {
-                self.tell(&route, Control::Withdrawal(self.cookie(&route)));
+                for cookie in Cookie::live(now(), self.cookie_hash(&route)) {
+                    self.tell(&route, Control::Withdrawal(cookie));
+                }
             }
             destination.reset();
         }
@@ -96,69 +107,88 @@ impl Datagram {
         entry
     }
 
-    /// The MTU of a route's IP packets, unless UD sends must not take it: they would bypass IPsec.
-    pub(super) fn open_mtu(&self, route: &Route) -> Option<usize> {
+    pub(super) fn flow(&self, route: &Route) -> Flow {
         let interface = Some(scope(route.peer)).filter(|&scope| scope != 0);
-        let interface = interface.unwrap_or(self.udp.bound_device());
-        let passage = self.udp.passage(route.local, route.peer, interface).ok()?;
-        (!passage.is_secured).then_some(passage.mtu)
+        Flow {
+            local: SocketAddr::new(route.local, self.udp.port()),
+            peer: route.peer,
+            protocol: IPPROTO_UDP as u8,
+            traffic_class: self.udp.traffic_class(route.local.is_ipv6()),
+            interface: interface.unwrap_or(self.udp.bound_device()),
+        }
     }
 
-    /// How the peer of a route can reach us, with the queue pair made if need be.
-    fn contact(self: &Arc<Self>, errands: &mut Errands, route: &Route) -> Option<Contact> {
-        self.open_mtu(route).filter(|_| !self.udp.stamps_sends())?;
-        let queue_pair = errands.provide_station(self, address_for(route))?;
-        Some(Contact { queue_pair, cookie: self.cookie(route) })
+    /// Whether a route's datagrams go RDMA's way, and so did one that `came` in on an interface.
+    pub(super) fn check_route(
+        &self,
+        route: &Route,
+        lane: Lane,
+        came: Option<i32>,
+    ) -> Result<Passage, Detour> {
+        if self.udp.is_protected() {
+            return Err(Detour::Secured);
+        }
+        let passage = route::check(&self.udp, &self.flow(route), lane)?;
+        came.map_or(Ok(()), |interface| passage.check_arrival(interface)).map(|()| passage)
     }
 
     pub(super) fn answer(self: &Arc<Self>, errands: &mut Errands, letter: Letter) -> Option<()> {
-        let route = &letter.route;
+        let (route, hash) = (&letter.route, self.cookie_hash(&letter.route));
+        // A fresh cookie is only for a peer that has just come through the firewall.
+        let (cookie, came) = match letter.subject {
+            Subject::Control(_, interface) => (Cookie::fresh(now(), &hash), Some(interface)),
+            Subject::Probe(cookie, _) | Subject::Stray(cookie) => (cookie, None),
+        };
+        let mut contact = || {
+            let queue_pair = errands.provide_station(self, route, came)?;
+            Some(Contact { queue_pair, cookie })
+        };
         let next = match letter.subject {
-            Subject::Control(Control::Request) => {
-                self.tell(route, Control::Offer(self.contact(errands, route)?));
+            Subject::Control(Control::Request, _) => {
+                self.tell(route, Control::Offer(contact()?));
                 Next::Rest
             }
-            Subject::Control(Control::Offer(contact)) => {
-                self.session().table.find(route)?.offered(contact, now())
+            Subject::Control(Control::Offer(theirs), _) => {
+                let next = self.session().table.find(route)?.offered(theirs, now());
+                Some(next).filter(|&next| next != Next::Rest && contact().is_some())?
             }
-            Subject::Probe(theirs) => {
-                let receipt = Control::Receipt(self.contact(errands, route)?, theirs.cookie);
-                self.tell(route, receipt).then_some(())?;
+            Subject::Probe(_, theirs) if cookie.outlasts_a_lease(now(), &hash) => {
+                self.tell(route, Control::Receipt(contact()?, theirs.cookie)).then_some(())?;
                 self.enter(&mut self.session(), route, now())?.introduced(theirs, now())
             }
-            Subject::Control(Control::Receipt(contact, cookie)) if cookie == self.cookie(route) => {
-                self.session().table.find(route)?.received(contact);
+            Subject::Control(Control::Receipt(theirs, ours), _)
+                if ours.expiry(now(), &hash).is_some() =>
+            {
+                self.session().table.find(route)?.received(theirs);
                 Next::Rest
             }
-            Subject::Control(Control::Receipt(..)) => Next::Rest,
-            Subject::Control(Control::Withdrawal(cookie)) => {
-                self.session().table.find(route)?.withdrawn(cookie, now());
+            Subject::Probe(..) | Subject::Control(Control::Receipt(..), _) => Next::Rest,
+            Subject::Control(Control::Withdrawal(theirs), _) => {
+                self.session().table.find(route)?.withdrawn(theirs, now());
                 Next::Rest
             }
-            Subject::Stray => {
-                self.tell(route, Control::Withdrawal(self.cookie(route)));
+            Subject::Stray(_) => {
+                self.tell(route, Control::Withdrawal(cookie));
                 Next::Rest
             }
         };
         match next {
             Next::Rest => Some(()),
-            Next::Resolve => {
-                self.contact(errands, route).and_then(|_| errands.search(self, *route).ok())
-            }
-            Next::Probe => self.contact(errands, route).and_then(|_| self.probe(route)),
+            Next::Resolve => errands.search(self, *route, cookie).ok(),
+            Next::Probe => errands.trace(*route, cookie).ok(),
         }
     }
 
-    /// Sends a probe as long as any datagram that may follow it.
-    pub(super) fn probe(self: &Arc<Self>, route: &Route) -> Option<()> {
+    /// Sends a probe with a cookie of ours, as long as any datagram that may follow it.
+    pub(super) fn probe(self: &Arc<Self>, route: &Route, cookie: Cookie) -> Option<()> {
         let mut session = self.session();
         // Completions may be waiting to make room.
         session.gather(super::OVER_UD);
         let State { table, stations, .. } = &mut *session;
         let pair = &mut station::find(stations, route)?.pair;
         let (path, theirs) = table.find(route)?.probe(now())?;
-        let ours = Contact { queue_pair: pair.number(), cookie: self.cookie(route) };
-        let mut buffer = zeroed_buffer(path.mtu(), expendable()).ok()?;
+        let ours = Contact { queue_pair: pair.number(), cookie };
+        let mut buffer = zeroed_buffer(path.mtu(), GFP_MAYFAIL).ok()?;
         let (header, payload) = buffer.split_at_mut_checked(UdHeader::wire_len(route.local))?;
         self.header(Kind::Probe, route, theirs).emit(header);
         *payload.first_chunk_mut()? = ours.emit();

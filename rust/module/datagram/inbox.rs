@@ -2,7 +2,6 @@
 
 //! The datagrams that a program has yet to read, whichever way they came.
 
-use super::expendable;
 use crate::protocol::datagram::Origin;
 use crate::sys::prelude::*;
 use crate::sys::socket::Postmark;
@@ -32,7 +31,7 @@ impl<T> Queue<T> {
     }
 
     pub(super) fn push(&mut self, value: T) -> Result {
-        Ok(self.back.push(value, expendable())?)
+        Ok(self.back.push(value, GFP_MAYFAIL)?)
     }
 
     pub(super) fn pop(&mut self) -> Option<T> {
@@ -97,7 +96,7 @@ impl Inbox {
         if total.saturating_add(overhead) > limit && !self.is_empty() {
             return Err(ENOBUFS);
         }
-        let mut bytes = KVVec::with_capacity(len, expendable())?;
+        let mut bytes = KVVec::with_capacity(len, GFP_MAYFAIL)?;
         read(&mut bytes)?;
         self.parcels.push(Parcel { label, bytes, was_peeked: false })?;
         self.bytes = total;
@@ -127,7 +126,7 @@ impl Inbox {
         })?;
         parcel.was_peeked = true;
         let mut bytes = KVVec::new();
-        let copied = bytes.extend_from_slice(&parcel.bytes, expendable()).map_err(Error::from);
+        let copied = bytes.extend_from_slice(&parcel.bytes, GFP_MAYFAIL).map_err(Error::from);
         Some(copied.map(|()| (Parcel { bytes, ..*parcel }, left)))
     }
 }

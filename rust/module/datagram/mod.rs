@@ -24,14 +24,13 @@ mod upkeep;
 pub(crate) use station::Watch;
 
 use crate::namespace::{DatagramRow, Listed, Namespace, Row};
+use crate::owner::Owner;
 use crate::protocol::datagram::{Destination, Slots, Table, UdpHeader, UDP_HEADER_LEN};
 use crate::protocol::Instant;
 use crate::stats::Counter;
 use crate::sys::address::{shown, wildcard};
-use crate::sys::memcg::Cgroup;
-use crate::sys::net::Net;
 use crate::sys::prelude::*;
-use crate::sys::socket::{OverUdp, Udp};
+use crate::sys::socket::{OverUdp, Sock, Udp};
 use crate::sys::task::{self, WaitQueue};
 use crate::sys::verbs::{Notify, Path};
 use crate::sys::work::Work;
@@ -39,7 +38,6 @@ use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*};
 use cork::Cork;
 use exchange::Letter;
 use inbox::{Inbox, Queue};
-use kernel::alloc::flags::__GFP_NOWARN;
 use kernel::sync::{new_mutex, Arc, ArcBorrow, Mutex};
 use station::Station;
 use upkeep::{Errands, Tick, Upkeep};
@@ -48,18 +46,13 @@ use upkeep::{Errands, Tick, Upkeep};
 const OVER_UDP: u32 = 1;
 const OVER_UD: u32 = 2;
 
-/// For memory whose lack costs no more than a datagram or a lease.
-fn expendable() -> kernel::alloc::Flags {
-    GFP_KERNEL_ACCOUNT | __GFP_NOWARN
-}
-
 fn now() -> Instant {
     Instant(task::micros())
 }
 
 impl<T> Slots<T> for KVVec<T> {
     fn try_insert(&mut self, index: usize, value: T) -> Option<()> {
-        self.reserve(1, expendable()).ok()?;
+        self.reserve(1, GFP_MAYFAIL).ok()?;
         self.insert_within_capacity(index, value).ok()
     }
 
@@ -100,7 +93,7 @@ pub(crate) struct Datagram {
     #[pin]
     udp: Udp,
     namespace: Arc<Namespace>,
-    cgroup: Cgroup,
+    owner: Owner,
     /// The key of its cookies.
     secret: (u64, u64),
     #[pin]
@@ -112,7 +105,7 @@ pub(crate) struct Datagram {
     news: AtomicU32,
     /// The threads in `recv`, which will collect before they leave.
     attendants: AtomicU32,
-    /// Where they sleep, and where the work item does while a closed socket's sends complete.
+    /// Where they sleep.
     #[pin]
     sleepers: WaitQueue,
     /// For those who do not hold the lock: whether the inbox has anything, how many datagrams it
@@ -157,12 +150,12 @@ impl Datagram {
 impl OverUdp for Datagram {
     const HEADER_LEN: usize = UDP_HEADER_LEN;
 
-    fn create(udp: impl PinInit<Udp>, net: &Net) -> Result<Arc<Self>> {
+    fn create(udp: impl PinInit<Udp>, sock: &Sock) -> Result<Arc<Self>> {
         let random = || u64::from_ne_bytes(task::random());
         let socket = try_pin_init!(Self {
             udp <- udp,
-            namespace: Namespace::of(net),
-            cgroup: Cgroup::current(),
+            namespace: Namespace::of(sock.net()),
+            owner: Owner::of(sock)?,
             secret: (random(), random()),
             state <- new_mutex!(State::default()),
             errands <- new_mutex!(Errands::default()),
@@ -177,7 +170,7 @@ impl OverUdp for Datagram {
             work <- Work::new(),
             timer <- Work::new(),
         });
-        let socket = Arc::pin_init(socket, GFP_KERNEL_ACCOUNT)?;
+        let socket = Arc::pin_init(socket, GFP_MAYFAIL)?;
         socket.namespace.list(socket.clone())?;
         Ok(socket)
     }

@@ -90,8 +90,9 @@ impl Datagram {
         envelope.name.map_or(Ok(()), |name| self.check_unicast(name))
     }
 
-    /// The route of a datagram that a UD send could carry just as UDP would.
-    pub(super) fn route(&self, envelope: Envelope<'_>) -> Option<Route> {
+    /// The route of a datagram that a UD send could carry just as UDP would, and the interface
+    /// that this one datagram must leave by, or 0.
+    pub(super) fn route(&self, envelope: Envelope<'_>) -> Option<(Route, i32)> {
         let udp = &self.udp;
         let is_special = envelope.flags & (MSG_OOB | MSG_PROBE | MSG_DONTROUTE) != 0
             || udp.flag(Flag::DontRoute)
@@ -112,8 +113,11 @@ impl Datagram {
         let peer = scoped(ip, peer.port(), if scope(peer) != 0 { scope(peer) } else { interface });
         if local.is_unspecified() {
             let interface = if scope(peer) != 0 { scope(peer) } else { interface };
-            local = udp.route(ip, None, interface).ok()?.source;
+            local = udp.source(ip, None, interface).ok()?.address;
         }
-        (local.is_ipv4() == ip.is_ipv4()).then_some(Route { peer, local })
+        (local.is_ipv4() == ip.is_ipv4()).then_some((
+            Route { peer, local },
+            if envelope.control.is_empty() { 0 } else { interface },
+        ))
     }
 }

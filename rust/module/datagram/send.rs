@@ -33,8 +33,8 @@ pub(super) trait Payload {
     /// A copy, after room for a header.
     fn after<A: Allocator>(&mut self, room: usize) -> Result<Vec<u8, A>> {
         let len = room.saturating_add(self.len());
-        let mut bytes = Vec::with_capacity(len, super::expendable()).map_err(|_| ENOBUFS)?;
-        bytes.extend_with(room, 0, super::expendable())?;
+        let mut bytes = Vec::with_capacity(len, GFP_MAYFAIL).map_err(|_| ENOBUFS)?;
+        bytes.extend_with(room, 0, GFP_MAYFAIL)?;
         self.append_to(&mut bytes).map(|()| bytes)
     }
 }
@@ -104,15 +104,17 @@ impl Datagram {
         payload: &mut impl Payload,
     ) -> Result {
         let route = self.route(payload.envelope());
-        let room = route.map_or(0, |route| UdHeader::wire_len(route.local));
-        let Some(route) = route.filter(|_| room.saturating_add(payload.len()) <= MAX_PACKET) else {
+        let room = route.map_or(0, |(route, _)| UdHeader::wire_len(route.local));
+        let Some((route, interface)) =
+            route.filter(|_| room.saturating_add(payload.len()) <= MAX_PACKET)
+        else {
             let mut bytes: KVVec<u8> = self.copy(socket, payload, UDP_HEADER_LEN)?;
             return self.send_over_udp(socket, payload.envelope(), None, &mut bytes);
         };
         let mut buffer: Buffer = self.copy(socket, payload, room)?;
         let mut wait = patience(payload.envelope().flags, self.udp.send_timeout());
         loop {
-            let attempt = self.send_over_ud(&mut self.session(), &route, buffer)?;
+            let attempt = self.send_over_ud(&mut self.session(), (&route, interface), buffer)?;
             buffer = match attempt {
                 Attempt::Sent => return Ok(()),
                 Attempt::Blocked(buffer) => buffer,
@@ -134,10 +136,13 @@ impl Datagram {
     fn send_over_ud(
         &self,
         session: &mut Session<'_>,
-        route: &Route,
+        (route, interface): (&Route, i32),
         mut buffer: Buffer,
     ) -> Result<Attempt> {
-        let Some(station) = station::find(&mut session.stations, route) else {
+        let station = station::find(&mut session.stations, route);
+        let Some(station) =
+            station.filter(|station| [0, station.lane.interface].contains(&interface))
+        else {
             return Ok(Attempt::NoLease(buffer));
         };
         if station.pair.unsent().0 >= COLLECT_AFTER || !station.has_room(&self.udp) {

@@ -6,14 +6,16 @@ use super::route::{scope, scoped};
 use super::upkeep::Upkeep;
 use super::{inbox, now, Datagram, State};
 use crate::device::{Devices, Seat, Tenant};
+use crate::owner::{Need, Reservation, Resource, Share};
 use crate::params;
 use crate::protocol::datagram::Route;
 use crate::protocol::Instant;
 use crate::stats::Counter;
 use crate::sys::cm::{Event, Handler, Resolver};
+use crate::sys::net::Lane;
 use crate::sys::prelude::*;
 use crate::sys::socket::Udp;
-use crate::sys::verbs::{DatagramPair, MAX_PACKET};
+use crate::sys::verbs::{DatagramPair, Polled, MAX_PACKET, MAX_RECEIVES};
 use crate::sys::work::Work;
 use core::net::SocketAddr;
 use core::sync::atomic::{AtomicU32, Ordering};
@@ -26,8 +28,11 @@ const PROBE_ROOM: usize = 4;
 /// So many packets at once are a burst, and more may follow.
 const BURST: usize = 4;
 
-/// The queue pairs of all datagram sockets.
-static PAIRS: AtomicU32 = AtomicU32::new(0);
+/// The most completions that a closed socket takes at once.
+const FLUSH_BUDGET: usize = 512;
+/// What a receive takes, and what a queue pair takes besides.
+const RECEIVE_MEMORY: usize = MAX_PACKET + 64;
+const PAIR_MEMORY: usize = 64 << 10;
 
 /// Where the callbacks of a device or of a search for a path leave word for a socket's work item.
 pub(crate) struct Watch {
@@ -42,7 +47,7 @@ impl Watch {
 
     pub(super) fn new(socket: &Arc<Datagram>) -> Result<Arc<Self>> {
         let watch = Self { socket: socket.clone(), notes: AtomicU32::new(0) };
-        Ok(Arc::new(watch, GFP_KERNEL_ACCOUNT)?)
+        Ok(Arc::new(watch, GFP_MAYFAIL)?)
     }
 
     fn post(&self, note: u32) {
@@ -69,24 +74,23 @@ impl Handler for Watch {
     }
 }
 
-/// One of [`PAIRS`].
-struct Permit(Arc<Datagram>);
+/// Counts a queue pair.
+struct Permit {
+    socket: Arc<Datagram>,
+    _share: Share,
+}
 
 impl Permit {
     fn new(socket: &Arc<Datagram>) -> Result<Self> {
-        let more = |count: u32| {
-            count.checked_add(1).filter(|&count| count <= params::MAX_DATAGRAM_PAIRS.get())
-        };
-        PAIRS.fetch_update(Ordering::Relaxed, Ordering::Relaxed, more).map_err(|_| ENOBUFS)?;
+        let _share = socket.owner.claim(Resource::DatagramPair)?;
         socket.count(Counter::DatagramPairs);
-        Ok(Self(socket.clone()))
+        Ok(Self { socket: socket.clone(), _share })
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        PAIRS.fetch_sub(1, Ordering::Relaxed);
-        self.0.namespace.stats.uncount(Counter::DatagramPairs);
+        self.socket.namespace.stats.uncount(Counter::DatagramPairs);
     }
 }
 
@@ -95,10 +99,21 @@ pub(super) fn address_for(route: &Route) -> SocketAddr {
     scoped(route.local, 0, scope(route.peer))
 }
 
+/// The receives that `SO_RCVBUF` calls for, at one for so many of its bytes.
+fn receives_for(udp: &Udp, each: usize) -> usize {
+    udp.buffers().1.checked_div(each).unwrap_or(0).clamp(MIN_RECEIVES, MAX_RECEIVES)
+}
+
+fn memory_for(receives: usize) -> usize {
+    receives.saturating_mul(RECEIVE_MEMORY).saturating_add(PAIR_MEMORY)
+}
+
 /// Dropping one sleeps, for as long as the device takes.
 pub(super) struct Station {
     pub(super) address: SocketAddr,
+    pub(super) lane: Lane,
     pub(super) pair: DatagramPair,
+    memory: Reservation,
     /// Whether a sender waits for room, so that every completion is signalled.
     pub(super) is_congested: bool,
     /// When it was last offered to a peer, or probed from.
@@ -113,8 +128,13 @@ pub(super) struct Station {
 }
 
 impl Station {
-    /// Fails with `ENODEV` unless a device that has unreliable datagrams has the address.
-    pub(super) fn open(socket: &Arc<Datagram>, address: SocketAddr) -> Result<Self> {
+    /// Fails with `ENODEV` unless a device that has unreliable datagrams has the address. The
+    /// caller says whether it `allows` that device's interface.
+    pub(super) fn open(
+        socket: &Arc<Datagram>,
+        address: SocketAddr,
+        allows: impl FnOnce(Lane) -> Result,
+    ) -> Result<Self> {
         let watch = Watch::new(socket)?;
         let resolver = Resolver::new(socket.udp.net(), watch.clone(), address)?;
         let seat = Devices::join(resolver.device(), Tenant::Datagram(watch.clone()))?;
@@ -122,11 +142,17 @@ impl Station {
         if params::INFINIBAND_ONLY.get() != 0 && !port.is_infiniband {
             return Err(ENODEV);
         }
+        let lane = resolver.lane(socket.udp.net())?;
+        allows(lane)?;
         let permit = Permit::new(socket)?;
+        let memory =
+            socket.owner.reserve(memory_for(receives_for(&socket.udp, MAX_PACKET)), Need::Busy)?;
         let pair = DatagramPair::new(port, socket.clone(), params::INLINE_THRESHOLD.get())?;
         let mut station = Self {
             address,
+            lane,
             pair,
+            memory,
             is_congested: false,
             used: now(),
             batch: 0,
@@ -146,14 +172,34 @@ impl Station {
         !self.pair.is_broken() && !self.watch.has(Watch::FAILED)
     }
 
+    /// Drops what has arrived. Returns whether sends are still under way, and then signals the next.
+    pub(super) fn is_flushing(&mut self) -> bool {
+        for _ in 0..FLUSH_BUDGET {
+            if !self.is_sound() || self.pair.unsent().0 == 0 {
+                return false;
+            }
+            if self.pair.poll(|_| {}) == Polled::Nothing && !self.pair.arm(false) {
+                return true;
+            }
+        }
+        self.watch.post(0);
+        true
+    }
+
     /// Posts the receives that are due.
     ///
-    /// A packet that finds none is lost, however empty the inbox is. At first they take no more
-    /// memory than `SO_RCVBUF`. After a burst there is one for each datagram that would fit in that.
+    /// A packet that finds none is lost, however empty the inbox is. So there is one for each
+    /// datagram that would fit in `SO_RCVBUF`. While memory is scarce and there has been no burst,
+    /// they take no more than that.
     pub(super) fn stock(&mut self, udp: &Udp) -> Result {
-        let size = udp.buffers().1;
-        let count = if self.has_seen_burst { size / inbox::OVERHEAD } else { size / MAX_PACKET };
-        self.pair.stock(count.max(MIN_RECEIVES))
+        let need = if self.has_seen_burst { Need::Growth } else { Need::Spare };
+        for (each, need) in [(inbox::OVERHEAD, need), (MAX_PACKET, Need::Growth)] {
+            let count = receives_for(udp, each);
+            if self.memory.try_grow(memory_for(count), need) {
+                return self.pair.stock(count);
+            }
+        }
+        self.pair.stock(MIN_RECEIVES)
     }
 
     /// Counts a packet of the present round.

@@ -3,37 +3,40 @@
 //! The work item: it makes stations, finds paths, ages both, and tears everything down.
 
 use super::station::{self, address_for, Station, Watch};
-use super::{expendable, now, Datagram, State, OVER_UD};
+use super::{now, Datagram, State, OVER_UD};
 use crate::params;
-use crate::protocol::datagram::{Route, LEASE};
+use crate::protocol::datagram::{Contact, Control, Cookie, Route};
 use crate::protocol::{Instant, Span};
+use crate::route::{Finding, Trace};
 use crate::stats::Counter;
 use crate::sys::cm::Resolver;
 use crate::sys::prelude::*;
-use crate::sys::task::{self, Until};
-use crate::sys::verbs::Polled;
+use crate::sys::task;
 use crate::sys::work::{Job, Work};
 use core::net::SocketAddr;
-use core::sync::atomic::Ordering::SeqCst;
 use kernel::sync::Arc;
 
 /// The most queue pairs of one socket. Further local addresses stay on UDP.
 const MAX_STATIONS: usize = 16;
-/// The most paths that one socket looks for at once.
+/// The most paths that one socket looks for at once, and the most routes that it traces.
 const MAX_SEARCHES: usize = 256;
 /// The most letters that one run answers before it looks for datagrams again.
 const BUDGET: usize = 32;
-const TICK: Span = Span::seconds(1);
+pub(super) const TICK: Span = Span::seconds(1);
 /// For how long an address whose queue pair has failed, or could not be made, stays on UDP.
 const PAUSE: Span = Span::seconds(1);
 /// How long a closed socket waits for its last sends to leave.
 const FLUSH: Span = Span::seconds(5);
+/// The lowest number that a contact may have.
+const FIRST_QUEUE_PAIR: u32 = 2;
 /// What RoCE adds to a UD send, with IPv6.
 const ROCE_OVERHEAD: usize = 72;
 
 /// A search for the path of a route.
 struct Search {
     route: Route,
+    /// Ours, for the probe that follows.
+    cookie: Cookie,
     resolver: Resolver<Watch>,
     watch: Arc<Watch>,
     /// The traffic class that the path is asked for with.
@@ -41,10 +44,22 @@ struct Search {
     has_address: bool,
 }
 
+/// A probe that waits until the route's packets have been seen to go RDMA's way. That is checked
+/// for every lease, so a new route or rule ends the last one.
+struct Tracing {
+    route: Route,
+    cookie: Cookie,
+    trace: Trace,
+    due: Instant,
+}
+
 /// What only the work item uses.
 #[derive(Default)]
 pub(super) struct Errands {
     searches: KVVec<Search>,
+    tracings: KVVec<Tracing>,
+    /// Until when the sends of a closed socket may take.
+    flush_deadline: Option<Instant>,
     /// The addresses that are paused, and until when.
     paused: KVec<(SocketAddr, Instant)>,
 }
@@ -55,19 +70,27 @@ impl Errands {
             drop(self.paused.remove(0));
         }
         // Without the memory, it is merely tried again sooner.
-        let _ = self.paused.push((address, now().after(PAUSE)), expendable());
+        let _ = self.paused.push((address, now().after(PAUSE)), GFP_MAYFAIL);
     }
 
-    /// The number of the queue pair for an address, which is made if there is none.
+    /// The number of the queue pair for a route, which is made if there is none. It is `None` if
+    /// RDMA must not stand in for the route, or for a message that `came` in on an interface.
     pub(super) fn provide_station(
         &mut self,
         socket: &Arc<Datagram>,
-        address: SocketAddr,
+        route: &Route,
+        came: Option<i32>,
     ) -> Option<u32> {
-        let mut session = socket.session();
+        if socket.udp.stamps_sends() {
+            return None;
+        }
+        let allows =
+            |lane| socket.check_route(route, lane, came).map(drop).map_err(|_| EHOSTUNREACH);
+        let (address, mut session) = (address_for(route), socket.session());
         if let Some(station) =
             session.stations.iter_mut().find(|station| station.address == address)
         {
+            allows(station.lane).ok()?;
             station.used = now();
             return station.is_sound().then(|| station.pair.number());
         }
@@ -77,9 +100,14 @@ impl Errands {
         {
             return None;
         }
-        session.stations.reserve(1, expendable()).ok()?;
+        session.stations.reserve(1, GFP_MAYFAIL).ok()?;
         drop(session);
-        let station = Station::open(socket, address).inspect_err(|_| self.pause(address)).ok()?;
+        let station = Station::open(socket, address, allows);
+        // One peer's route says nothing of the address.
+        if station.as_ref().is_err_and(|&error| error != EHOSTUNREACH) {
+            self.pause(address);
+        }
+        let station = station.ok()?;
         let number = station.pair.number();
         let mut session = socket.session();
         let refused = session.stations.push_within_capacity(station);
@@ -90,7 +118,12 @@ impl Errands {
     }
 
     /// Starts to look for a route's path, unless that is under way.
-    pub(super) fn search(&mut self, socket: &Arc<Datagram>, route: Route) -> Result {
+    pub(super) fn search(
+        &mut self,
+        socket: &Arc<Datagram>,
+        route: Route,
+        cookie: Cookie,
+    ) -> Result {
         if self.searches.len() >= MAX_SEARCHES
             || self.searches.iter().any(|search| search.route == route)
         {
@@ -101,15 +134,81 @@ impl Errands {
         let class = socket.udp.traffic_class(route.local.is_ipv6());
         resolver.configure(params::traffic_class(class), 0);
         resolver.resolve_address(route.peer)?;
+        Ok(self.searches.push(
+            Search { route, cookie, resolver, watch, class, has_address: false },
+            GFP_MAYFAIL,
+        )?)
+    }
+
+    /// Starts to trace a route, and then to probe it, unless that is under way.
+    pub(super) fn trace(&mut self, route: Route, cookie: Cookie) -> Result {
+        if self.tracings.len() >= MAX_SEARCHES
+            || self.tracings.iter().any(|other| other.route == route)
+        {
+            return Err(EALREADY);
+        }
+        let due = now();
         Ok(self
-            .searches
-            .push(Search { route, resolver, watch, class, has_address: false }, expendable())?)
+            .tracings
+            .push(Tracing { route, cookie, trace: Trace::new(due), due }, GFP_MAYFAIL)?)
+    }
+
+    fn advance(&mut self, socket: &Arc<Datagram>) {
+        let mut searches = core::mem::take(&mut self.searches);
+        searches.retain(|search| search.advance(socket, self));
+        self.searches = searches;
+        self.tracings.retain(|tracing| now() < tracing.due || tracing.advance(socket));
+        if let Some(due) = self.tracings.iter().map(|tracing| tracing.due).min() {
+            let mut session = socket.session();
+            if !session.is_closed {
+                session.is_ticking = true;
+                Tick::set(socket, due.since(now()).min(TICK));
+            }
+        }
+    }
+}
+
+impl Tracing {
+    /// Returns whether it goes on.
+    fn advance(&mut self, socket: &Arc<Datagram>) -> bool {
+        let route = &self.route;
+        let lane = station::find(&mut socket.session().stations, route).map(|station| station.lane);
+        let Some(lane) = lane else { return false };
+        // Every peer ignores a receipt that is not for a cookie of its own.
+        let provoke = || {
+            socket.tell(
+                route,
+                Control::Receipt(
+                    Contact { queue_pair: FIRST_QUEUE_PAIR, cookie: Cookie(0) },
+                    Cookie(0),
+                ),
+            );
+        };
+        match self.trace.look(
+            (&socket.udp, &socket.owner),
+            (&socket.flow(route), lane),
+            now(),
+            provoke,
+        ) {
+            Ok(Finding::Later(due)) => {
+                self.due = due;
+                return true;
+            }
+            Ok(Finding::Shared(_)) => drop(socket.probe(route, self.cookie)),
+            Err(_) => socket
+                .session()
+                .table
+                .find(route)
+                .into_iter()
+                .for_each(|entry| entry.resolved(None)),
+        }
+        false
     }
 }
 
 impl Search {
     /// Takes the next step if its time has come. Returns whether there are more.
-    fn advance(&mut self, socket: &Arc<Datagram>) -> bool {
+    fn advance(&mut self, socket: &Arc<Datagram>, errands: &mut Errands) -> bool {
         let mut has_failed = self.watch.has(Watch::FAILED);
         if !has_failed && !self.has_address && self.watch.has(Watch::ADDRESS_RESOLVED) {
             self.has_address = true;
@@ -119,8 +218,10 @@ impl Search {
             return true;
         }
         let route = &self.route;
-        let mtu = socket.open_mtu(route).filter(|_| !has_failed);
         let mut session = socket.session();
+        let station = station::find(&mut session.stations, route).filter(|_| !has_failed);
+        let mtu = station
+            .and_then(|station| Some(socket.check_route(route, station.lane, None).ok()?.mtu));
         // An option that changes after this ends the lease, under the same lock.
         let ipv6 = route.local.is_ipv6();
         let mtu = mtu.filter(|_| socket.udp.traffic_class(ipv6) == self.class);
@@ -132,11 +233,13 @@ impl Search {
             let is_ip = !station.pair.port().is_infiniband;
             Some(if is_ip { path.narrowed(mtu.saturating_sub(ROCE_OVERHEAD) & !3) } else { path })
         });
+        if path.is_some() {
+            // Without the memory, the next request begins again.
+            let _ = errands.trace(*route, self.cookie);
+        }
         if let Some(destination) = table.find(route) {
             destination.resolved(path);
         }
-        drop(session);
-        socket.probe(route);
         false
     }
 }
@@ -168,36 +271,33 @@ impl Datagram {
             let Some(letter) = self.session().letters.pop() else { break };
             self.answer(errands, letter);
         }
-        errands.searches.retain(|search| search.advance(self));
+        errands.advance(self);
         let mut session = self.session();
         session.needs_upkeep = session.letters.len() > 0;
     }
 
     /// Lets the last sends of a closed socket leave, and destroys its RDMA objects.
     fn tear_down(self: &Arc<Self>, errands: &mut Errands) {
-        *errands = Errands::default();
+        let deadline = errands.flush_deadline.unwrap_or(now().after(FLUSH));
+        *errands = Errands { flush_deadline: Some(deadline), ..Errands::default() };
         let mut session = self.session();
         session.table.remove(|_| true);
-        let stations = core::mem::take(&mut session.stations);
+        let mut stations = core::mem::take(&mut session.stations);
         drop(session);
-        // Completions now wake this thread, and do not schedule it again.
-        self.attendants.fetch_add(1, SeqCst);
-        let deadline = now().after(FLUSH);
-        for mut station in stations {
-            while station.is_sound() && station.pair.unsent().0 > 0 && now() < deadline {
-                self.news.store(0, SeqCst);
-                if station.pair.poll(|_| {}) == Polled::Nothing && !station.pair.arm(false) {
-                    let jiffies = task::jiffies(deadline.since(now()).0);
-                    let is_ready = || self.news.load(SeqCst) != 0;
-                    task::sleep([Some(&self.sleepers), None], Until::Woken, jiffies, is_ready);
-                }
-            }
+        stations.retain(|station| now() < deadline && station.is_flushing());
+        // A completion brings the work item back, and else the timer does.
+        let mut session = self.session();
+        if stations.is_empty() {
+            Work::<Tick>::cancel(self);
+        } else {
+            Tick::set(self, deadline.since(now()));
         }
+        session.stations = stations;
     }
 }
 
 fn idle_time() -> Span {
-    Span::seconds(params::DESTINATION_IDLE.get().into()).max(LEASE)
+    Span::seconds(params::DESTINATION_IDLE.get().into())
 }
 
 pub(super) struct Upkeep;
@@ -215,7 +315,7 @@ impl Job for Upkeep {
         if is_closed {
             socket.tear_down(errands);
         } else {
-            socket.cgroup.charge(|| socket.keep_up(errands));
+            socket.owner.charge(|| socket.keep_up(errands));
         }
     }
 }
@@ -224,8 +324,8 @@ impl Job for Upkeep {
 pub(super) struct Tick;
 
 impl Tick {
-    pub(super) fn set(socket: &Arc<Datagram>) {
-        Work::<Self>::schedule_in(socket, task::jiffies(TICK.0));
+    pub(super) fn set(socket: &Arc<Datagram>, after: Span) {
+        Work::<Self>::schedule_in(socket, task::jiffies(after.0));
     }
 }
 
@@ -238,15 +338,17 @@ impl Job for Tick {
 
     fn run(socket: Arc<Datagram>) {
         let mut session = socket.session();
-        session.is_ticking = false;
+        (session.is_ticking, session.needs_upkeep) = (false, true);
+        if session.is_closed {
+            return;
+        }
         session.table.age(idle_time(), now());
         // This finds what is not signalled: completed sends, and failures.
         session.gather(OVER_UD);
         for station in session.stations.iter_mut() {
-            let _ = socket.cgroup.charge(|| station.stock(&socket.udp));
+            let _ = socket.owner.charge(|| station.stock(&socket.udp));
             // If the device is stuck, those who poll must find out that UDP will do.
             station.is_congested = false;
         }
-        session.needs_upkeep = true;
     }
 }

@@ -4,6 +4,7 @@
 
 mod listing;
 
+use crate::cm::Tenure;
 use crate::native::Ports;
 use crate::stats::Stats;
 use crate::sys::net::Net;
@@ -57,6 +58,7 @@ pub(crate) trait Listed: Send + Sync {
 #[pin_data]
 pub(crate) struct Namespace {
     pub(crate) stats: Stats,
+    pub(crate) tenure: Tenure,
     #[pin]
     pub(crate) ports: Ports,
     #[pin]
@@ -86,6 +88,7 @@ impl PerNet for Namespace {
     fn new() -> Result<Arc<Self>> {
         let namespace = try_pin_init!(Self {
             stats: Stats::new()?,
+            tenure: Tenure::new(),
             ports <- Ports::new(),
             rendezvous <- Rendezvous::new(),
             sockets <- new_mutex!(RBTree::new()),

@@ -51,14 +51,7 @@ impl Native {
     }
 
     pub(super) fn claim(&self, control: &Control) -> Claim {
-        Claim {
-            address: control.local.ip(),
-            v6_only: control.options.v6_only != 0,
-            interface: self.sock.bound_device(),
-            peer: control.peer,
-            reuse_address: self.sock.reuse_address(),
-            reuse_port: self.sock.reuse_port().then(|| self.sock.uid()),
-        }
+        Claim::new(&self.sock, control.local.ip(), control.options.v6_only != 0, control.peer)
     }
 
     /// Takes the local address's port, or a free one if that is 0, unless the socket has one.

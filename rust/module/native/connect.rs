@@ -4,12 +4,14 @@
 
 use super::{address, Control, Native, Role, Ticket, IDLE};
 use crate::connection::{Connection, Dial, Errand, Status, Wait};
+use crate::owner::{Owner, Reservation};
+use crate::route::{self, Detour};
 use crate::stats::Counter;
-use crate::sys::abi::AF_UNSPEC;
+use crate::sys::abi::{AF_UNSPEC, IPPROTO_TCP};
 use crate::sys::address::family;
-use crate::sys::memcg::Cgroup;
-use crate::sys::net::LOOPBACK_INDEX;
+use crate::sys::net::{Lane, LOOPBACK_INDEX};
 use crate::sys::prelude::*;
+use crate::sys::route::Flow;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use kernel::sync::Arc;
 
@@ -84,9 +86,9 @@ impl Native {
             destination.set_ip(bound.filter(IpAddr::is_ipv4).unwrap_or(loopback));
         }
         let interface = address::resolve_scope(&mut destination, self.sock.bound_device())?;
-        let route = self.sock.route(destination.ip(), bound, interface)?;
+        let route = self.sock.source(destination.ip(), bound, interface)?;
         self.sock.set_bound_device(interface);
-        control.local = SocketAddr::new(route.source, control.local.port());
+        control.local = SocketAddr::new(route.address, control.local.port());
         let started = address::resolve_scope(&mut control.local, interface).and_then(|_| {
             let binding = self.take_port(control).map_err(|error| {
                 if error == EADDRINUSE {
@@ -119,15 +121,31 @@ impl Native {
             Errand::Native
         };
         let tuning = control.options.tuning(&self.sock);
+        let memory = Reservation::new(&Owner::of(&self.sock)?);
         let connection =
-            Connection::new(self.namespace.clone(), Cgroup::current(), self.clone(), tuning, true)?;
+            Connection::new(self.namespace.clone(), memory, self.clone(), tuning, true)?;
         let traffic_class = control.options.traffic_class(destination.is_ipv6());
         self.sock.set_error(None);
         self.sock.set_state(connection.status().state());
         let dial =
             Dial { source: control.local, destination, interface, traffic_class, is_local, errand };
-        connection.dial(net, dial).inspect_err(|_| self.sock.set_state(Status::CLOSE))?;
+        let allows = |lane| self.check_lane(control, lane, traffic_class).map_err(|_| ENETUNREACH);
+        connection.dial(net, dial, allows).inspect_err(|_| self.sock.set_state(Status::CLOSE))?;
         Ok(connection)
+    }
+
+    fn check_lane(&self, control: &Control, lane: Lane, traffic_class: u8) -> Result<(), Detour> {
+        let (protocol, interface) = (IPPROTO_TCP as u8, self.sock.bound_device());
+        let flow = |peer| Flow { local: control.local, peer, protocol, traffic_class, interface };
+        control.peer.map_or(Ok(()), |peer| route::check_native(&self.sock, &flow(peer), lane))
+    }
+
+    /// Whether its connection, if it has one, still goes the way that was chosen for the socket.
+    pub(crate) fn check_route(&self) -> Result<(), Detour> {
+        let control = self.control.lock();
+        let class = control.options.traffic_class(control.local.is_ipv6());
+        let lane = self.connection().and_then(|connection| connection.lane());
+        lane.map_or(Ok(()), |lane| self.check_lane(&control, lane, class))
     }
 
     /// Makes the socket as good as new, but for its options and what the program bound.

@@ -7,8 +7,10 @@
 //! wake-ups, errors and options.
 
 use super::options::Options;
-use super::{Native, Role};
+use super::ports::Claim;
+use super::{address, Native, Role};
 use crate::connection::Tuning;
+use crate::namespace::Namespace;
 use crate::sys::abi::*;
 use crate::sys::prelude::*;
 use crate::sys::socket::Tcp;
@@ -42,8 +44,12 @@ pub(crate) fn tcp_tuning(tcp: &Tcp, zcopy_threshold: i32) -> Tuning {
 
 impl Native {
     /// Makes one with the TCP socket's options, and bound to whatever that is. TCP has checked
-    /// the address, when the program may still have had privileges.
+    /// the address, when the program may still have had privileges. It fails as `setsockopt` would
+    /// have, if the socket has a protection that only TCP can give.
     pub(crate) fn hosted(tcp: &Tcp, zcopy_threshold: i32) -> Result<Arc<Self>> {
+        if tcp.is_protected() {
+            return Err(ENOPROTOOPT);
+        }
         let native = Self::new(tcp, tcp.is_ipv6())?;
         let mut control = native.control.lock();
         (control.options, control.local, control.bound) =
@@ -53,6 +59,16 @@ impl Native {
         }
         drop(control);
         Ok(native)
+    }
+
+    /// Whether a native socket stands in the way of the TCP socket's binding an address. TCP cannot
+    /// know, since even a hosted listener is only a bound socket to it.
+    pub(crate) fn is_in_use(namespace: &Namespace, tcp: &Tcp, address: &[u8]) -> bool {
+        let Ok(local) = address::parse_local(address, tcp.is_ipv6()) else { return false };
+        let claim = Claim::new(tcp, local.ip(), tcp.is_v6_only(), None);
+        tcp.port() == 0
+            && tcp.net().may_bind_port(local.port())
+            && namespace.ports.is_in_use(local.port(), &claim)
     }
 
     /// Follows a change in the TCP socket's options.

@@ -9,11 +9,14 @@ use super::options::Options;
 use crate::cm::{Caller, Rejection};
 use crate::connection::{Connection, Host, Status, Tuning};
 use crate::namespace::Namespace;
+use crate::owner::{Owner, Reservation};
 use crate::params;
+use crate::route;
 use crate::stats::Counter;
+use crate::sys::abi::IPPROTO_TCP;
 use crate::sys::cm::{Refusal, Request};
-use crate::sys::memcg::Cgroup;
 use crate::sys::prelude::*;
+use crate::sys::route::Flow;
 use crate::sys::socket::{Sock, SockOptions};
 use core::net::SocketAddr;
 use core::sync::atomic::{AtomicBool, Ordering};
@@ -70,7 +73,7 @@ impl Queue {
             (self.count(Stage::Handshaking), self.count(Stage::Stalled));
         let occupied = handshaking.saturating_add(self.count(Stage::Ready));
         for _ in (occupied..=self.backlog).take(self.count(Stage::Parked)) {
-            if handshaking.saturating_add(stalled) >= params::MAX_HANDSHAKES.get().max(1) as usize {
+            if handshaking.saturating_add(stalled) >= params::MAX_HANDSHAKES.get() as usize {
                 let Some(evicted) = self.take(|child| child.stage == Stage::Stalled) else {
                     return;
                 };
@@ -93,8 +96,8 @@ impl Queue {
 pub(crate) struct Listener {
     sock: ARef<Sock>,
     namespace: Arc<Namespace>,
-    /// Where its connections' memory is charged.
-    cgroup: Cgroup,
+    /// Who pays for its connections.
+    owner: Owner,
     /// Whether any child is ready, for `poll` to read without the lock.
     has_child: AtomicBool,
     #[pin]
@@ -108,15 +111,15 @@ impl Listener {
         heritage: Heritage,
         backlog: usize,
     ) -> Result<Arc<Self>> {
-        let cgroup = Cgroup::current();
+        let owner = Owner::of(sock)?;
         let listener = pin_init!(Self {
             sock: sock.into(),
             namespace,
-            cgroup,
+            owner,
             has_child: AtomicBool::new(false),
             queue <- new_mutex!(Queue { children: KVVec::new(), backlog, heritage, is_closed: false }),
         });
-        Arc::pin_init(listener, GFP_KERNEL_ACCOUNT)
+        Arc::pin_init(listener, GFP_MAYFAIL)
     }
 
     /// Changes the queue, and then does what that allows.
@@ -138,16 +141,32 @@ impl Listener {
         caller: Caller,
     ) -> Result<(), Refusal> {
         self.update(|queue| {
-            if queue.is_closed {
+            if queue.is_closed || !self.may_serve(queue, &caller) {
                 return Err(Rejection::Unwanted.into());
             }
-            if queue.count(Stage::Parked) >= params::MAX_REQUESTS.get().max(1) as usize {
+            if queue.count(Stage::Parked) >= params::MAX_REQUESTS.get() as usize {
                 return Err(Refusal::Ignore);
             }
-            self.cgroup
+            self.owner
                 .charge(|| self.park(queue, request, caller))
                 .map_err(|_| Rejection::NoResources.into())
         })
+    }
+
+    /// Whether a native connection would evade nothing that guards or routes the socket's packets.
+    fn may_serve(&self, queue: &Queue, caller: &Caller) -> bool {
+        let flow = Flow {
+            local: caller.local,
+            peer: caller.peer,
+            protocol: IPPROTO_TCP as u8,
+            traffic_class: queue.heritage.options.traffic_class(caller.peer.is_ipv6()),
+            interface: match caller.peer {
+                SocketAddr::V6(peer) if peer.scope_id() != 0 => peer.scope_id() as i32,
+                _ => self.sock.bound_device(),
+            },
+        };
+        !self.sock.is_protected()
+            && (caller.is_local || route::check_native(&self.sock, &flow, caller.lane).is_ok())
     }
 
     /// Everything that can fail is done before the request is taken over.
@@ -160,7 +179,7 @@ impl Listener {
         let heritage = queue.heritage;
         let connection = Connection::new(
             self.namespace.clone(),
-            self.cgroup.clone(),
+            Reservation::new(&self.owner),
             self.clone(),
             heritage.tuning,
             false,
@@ -172,9 +191,9 @@ impl Listener {
             heritage,
             stage: Stage::Parked,
         };
-        let child = KBox::new(child, GFP_KERNEL_ACCOUNT)?;
-        queue.children.reserve(1, GFP_KERNEL_ACCOUNT)?;
-        child.connection.answer(request, caller.greeting, None)?;
+        let child = KBox::new(child, GFP_MAYFAIL)?;
+        queue.children.reserve(1, GFP_MAYFAIL)?;
+        child.connection.answer(request, &caller, None)?;
         Ok(queue.children.push_within_capacity(child)?)
     }
 

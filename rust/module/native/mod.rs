@@ -97,7 +97,7 @@ impl Native {
             role <- new_spinlock!(IDLE),
             control <- new_mutex!(control),
         });
-        Arc::pin_init(native, GFP_KERNEL_ACCOUNT)
+        Arc::pin_init(native, GFP_MAYFAIL)
     }
 
     fn role(&self) -> Role {

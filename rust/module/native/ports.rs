@@ -7,6 +7,7 @@ use crate::cm::Caller;
 use crate::namespace::Namespace;
 use crate::sys::net::Net;
 use crate::sys::prelude::*;
+use crate::sys::socket::Sock;
 use crate::sys::task::random;
 use core::net::{IpAddr, SocketAddr};
 use kernel::rbtree::RBTree;
@@ -28,6 +29,22 @@ pub(super) struct Claim {
 }
 
 impl Claim {
+    pub(super) fn new(
+        sock: &Sock,
+        address: IpAddr,
+        v6_only: bool,
+        peer: Option<SocketAddr>,
+    ) -> Self {
+        Self {
+            address,
+            v6_only,
+            interface: sock.bound_device(),
+            peer,
+            reuse_address: sock.reuse_address(),
+            reuse_port: sock.reuse_port().then(|| sock.uid()),
+        }
+    }
+
     fn covers(&self, address: IpAddr) -> bool {
         let same_family = self.address.is_ipv4() == address.is_ipv4();
         let dual_stack = self.address.is_ipv6() && !self.v6_only;
@@ -73,6 +90,10 @@ impl Table {
         self.ports.get(&port).map_or(&[], |holders| holders)
     }
 
+    fn is_in_use(&self, port: u16, claim: &Claim) -> bool {
+        self.holders(port).iter().any(|holder| claim.conflicts_with(holder))
+    }
+
     fn holder(&mut self, binding: &Binding) -> Option<&mut Holder> {
         self.ports.get_mut(&binding.port)?.iter_mut().find(|holder| holder.id == binding.id)
     }
@@ -100,6 +121,10 @@ pub(crate) struct Ports {
 impl Ports {
     pub(crate) fn new() -> impl PinInit<Self> {
         pin_init!(Self { table <- new_mutex!(Table { ports: RBTree::new(), next_id: 0, tickets: RBTree::new() }) })
+    }
+
+    pub(super) fn is_in_use(&self, port: u16, claim: &Claim) -> bool {
+        self.table.lock().is_in_use(port, claim)
     }
 
     /// The listener that fits a request best. Equals share requests by the peer's address.
@@ -143,21 +168,21 @@ impl Binding {
     ) -> Result<Arc<Self>> {
         let mut table = namespace.ports.table.lock();
         let port = if port == 0 { table.free_port(net).ok_or(EADDRINUSE)? } else { port };
-        if table.holders(port).iter().any(|holder| claim.conflicts_with(holder)) {
+        if table.is_in_use(port, &claim) {
             return Err(EADDRINUSE);
         }
         let holder = Holder { id: table.next_id, claim, listener: None };
         let id = holder.id;
         table.next_id = id.wrapping_add(1);
         if let Some(holders) = table.ports.get_mut(&port) {
-            holders.push(holder, GFP_KERNEL_ACCOUNT)?;
+            holders.push(holder, GFP_MAYFAIL)?;
         } else {
             let mut holders = KVec::new();
-            holders.push(holder, GFP_KERNEL_ACCOUNT)?;
-            table.ports.try_create_and_insert(port, holders, GFP_KERNEL_ACCOUNT)?;
+            holders.push(holder, GFP_MAYFAIL)?;
+            table.ports.try_create_and_insert(port, holders, GFP_MAYFAIL)?;
         }
         drop(table);
-        Ok(Arc::new(Self { namespace: namespace.clone(), port, id }, GFP_KERNEL_ACCOUNT)?)
+        Ok(Arc::new(Self { namespace: namespace.clone(), port, id }, GFP_MAYFAIL)?)
     }
 
     /// Follows a change in the socket's options or address.
@@ -237,7 +262,7 @@ impl Ticket {
         namespace.ports.table.lock().tickets.try_create_and_insert(
             proof,
             interface,
-            GFP_KERNEL_ACCOUNT,
+            GFP_MAYFAIL,
         )?;
         Ok(Self { namespace: namespace.clone(), proof })
     }

@@ -4,6 +4,7 @@
 
 use super::{Control, Native, Role};
 use crate::connection::Status;
+use crate::route;
 use crate::stream;
 use crate::sys::abi::*;
 use crate::sys::prelude::*;
@@ -20,6 +21,23 @@ impl Native {
         name: u32,
         value: &OptionIn,
     ) -> Result {
+        let set = || self.set_and_apply(socket, level, name, value);
+        if !route::steers(level, name) {
+            return set();
+        }
+        let former = self.control.lock().options;
+        route::steer(
+            &self.sock,
+            set,
+            || self.check_route(),
+            |_| {
+                self.control.lock().options = former;
+                Err(EBUSY)
+            },
+        )
+    }
+
+    fn set_and_apply(&self, socket: &Socket, level: u32, name: u32, value: &OptionIn) -> Result {
         match (level, name) {
             // The kernel keeps these two for its own families.
             (SOL_SOCKET, SO_REUSEPORT) => {
@@ -30,7 +48,10 @@ impl Native {
                 _ => return Err(EINVAL),
             },
             // A filter would see nothing, and the program would think itself protected.
-            (SOL_SOCKET, SO_ATTACH_FILTER | SO_ATTACH_BPF) => return Err(ENOPROTOOPT),
+            (SOL_SOCKET, SO_ATTACH_FILTER | SO_ATTACH_BPF)
+            | (SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF | SO_ATTACH_REUSEPORT_EBPF) => {
+                return Err(ENOPROTOOPT)
+            }
             // Servers clear these, to be rid of source routes.
             (SOL_IP, IP_OPTIONS) if value.len() == 0 => {}
             // As in TCP, the mark is lowered to what a buffer of the program's choice can hold.

@@ -7,11 +7,13 @@ use super::{patience, Stop};
 use crate::connection::{Connection, Session};
 use crate::protocol::{Buffer, MappingId, Placing, Reach, Refusal, Step};
 use crate::sys::abi::{
-    MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, SDP_IOC_MAP, SDP_IOC_UNMAP, SDP_IOMAP_WRITE,
+    MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, SDP_IOC_MAP, SDP_IOC_UNMAP, SDP_IOC_WRITE,
+    SDP_IOMAP_WRITE,
 };
-use crate::sys::pages::{self, Pages};
+use crate::sys::pages::Pages;
 use crate::sys::prelude::*;
 use crate::sys::socket::{Placement, Socket};
+use crate::sys::space;
 use crate::sys::task::{self, Until, FOREVER};
 use kernel::page::PAGE_SIZE;
 use kernel::sync::Arc;
@@ -34,8 +36,10 @@ pub(crate) fn place(
     socket: &Socket,
     request: &Placement,
 ) -> Result<usize> {
-    let buffer =
-        Buffer { owner: pages::address_space(), address: request.address, len: request.len };
+    let buffer = Buffer { owner: space::current_id(), address: request.address, len: request.len };
+    if request.command == SDP_IOC_WRITE {
+        socket.may_send()?;
+    }
     let session = &mut connection.session();
     match request.command {
         SDP_IOC_MAP => map(session, buffer, request).map(|()| 0),

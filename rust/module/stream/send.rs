@@ -38,7 +38,7 @@ impl Source for Outgoing {
 /// The length above which a buffer is not copied, unless all are.
 pub(super) fn threshold(session: &mut Session<'_>) -> Option<usize> {
     let threshold = session.tuning().zcopy_threshold.unwrap_or(params::ZCOPY_THRESHOLD.get());
-    (threshold != 0).then_some(threshold.max(SDP_ZCOPY_THRESH_MIN) as usize)
+    (threshold != 0).then_some(threshold as usize)
 }
 
 fn options(session: &mut Session<'_>, message: &Outgoing) -> SendOptions {

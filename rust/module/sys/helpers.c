@@ -7,19 +7,23 @@
 #include <linux/icmpv6.h>
 #include <linux/inetdevice.h>
 #include <linux/memcontrol.h>
+#include <linux/mmu_notifier.h>
 #include <linux/module.h>
 #include <linux/proc_fs.h>
 #include <linux/sched/mm.h>
 #include <linux/seq_file_net.h>
+#include <linux/user_namespace.h>
 #include <net/addrconf.h>
 #include <net/icmp.h>
 #include <net/inet6_hashtables.h>
 #include <net/inet_common.h>
 #include <net/ip6_route.h>
 #include <net/netns/generic.h>
+#include <net/sock_reuseport.h>
 #include <net/tcp.h>
 #include <net/transp_v6.h>
 #include <net/udp_tunnel.h>
+#include <net/xfrm.h>
 #include <rdma/ib_cache.h>
 #include <rdma/ib_cm.h>
 #include <rdma/rdma_cm.h>
@@ -45,6 +49,8 @@
 enum {
 	SDP_SOCK_SIZE = sizeof(struct sock),
 	SDP_GFP_KERNEL = (__force unsigned int)GFP_KERNEL,
+	SDP_GFP_MAYFAIL = (__force unsigned int)(GFP_KERNEL_ACCOUNT | __GFP_RETRY_MAYFAIL | __GFP_NOWARN),
+	SDP_GFP_ATOMIC_ACCOUNT = (__force unsigned int)(GFP_ATOMIC | __GFP_ACCOUNT | __GFP_NOWARN),
 	SDP_DMA_COHERENT = DMA_ATTR_REQUIRE_COHERENT,
 	SDP_SLAB_ACCOUNT = (__force unsigned int)SLAB_ACCOUNT,
 };
@@ -64,12 +70,58 @@ void sdp_init_work(struct delayed_work *work, work_func_t func) { INIT_DELAYED_W
 bool sdp_queue_work(struct workqueue_struct *queue, struct delayed_work *work) { return queue_delayed_work(queue, work, 0); }
 bool sdp_move_work(struct workqueue_struct *queue, struct delayed_work *work, unsigned long delay) { return mod_delayed_work(queue, work, delay); }
 void sdp_swap_module(struct module *old, struct module *new) { __module_get(new); module_put(old); }
+/* Who made the outermost user namespace that the task is in, or 0. */
+u32 sdp_user_namespace_owner(void)
+{
+	struct user_namespace *ns = current_user_ns();
+
+	while (ns->level > 1)
+		ns = ns->parent;
+	return __kuid_val(ns->owner);
+}
 
 /* Memory. */
 struct mem_cgroup *sdp_set_active_memcg(struct mem_cgroup *memcg) { return set_active_memcg(memcg); }
 struct mem_cgroup *sdp_memcg_get(struct mem_cgroup *memcg) { return mem_cgroup_tryget(memcg) ? memcg : NULL; }
 void sdp_memcg_put(struct mem_cgroup *memcg) { mem_cgroup_put(memcg); }
 struct mem_cgroup *sdp_current_memcg(void) { return get_mem_cgroup_from_mm(current->mm); }
+GET(sock, struct mem_cgroup *, memcg, mem_cgroup_from_sk(it))
+struct mem_cgroup *sdp_memcg_parent(struct mem_cgroup *memcg) { return parent_mem_cgroup(memcg); }
+#ifdef CONFIG_MEMCG
+/* These three count pages. */
+unsigned long sdp_memcg_limit(struct mem_cgroup *memcg) { return min(READ_ONCE(memcg->memory.max), READ_ONCE(memcg->memory.high)); }
+unsigned long sdp_memcg_usage(struct mem_cgroup *memcg) { return page_counter_read(&memcg->memory); }
+/* The page cache of a cgroup and its first descendants. memory.stat's sums are not exported. */
+unsigned long sdp_memcg_cache(struct mem_cgroup *memcg, unsigned int most)
+{
+	struct cgroup_subsys_state *css;
+	long pages = 0;
+	int node, zone;
+
+	guard(rcu)();
+	css_for_each_descendant_pre(css, &memcg->css) {
+		if (!most--)
+			break;
+		for_each_node_state(node, N_MEMORY) {
+			struct lruvec *lists = &mem_cgroup_from_css(css)->nodeinfo[node]->lruvec;
+
+			for (zone = 0; zone < MAX_NR_ZONES; zone++) {
+				pages += mem_cgroup_get_zone_lru_size(lists, LRU_INACTIVE_FILE, zone);
+				pages += mem_cgroup_get_zone_lru_size(lists, LRU_ACTIVE_FILE, zone);
+#ifdef CONFIG_LRU_GEN
+				for (int gen = 0; gen < MAX_NR_GENS; gen++)
+					pages += READ_ONCE(lists->lrugen.nr_pages[gen][LRU_GEN_FILE][zone]);
+#endif
+			}
+		}
+	}
+	return max(pages, 0L);
+}
+#else
+unsigned long sdp_memcg_limit(struct mem_cgroup *memcg) { return ULONG_MAX; }
+unsigned long sdp_memcg_usage(struct mem_cgroup *memcg) { return 0; }
+unsigned long sdp_memcg_cache(struct mem_cgroup *memcg, unsigned int most) { return 0; }
+#endif
 u64 *sdp_counters_alloc(size_t count) { return (u64 *)(__force unsigned long)__alloc_percpu(count * sizeof(u64), 8); }
 void sdp_counters_free(u64 *counters) { free_percpu((u64 __percpu *)(unsigned long)counters); }
 void sdp_counter_add(u64 *counter, u64 value) { this_cpu_add(*(u64 __percpu *)(unsigned long)counter, value); }
@@ -89,10 +141,56 @@ DO(page, put, put_page(it))
 int sdp_pin_lastingly(unsigned long start, int count, bool write, struct page **pages) { return pin_user_pages_fast(start, count, FOLL_LONGTERM | (write ? FOLL_WRITE : 0), pages); }
 void sdp_sg_set_page(struct scatterlist *sg, struct page *page, u32 len, u32 offset) { sg_set_page(sg, page, len, offset); }
 
+/* An address space's invalidations, counted as they begin and end. */
+struct sdp_space;
+#ifdef CONFIG_MMU_NOTIFIER
+struct sdp_space { struct mmu_notifier notifier; atomic_long_t begun, ended; };
+#define SPACE(it) container_of(it, struct sdp_space, notifier)
+static int space_begin(struct mmu_notifier *it, const struct mmu_notifier_range *range) { atomic_long_inc_return(&SPACE(it)->begun); return 0; }
+static void space_end(struct mmu_notifier *it, const struct mmu_notifier_range *range) { atomic_long_inc_return(&SPACE(it)->ended); }
+static struct mmu_notifier *space_alloc(struct mm_struct *mm) { return kzalloc(sizeof(struct sdp_space), (__force gfp_t)SDP_GFP_MAYFAIL) ?: ERR_PTR(-ENOMEM); }
+static void space_free(struct mmu_notifier *it) { kfree(SPACE(it)); }
+static const struct mmu_notifier_ops space_ops = {
+	.invalidate_range_start = space_begin, .invalidate_range_end = space_end,
+	.alloc_notifier = space_alloc, .free_notifier = space_free,
+};
+struct sdp_space *sdp_space_get(void) { return (void *)mmu_notifier_get(&space_ops, current->mm); }
+void sdp_space_put(struct sdp_space *it) { mmu_notifier_put(&it->notifier); }
+long sdp_space_begun(struct sdp_space *it) { return atomic_long_read_acquire(&it->begun); }
+long sdp_space_ended(struct sdp_space *it) { return atomic_long_read_acquire(&it->ended); }
+#else
+struct sdp_space *sdp_space_get(void) { return ERR_PTR(-EOPNOTSUPP); }
+void sdp_space_put(struct sdp_space *it) { }
+long sdp_space_begun(struct sdp_space *it) { return 0; }
+long sdp_space_ended(struct sdp_space *it) { return 0; }
+#endif
+void sdp_await_spaces(void) { mmu_notifier_synchronize(); }
+/* Whether the task's page tables have this page at an address. */
+bool sdp_page_is_at(struct page *page, unsigned long address, bool write)
+{
+	struct page *found;
+
+	if (get_user_pages_fast_only(address, 1, write ? FOLL_WRITE : 0, &found) != 1)
+		return false;
+	put_page(found);
+	return found == page;
+}
+
 /* Messages. */
 GET(msghdr, struct iov_iter *, iter, &it->msg_iter)
 GET(msghdr, size_t, left, msg_data_left(it))
 GET(msghdr, size_t, user_segment, user_backed_iter(&it->msg_iter) ? iov_iter_single_seg_count(&it->msg_iter) : 0)
+unsigned long sdp_iter_address(struct iov_iter *iter) { return (unsigned long)iter_iov_addr(iter); }
+/* An empty message that only security modules are meant to see. */
+static char rehearsal;
+int sdp_socket_rehearse_send(struct socket *socket)
+{
+	struct msghdr msg = { .msg_control = &rehearsal };
+
+	iov_iter_kvec(&msg.msg_iter, ITER_SOURCE, NULL, 0, 0);
+	return sock_sendmsg(socket, &msg);
+}
+GET(msghdr, bool, is_rehearsal, it->msg_control == &rehearsal)
 GET(msghdr, bool, wants_inq, it->msg_get_inq)
 GET(msghdr, bool, is_over_pages, iov_iter_is_bvec(&it->msg_iter))
 GET(msghdr, struct ubuf_info *, ubuf, it->msg_ubuf)
@@ -132,6 +230,8 @@ DO(sock, purge_errors, skb_queue_purge(&it->sk_error_queue))
 DO(sock, purge_errors_at_end, it->sk_destruct = sdp_sock_purge_errors)
 DO(sock, lock, lock_sock(it))
 DO(sock, unlock, release_sock(it))
+GET(sock, bool, is_locked, READ_ONCE(it->sk_lock.owned))
+GET(sock, struct wait_queue_head *, lock_queue, &it->sk_lock.wq)
 DO(sock, data_ready, READ_ONCE(it->sk_data_ready)(it))
 DO(sock, write_space, READ_ONCE(it->sk_write_space)(it))
 void sdp_sock_wake_writers(struct sock *sk)
@@ -183,6 +283,13 @@ FIELD(sock, u32, mark, it->sk_mark)
 BITFIELD(sock, u8, user_locks, it->sk_userlocks)
 BITFIELD(sock, bool, reuse_address, it->sk_reuse)
 BITFIELD(sock, bool, reuse_port, it->sk_reuseport)
+void sdp_sock_set_classes(struct sock *sk, int tos, int tclass)
+{
+	WRITE_ONCE(inet_sk(sk)->tos, tos);
+	if (inet6_sk(sk))
+		inet6_sk(sk)->tclass = tclass;
+}
+DO(sock, forget_route, sk_dst_reset(it))
 bool sdp_sock_flag(struct sock *sk, enum sock_flags flag) { return sock_flag(sk, flag); }
 void sdp_sock_set_flag(struct sock *sk, enum sock_flags flag, bool value) { sock_valbool_flag(sk, flag, value); }
 
@@ -238,33 +345,75 @@ GET(sock, int, tclass, inet6_sk(it) ? inet6_sk(it)->tclass : 0)
 int sdp_sock_queue_ioctl(struct sock *sk, int command, int *answer) { return sk->sk_prot->ioctl(sk, command, answer); }
 int sdp_sock_clear_tcp_option(struct sock *sk, int name) { int off = 0; return sk->sk_prot->setsockopt(sk, SOL_TCP, name, KERNEL_SOCKPTR(&off), sizeof(off)); }
 struct sock *sdp_sock_accept(struct sock *sk, struct proto_accept_arg *arg) { return READ_ONCE(sk->sk_prot)->accept(sk, arg); }
-void sdp_sock_graft(struct sock *sk, struct socket *socket) { sock_graft(sk, socket); }
+void sdp_sock_graft(struct sock *sk, struct socket *socket) { SOCK_INODE(socket)->i_uid = sk_uid(sk); sock_graft(sk, socket); }
 void sdp_module_put(struct module *module) { module_put(module); }
 bool sdp_module_try_get(struct module *module) { return try_module_get(module); }
 u64 sdp_siphash(const void *data, size_t len, u64 a, u64 b) { siphash_key_t key = {{ a, b }}; return __siphash_unaligned(data, len, &key); }
-bool sdp_sock_is_secured(struct sock *sk)
+/* Whether any socket has an option that guards its packets. */
+bool sdp_sock_is_protected(struct sock *sk)
 {
-	struct dst_entry *route = sk_dst_get(sk);
-	bool secured = route && dst_xfrm(route);
+	struct sock_reuseport *group;
+	bool is = rcu_access_pointer(sk->sk_filter);
 
-	dst_release(route);
+	guard(rcu)();
+	group = rcu_dereference(sk->sk_reuseport_cb);
+	is |= group && rcu_access_pointer(group->prog);
+#ifdef CONFIG_XFRM
+	is |= rcu_access_pointer(sk->sk_policy[0]) || rcu_access_pointer(sk->sk_policy[1]);
+#endif
+	if (!sk_is_tcp(sk))
+		return is;
 #ifdef CONFIG_TCP_MD5SIG
-	secured |= !!rcu_access_pointer(tcp_sk(sk)->md5sig_info);
+	is |= !!rcu_access_pointer(tcp_sk(sk)->md5sig_info);
 #endif
 #ifdef CONFIG_TCP_AO
-	secured |= !!rcu_access_pointer(tcp_sk(sk)->ao_info);
+	is |= !!rcu_access_pointer(tcp_sk(sk)->ao_info);
 #endif
-	return secured;
+	return is || READ_ONCE(inet_sk(sk)->min_ttl) || (inet6_sk(sk) && READ_ONCE(inet6_sk(sk)->min_hopcount));
+}
+#ifdef CONFIG_INET_PSP
+GET(sock, bool, is_taken, READ_ONCE(it->sk_user_data) || rcu_access_pointer(it->psp_assoc))
+#else
+GET(sock, bool, is_taken, READ_ONCE(it->sk_user_data))
+#endif
+GET(sock, int, arrival_interface, READ_ONCE(it->sk_rx_dst_ifindex))
+GET(request_sock, u64, answered, tcp_rsk(it)->snt_synack)
+/* It locks the socket as TCP's timers do, and so sends nothing while a call has it. */
+void sdp_sock_try_ack(struct sock *sk)
+{
+	local_bh_disable();
+	bh_lock_sock(sk);
+	if (!sock_owned_by_user(sk) && sk->sk_state == TCP_ESTABLISHED)
+		__tcp_send_ack(sk, tcp_sk(sk)->rcv_nxt, 0);
+	bh_unlock_sock(sk);
+	local_bh_enable();
+}
+/* Copies of TCP's protocols that differ only in the address of recvmsg. io_uring asks that before it reads TCP's queue. */
+static struct proto disguised[2];
+static int disguised_recvmsg(struct sock *sk, struct msghdr *msg, size_t len, int flags) { return tcp_prot.recvmsg(sk, msg, len, flags); }
+void sdp_make_disguises(void)
+{
+	disguised[0] = tcp_prot;
+	disguised[1] = tcpv6_prot;
+	disguised[0].recvmsg = disguised[1].recvmsg = disguised_recvmsg;
+}
+void sdp_sock_set_disguised(struct sock *sk, bool on)
+{
+	bool v6 = sk->sk_family == AF_INET6;
+	struct proto *own = v6 ? &tcpv6_prot : &tcp_prot;
+
+	if (READ_ONCE(sk->sk_prot) == (on ? own : &disguised[v6]))
+		WRITE_ONCE(sk->sk_prot, on ? &disguised[v6] : own);
 }
 struct sock *sdp_lookup_v4(struct net *net, __be32 from, u16 from_port, __be32 to, u16 to_port, int device)
 {
 	guard(rcu)();
-	return __inet_lookup_established(net, from, htons(from_port), to, to_port, device, 0);
+	return __inet_lookup_established(net, from, htons(from_port), to, to_port, l3mdev_master_ifindex_by_index(net, device) ?: device, device);
 }
 struct sock *sdp_lookup_v6(struct net *net, const struct in6_addr *from, u16 from_port, const struct in6_addr *to, u16 to_port, int device)
 {
 	guard(rcu)();
-	return __inet6_lookup_established(net, from, htons(from_port), to, to_port, device, 0);
+	return __inet6_lookup_established(net, from, htons(from_port), to, to_port, l3mdev_master_ifindex_by_index(net, device) ?: device, device);
 }
 
 /* Namespaces and routes. */
@@ -311,6 +460,15 @@ struct net_device *sdp_net_next_device(struct net *net, unsigned long index)
 DO(net_device, put, dev_put(it))
 GET(net_device, int, index, it->ifindex)
 GET(net_device, bool, is_usable, (READ_ONCE(it->flags) & (IFF_UP | IFF_LOOPBACK)) == IFF_UP)
+GET(net_device, int, master_index, l3mdev_master_ifindex(it))
+GET(net_device, bool, is_vrf, netif_is_l3_master(it))
+GET(net_device, bool, has_neighbours, it->type == ARPHRD_ETHER && !(READ_ONCE(it->flags) & IFF_NOARP))
+GET(net_device, const char *, kind, it->rtnl_link_ops ? it->rtnl_link_ops->kind : "")
+int sdp_net_device_walk_down(struct net_device *dev, int (*visit)(struct net_device *, struct netdev_nested_priv *))
+{
+	guard(rcu)();
+	return visit(dev, NULL) ?: netdev_walk_all_lower_dev_rcu(dev, visit, &(struct netdev_nested_priv){});
+}
 struct net *sdp_net_device_net(struct net_device *dev) { guard(rcu)(); return maybe_get_net(dev_net_rcu(dev)); }
 __be32 sdp_net_device_ipv4(struct net_device *dev) { return inet_select_addr(dev, 0, RT_SCOPE_LINK); }
 int sdp_net_device_ipv6(struct net_device *dev, const struct in6_addr *like, struct in6_addr *found)
@@ -359,13 +517,91 @@ int sdp_route_v6(struct sock *sk, const struct in6_addr *to, struct in6_addr *fr
 	dst_release(route);
 	return type;
 }
+/* The route of a flow. Without the socket, nothing of its owner or its options has a say. */
+struct dst_entry *sdp_flow_route_v4(struct net *net, struct sock *sk, __be32 from, u16 from_port, __be32 to, u16 to_port,
+				    u8 protocol, u8 class, int device)
+{
+	u8 scope = sk && sock_flag(sk, SOCK_LOCALROUTE) ? RT_SCOPE_LINK : RT_SCOPE_UNIVERSE;
+	struct flowi4 flow;
+
+	flowi4_init_output(&flow, device, sk ? READ_ONCE(sk->sk_mark) : 0, class, scope, protocol, 0, to, from,
+			   htons(to_port), htons(from_port), sk ? sk_uid(sk) : GLOBAL_ROOT_UID);
+	if (!sk)
+		return (struct dst_entry *)__ip_route_output_key(net, &flow);
+	security_sk_classify_flow(sk, flowi4_to_flowi_common(&flow));
+	return (struct dst_entry *)ip_route_output_flow(net, &flow, sk);
+}
+struct dst_entry *sdp_flow_route_v6(struct net *net, struct sock *sk, const struct in6_addr *from, u16 from_port,
+				    const struct in6_addr *to, u16 to_port, u8 protocol, u8 class, int device)
+{
+	struct flowi6 flow = { .flowi6_oif = device, .flowi6_proto = protocol, .flowlabel = ip6_make_flowinfo(class, 0),
+			       .saddr = *from, .daddr = *to, .fl6_sport = htons(from_port), .fl6_dport = htons(to_port) };
+
+	if (!sk)
+		return ip6_route_output(net, NULL, &flow);
+	flow.flowi6_mark = READ_ONCE(sk->sk_mark);
+	flow.flowi6_uid = sk_uid(sk);
+	security_sk_classify_flow(sk, flowi6_to_flowi_common(&flow));
+	return ip6_dst_lookup_flow(net, sk_is_inet(sk) ? sk : NULL, &flow, NULL);
+}
+GET(dst_entry, u32, mtu, dst_mtu(it))
+GET(dst_entry, int, error, it->error)
+GET(dst_entry, bool, is_secured, dst_xfrm(it) || it->flags & DST_XFRM_QUEUE)
+GET(dst_entry, bool, is_encapsulated, it->lwtstate)
+GET(dst_entry, bool, is_local, it->ops->family == AF_INET ? dst_rtable(it)->rt_type == RTN_LOCAL : dst_rt6_info(it)->rt6i_flags & RTF_LOCAL)
+int sdp_dst_entry_interface(struct dst_entry *route) { guard(rcu)(); return dst_dev_rcu(route)->ifindex; }
+DO(dst_entry, put, dst_release(it))
+/* Returns a number that no other present neighbour has, or 0, and copies its link-layer address. */
+unsigned long sdp_dst_entry_next_hop(struct dst_entry *route, const void *to, u8 *address)
+{
+	struct neighbour *hop = dst_neigh_lookup(route, to);
+
+	if (hop) {
+		read_lock_bh(&hop->lock);
+		memcpy(address, hop->ha, ETH_ALEN);
+		read_unlock_bh(&hop->lock);
+		neigh_release(hop);
+	}
+	return (unsigned long)hop;
+}
+
+/* Taps, which see a namespace's packets as its drivers get them. */
+struct sdp_tap { struct packet_type type; struct rcu_head rcu; };
+void sdp_tap_add(struct sdp_tap *tap, struct sock *sk, bool (*skip)(struct packet_type *, struct sock *),
+		 int (*see)(struct sk_buff *, struct net_device *, struct packet_type *, struct net_device *))
+{
+	tap->type = (struct packet_type){ .type = htons(ETH_P_ALL), .af_packet_net = sock_net(sk), .af_packet_priv = sk,
+					  .id_match = skip, .func = see };
+	dev_add_pack(&tap->type);
+}
+void sdp_tap_free(struct sdp_tap *tap) { __dev_remove_pack(&tap->type); kfree_rcu(tap, rcu); }
+GET(sk_buff, bool, is_outgoing_ip, it->pkt_type == PACKET_OUTGOING && (it->protocol == htons(ETH_P_IP) || it->protocol == htons(ETH_P_IPV6)))
+GET(sk_buff, int, network_offset, skb_network_offset(it))
+/* Whether a card is to encrypt an outgoing packet, or IPsec would refuse an answer to it in clear. */
+bool sdp_sk_buff_is_secured(struct sk_buff *skb)
+{
+	bool is = secpath_exists(skb) || skb_is_decrypted(skb);
+
+#ifdef CONFIG_XFRM
+	is = is || !(__xfrm_check_nopolicy(dev_net_rcu(skb->dev), skb, XFRM_POLICY_IN) ||
+		     __xfrm_policy_check(NULL, XFRM_POLICY_IN | (XFRM_POLICY_MASK + 1), skb,
+					 skb->protocol == htons(ETH_P_IP) ? AF_INET : AF_INET6));
+#endif
+	return is;
+}
 
 /* Verbs. */
 GET(ib_device, const struct ib_device_attr *, attr, &it->attrs)
 GET(ib_device, int, vectors, it->num_comp_vectors)
 GET(ib_device, bool, is_iwarp, it->node_type == RDMA_NODE_RNIC)
-GET(ib_device, bool, is_siw, it->ops.driver_id == RDMA_DRIVER_SIW)
-GET(ib_device, bool, is_rxe, it->ops.driver_id == RDMA_DRIVER_RXE)
+GET(ib_device, enum rdma_driver_id, driver, it->ops.driver_id)
+bool sdp_ib_device_has_interface(struct ib_device *device, u32 port, struct net_device *dev)
+{
+	struct net_device *own = ib_device_get_netdev(device, port);
+
+	dev_put(own);
+	return own == dev;
+}
 GET(ib_pd, u32, local_key, it->local_dma_lkey)
 GET(ib_qp, u32, number, it->qp_num)
 DO(ib_pd, destroy, ib_dealloc_pd(it))
@@ -455,33 +691,13 @@ bool sdp_udp_takes_v6(struct sock *sk, const struct in6_addr *from, u16 from_por
 	guard(rcu)();
 	return sk == __udp6_lib_lookup(sock_net(sk), from, htons(from_port), to, htons(to_port), device, 0, NULL);
 }
-struct dst_entry *sdp_udp_route_v4(struct sock *sk, __be32 from, __be32 to, u16 port, int device)
-{
-	struct flowi4 flow;
-
-	flowi4_init_output(&flow, device, READ_ONCE(sk->sk_mark), ip_sock_rt_tos(sk), ip_sock_rt_scope(sk), IPPROTO_UDP,
-			   0, to, from, htons(port), inet_sk(sk)->inet_sport, sk_uid(sk));
-	security_sk_classify_flow(sk, flowi4_to_flowi_common(&flow));
-	return (struct dst_entry *)ip_route_output_flow(sock_net(sk), &flow, sk);
-}
-struct dst_entry *sdp_udp_route_v6(struct sock *sk, const struct in6_addr *from, const struct in6_addr *to, u16 port, int device)
-{
-	struct flowi6 flow = { .flowi6_oif = device, .flowi6_mark = READ_ONCE(sk->sk_mark), .flowi6_uid = sk_uid(sk),
-			       .flowi6_proto = IPPROTO_UDP, .saddr = *from, .daddr = *to,
-			       .fl6_sport = inet_sk(sk)->inet_sport, .fl6_dport = htons(port) };
-
-	security_sk_classify_flow(sk, flowi6_to_flowi_common(&flow));
-	return ip6_dst_lookup_flow(sock_net(sk), sk, &flow, NULL);
-}
-GET(dst_entry, u32, mtu, dst_mtu(it))
-GET(dst_entry, bool, is_secured, dst_xfrm(it))
-DO(dst_entry, put, dst_release(it))
 
 /* Packets. */
 s64 sdp_wall_clock(void) { return ktime_get_real(); }
 struct sk_buff *sdp_alloc_skb(unsigned int size) { return alloc_skb(size, GFP_KERNEL); }
 DO(sk_buff, consume, consume_skb(it))
 GET(sk_buff, u32, len, it->len)
+GET(sk_buff, int, arrival_interface, it->skb_iif)
 GET(sk_buff, u8 *, data, it->data)
 GET(sk_buff, u8 *, network_header, skb_network_header(it))
 GET(sk_buff, u8 *, transport_header, skb_transport_header(it))

@@ -1,8 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Charging memory to a socket's cgroup from any thread.
+//! Memory cgroups: charging a socket's from any thread, and how much room one has.
 
 use super::bindings;
+use super::socket::Sock;
+use kernel::page::PAGE_SIZE;
+
+/// The most cgroups whose page cache is counted for one limit.
+const MAX_DESCENDANTS: u32 = 1024;
 
 /// A memory cgroup.
 ///
@@ -17,13 +22,64 @@ unsafe impl Send for Cgroup {}
 unsafe impl Sync for Cgroup {}
 
 impl Cgroup {
-    /// The calling task's.
-    pub(crate) fn current() -> Self {
-        // SAFETY: It may be called in any process context.
-        Self(unsafe { bindings::sdp_current_memcg() })
+    /// The one that a socket's own memory is charged to. If that is not accounted, or the socket
+    /// was made in the root, it is the calling task's.
+    pub(crate) fn of(sock: &Sock) -> Self {
+        Self::own(sock).unwrap_or_else(|| {
+            // SAFETY: It may be called in any process context.
+            Self(unsafe { bindings::sdp_current_memcg() })
+        })
     }
 
-    /// Charges to this cgroup what `allocate` allocates with `GFP_KERNEL_ACCOUNT`.
+    /// The same without that last resort, for any context.
+    pub(crate) fn own(sock: &Sock) -> Option<Self> {
+        // SAFETY: The socket is valid.
+        let own = unsafe { bindings::sdp_sock_memcg(sock.raw()) };
+        // SAFETY: The socket holds it.
+        (!own.is_null()).then(|| Self(unsafe { bindings::sdp_memcg_get(own) }))
+    }
+
+    /// A number that no other has while this is held.
+    pub(crate) fn id(&self) -> usize {
+        self.0.addr()
+    }
+
+    /// It and its ancestors, each with its limit in pages.
+    fn limits(&self) -> impl Iterator<Item = (*mut bindings::mem_cgroup, usize)> + '_ {
+        let known = |cgroup: *mut bindings::mem_cgroup| (!cgroup.is_null()).then_some(cgroup);
+        // SAFETY: A cgroup holds its parent, so `self` holds them all.
+        let parent = move |&cgroup: &_| known(unsafe { bindings::sdp_memcg_parent(cgroup) });
+        core::iter::successors(known(self.0), parent)
+            // SAFETY: As above.
+            .map(|cgroup| (cgroup, unsafe { bindings::sdp_memcg_limit(cgroup) }))
+    }
+
+    /// The [`Self::id`] of the outermost among it and its ancestors that has the lowest limit.
+    pub(crate) fn limiter(&self) -> usize {
+        let lowest =
+            self.limits().reduce(|inner, outer| if inner.1 < outer.1 { inner } else { outer });
+        lowest.map_or(0, |(cgroup, _)| cgroup.addr())
+    }
+
+    /// The bytes that its programs could still allocate, if the page cache gave way.
+    pub(crate) fn room(&self) -> usize {
+        // SAFETY: It only reads counters.
+        let host = unsafe { bindings::si_mem_available() }.max(0) as usize;
+        let pages = self.limits().fold(host, |room, (cgroup, limit)| {
+            // SAFETY: `self` holds it.
+            let free = limit.saturating_sub(unsafe { bindings::sdp_memcg_usage(cgroup) });
+            // SAFETY: As above.
+            let cache = || unsafe { bindings::sdp_memcg_cache(cgroup, MAX_DESCENDANTS) };
+            if free >= room {
+                room
+            } else {
+                room.min(free.saturating_add(cache())).min(limit)
+            }
+        });
+        pages.saturating_mul(PAGE_SIZE)
+    }
+
+    /// Charges to this cgroup what `allocate` allocates with an accounted flag.
     pub(crate) fn charge<T>(&self, allocate: impl FnOnce() -> T) -> T {
         // SAFETY: `self` keeps the cgroup alive until it is taken back below.
         let outer = unsafe { bindings::sdp_set_active_memcg(self.0) };

@@ -4,7 +4,7 @@
 //!
 //! They rely on two things that their types do not enforce. The module makes and drops its globals,
 //! queues and registrations in the order of the fields of `Sdp`. And a `Job`'s work item is a field
-//! of its owner.
+//! of its owner, and its queue is not destroyed while that owner can schedule it.
 
 #![allow(unsafe_code)]
 #![deny(clippy::multiple_unsafe_ops_per_block)]
@@ -66,7 +66,10 @@ pub(crate) mod pages;
 pub(crate) mod param;
 pub(crate) mod pernet;
 pub(crate) mod prelude;
+pub(crate) mod route;
 pub(crate) mod socket;
+pub(crate) mod space;
+pub(crate) mod tap;
 pub(crate) mod task;
 pub(crate) mod trace;
 pub(crate) mod verbs;
@@ -76,6 +79,12 @@ pub(crate) mod work;
 pub(crate) mod abi {
     pub(crate) use super::bindings::{
         tcp_info, AF_INET, AF_INET6, AF_INET6_SDP, AF_INET_SDP, AF_UNSPEC,
+    };
+    pub(crate) use super::bindings::{
+        IPPROTO_TCP, IPPROTO_UDP, IPV6_IPSEC_POLICY, IPV6_MINHOPCOUNT, IPV6_UNICAST_IF,
+        IPV6_XFRM_POLICY, IP_IPSEC_POLICY, IP_MINTTL, IP_UNICAST_IF, IP_XFRM_POLICY,
+        SO_BINDTODEVICE, SO_BINDTOIFINDEX, SO_DONTROUTE, SO_MARK, TCP_AO_ADD_KEY, TCP_MD5SIG,
+        TCP_MD5SIG_EXT, TCP_ZEROCOPY_RECEIVE,
     };
     pub(crate) use super::bindings::{
         IPV6_ADDRFORM, MSG_NOSIGNAL, SDP_MODE, SDP_MODE_AUTO, SDP_MODE_BOTH, SDP_MODE_NATIVE,
@@ -100,7 +109,7 @@ pub(crate) mod abi {
         MSG_DONTWAIT, MSG_ERRQUEUE, MSG_MORE, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL,
         MSG_ZEROCOPY,
     };
-    pub(crate) use super::bindings::{SDP_IOC_MAP, SDP_IOC_UNMAP, SDP_IOMAP_WRITE};
+    pub(crate) use super::bindings::{SDP_IOC_MAP, SDP_IOC_UNMAP, SDP_IOC_WRITE, SDP_IOMAP_WRITE};
     pub(crate) use super::bindings::{
         SDP_LAST_BIND_ERR, SDP_ZCOPY_THRESH, SDP_ZCOPY_THRESH_MAX, SDP_ZCOPY_THRESH_MIN,
     };
@@ -111,6 +120,9 @@ pub(crate) mod abi {
         SDP_REASON_PENDING, SDP_REASON_PROBE_FAILED, SDP_REASON_SECURED, SDP_REASON_UNASKED,
         SDP_REASON_UNRESOLVED, SDP_REASON_YOUNG, SDP_TRANSPORT_NATIVE, SDP_TRANSPORT_TCP,
         SDP_TRANSPORT_UPGRADED,
+    };
+    pub(crate) use super::bindings::{
+        SDP_REASON_DIRECT_READER, SDP_REASON_DIVERTED, SDP_REASON_PORT_TAKEN,
     };
     pub(crate) use super::bindings::{SIOCATMARK, SIOCINQ, SIOCOUTQ, SIOCOUTQNSD};
     pub(crate) use super::bindings::{
@@ -130,6 +142,25 @@ const fn this_module() -> *mut bindings::module {
         static mut __this_module: bindings::module;
     }
     &raw mut __this_module
+}
+
+/// Keeps the module from being unloaded.
+pub(crate) struct ModuleHold(());
+
+impl ModuleHold {
+    /// Fails if it is being unloaded already.
+    pub(crate) fn new() -> Option<Self> {
+        // SAFETY: The module is in memory, since this is its code.
+        unsafe { bindings::sdp_module_try_get(this_module()) }.then(|| Self(()))
+    }
+}
+
+impl Drop for ModuleHold {
+    fn drop(&mut self) {
+        // SAFETY: `new` took this reference. Whoever drops it is a call that holds another, or a
+        // work item, for which unloading waits.
+        unsafe { bindings::sdp_module_put(this_module()) };
+    }
 }
 
 /// A C structure with every field zero or null.

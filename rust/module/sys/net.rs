@@ -12,6 +12,36 @@ use kernel::sync::aref::{ARef, AlwaysRefCounted};
 /// The index of the loopback interface, in every namespace.
 pub(crate) const LOOPBACK_INDEX: i32 = 1;
 
+/// The kinds of link that neither encrypt nor encapsulate. A physical one has no kind.
+const TRANSPARENT_KINDS: [&str; 13] = [
+    "", "vlan", "bond", "team", "bridge", "macvlan", "macvtap", "ipvlan", "ipvtap", "veth",
+    "netkit", "ipoib", "dummy",
+];
+
+/// The interface that RDMA goes by for some address.
+#[derive(Clone, Copy)]
+pub(crate) struct Lane {
+    pub(crate) interface: i32,
+    /// Whether it is the RDMA port's own, so that RDMA bypasses nothing of what it does.
+    pub(crate) is_port: bool,
+}
+
+impl Lane {
+    /// # Safety
+    ///
+    /// The device is registered.
+    pub(super) unsafe fn new(
+        interface: &Interface,
+        device: *mut bindings::ib_device,
+        port: u32,
+    ) -> Self {
+        // SAFETY: The caller vouches for the device, and it checks the port.
+        let is_port =
+            unsafe { bindings::sdp_ib_device_has_interface(device, port, interface.raw()) };
+        Self { interface: interface.index(), is_port }
+    }
+}
+
 borrowed_type! {
     /// A network namespace.
     ///
@@ -149,7 +179,7 @@ pub(super) fn from_raw_v6(address: &bindings::in6_addr) -> Ipv6Addr {
 pub(crate) struct Interface(pub(super) NonNull<bindings::net_device>);
 
 impl Interface {
-    fn raw(&self) -> *mut bindings::net_device {
+    pub(super) fn raw(&self) -> *mut bindings::net_device {
         self.0.as_ptr()
     }
 
@@ -157,8 +187,31 @@ impl Interface {
         pub(crate) fn index() -> i32 = sdp_net_device_index;
         /// Whether it is up, and not the loopback interface.
         pub(crate) fn is_usable() -> bool = sdp_net_device_is_usable;
+        /// The index of its VRF, or 0.
+        pub(crate) fn master() -> i32 = sdp_net_device_master_index;
+        /// Whether its packets are sent to a neighbour's Ethernet address.
+        pub(crate) fn has_neighbours() -> bool = sdp_net_device_has_neighbours;
         fn raw_ipv4() -> u32 = sdp_net_device_ipv4;
         fn raw_net() -> *mut bindings::net = sdp_net_device_net;
+    }
+
+    /// Whether it and all beneath it pass packets on as they are.
+    pub(crate) fn is_transparent(&self) -> bool {
+        /// # Safety
+        ///
+        /// The device is valid for the call.
+        unsafe extern "C" fn is_opaque(
+            device: *mut bindings::net_device,
+            _: *mut bindings::netdev_nested_priv,
+        ) -> c_int {
+            // SAFETY: The caller vouches for it.
+            let kind = unsafe { bindings::sdp_net_device_kind(device) };
+            // SAFETY: It is a constant of the device's driver.
+            let kind = unsafe { CStr::from_char_ptr(kind) }.to_bytes();
+            (!TRANSPARENT_KINDS.iter().any(|known| known.as_bytes() == kind)).into()
+        }
+        // SAFETY: The device is held, and the walk keeps those that it shows.
+        unsafe { bindings::sdp_net_device_walk_down(self.raw(), Some(is_opaque)) == 0 }
     }
 
     /// Its namespace, unless that is being dismantled.

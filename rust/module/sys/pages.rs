@@ -4,13 +4,12 @@
 
 use super::bindings;
 use super::notification::Notification;
+use super::space::Space;
 use crate::sys::prelude::*;
 use core::mem::ManuallyDrop;
 use core::ops::{Deref, DerefMut};
 use kernel::error::to_result;
-use kernel::mm::Mm;
 use kernel::page::PAGE_SIZE;
-use kernel::sync::aref::ARef;
 use kernel::sync::{new_spinlock, Arc, SpinLock};
 
 /// The most bytes in one [`Pages`], and the pages that they may touch.
@@ -18,12 +17,6 @@ const MAX_LEN: usize = 1 << 20;
 pub(crate) const MAX_PAGES: usize = MAX_LEN / PAGE_SIZE + 1;
 /// Enough for a call in each direction, and a few loans that are queued.
 const MAX_SPARES: usize = 8;
-const FLAGS: kernel::alloc::Flags = GFP_KERNEL_ACCOUNT;
-
-/// Names the calling task's address space. No other has that name while it has a mapping's pages.
-pub(crate) fn address_space() -> u64 {
-    current!().mm().map_or(0, |space| space.as_raw().addr() as u64)
-}
 
 /// Every call and every completion has room for one, so it is kept out of line.
 pub(crate) struct Pages(ManuallyDrop<KBox<PageRange>>);
@@ -33,18 +26,32 @@ pub(crate) struct Pages(ManuallyDrop<KBox<PageRange>>);
 pub(crate) struct Spares {
     #[pin]
     ranges: SpinLock<[Option<KBox<PageRange>>; MAX_SPARES]>,
+    /// The address space of the last call that received into its own pages.
+    #[pin]
+    reader: SpinLock<Option<Arc<Space>>>,
 }
 
 impl Spares {
     pub(crate) fn new() -> Result<Arc<Self>> {
         Arc::pin_init(
-            pin_init!(Self { ranges <- new_spinlock!([const { None }; MAX_SPARES]) }),
-            FLAGS,
+            pin_init!(Self { ranges <- new_spinlock!([const { None }; MAX_SPARES]), reader <- new_spinlock!(None) }),
+            GFP_MAYFAIL,
         )
     }
 
     pub(crate) fn is_empty(&self) -> bool {
         self.ranges.lock().iter().all(Option::is_none)
+    }
+
+    fn current_space(&self) -> Result<Arc<Space>> {
+        let known = self.reader.lock().clone();
+        if let Some(space) = known.filter(|space| space.is_current()) {
+            return Ok(space);
+        }
+        let space = Space::current()?;
+        let former = self.reader.lock().replace(space.clone());
+        drop(former);
+        Ok(space)
     }
 
     fn take(&self) -> Option<KBox<PageRange>> {
@@ -55,6 +62,22 @@ impl Spares {
         if let Some(free) = self.ranges.lock().iter_mut().find(|slot| slot.is_none()) {
             *free = Some(range);
         }
+    }
+}
+
+/// Where a program had pages when they were pinned.
+struct Origin {
+    space: Arc<Space>,
+    /// The address of the first page.
+    start: usize,
+    /// The space's generation when they were last known to be there.
+    seen: Option<isize>,
+}
+
+impl Origin {
+    /// For pages that are about to be pinned.
+    fn new(space: Arc<Space>, address: usize) -> Self {
+        Self { start: address & !(PAGE_SIZE - 1), seen: space.generation(), space }
     }
 }
 
@@ -75,8 +98,9 @@ pub(crate) struct PageRange {
     charge: bindings::ubuf_info_msgzc_mmpin,
     /// It is let go after the pages, with whether their bytes were copied after all.
     notification: Option<(Notification, bool)>,
-    /// A mapping's address space, which is held only so that no other has its name.
-    space: Option<ARef<Mm>>,
+    /// For a mapping and for the buffer of a receive call, which stand for those addresses.
+    origin: Option<Origin>,
+    is_lasting: bool,
     /// Where it goes once the pages are let go.
     home: Option<Arc<Spares>>,
 }
@@ -92,8 +116,8 @@ impl Pages {
         home: Option<Arc<Spares>>,
     ) -> Result<Self> {
         let spare = home.as_ref().and_then(|home| home.take());
-        let mut range = spare.map_or_else(|| KBox::new(PageRange::new(), FLAGS), Ok)?;
-        range.pages.reserve(len.div_ceil(PAGE_SIZE).saturating_add(1), FLAGS | __GFP_NOWARN)?;
+        let mut range = spare.map_or_else(|| KBox::new(PageRange::new(), GFP_MAYFAIL), Ok)?;
+        range.pages.reserve(len.div_ceil(PAGE_SIZE).saturating_add(1), GFP_MAYFAIL)?;
         (range.is_pinned, range.writable, range.home) = (is_pinned, writable, home);
         Ok(Self(ManuallyDrop::new(range)))
     }
@@ -117,7 +141,12 @@ impl Pages {
         spares: Arc<Spares>,
     ) -> Result<Self> {
         let len = len.min(MAX_LEN);
+        let space = (is_user && writable).then(|| spares.current_space()).transpose()?;
         let mut this = Self::empty(len, (is_user, writable), Some(spares))?;
+        this.origin = space.map(|space| {
+            // SAFETY: The iterator is over a user's memory.
+            Origin::new(space, unsafe { bindings::sdp_iter_address(iterator) })
+        });
         if is_user && notification.is_none() {
             this.charge(len)?;
         }
@@ -153,7 +182,7 @@ impl Pages {
         let len = len.min(MAX_LEN.saturating_sub(offset));
         let count = offset.saturating_add(len).div_ceil(PAGE_SIZE);
         let mut this = Self::empty(len, (true, writable), None)?;
-        this.space = Some(ARef::from(&**current!().mm().ok_or(EFAULT)?));
+        (this.origin, this.is_lasting) = (Some(Origin::new(Space::current()?, address)), true);
         this.charge(len).map_err(|_| ENOMEM)?;
         let (start, array) = (address.saturating_sub(offset), this.pages.as_mut_ptr());
         // SAFETY: The array has room for `count` pages, and the task has an address space.
@@ -203,7 +232,8 @@ impl PageRange {
             writable: false,
             charge: Default::default(),
             notification: None,
-            space: None,
+            origin: None,
+            is_lasting: false,
             home: None,
         }
     }
@@ -217,7 +247,26 @@ impl PageRange {
     }
 
     pub(super) fn is_lasting(&self) -> bool {
-        self.space.is_some()
+        self.is_lasting
+    }
+
+    /// Whether the calling task has these pages at the addresses that they were pinned from. The
+    /// page tables are read only if something has been unmapped since the last time.
+    pub(crate) fn is_in_place(&mut self) -> bool {
+        let Some(origin) = self.origin.as_mut().filter(|origin| origin.space.is_current()) else {
+            return false;
+        };
+        let generation = origin.space.generation();
+        if generation.is_some() && generation == origin.seen {
+            return true;
+        }
+        let mut places = self.pages.iter().zip((origin.start..).step_by(PAGE_SIZE));
+        let all = places.all(|(&page, at)| {
+            // SAFETY: It takes any address, does not fault, and only compares the page.
+            unsafe { bindings::sdp_page_is_at(page, at, self.writable) }
+        });
+        origin.seen = generation.filter(|_| all);
+        all
     }
 
     pub(crate) fn is_notified(&self) -> bool {
@@ -236,7 +285,7 @@ impl PageRange {
         let meet = self.offset.saturating_add(self.len) % PAGE_SIZE == 0 && more.offset == 0;
         let fit = self.pages.len().saturating_add(more.pages.len()) <= MAX_PAGES;
         if !(are_spliced && meet && fit)
-            || self.pages.extend_from_slice(&more.pages, FLAGS | __GFP_NOWARN).is_err()
+            || self.pages.extend_from_slice(&more.pages, GFP_MAYFAIL).is_err()
         {
             return false;
         }
@@ -291,7 +340,7 @@ impl PageRange {
         // SAFETY: The charge is empty or was made by `charge`.
         unsafe { bindings::mm_unaccount_pinned_pages(&mut self.charge) };
         self.pages.clear();
-        (self.offset, self.len, self.charge, self.space) = Default::default();
+        (self.offset, self.len, self.charge, self.origin, self.is_lasting) = Default::default();
         if let Some((notification, copied)) = self.notification.take() {
             notification.finish(copied);
         }

@@ -1,8 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The kernel crate's prelude, with the network's error codes, which it lacks before Linux 7.3.
+//! The kernel crate's prelude, with the network's error codes, which it lacks before Linux 7.3,
+//! and our flags for allocations.
 
 pub(crate) use kernel::prelude::*;
+
+const fn allocation_flags(bits: u32) -> kernel::alloc::Flags {
+    // SAFETY: `Flags` is one `u32`, which holds a `gfp_t`. It has no room for anything else, or
+    // this would not compile.
+    unsafe { core::mem::transmute::<u32, kernel::alloc::Flags>(bits) }
+}
+
+/// For all that is charged to a cgroup: it reclaims, but fails rather than have a process killed.
+pub(crate) const GFP_MAYFAIL: kernel::alloc::Flags =
+    allocation_flags(super::bindings::SDP_GFP_MAYFAIL);
+/// The same for softirq, where nothing is reclaimed either.
+pub(crate) const GFP_ATOMIC_ACCOUNT: kernel::alloc::Flags =
+    allocation_flags(super::bindings::SDP_GFP_ATOMIC_ACCOUNT);
 
 macro_rules! errors {
     ($($name:ident)*) => {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Work items on the module's own queue.
+//! Work items on the module's own queues.
 //!
 //! The kernel crate can neither make a queue nor move or cancel a timer, and unloading needs a
 //! queue that can be drained.
@@ -13,39 +13,51 @@ use core::sync::atomic::{AtomicPtr, Ordering};
 use kernel::sync::Arc;
 use kernel::types::Opaque;
 
-/// The ordinary queue, and the one for jobs that may sleep for minutes. A queue runs only so many
-/// items at once, and those must not be able to use that up for everything else.
-static QUEUES: [AtomicPtr<bindings::workqueue_struct>; 2] =
-    [const { AtomicPtr::new(ptr::null_mut()) }; 2];
+/// A queue, which runs only so many items at once.
+///
+/// # Invariants
+///
+/// The pointer is null, or a queue that has not been destroyed.
+pub(crate) struct Queue(AtomicPtr<bindings::workqueue_struct>);
 
-fn queue(slow: bool) -> &'static AtomicPtr<bindings::workqueue_struct> {
-    let [ordinary, for_slow] = &QUEUES;
-    if slow {
-        for_slow
-    } else {
-        ordinary
-    }
-}
-
-/// A queue's life. The module makes it first and drops it last, when nothing that could schedule
-/// work is registered and no timer is set. By then no job is slow, so that queue goes first.
-pub(crate) struct Queue {
-    slow: bool,
-}
+/// The queue of all jobs that wait for nothing but the kernel.
+static COMMON: Queue = Queue(AtomicPtr::new(ptr::null_mut()));
 
 impl Queue {
-    pub(crate) fn new(slow: bool) -> Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         // SAFETY: It may be called in any process context.
         let made = NonNull::new(unsafe { bindings::sdp_alloc_workqueue() }).ok_or(ENOMEM)?;
-        queue(slow).store(made.as_ptr(), Ordering::Release);
-        Ok(Self { slow })
+        Ok(Self(AtomicPtr::new(made.as_ptr())))
+    }
+
+    fn raw(&self) -> *mut bindings::workqueue_struct {
+        self.0.load(Ordering::Acquire)
+    }
+
+    /// Waits for its last items. Since that sleeps, dropping a queue does not do it.
+    pub(crate) fn destroy(&self) {
+        if let Some(queue) = NonNull::new(self.raw()) {
+            // SAFETY: By the invariant. Its items may still schedule others while it drains.
+            unsafe { bindings::destroy_workqueue(queue.as_ptr()) };
+            self.0.store(ptr::null_mut(), Ordering::Release);
+        }
     }
 }
 
-impl Drop for Queue {
+/// The common queue's life. The module makes it first and drops it last, when nothing that could
+/// schedule work is registered and no timer is set.
+pub(crate) struct Common(());
+
+impl Common {
+    pub(crate) fn new() -> Result<Self> {
+        COMMON.0.store(Queue::new()?.raw(), Ordering::Release);
+        Ok(Self(()))
+    }
+}
+
+impl Drop for Common {
     fn drop(&mut self) {
-        // SAFETY: The queue was made by `new`. Its items may still schedule others while it drains.
-        unsafe { bindings::destroy_workqueue(queue(self.slow).load(Ordering::Acquire)) };
+        COMMON.destroy();
         // SAFETY: It may be called in any process context.
         unsafe { bindings::rcu_barrier() };
     }
@@ -58,9 +70,9 @@ pub(crate) trait Job: Sized + 'static {
     /// The field of the owner that is this job's item.
     fn work(owner: &Self::Owner) -> &Work<Self>;
 
-    /// Whether it may sleep for minutes.
-    fn is_slow(_: &Self::Owner) -> bool {
-        false
+    /// Where it runs, if a program or a peer can keep it waiting, and else `None`.
+    fn queue(_: &Self::Owner) -> Option<&Queue> {
+        None
     }
 
     /// Runs in process context.
@@ -121,14 +133,13 @@ impl<J: Job> Work<J> {
     pub(crate) fn schedule(owner: &Arc<J::Owner>) {
         // SAFETY: The queue outlives whatever schedules work, and the item is initialised.
         Self::offer(owner, |item| unsafe {
-            bindings::sdp_queue_work(queue(J::is_slow(owner)).load(Ordering::Acquire), item)
+            bindings::sdp_queue_work(J::queue(owner).unwrap_or(&COMMON).raw(), item)
         });
     }
 
     /// Runs the job after so many jiffies, in place of any time that was set before.
     pub(crate) fn schedule_in(owner: &Arc<J::Owner>, jiffies: isize) {
-        let (queue, delay) =
-            (queue(J::is_slow(owner)).load(Ordering::Acquire), jiffies.max(0) as usize);
+        let (queue, delay) = (J::queue(owner).unwrap_or(&COMMON).raw(), jiffies.max(0) as usize);
         // SAFETY: As in `schedule`. It returns whether the item was pending already.
         Self::offer(owner, |item| !unsafe { bindings::sdp_move_work(queue, item, delay) });
     }

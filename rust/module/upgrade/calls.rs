@@ -2,11 +2,13 @@
 
 //! The socket calls: each goes to TCP, to the native half, or to both TCP and the connection.
 
+use super::guard::protects;
 use super::listen::NOT_STRICT;
 use super::machine::Machine;
-use super::{Carrier, Flag, Mode, Upgrade};
+use super::{Carrier, Flag, Mode, Reason, Upgrade};
 use crate::connection::{Endpoint, Status};
 use crate::native::Native;
+use crate::route;
 use crate::stream;
 use crate::sys::abi::*;
 use crate::sys::prelude::*;
@@ -99,6 +101,9 @@ impl Calls for Upgrade {
     fn bind(this: ArcBorrow<'_, Self>, socket: &Socket, address: &[u8]) -> Result {
         if this.substitute().is_some_and(|native| !native.is_idle()) {
             return Err(EINVAL);
+        }
+        if this.mode() == Mode::Native && Native::is_in_use(&this.namespace, &this.tcp, address) {
+            return Err(EADDRINUSE);
         }
         this.open(socket)?.bind(address)
     }
@@ -220,6 +225,16 @@ impl Calls for Upgrade {
             }
             // It would put TCP's own table of calls back.
             (SOL_IPV6, IPV6_ADDRFORM) => return Err(EBUSY),
+            _ if protects(level, name, value) => {
+                this.allow_protection()?;
+                open.set_option(level, name, value)?
+            }
+            _ if route::steers(level, name) => {
+                let set = || open.set_option(level, name, value).map(|()| this.retune());
+                let give_way = |detour: route::Detour| this.keep_on_tcp(detour.into());
+                let result = route::steer(&this.tcp, set, || this.check_route(), give_way);
+                return result.inspect_err(|_| this.retune());
+            }
             _ => open.set_option(level, name, value)?,
         }
         this.retune();
@@ -241,6 +256,11 @@ impl Calls for Upgrade {
             }
             (SOL_TCP, TCP_INFO, Some(native)) => native.get_option(socket, level, name, out),
             (SOL_TCP, TCP_INFO, None) => out.write_tcp_info(&self.tcp_info()),
+            (SOL_TCP, TCP_ZEROCOPY_RECEIVE, _) => {
+                let this = self.tcp.upper::<Self>().ok_or(EINVAL)?;
+                this.keep_on_tcp(Reason::DirectReader).map_err(|_| EOPNOTSUPP)?;
+                self.open(socket)?.get_option(level, name, out)
+            }
             _ => self.open(socket)?.get_option(level, name, out),
         }
     }
@@ -253,6 +273,8 @@ impl Calls for Upgrade {
         let open = this.open(socket)?;
         this.fall_back(open);
         match this.substitute() {
+            // Whatever has taken the socket would wait for its answers on TCP.
+            Some(_) if this.tcp.is_taken() => Err(EOPNOTSUPP),
             Some(native) => Native::send(native.as_arc_borrow(), socket, message),
             None if this.mode() == Mode::Native && message.flags() & MSG_FASTOPEN != 0 => {
                 Err(EOPNOTSUPP)

@@ -75,7 +75,10 @@ impl Upgrade {
             // One that has ended in good order must not be counted as reset.
             connection.close((!connection.status().has(Status::FINISHED)).then_some(0));
         }
-        if matches!(machine.stage, Stage::Young(_) | Stage::Unasked(_) | Stage::Pending(_)) {
+        // A refusal for want of room was counted when it was made.
+        let is_undecided =
+            matches!(machine.stage, Stage::Young(_) | Stage::Unasked(_) | Stage::Pending(_));
+        if is_undecided && self.reason() != Reason::NoResources {
             self.namespace.stats.count_reason(self.reason());
         }
         if self.reason() != Reason::None || self.has(Flag::Committed) {
@@ -85,6 +88,7 @@ impl Upgrade {
             self.namespace.stats.add(Counter::RxTcp, self.tcp.bytes_received() as usize);
         }
         (machine.stage, machine.service, machine.keeper) = (Stage::Idle, None, None);
+        machine.trace = None;
         Work::<Tick>::cancel(self);
     }
 }

@@ -42,8 +42,10 @@ impl Upgrade {
         }
         let mut unfinished = EALREADY;
         if self.tcp.state() == Status::CLOSE {
-            match socket.connect(address, false) {
-                Ok(()) | Err(EINPROGRESS) => {}
+            let is_done = match socket.connect(address, false) {
+                // As with `TCP_FASTOPEN_CONNECT`, whose handshake waits for the first send.
+                Ok(()) => true,
+                Err(EINPROGRESS) => false,
                 Err(error) => {
                     // In reporting how the last connection ended, TCP has forgotten it.
                     if !self.tcp.is_read_shut() && self.connection().is_some() {
@@ -51,14 +53,16 @@ impl Upgrade {
                     }
                     return Err(error);
                 }
-            }
+            };
             unfinished = EINPROGRESS;
             self.begin(&mut machine);
             if self.mode() == Mode::Both {
                 machine.fallback = address::parse(address).ok();
             }
-            // With `TCP_FASTOPEN_CONNECT`, the handshake waits for the first send.
-            if !blocking && !self.tcp.defers_connect() {
+            if is_done && !self.is_strict() {
+                return Ok(());
+            }
+            if !blocking {
                 return Err(EINPROGRESS);
             }
         }

@@ -7,6 +7,7 @@ use super::{Carrier, Flag, Reason, Upgrade};
 use crate::cm::Rejection;
 use crate::connection::{Connection, Endpoint, Setback, Status};
 use crate::protocol::{Failure, Instant, Span};
+use crate::route::Trace;
 use crate::sys::prelude::*;
 use crate::sys::socket::Flag as SockFlag;
 use kernel::sync::Arc;
@@ -26,6 +27,7 @@ impl Upgrade {
     ) -> Option<Instant> {
         if let (Stage::Unasked(_), Some((_, theirs))) = (machine.stage, self.inherited) {
             (machine.stage, machine.first_in) = (Stage::Pending(None), theirs.wrapping_add(1));
+            machine.trace = Some(Trace::new(now()));
         }
         let mut session = connection.session();
         let (setback, seen) = (
@@ -73,6 +75,10 @@ impl Upgrade {
             self.conclude(machine);
         } else if failure.is_some() {
             self.fail(machine, connection, status);
+        } else if machine.trace.is_some() {
+            return self.trace(machine, connection);
+        } else if self.tcp.is_taken() && !self.has(Flag::Gone) {
+            self.give_up(machine, connection, Reason::DirectReader);
         } else if progress.may_switch {
             self.commit(machine, connection);
         } else if let Stage::Pending(since) = machine.stage {
@@ -175,6 +181,9 @@ impl Upgrade {
     ) {
         let mut session = connection.session();
         session.detach();
+        if self.inherited.is_some() && machine.trace.is_some() {
+            session.refuse(reason.into());
+        }
         session.abort();
         let is_used = session.endpoint().is_some_and(|endpoint| endpoint.switch_progress().is_used);
         drop(session);
@@ -185,6 +194,7 @@ impl Upgrade {
         let was_committed = self.has(Flag::Committed);
         self.clear(&[Flag::Committed, Flag::Switched, Flag::Drained]);
         self.set_carrier(Carrier::Tcp);
+        self.tcp.bar_direct_readers::<Self>(false);
         // A closed socket ends TCP by itself, and a FIN before its reset would read as the end.
         if was_committed && self.has(Flag::WriteShut) && !self.has(Flag::Gone) {
             self.tcp.shut_write();

@@ -12,7 +12,6 @@ use crate::connection::{Status, Wait};
 use crate::native::Native;
 use crate::stream::POLL_IN;
 use crate::sys::abi::{TCP_DEFER_ACCEPT, TCP_FASTOPEN, TCP_FASTOPEN_CONNECT};
-use crate::sys::memcg::Cgroup;
 use crate::sys::prelude::*;
 use crate::sys::socket::{Accept, Calls, TcpSocket};
 use crate::sys::task::FOREVER;
@@ -49,6 +48,9 @@ impl Upgrade {
             if is_new && self.substitute().is_some_and(|native| !native.is_idle()) {
                 return Err(EINVAL);
             }
+            // On iWARP only a connection that is younger than the service can be upgraded.
+            let _early =
+                (is_new && self.is_strict()).then(|| Service::new(self.tcp.net(), UPGRADE_PORT));
             socket.listen(backlog)?;
             if is_new {
                 self.stop(machine, socket.socket);
@@ -96,13 +98,16 @@ impl Upgrade {
         {
             return Ok(());
         }
-        self.shared.lock().cgroup = Some(Cgroup::current());
         self.list(machine);
         self.namespace.rendezvous.add_listener(self)?;
         machine.is_listener = true;
         let service = Service::new(self.tcp.net(), UPGRADE_PORT)?;
-        machine.service = Some(Arc::new(service, GFP_KERNEL_ACCOUNT)?);
-        Ok(())
+        let is_unreachable = service.is_unreachable();
+        machine.service = Some(Arc::new(service, GFP_MAYFAIL)?);
+        if self.namespace.tenure.is_taken() {
+            self.set_reason(Reason::PortTaken);
+        }
+        (!is_unreachable).then_some(()).ok_or(EADDRINUSE)
     }
 
     pub(super) fn stop_listening(&self, machine: &mut Machine) {
@@ -203,8 +208,9 @@ impl Upgrade {
         let Some(child) = child else { return };
         // It may outlive the listener, and still be asked.
         let service = self.machine.lock().service.clone();
-        let cgroup = self.shared.lock().cgroup.clone();
-        child.shared.lock().cgroup = cgroup;
+        if let Some(owner) = self.owner.as_ref() {
+            child.owner.populate(owner.clone());
+        }
         let threshold = self.zcopy_threshold.load(Ordering::Relaxed);
         child.zcopy_threshold.store(threshold, Ordering::Relaxed);
         child.mode.store(self.mode() as u32, Ordering::Relaxed);
@@ -214,6 +220,9 @@ impl Upgrade {
             child.stay(&mut machine, Reason::Disabled);
         } else if !child.has(Flag::Claimed) {
             machine.service = service;
+            if self.namespace.tenure.is_taken() && child.reason() == Reason::Unasked {
+                child.set_reason(Reason::PortTaken);
+            }
         } else if threshold != -1 {
             child.retune();
         }

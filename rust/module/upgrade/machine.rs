@@ -9,12 +9,13 @@
 use super::{Carrier, Flag, Mode, Reason, Upgrade};
 use crate::cm::Service;
 use crate::connection::Status;
+use crate::owner::Owner;
 use crate::params;
 use crate::protocol::{Instant, Span};
-use crate::sys::memcg::Cgroup;
+use crate::route::Trace;
 use crate::sys::socket::KernelSocket;
 use crate::sys::task;
-use crate::sys::work::{Job, Work};
+use crate::sys::work::{Job, Queue, Work};
 use core::sync::atomic::Ordering;
 use kernel::sync::Arc;
 
@@ -23,6 +24,11 @@ use kernel::sync::Arc;
 pub(super) const PATIENCE: Span = Span::seconds(10);
 /// How often to look for what TCP gives no notice of.
 pub(super) const GLANCE: Span = Span::millis(20);
+/// A call that keeps TCP's lock for so long may keep it for ever.
+pub(super) const STUCK_JIFFIES: isize = 2;
+/// A job that finds it so comes back after twice as long each time, up to a thousand times this.
+const DEFERRAL: Span = Span::millis(2);
+const MAX_DOUBLINGS: u8 = 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Stage {
@@ -30,6 +36,8 @@ pub(super) enum Stage {
     Idle,
     /// A client, which will try at this time.
     Young(Instant),
+    /// A client for which there was no room while it was idle, and which will try when it is busy.
+    Deferred,
     /// A server's child, since this time once the machine has seen it.
     Unasked(Option<Instant>),
     /// A connection is being set up, and has been open since this time.
@@ -41,10 +49,14 @@ pub(super) enum Stage {
 pub(super) struct Machine {
     pub(super) stage: Stage,
     pub(super) retries: u32,
+    /// Whether a client was busy when it last asked.
+    was_busy: bool,
     /// Changes whenever the socket abandons a connection or begins another.
     pub(super) generation: u32,
     /// The sequence number of the first byte from the peer.
     pub(super) first_in: u32,
+    /// Set while the connection waits to learn where TCP's packets go.
+    pub(super) trace: Option<Trace>,
     /// Keeps requests for upgrades coming in.
     pub(super) service: Option<Arc<Service>>,
     /// Keeps TCP open after the program has closed the socket, until the stream is delivered.
@@ -64,8 +76,10 @@ impl Machine {
         Self {
             stage: if is_child { Stage::Unasked(None) } else { Stage::Idle },
             retries: 0,
+            was_busy: false,
             generation: 0,
             first_in: 0,
+            trace: None,
             service: None,
             keeper: None,
             has_checked: false,
@@ -92,8 +106,12 @@ macro_rules! job {
                 &upgrade.$field
             }
 
+            fn queue(upgrade: &Upgrade) -> Option<&Queue> {
+                upgrade.owner.as_ref().map(Owner::queue)
+            }
+
             fn run(upgrade: Arc<Upgrade>) {
-                upgrade.progress();
+                upgrade.work();
             }
         }
     };
@@ -109,6 +127,24 @@ job! {
 }
 
 impl Upgrade {
+    /// Runs the machine from a job. That needs TCP's lock, so it steps aside for a call that is
+    /// stalled with it. One that stalls just afterwards holds up its own user's queue alone.
+    fn work(self: &Arc<Self>) {
+        if self.owner.as_ref().is_none() && self.owner().is_ok() {
+            return Work::<Kick>::schedule(self);
+        }
+        if self.tcp.is_stuck(STUCK_JIFFIES) {
+            let doublings = self.deferrals.load(Ordering::Relaxed).min(MAX_DOUBLINGS);
+            self.deferrals.store(doublings.saturating_add(1), Ordering::Relaxed);
+            return Work::<Tick>::schedule_in(
+                self,
+                task::jiffies(DEFERRAL.times(1 << doublings).0),
+            );
+        }
+        self.deferrals.store(0, Ordering::Relaxed);
+        self.progress();
+    }
+
     pub(super) fn progress(self: &Arc<Self>) {
         self.step(&mut self.machine.lock());
     }
@@ -133,7 +169,6 @@ impl Upgrade {
         if self.mode() == Mode::Tcp || self.tcp.defers_connect() || self.inherited.is_some() {
             return self.stay(machine, Reason::Disabled);
         }
-        self.shared.lock().cgroup = Some(Cgroup::current());
         let delay = if self.is_strict() {
             Span(0)
         } else {
@@ -148,11 +183,12 @@ impl Upgrade {
         if let Carrier::Beside(connection) = self.carrier() {
             connection.close(Some(0));
             self.set_carrier(Carrier::Tcp);
+            self.tcp.bar_direct_readers::<Self>(false);
         }
         self.flags.store(0, Ordering::SeqCst);
         self.set_reason(Reason::None);
         self.traffic.store(0, Ordering::Relaxed);
-        machine.fallback = None;
+        (machine.fallback, machine.trace) = (None, None);
         (machine.stage, machine.retries, machine.has_checked) = (Stage::Idle, 0, false);
         machine.generation = machine.generation.wrapping_add(1);
         self.sleepers.wake_all();
@@ -173,23 +209,38 @@ impl Upgrade {
         }
     }
 
+    fn is_busy(&self) -> bool {
+        self.traffic.load(Ordering::Relaxed) >= params::UPGRADE_AFTER_BYTES.get() as usize
+    }
+
+    fn try_asking(self: &Arc<Self>, machine: &mut Machine) -> Option<Instant> {
+        machine.was_busy = self.is_busy();
+        match self.ask(machine) {
+            Ok(connection) => self.follow(machine, &connection),
+            Err(reason) => {
+                self.stay(machine, reason);
+                None
+            }
+        }
+    }
+
     /// Decides for a socket that has no connection beside it. Returns when to look again.
     fn consider(self: &Arc<Self>, machine: &mut Machine) -> Option<Instant> {
         match machine.stage {
+            Stage::Deferred if !self.is_busy() => None,
+            Stage::Deferred => self.try_asking(machine),
             Stage::Young(due) => {
                 self.set(Flag::Watching);
-                let busy = self.traffic.load(Ordering::Relaxed)
-                    >= params::UPGRADE_AFTER_BYTES.get() as usize;
                 match self.tcp.state() {
                     Status::SYN_SENT => {}
-                    Status::ESTABLISHED if now() < due && !(busy && machine.retries == 0) => {
+                    Status::ESTABLISHED
+                        if now() < due && !(self.is_busy() && machine.retries == 0) =>
+                    {
                         return Some(due)
                     }
-                    Status::ESTABLISHED => {
-                        self.ask(machine).unwrap_or_else(|reason| self.stay(machine, reason))
-                    }
+                    Status::ESTABLISHED => return self.try_asking(machine),
                     // It never connected, and TCP has its own error for that.
-                    Status::CLOSE if self.tcp.info().tcpi_bytes_acked == 0 => {
+                    Status::CLOSE if self.tcp.bytes_acknowledged() == 0 => {
                         machine.stage = Stage::Idle;
                         self.set_reason(Reason::None);
                     }
@@ -224,15 +275,21 @@ impl Upgrade {
     }
 
     /// The connection stays on TCP, or in strict mode is reset.
-    pub(super) fn stay(&self, machine: &mut Machine, reason: Reason) {
-        (machine.stage, machine.service) = (Stage::Idle, None);
+    pub(super) fn stay(self: &Arc<Self>, machine: &mut Machine, reason: Reason) {
+        (machine.stage, machine.service, machine.trace) = (Stage::Idle, None, None);
         self.set_reason(reason);
         self.namespace.stats.count_reason(reason);
-        if self.inherited.is_none() && reason.is_memorable() {
-            self.namespace.rendezvous.note_failure(self.tcp.peer().ip(), now());
+        self.clear(&[Flag::Watching]);
+        let is_client = self.inherited.is_none();
+        if is_client && reason == Reason::NoResources && !self.is_strict() && !machine.was_busy {
+            machine.stage = Stage::Deferred;
+            // It may have become busy since it asked.
+            return Work::<Kick>::schedule(self);
+        }
+        if let Some(owner) = self.owner.as_ref().filter(|_| is_client && reason.is_memorable()) {
+            self.namespace.rendezvous.note_failure((self.tcp.peer().ip(), owner.uid()), now());
         }
         self.set(Flag::Settled);
-        self.clear(&[Flag::Watching]);
         if self.is_strict() {
             self.tcp.abort(reason.error());
             self.tell_listeners();

@@ -7,12 +7,13 @@
 //! (`rendezvous.rs`), each direction switches at a byte count (`switch.rs`, here and in the
 //! protocol), and the calls read and write across that boundary (`transfer.rs`).
 //!
-//! Lock order: `machine`, the services, TCP's socket lock, a connection, the rendezvous, `shared`.
+//! Lock order: `machine`, the services, TCP's socket lock, a connection, the rendezvous, `carrier`.
 
 mod calls;
 mod close;
 mod connect;
 mod follow;
+mod guard;
 mod listen;
 mod machine;
 mod offer;
@@ -29,16 +30,19 @@ pub(crate) use report::{Mode, Reason, Report, Transport};
 use crate::connection::{Connection, Host, Status, Tuning};
 use crate::namespace::{Listed, Namespace, Row};
 use crate::native::{tcp_tuning, Native};
+use crate::owner::Owner;
 use crate::sys::address::shown;
 use crate::sys::memcg::Cgroup;
 use crate::sys::prelude::*;
-use crate::sys::socket::{KernelSocket, Sock, Socket, Tcp, TcpSocket, Ulp};
-use crate::sys::task::WaitQueue;
+use crate::sys::socket::{Handshake, KernelSocket, Sock, Socket, Tcp, TcpSocket, Ulp};
+use crate::sys::task::{self, WaitQueue};
 use crate::sys::work::Work;
-use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicUsize, Ordering};
+use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU8, AtomicUsize, Ordering};
 use kernel::alloc::Flags;
 use kernel::sync::aref::ARef;
-use kernel::sync::{new_mutex, new_spinlock, Arc, ArcBorrow, Mutex, SpinLock, SpinLockGuard};
+use kernel::sync::{
+    new_mutex, new_spinlock, Arc, ArcBorrow, Mutex, SetOnce, SpinLock, SpinLockGuard,
+};
 use machine::{Kick, Machine, Tick};
 
 /// What carries a socket's stream, or is about to.
@@ -72,8 +76,12 @@ enum Flag {
     Superseded,
     /// A strict socket may be used.
     Ready,
-    /// A strict client's server is in its own network namespace, and worth a poller's wait.
+    /// Its peer is in its own network namespace.
     Local,
+    /// A poller of a strict client was told nothing, because its local server was not ready.
+    Withheld,
+    /// The program has read by `recv`, and so not straight from TCP's queue.
+    HasRead,
     /// The program has shut this direction.
     ReadShut,
     WriteShut,
@@ -91,13 +99,8 @@ impl Flag {
     }
 }
 
-/// What the connection managers' callbacks may need, and so is not under `machine`.
-struct Shared {
-    /// It changes only under [`Upgrade::lock_to_change_carrier`].
-    carrier: Carrier,
-    /// Where the connection's memory is charged.
-    cgroup: Option<Cgroup>,
-}
+/// For how long TCP takes back a SYN cookie, in microseconds.
+const COOKIE_LIFE: u64 = 120_000_000;
 
 #[pin_data]
 pub(crate) struct Upgrade {
@@ -105,6 +108,12 @@ pub(crate) struct Upgrade {
     namespace: Arc<Namespace>,
     /// For a child of a listener, its initial sequence number and its peer's.
     inherited: Option<(u32, u32)>,
+    /// For a child, the earliest time at which its client can have been connected.
+    born: u64,
+    /// A child gets its listener's, which it cannot reach in softirq, when it first needs one.
+    owner: SetOnce<Owner>,
+    /// How often in a row its jobs have found TCP's lock stuck.
+    deferrals: AtomicU8,
     mode: AtomicU32,
     reason: AtomicU32,
     flags: AtomicU32,
@@ -115,8 +124,10 @@ pub(crate) struct Upgrade {
     zcopy_threshold: AtomicI32,
     /// Until this is set the carrier is TCP, which a short connection can learn without a lock.
     carrier_may_differ: AtomicBool,
+    /// The connection managers' callbacks need it, so it is not under `machine`. It changes only
+    /// under [`Upgrade::lock_to_change_carrier`].
     #[pin]
-    shared: SpinLock<Shared>,
+    carrier: SpinLock<Carrier>,
     #[pin]
     machine: Mutex<Machine>,
     /// Wakes blocked calls, and not pollers, when a direction switches.
@@ -129,17 +140,19 @@ pub(crate) struct Upgrade {
 }
 
 impl Upgrade {
-    fn new(
-        tcp: &Tcp,
-        inherited: Option<(u32, u32)>,
-        mode: Mode,
-        flags: Flags,
-    ) -> Result<Arc<Self>> {
+    fn new(tcp: &Tcp, handshake: Option<Handshake>, mode: Mode, flags: Flags) -> Result<Arc<Self>> {
+        let inherited = handshake.map(|handshake| handshake.initial);
+        let born = handshake.map_or(0, |handshake| {
+            handshake.answered.map_or_else(|| task::micros().saturating_sub(COOKIE_LIFE), u64::from)
+        });
         let reason = if inherited.is_some() { Reason::Unasked } else { Reason::None };
         let upgrade = pin_init!(Self {
             tcp: tcp.into(),
             namespace: Namespace::of(tcp.net()),
             inherited,
+            born,
+            owner: SetOnce::new(),
+            deferrals: AtomicU8::new(0),
             mode: AtomicU32::new(mode as u32),
             reason: AtomicU32::new(reason as u32),
             flags: AtomicU32::new(0),
@@ -147,7 +160,7 @@ impl Upgrade {
             traffic: AtomicUsize::new(0),
             zcopy_threshold: AtomicI32::new(-1),
             carrier_may_differ: AtomicBool::new(false),
-            shared <- new_spinlock!(Shared { carrier: Carrier::Tcp, cgroup: None }),
+            carrier <- new_spinlock!(Carrier::Tcp),
             machine <- new_mutex!(Machine::new(inherited.is_some())),
             sleepers <- WaitQueue::new(),
             kick <- Work::new(),
@@ -168,6 +181,30 @@ impl Upgrade {
     fn clear(&self, flags: &[Flag]) {
         self.flags
             .fetch_and(!flags.iter().fold(0, |mask, &flag| mask | flag.bit()), Ordering::SeqCst);
+    }
+
+    /// Returns whether it was set.
+    fn take(&self, flag: Flag) -> bool {
+        self.flags.fetch_and(!flag.bit(), Ordering::SeqCst) & flag.bit() != 0
+    }
+
+    /// Who pays for it. A child that has not been told looks for its listener.
+    fn owner(&self) -> Result<Owner> {
+        if let Some(owner) = self.owner.as_ref() {
+            return Ok(owner.clone());
+        }
+        let (mut found, local) = (None, self.tcp.local());
+        self.namespace.rendezvous.each_listener(local.port(), |listener| {
+            let address = listener.tcp.local().ip();
+            if listener.tcp.uid() == self.tcp.uid()
+                && (address.is_unspecified() || address == local.ip())
+            {
+                found = found.take().or_else(|| listener.owner.as_ref().cloned());
+            }
+        });
+        let owner = found.map_or_else(|| Owner::of(&self.tcp), Ok)?;
+        self.owner.populate(owner.clone());
+        Ok(owner)
     }
 
     fn mode(&self) -> Mode {
@@ -209,17 +246,17 @@ impl Upgrade {
 
     #[inline(never)]
     fn stored_carrier(&self) -> Carrier {
-        self.shared.lock().carrier.clone()
+        self.carrier.lock().clone()
     }
 
-    fn lock_to_change_carrier(&self) -> SpinLockGuard<'_, Shared> {
+    fn lock_to_change_carrier(&self) -> SpinLockGuard<'_, Carrier> {
         self.carrier_may_differ.store(true, Ordering::SeqCst);
-        self.shared.lock()
+        self.carrier.lock()
     }
 
     /// Returns the old one, which the caller drops outside the spin lock.
     fn set_carrier(&self, carrier: Carrier) -> Carrier {
-        core::mem::replace(&mut self.lock_to_change_carrier().carrier, carrier)
+        core::mem::replace(&mut self.lock_to_change_carrier(), carrier)
     }
 
     #[inline(always)]
@@ -272,7 +309,8 @@ impl Upgrade {
 
 impl Ulp for Upgrade {
     fn attach(tcp: &Tcp) -> Result<Arc<Self>> {
-        let upgrade = Self::new(tcp, None, Mode::Auto, GFP_KERNEL_ACCOUNT)?;
+        let upgrade = Self::new(tcp, None, Mode::Auto, GFP_MAYFAIL)?;
+        upgrade.owner.populate(Owner::of(tcp)?);
         // A listener that was inherited may never call `listen`. The socket is locked here.
         if tcp.state() == Status::LISTEN {
             Work::<Kick>::schedule(&upgrade);
@@ -280,9 +318,14 @@ impl Ulp for Upgrade {
         Ok(upgrade)
     }
 
-    fn inherit(tcp: &Tcp, strict: bool, initial: (u32, u32)) -> Result<Arc<Self>> {
+    fn inherit(tcp: &Tcp, strict: bool, handshake: Handshake) -> Result<Arc<Self>> {
         let mode = if strict { Mode::Strict } else { Mode::Auto };
-        let upgrade = Self::new(tcp, Some(initial), mode, GFP_ATOMIC | __GFP_NOWARN)?;
+        let new = || Self::new(tcp, Some(handshake), mode, GFP_ATOMIC_ACCOUNT);
+        // Without a cgroup of its own, it must not be charged to whatever task was interrupted.
+        let upgrade = match Cgroup::own(tcp) {
+            Some(cgroup) => cgroup.charge(new),
+            None => Self::new(tcp, Some(handshake), mode, GFP_ATOMIC | __GFP_NOWARN),
+        }?;
         if strict {
             // TCP's step to ESTABLISHED then starts the machine.
             upgrade.set(Flag::Watching);

@@ -2,21 +2,19 @@
 
 //! What is there to read, on both sides of the switch: poll and the queue ioctls.
 
+use super::machine::{Kick, STUCK_JIFFIES};
 use super::{Carrier, Flag, Upgrade};
 use crate::connection::{Connection, Status};
-use crate::protocol::Span;
 use crate::stream::{
     self, POLL_ERROR, POLL_HANG_UP, POLL_IN, POLL_OUT, POLL_PRIORITY, POLL_READ_HANG_UP,
 };
 use crate::sys::abi::{SIOCATMARK, SIOCINQ, SIOCOUTQ};
+use crate::sys::net::LOOPBACK_INDEX;
 use crate::sys::prelude::*;
-use crate::sys::socket::TcpSocket;
-use crate::sys::task::{self, Until};
+use crate::sys::socket::{Lookup, Tcp, TcpSocket};
+use crate::sys::work::Work;
 use core::sync::atomic::Ordering;
 use kernel::sync::Arc;
-
-/// How long `poll` waits for a local server to answer a strict client's Switch.
-const LOCAL_PATIENCE: Span = Span::millis(500);
 
 impl Upgrade {
     /// How far a sequence number is from the end of the peer's bytes on TCP.
@@ -61,10 +59,15 @@ impl Upgrade {
     /// overtake the work item, and must not be acted on while a Switch waits in the queue.
     #[inline(always)]
     pub(super) fn current(self: &Arc<Self>) -> Option<Arc<Connection>> {
-        self.reconcile(self.connection()?)
+        self.reconcile(self.connection()?, true)
     }
 
-    fn reconcile(self: &Arc<Self>, connection: Arc<Connection>) -> Option<Arc<Connection>> {
+    /// Unless it `may_wait`, it leaves to the work item what a stalled call would hold up.
+    fn reconcile(
+        self: &Arc<Self>,
+        connection: Arc<Connection>,
+        may_wait: bool,
+    ) -> Option<Arc<Connection>> {
         let (status, tcp_state) = (connection.status(), self.tcp.state());
         let behind = if self.has(Flag::Switched) {
             // One path has failed, and the other has not been told.
@@ -76,6 +79,14 @@ impl Upgrade {
         } else {
             status.has(Status::PEER_SWITCHED | Status::FAILED) || tcp_state != Status::ESTABLISHED
         };
+        let behind = behind || self.tcp.is_taken();
+        if !may_wait
+            && (behind || self.has_two_marks(&connection))
+            && self.tcp.is_stuck(STUCK_JIFFIES)
+        {
+            Work::<Kick>::schedule(self);
+            return Some(connection);
+        }
         let connection = if behind {
             self.progress();
             self.connection()?
@@ -85,6 +96,11 @@ impl Upgrade {
         self.rename_reset(&connection);
         self.keep_one_mark(&connection);
         Some(connection)
+    }
+
+    fn has_two_marks(&self, connection: &Connection) -> bool {
+        (self.has(Flag::Superseded) || connection.status().has(Status::URGENT))
+            && self.tcp.distance_to_mark().is_some()
     }
 
     /// A stream has only one urgent byte, which is the latest on either path.
@@ -110,20 +126,36 @@ impl Upgrade {
         }
     }
 
+    /// The other end, if that is in this namespace.
+    pub(super) fn local_peer(&self) -> Option<Arc<Self>> {
+        let interface = Some(self.tcp.bound_device()).filter(|&index| index != 0);
+        let find = || {
+            Tcp::find(
+                self.tcp.net(),
+                self.tcp.local(),
+                self.tcp.peer(),
+                interface.unwrap_or(LOOPBACK_INDEX),
+            )
+        };
+        match self.has(Flag::Local).then(find)? {
+            Lookup::Socket(peer) => peer.upper(),
+            Lookup::Request | Lookup::Nothing => None,
+        }
+    }
+
+    /// Whether a strict client has a local server that `accept` would not give yet.
+    ///
     /// On one host TCP readies both ends within `connect`, and an event loop that holds both relies
-    /// on that. Only the kernel's own work is waited for, never the server's program.
+    /// on that. So such a client polls writable by the very flag that its listener polls by.
     #[cold]
-    fn await_local_server(&self, socket: TcpSocket<'_>) {
-        let is_over =
-            || !self.is_held() || self.is_connecting() || self.tcp.state() == Status::CLOSE;
-        let queues = [Some(socket.socket.wait_queue()), Some(&self.sleepers)];
-        let mut left = task::jiffies(LOCAL_PATIENCE.0);
-        // A signal must not end it: `poll` would report the socket, and not the signal.
-        while !is_over() && !task::is_being_killed() {
-            if left == 0 {
-                return self.clear(&[Flag::Local]);
-            }
-            left = task::sleep(queues, Until::Killed, left, is_over);
+    fn awaits_local_server(&self) -> bool {
+        let Some(server) = self.local_peer().filter(|_| self.inherited.is_none()) else {
+            return false;
+        };
+        let is_hidden = || self.is_held() && server.is_held() && !server.has(Flag::Settled);
+        is_hidden() && {
+            self.set(Flag::Withheld);
+            is_hidden()
         }
     }
 
@@ -136,14 +168,11 @@ impl Upgrade {
         if let Carrier::Native(native) = self.carrier() {
             return native.events(socket.socket);
         }
-        // A Switch that leaves during this call must not be reported without the wait.
-        let was_connecting = self.is_connecting();
-        if self.is_held() && !was_connecting && self.has(Flag::Local) {
-            self.await_local_server(socket);
-        }
-        let connection = self.current();
+        // This comes first, so that a socket which is not connecting has its connection.
+        let is_connecting = self.is_held() && (self.is_connecting() || self.awaits_local_server());
+        let connection = self.connection().and_then(|connection| self.reconcile(connection, false));
         let tcp = socket.poll(None);
-        if (was_connecting || self.is_connecting()) && self.tcp.state() != Status::CLOSE {
+        if is_connecting && self.tcp.state() != Status::CLOSE {
             return tcp & POLL_ERROR;
         }
         let Some(connection) =

@@ -2,7 +2,7 @@
 
 //! How the two ends of a TCP connection find each other over RDMA, and know that they have.
 
-use super::{Reason, Upgrade};
+use super::Upgrade;
 use crate::cm::{Caller, Rejection};
 use crate::params;
 use crate::protocol::{Instant, Span};
@@ -73,7 +73,7 @@ pub(crate) fn claim(
     proof: &[u8; 16],
 ) -> Result<(), Rejection> {
     let found = match Tcp::find(net, caller.peer, caller.local, caller.interface) {
-        Lookup::Nothing if request.is_looped => {
+        Lookup::Nothing if caller.is_local => {
             Tcp::find(net, caller.peer, caller.local, LOOPBACK_INDEX)
         }
         found => found,
@@ -88,16 +88,18 @@ pub(crate) fn claim(
     if !secret.verifies(Prover::Client, request.peer_queue_pair, proof) {
         return Err(Rejection::Unwanted);
     }
-    upgrade.answer(request, caller, secret).map_err(|reason| match reason {
-        Reason::NoResources => Rejection::NoResources,
-        _ => Rejection::Unwanted,
-    })
+    // No proof is bound to an iWARP connection, so whoever has heard this one could repeat it.
+    if request.is_iwarp() && !upgrade.namespace.tenure.covers(upgrade.born) {
+        return Err(Rejection::Unwanted);
+    }
+    Ok(upgrade.answer(request, caller, secret)?)
 }
 
 struct Table {
     listeners: KVVec<Arc<Upgrade>>,
-    /// Peers that could not be upgraded to, each with when that was found.
-    failed: RBTree<IpAddr, Instant>,
+    /// Peers that could not be upgraded to, each with when that was found. A failure may be of the
+    /// user's own making, and so counts against no other.
+    failed: RBTree<(IpAddr, u32), Instant>,
     failures: usize,
 }
 
@@ -115,7 +117,7 @@ impl Rendezvous {
     }
 
     pub(super) fn add_listener(&self, listener: &Arc<Upgrade>) -> Result {
-        Ok(self.table.lock().listeners.push(listener.clone(), GFP_KERNEL_ACCOUNT)?)
+        Ok(self.table.lock().listeners.push(listener.clone(), GFP_MAYFAIL)?)
     }
 
     pub(super) fn remove_listener(&self, listener: &Upgrade) {
@@ -133,13 +135,13 @@ impl Rendezvous {
             .for_each(visit);
     }
 
-    pub(super) fn has_failed(&self, peer: IpAddr, now: Instant) -> bool {
+    pub(super) fn has_failed(&self, peer: (IpAddr, u32), now: Instant) -> bool {
         let memory = Span::seconds(params::UPGRADE_MEMORY.get().into());
         self.table.lock().failed.get(&peer).is_some_and(|&when| now.since(when) < memory)
     }
 
     /// Remembers a failure if memory allows, in place of the oldest if there are too many.
-    pub(super) fn note_failure(&self, peer: IpAddr, now: Instant) {
+    pub(super) fn note_failure(&self, peer: (IpAddr, u32), now: Instant) {
         let table = &mut *self.table.lock();
         if matches!(table.failed.try_create_and_insert(peer, now, GFP_KERNEL), Ok(None)) {
             table.failures = table.failures.saturating_add(1);

@@ -5,6 +5,7 @@
 use crate::cm::Rejection;
 use crate::connection::{Connection, Setback};
 use crate::link::Paths;
+use crate::route::Detour;
 use crate::sys::abi::*;
 use crate::sys::prelude::*;
 use crate::sys::socket::OptionOut;
@@ -71,6 +72,9 @@ named! {
         Secured = SDP_REASON_SECURED "secured",
         Closing = SDP_REASON_CLOSING "closing",
         ProbeFailed = SDP_REASON_PROBE_FAILED "probe_failed",
+        Diverted = SDP_REASON_DIVERTED "diverted",
+        DirectReader = SDP_REASON_DIRECT_READER "direct_reader",
+        PortTaken = SDP_REASON_PORT_TAKEN "port_taken",
     }
 }
 
@@ -99,11 +103,34 @@ impl From<Setback> for Reason {
             Setback::Unresolved(_) => Self::Unresolved,
             Setback::Refused(None) => Self::PeerWithoutSdp,
             Setback::Refused(Some(Rejection::NoResources)) => Self::NoResources,
+            Setback::Refused(Some(Rejection::Secured)) => Self::Secured,
+            Setback::Refused(Some(Rejection::Diverted)) => Self::Diverted,
             Setback::Refused(Some(_)) | Setback::Stale | Setback::Malformed => Self::PeerRefused,
             Setback::Silent => Self::PeerSilent,
             Setback::Broken(error) => error.into(),
             Setback::Aborted => Self::Closing,
             Setback::DeviceRemoved => Self::NoDevice,
+        }
+    }
+}
+
+impl From<Detour> for Reason {
+    fn from(detour: Detour) -> Self {
+        match detour {
+            Detour::Secured => Self::Secured,
+            Detour::Diverted => Self::Diverted,
+        }
+    }
+}
+
+/// What a client is told of the server's reason.
+impl From<Reason> for Rejection {
+    fn from(reason: Reason) -> Self {
+        match reason {
+            Reason::NoResources => Self::NoResources,
+            Reason::Secured => Self::Secured,
+            Reason::Diverted => Self::Diverted,
+            _ => Self::Unwanted,
         }
     }
 }

@@ -35,6 +35,7 @@ impl Upgrade {
         if let Some(reason) = obstacle {
             return self.give_up(machine, connection, reason);
         }
+        self.tcp.bar_direct_readers::<Self>(true);
         self.set(Flag::Committed);
         // The lock waits for a sender that has not seen the flag. An unaccepted child has none.
         let mut count = 0;
@@ -93,8 +94,16 @@ impl Upgrade {
             && self.set(Flag::Ready);
         if is_new {
             self.sleepers.wake_all();
+            self.stop_withholding();
+            self.local_peer().iter().for_each(|client| client.stop_withholding());
             self.tell_listeners();
         }
         is_new
+    }
+
+    fn stop_withholding(&self) {
+        if self.take(Flag::Withheld) {
+            self.tcp.state_change();
+        }
     }
 }

@@ -69,7 +69,8 @@ impl Upgrade {
         let is_over = self.flags.load(Ordering::SeqCst) & MOVED == MOVED
             && self.tcp.state() == Status::ESTABLISHED
             && !self.is_held()
-            && !self.is_overrun();
+            && !self.is_overrun()
+            && !self.tcp.is_taken();
         let is_sound = |status: Status| status.has(Status::USED) && !status.has(Status::FAILED);
         is_over.then(|| self.connection())?.filter(|connection| is_sound(connection.status()))
     }
@@ -214,6 +215,9 @@ impl Upgrade {
     ) -> Result<usize> {
         if self.is_plain() {
             return socket.recv(message, flags);
+        }
+        if !self.has(Flag::HasRead) {
+            self.set(Flag::HasRead);
         }
         if flags & MSG_OOB != 0 {
             return match self.current().filter(|connection| {

@@ -81,8 +81,8 @@ pub enum Completion<B, P> {
     Probed,
     /// [`Link::read_to_buffer`] has filled this many bytes of the buffer.
     Staged(B, usize),
-    /// [`Link::read_to_pages`] is done, and the pages are released.
-    Read,
+    /// [`Link::read_to_pages`] is done, and these are its pages.
+    Read(P),
     /// [`Link::expose`] is done, if it was alone.
     Registered,
     /// The window's key is dead, and these are its pages.
@@ -156,6 +156,12 @@ pub trait Link {
     /// Allocates a buffer of exactly `size` bytes.
     fn allocate(&mut self, size: usize) -> Option<Self::Buffer>;
 
+    /// Says how many bytes of buffers the connection has, or has promised to post. Returns whether
+    /// its owner has memory to spare for more.
+    fn hold(&mut self, bytes: usize) -> bool;
+    /// Whether a closed socket's data, which has waited as long as TCP's would, may go on waiting.
+    fn may_linger(&mut self) -> bool;
+
     /// Takes the next completion. Unless `afresh`, it may overlook any that came after the last call.
     fn poll(&mut self, afresh: bool) -> Option<Completion<Self::Buffer, Self::Pages>>;
 
@@ -220,6 +226,12 @@ pub trait Link {
 
     /// Reads all of `from` into a buffer that is long enough.
     fn read_to_buffer(&mut self, buffer: Self::Buffer, from: Remote) -> Result<(), Failure>;
+
+    /// Whether the program still has these pages at the addresses that they were pinned from. Only
+    /// a call in its address space asks.
+    fn is_in_place(&mut self, pages: &mut Self::Pages) -> bool;
+    /// The same for a window's pages.
+    fn window_is_in_place(&mut self, window: Window) -> bool;
 
     /// Frees whatever is kept only to make the next transfer faster.
     fn trim(&mut self);

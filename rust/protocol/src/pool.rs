@@ -39,12 +39,14 @@ pub(super) struct Pool<L: Link> {
     config: Config,
     small: Ring<L, L::Buffer>,
     large: Ring<L, L::Buffer>,
+    /// The bytes of the buffers that it has allocated and not freed, wherever they are now.
+    owned: usize,
 }
 
 impl<L: Link> Pool<L> {
     pub(super) fn new(link: &mut L, config: Config) -> Option<Self> {
         let (small, large) = (Ring::new(link, SMALL_SPARES)?, Ring::new(link, LARGE_SPARES)?);
-        Some(Self { config, small, large })
+        Some(Self { config, small, large, owned: 0 })
     }
 
     fn spares(&mut self, size: Size) -> &mut Ring<L, L::Buffer> {
@@ -54,15 +56,31 @@ impl<L: Link> Pool<L> {
         }
     }
 
-    /// The spare used last, whose memory is likeliest to be cached, or else a new buffer.
-    pub(super) fn take(&mut self, link: &mut L, size: Size) -> Option<L::Buffer> {
-        self.spares(size).pop_back().or_else(|| link.allocate(size.bytes(&self.config)))
+    pub(super) fn owned(&self) -> usize {
+        self.owned
+    }
+
+    /// The spare used last, whose memory is likeliest to be cached.
+    pub(super) fn take(&mut self, size: Size) -> Option<L::Buffer> {
+        self.spares(size).pop_back()
+    }
+
+    pub(super) fn allocate(&mut self, link: &mut L, size: Size) -> Option<L::Buffer> {
+        let buffer = link.allocate(size.bytes(&self.config))?;
+        self.owned = self.owned.saturating_add(buffer.len());
+        Some(buffer)
     }
 
     /// Keeps a buffer, or frees it if there are spares enough.
     pub(super) fn put(&mut self, buffer: L::Buffer) {
         let size = Size::fitting(buffer.len(), &self.config);
-        drop(self.spares(size).push(buffer));
+        if let Err(surplus) = self.spares(size).push(buffer) {
+            self.free(surplus);
+        }
+    }
+
+    pub(super) fn free(&mut self, buffer: L::Buffer) {
+        self.owned = self.owned.saturating_sub(buffer.len());
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -70,7 +88,8 @@ impl<L: Link> Pool<L> {
     }
 
     pub(super) fn clear(&mut self) {
-        self.small.clear();
-        self.large.clear();
+        while let Some(spare) = self.small.pop_back().or_else(|| self.large.pop_back()) {
+            self.free(spare);
+        }
     }
 }

@@ -18,7 +18,7 @@ const WORKING_BUFFERS: u16 = 4;
 /// The least receive memory, in buffers, whatever `SO_RCVBUF` says.
 const MIN_BUFFERS_OF_MEMORY: usize = 6;
 /// Buffers grow only if `SO_RCVBUF` holds this many large ones.
-const BUFFERS_TO_GROW: usize = 8;
+pub(super) const BUFFERS_TO_GROW: usize = 8;
 /// The most empty messages that one change of size may cost.
 const MAX_FILLERS: u16 = 64;
 
@@ -102,14 +102,14 @@ impl Posted {
     /// Takes the peer's ChRcvBuf.
     pub(super) fn resize(
         &mut self,
-        wanted: u32,
+        wanted: Size,
         config: &Config,
         receive_buffer: usize,
     ) -> Result<(), Violation> {
         if core::mem::replace(&mut self.owes_answer, true) {
             return Err(Violation::OutOfTurn);
         }
-        match Size::fitting(wanted as usize, config) {
+        match wanted {
             Size::Small => (self.size, self.target) = (Size::Small, config.initial_posted),
             Size::Large if may_grow(config, receive_buffer) => self.size = Size::Large,
             Size::Large => {}

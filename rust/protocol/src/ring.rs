@@ -77,6 +77,25 @@ impl<L: Link, T> Ring<L, T> {
         Ok(())
     }
 
+    /// Puts an element first, or hands it back if the ring is full.
+    pub(super) fn push_front(&mut self, element: T) -> Result<(), T> {
+        let slot = self.slot(self.slots.len().saturating_sub(1));
+        match self.slots.get_mut(slot) {
+            Some(free @ None) => *free = Some(element),
+            _ => return Err(element),
+        }
+        (self.head, self.len) = (slot, self.len.saturating_add(1));
+        Ok(())
+    }
+
+    /// Moves the elements to new storage, which must hold them all.
+    pub(super) fn resize(&mut self, link: &mut L, capacity: usize) -> Option<()> {
+        let mut other = Self::new(link, capacity).filter(|_| capacity >= self.len)?;
+        while self.pop_front().is_some_and(|element| other.push(element).is_ok()) {}
+        *self = other;
+        Some(())
+    }
+
     pub(super) fn pop_front(&mut self) -> Option<T> {
         let element = self.slots.get_mut(self.head)?.take()?;
         self.head = self.slot(1);

@@ -72,7 +72,7 @@ impl<L: Link> ReceiveQueue<L> {
     }
 
     pub(super) fn free_slots(&self) -> usize {
-        self.segments.room()
+        QUEUE_SLOTS.saturating_sub(self.segments.len())
     }
 
     pub(super) fn position(&self) -> u64 {
@@ -111,6 +111,23 @@ impl<L: Link> ReceiveQueue<L> {
         self.arrived = self.arrived.wrapping_add(len as u64);
         self.hidden = 0;
         Ok(spare)
+    }
+
+    /// Makes room for so many calls of [`Self::push_front`], beyond the slots that are promised.
+    pub(super) fn widen(&mut self, link: &mut L, count: usize) -> Option<()> {
+        self.segments.resize(link, QUEUE_SLOTS.saturating_add(count))
+    }
+
+    /// Puts the first bytes of a buffer ahead of all others.
+    pub(super) fn push_front(&mut self, buffer: L::Buffer, len: usize) -> Option<()> {
+        let size = buffer.len();
+        self.segments.push_front(Segment { buffer, start: 0, end: len.try_into().ok()? }).ok()?;
+        self.memory = self.memory.saturating_add(size);
+        self.arrived = self.arrived.wrapping_add(len as u64);
+        if let Some(mark) = &mut self.mark {
+            mark.position = mark.position.wrapping_add(len as u64);
+        }
+        Some(())
     }
 
     /// Hides the last `count` bytes, until more arrive or this is called with 0.

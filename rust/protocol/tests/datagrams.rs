@@ -259,3 +259,21 @@ fn the_table_is_bounded_and_ages() {
     table.age(Span(0), at(21_999));
     assert!(table.find(&route(3)).is_some() && table.find(&route(5)).is_none());
 }
+
+fn hash(period: u64) -> u64 {
+    (period + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+#[test]
+fn a_cookie_holds_for_four_to_six_seconds() {
+    for (given, expires) in [(0, 6000), (1999, 6000), (2000, 8000), (101_000, 106_000)] {
+        let cookie = Cookie::fresh(at(given), hash);
+        for now in given..given + 40_000 {
+            let holds = now < expires;
+            assert_eq!(cookie.expiry(at(now), hash), holds.then_some(at(expires)));
+            assert_eq!(Cookie::live(at(now), hash).any(|live| live == cookie), holds);
+            assert_eq!(cookie.outlasts_a_lease(at(now), hash), now + 2500 <= expires);
+        }
+        assert!((0..64).all(|bit| Cookie(cookie.0 ^ 1 << bit).expiry(at(given), hash).is_none()));
+    }
+}

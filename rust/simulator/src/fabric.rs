@@ -91,7 +91,7 @@ impl Fabric {
         spawn(async move {
             sleep(delay(fabric.latency)).await;
             if fabric.iwarp && !fabric.cut.get() && !to.down.replace(true) && one_in(2) {
-                to.complete(Completion::Flushed, None, false);
+                to.complete(Completion::Flushed, false);
             }
             sleep(delay(if one_in(4) { RETRY_LIMIT } else { fabric.latency })).await;
             if !fabric.cut.get() {
@@ -172,7 +172,7 @@ impl Carrier {
                 Outcome::Lost => {
                     trace!("{} exceeds its retries", self.from.name);
                     self.from.down.set(true);
-                    return self.from.complete(Completion::Failed(Failure::Reset), None, false);
+                    return self.from.complete(Completion::Failed(Failure::Reset), false);
                 }
             }
             self.outcomes.pop_front();

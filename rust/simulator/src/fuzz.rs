@@ -146,12 +146,14 @@ impl Session<'_> {
             11 | 12 => self.recv(),
             13 => self.configure(),
             14 => {
-                let [allocations, registrations, posts, ..] = input.flags();
+                let [allocations, registrations, posts, shortages, remaps, ..] = input.flags();
                 let chance = |fails| Chance(if fails { 60 } else { 0 });
                 script.nic.device.set(Device {
                     failed_allocations: chance(allocations),
                     failed_registrations: chance(registrations),
                     failed_posts: chance(posts),
+                    shortages: chance(shortages),
+                    remaps: chance(remaps),
                     ..self.setup.device
                 });
             }

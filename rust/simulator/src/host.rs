@@ -217,8 +217,8 @@ impl Host {
         sleep(delay(self.machine.latency)).await;
         fabric.disconnect(&self.nic, &peer);
         sleep(delay(self.machine.latency)).await;
-        self.nic.destroy();
-        self.change("destroys its link", Endpoint::link_destroyed);
+        let invited = self.nic.destroy();
+        self.change("destroys its link", |endpoint| endpoint.link_destroyed(invited));
         self.destroyed.set(true);
     }
 }

@@ -74,6 +74,12 @@ pub struct Device {
     pub failed_allocations: Chance,
     pub failed_registrations: Chance,
     pub failed_posts: Chance,
+    /// How often its owner has no memory to spare.
+    pub shortages: Chance,
+    /// How often the program has put other memory in the place of pinned pages.
+    pub remaps: Chance,
+    /// Whether a closed socket's data may wait without limit.
+    pub lingers: bool,
 }
 
 impl Device {
@@ -84,6 +90,9 @@ impl Device {
         failed_allocations: Chance::NEVER,
         failed_registrations: Chance::NEVER,
         failed_posts: Chance::NEVER,
+        shortages: Chance::NEVER,
+        remaps: Chance::NEVER,
+        lingers: false,
     };
 }
 
@@ -119,8 +128,7 @@ pub struct Nic {
     pub device: Cell<Device>,
     pub receives: RefCell<VecDeque<Buffer>>,
     pub sends: RefCell<VecDeque<Work>>,
-    /// Each with the pages that are released when it is polled.
-    completions: RefCell<VecDeque<(Completion, Option<Pages>)>>,
+    completions: RefCell<VecDeque<Completion>>,
     /// Entries of the send queue whose completion has not been polled.
     occupied: Cell<usize>,
     pub windows: RefCell<Windows>,
@@ -140,6 +148,8 @@ pub struct Nic {
     pub doorbell: Bell,
     /// The bytes of all buffers that exist.
     pub memory: Rc<Cell<usize>>,
+    /// What the endpoint last said that it holds.
+    pub held: Cell<usize>,
     /// Whether the latest allocation failed.
     pub is_short_of_memory: Cell<bool>,
     /// Whether `Link::trim` would free anything.
@@ -166,6 +176,7 @@ impl Nic {
             attention: Bell::default(),
             doorbell: Bell::default(),
             memory: Rc::default(),
+            held: Cell::new(0),
             is_short_of_memory: Cell::new(false),
             keeps_registrations: Cell::new(false),
             tally,
@@ -173,8 +184,8 @@ impl Nic {
     }
 
     /// Queues a completion, and interrupts if that was asked for.
-    pub fn complete(&self, completion: Completion, pages: Option<Pages>, solicited: bool) {
-        self.completions.borrow_mut().push_back((completion, pages));
+    pub fn complete(&self, completion: Completion, solicited: bool) {
+        self.completions.borrow_mut().push_back(completion);
         if solicited || self.armed.get() == Wake::Always {
             self.interrupted.set(true);
             self.attention.ring(Span(0));
@@ -193,34 +204,32 @@ impl Nic {
             buffer.unwrap_or_else(|| panic!("a Send finds no buffer at {}", self.name));
         assert!(message.len() <= buffer.len(), "a Send finds too small a buffer at {}", self.name);
         buffer[..message.len()].copy_from_slice(message);
-        self.complete(Completion::Received(buffer, message.len(), killed), None, solicited);
+        self.complete(Completion::Received(buffer, message.len(), killed), solicited);
     }
 
     /// Completes the oldest entry of the send queue. A Read brings the bytes at `position`.
     pub fn finish_work(&self, position: usize) {
         let work = self.sends.borrow_mut().pop_front().expect("work to finish");
-        let (completion, pages) = match work {
-            Work::Send { buffer, payload, .. } => (Completion::Sent(buffer, payload), None),
-            Work::Register => (Completion::Registered, None),
-            Work::Probe => (Completion::Probed, None),
-            Work::Write { bytes, from: Ok(window), .. } => {
-                (Completion::Written(window, bytes.len()), None)
-            }
+        let completion = match work {
+            Work::Send { buffer, payload, .. } => Completion::Sent(buffer, payload),
+            Work::Register => Completion::Registered,
+            Work::Probe => Completion::Probed,
+            Work::Write { bytes, from: Ok(window), .. } => Completion::Written(window, bytes.len()),
             Work::Write { bytes, from: Err(buffer), .. } => {
-                (Completion::Sent(Some(buffer), bytes.len()), None)
+                Completion::Sent(Some(buffer), bytes.len())
             }
             // The window stays in use until this is polled.
-            Work::Revoke(window) => (Completion::Revoked(window, Pages::mapped(0, 0)), None),
+            Work::Revoke(window) => Completion::Revoked(window, Pages::mapped(0, 0)),
             Work::ReadToPages(pages, from) => {
                 pages.land(0, &stream::bytes(position, from.len as usize));
-                (Completion::Read, Some(pages))
+                Completion::Read(pages)
             }
             Work::ReadToBuffer(mut buffer, from) => {
                 stream::fill(position, &mut buffer[..from.len as usize]);
-                (Completion::Staged(buffer, from.len as usize), None)
+                Completion::Staged(buffer, from.len as usize)
             }
         };
-        self.complete(completion, pages, false);
+        self.complete(completion, false);
     }
 
     /// The stream position of the bytes that the peer's Read names, if it may read them.
@@ -239,13 +248,13 @@ impl Nic {
         pages.land(offset, bytes);
     }
 
-    /// Destroys the queue pair, which releases all that it holds.
-    pub fn destroy(&self) {
+    /// Destroys the queue pair, which releases all that it holds but the pages of a SinkAvail.
+    pub fn destroy(&self) -> Option<Pages> {
         self.down.set(true);
         self.receives.take();
         self.sends.take();
         self.completions.take();
-        self.windows.take();
+        self.windows.take().into_invited()
     }
 
     fn post(&self, work: Work) -> Result<(), Failure> {
@@ -262,6 +271,15 @@ impl Nic {
 
     fn has_room(&self) -> bool {
         self.occupied.get() < self.device.get().send_depth
+    }
+
+    /// Whether something happens now, which is then counted.
+    fn strikes(&self, chance: Chance, event: &'static str) -> bool {
+        let happens = chance.happens();
+        if happens {
+            *self.tally.borrow_mut().events.entry(event).or_default() += 1;
+        }
+        happens
     }
 
     /// How many of these bytes can be registered.
@@ -301,9 +319,26 @@ impl Link for SimLink {
         Some(Buffer { bytes: vec![0; size], account: self.0.memory.clone() })
     }
 
+    fn hold(&mut self, bytes: usize) -> bool {
+        self.0.held.set(bytes);
+        !self.0.strikes(self.0.device.get().shortages, "short of memory")
+    }
+
+    fn may_linger(&mut self) -> bool {
+        self.0.device.get().lingers
+    }
+
+    fn is_in_place(&mut self, _: &mut Pages) -> bool {
+        !self.0.strikes(self.0.device.get().remaps, "receive buffer remapped")
+    }
+
+    fn window_is_in_place(&mut self, _: Window) -> bool {
+        !self.0.strikes(self.0.device.get().remaps, "mapped source remapped")
+    }
+
     fn poll(&mut self, _: bool) -> Option<Completion> {
         use sdp_protocol::Completion::{Failed, Flushed, Received, Revoked};
-        let (mut completion, _released) = self.0.completions.borrow_mut().pop_front()?;
+        let mut completion = self.0.completions.borrow_mut().pop_front()?;
         if !matches!(completion, Received(..) | Flushed | Failed(_)) {
             self.0.occupied.set(self.0.occupied.get() - 1);
         }

@@ -173,6 +173,7 @@ pub const KEEPALIVE: Keepalive = Keepalive { idle: Span::seconds(1), patience: S
 impl Machine {
     fn random(config: Config) -> Self {
         let buffer = || pick(&[1, 3, 8, 8, 32, 32, 200]) * config.large_buffer;
+        let failed_allocations = if one_in(2) { Chance::sometimes(50) } else { Chance::NEVER };
         Self {
             config,
             settings: Settings {
@@ -186,9 +187,17 @@ impl Machine {
             device: Device {
                 send_depth: pick(&[1, 2, 5, 16, 64, 300]),
                 max_registration: pick(&[config.large_buffer * 3, 2 << 20, 2 << 20]),
-                failed_allocations: if one_in(2) { Chance::sometimes(50) } else { Chance::NEVER },
+                failed_allocations,
                 failed_registrations: Chance::sometimes(30),
                 failed_posts: Chance::NEVER,
+                shortages: if one_in(2) { Chance::sometimes(90) } else { Chance::NEVER },
+                // Without memory to queue the bytes in, that would end the connection.
+                remaps: if failed_allocations == Chance::NEVER {
+                    Chance::sometimes(50)
+                } else {
+                    Chance::NEVER
+                },
+                lingers: false,
             },
             latency: Span(pick(&[0, 10, 100, 5_000])),
             signals: Chance::sometimes(50),

@@ -219,7 +219,7 @@ impl Script {
 
     /// Fails the oldest operation, and with it the link.
     pub fn break_link(&mut self) {
-        self.nic.complete(Completion::Failed(Failure::Reset), None, false);
+        self.nic.complete(Completion::Failed(Failure::Reset), false);
         self.endpoint.advance(self.now);
     }
 
@@ -245,9 +245,9 @@ impl Script {
     /// Destroys the link, as its owner does once the endpoint is finished.
     pub fn tear_down(&mut self) {
         assert!(self.endpoint.is_finished());
-        self.nic.destroy();
+        let invited = self.nic.destroy();
         self.shown = 0;
-        self.endpoint.link_destroyed();
+        self.endpoint.link_destroyed(invited);
     }
 
     pub fn begin_send(&self, len: usize, options: SendOptions) -> Call<Sending<Pages>> {

@@ -118,6 +118,10 @@ impl Pages {
         Self { position: self.position + offset, len, landing: self.landing.clone(), ..*self }
     }
 
+    pub fn is_mapping(&self) -> bool {
+        self.purpose == Use::Mapping
+    }
+
     pub fn has_parts(&self) -> bool {
         Rc::strong_count(&self.landing) > 1
     }
@@ -143,7 +147,10 @@ impl Pinned for Pages {
 
     fn copy(&self, offset: usize, place: &mut [u8]) {
         assert!(offset + place.len() <= self.len, "a copy overruns pinned pages");
-        fill(self.position + offset, place);
+        match &self.landing.borrow()[..] {
+            [] => fill(self.position + offset, place),
+            landed => place.copy_from_slice(&landed[offset..][..place.len()]),
+        }
     }
 
     fn join(&mut self, more: Self) -> Option<Self> {

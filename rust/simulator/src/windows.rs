@@ -71,6 +71,12 @@ impl Windows {
         std::mem::replace(&mut self.get(window).is_live, false)
     }
 
+    /// The pages of a call that the peer could write to.
+    pub fn into_invited(self) -> Option<Pages> {
+        let is_it = |found: &Registered| found.access == Access::Write && !found.pages.is_mapping();
+        self.slots.into_iter().flatten().find(is_it).map(|found| found.pages)
+    }
+
     pub fn close(&mut self, window: Window) -> Pages {
         self.slots[usize::from(window)].take().expect("a window in use").pages
     }

@@ -57,7 +57,7 @@ const EVERY_MID: [usize; 9] = [0x02, 0x03, 0x04, 0x06, 0x08, 0x0b, 0x0c, 0xfe, 0
 
 /// What only our own peers use.
 const OUR_MIDS: [usize; 9] = [0x05, 0x07, 0x09, 0x0a, 0x43, 0x44, 0x45, 0xfd, 0xfe];
-const EVENTS: [&str; 17] = [
+const EVENTS: [&str; 20] = [
     "to Buffered",
     "from Buffered",
     "to Pipelined",
@@ -75,6 +75,9 @@ const EVENTS: [&str; 17] = [
     "Send with Invalidate",
     "detached pages taken",
     "detached pages copied",
+    "short of memory",
+    "receive buffer remapped",
+    "mapped source remapped",
 ];
 
 #[test]

@@ -4,11 +4,11 @@
 
 use super::super::address::RawAddress;
 use super::super::bindings;
-use super::super::net::Interface;
+use super::super::net::{Interface, Lane};
 use super::super::task::random;
 use super::super::verbs::{Device, QueuePair};
 use super::rdma::Resolver;
-use super::{private_data, Acceptor, Channel, Event, Handler, Refusal, Request};
+use super::{private_data, Acceptor, Channel, Event, Handler, Refusal, Request, REJECTION_LEN};
 use crate::sys::prelude::*;
 use core::net::{IpAddr, Ipv6Addr, SocketAddr};
 use core::ptr::{self, NonNull};
@@ -107,6 +107,17 @@ fn in_handshake(status: c_int) -> Result {
     to_result(status).map_err(|error| if error == EINVAL { ECONNRESET } else { error })
 }
 
+/// # Safety
+///
+/// The identifier is valid.
+unsafe fn reject(id: *mut bindings::ib_cm_id, private: [u8; REJECTION_LEN]) {
+    let (reason, len) = (bindings::IB_CM_REJ_CONSUMER_DEFINED, private.len() as u8);
+    // SAFETY: The call copies the private data, and refuses unless the identifier has a request.
+    unsafe {
+        bindings::ib_send_cm_rej(id, reason, ptr::null_mut(), 0, private.as_ptr().cast(), len)
+    };
+}
+
 fn starting_packet() -> u32 {
     u32::from_ne_bytes(random()) & 0xff_ffff
 }
@@ -167,6 +178,11 @@ impl<H: Handler> Channel for IbChannel<H> {
         };
         // SAFETY: The identifier is valid, and the call copies the private data.
         in_handshake(unsafe { bindings::ib_send_cm_rep(self.id.raw(), &mut parameters) })
+    }
+
+    fn reject(&mut self, private: [u8; REJECTION_LEN]) {
+        // SAFETY: The identifier is valid.
+        unsafe { reject(self.id.raw(), private) };
     }
 
     fn saw_data(&mut self) {
@@ -231,7 +247,7 @@ pub(super) struct Arrival<'a> {
 }
 
 impl Arrival<'_> {
-    pub(super) fn interface(&self, destination: SocketAddr) -> Option<Interface> {
+    pub(super) fn interface(&self, destination: SocketAddr) -> Option<(Interface, Lane)> {
         let found = if self.is_roce {
             // SAFETY: A request over RoCE has a GID, which is held for the callback.
             unsafe { bindings::sdp_gid_device(self.parameters.ppath_sgid_attr) }
@@ -250,7 +266,10 @@ impl Arrival<'_> {
             }
         };
         // INVARIANT: Both return null or a counted reference.
-        NonNull::new(found).map(Interface)
+        let interface = Interface(NonNull::new(found)?);
+        // SAFETY: The device is registered for the callback.
+        let lane = unsafe { Lane::new(&interface, self.device, self.parameters.port.into()) };
+        Some((interface, lane))
     }
 
     pub(super) fn adopt<H: Handler>(
@@ -258,7 +277,7 @@ impl Arrival<'_> {
         handler: Arc<H>,
         device: &Device,
     ) -> Result<KBox<dyn Channel>> {
-        let place = KBox::<IbChannel<H>>::new_uninit(GFP_KERNEL_ACCOUNT)?;
+        let place = KBox::<IbChannel<H>>::new_uninit(GFP_MAYFAIL)?;
         let raw = self.id.take().ok_or(EINVAL)?.as_ptr();
         // SAFETY: An identifier's callbacks run one at a time, and this is one.
         unsafe { (*raw).context = Arc::as_ptr(&handler).cast_mut().cast() };
@@ -357,18 +376,8 @@ unsafe extern "C" fn on_request<A: Acceptor>(
     match (outcome, request.arrival) {
         (_, super::Arrival::Ib(Arrival { id: None, .. })) => 0,
         (Err(Refusal::Reject(private)), _) => {
-            let reason = bindings::IB_CM_REJ_CONSUMER_DEFINED;
-            // SAFETY: The identifier is valid, and the call copies the private data.
-            unsafe {
-                bindings::ib_send_cm_rej(
-                    id,
-                    reason,
-                    ptr::null_mut(),
-                    0,
-                    private.as_ptr().cast(),
-                    private.len() as u8,
-                )
-            };
+            // SAFETY: The identifier is valid for the call.
+            unsafe { reject(id, private) };
             ECONNREFUSED.to_errno()
         }
         _ => ENOMEM.to_errno(),

@@ -13,7 +13,7 @@ mod rdma;
 pub(crate) use ib::IbListener;
 pub(crate) use rdma::{IwarpListener, Resolver};
 
-use super::net::Interface;
+use super::net::{Interface, Lane};
 use super::verbs::QueuePair;
 use crate::sys::prelude::*;
 use core::net::{IpAddr, SocketAddr};
@@ -60,6 +60,8 @@ pub(crate) trait Channel: Send {
     fn confirm(&mut self, pair: &QueuePair) -> Result;
     /// Accepts a request.
     fn accept(&mut self, pair: &QueuePair, private: &[u8]) -> Result;
+    /// Refuses a request, with private data.
+    fn reject(&mut self, private: [u8; REJECTION_LEN]);
     /// Says that data has overtaken [`Event::Established`].
     fn saw_data(&mut self);
     /// Disconnects. Returns whether to keep the channel until [`Event::Disconnected`], so that the
@@ -97,8 +99,12 @@ pub(crate) enum Refusal {
 }
 
 impl Request<'_> {
+    pub(crate) fn is_iwarp(&self) -> bool {
+        matches!(self.arrival, Arrival::Iwarp(_))
+    }
+
     /// The interface that it came in on. InfiniBand finds that by the address that was asked for.
-    pub(crate) fn interface(&self, destination: SocketAddr) -> Option<Interface> {
+    pub(crate) fn interface(&self, destination: SocketAddr) -> Option<(Interface, Lane)> {
         match &self.arrival {
             Arrival::Ib(arrival) => arrival.interface(destination),
             Arrival::Iwarp(arrival) => arrival.interface(),

@@ -4,7 +4,7 @@
 
 use super::super::address::{self, RawAddress};
 use super::super::bindings;
-use super::super::net::{Interface, Net};
+use super::super::net::{Interface, Lane, Net};
 use super::super::verbs::{DatagramPair, Device, Path, Port, QueuePair};
 use super::ib::IbChannel;
 use super::{private_data, Acceptor, Channel, Event, Handler, Refusal, Request, REJECTION_LEN};
@@ -131,11 +131,21 @@ impl<H: Handler> Resolver<H> {
         self.raw_device().addr()
     }
 
-    pub(crate) fn is_infiniband(&self) -> bool {
+    fn port_number(&self) -> u32 {
         // SAFETY: The identifier is valid, and its port is fixed once it is bound.
-        let port = unsafe { (*self.id.raw()).port_num };
+        unsafe { (*self.id.raw()).port_num }
+    }
+
+    pub(crate) fn is_infiniband(&self) -> bool {
         // SAFETY: By the invariant.
-        unsafe { bindings::sdp_port_is_ib(self.raw_device(), port) }
+        unsafe { bindings::sdp_port_is_ib(self.raw_device(), self.port_number()) }
+    }
+
+    /// The interface that has the source address. It is asked before any resolution.
+    pub(crate) fn lane(&self, net: &Net) -> Result<Lane> {
+        let interface = net.interface(self.route().addr.dev_addr.bound_dev_if).ok_or(ENODEV)?;
+        // SAFETY: By the invariant.
+        Ok(unsafe { Lane::new(&interface, self.raw_device(), self.port_number()) })
     }
 
     /// Sets the traffic class, unless it is 0, and RoCE's retransmission timeout.
@@ -172,9 +182,9 @@ impl<H: Handler> Resolver<H> {
             return Err(ENODEV);
         }
         Ok(if device.is_iwarp() {
-            KBox::new(IwarpChannel { id: self.id, _handler: self.handler }, GFP_KERNEL_ACCOUNT)?
+            KBox::new(IwarpChannel { id: self.id, _handler: self.handler }, GFP_MAYFAIL)?
         } else {
-            KBox::new(IbChannel::new(self, device, service)?, GFP_KERNEL_ACCOUNT)?
+            KBox::new(IbChannel::new(self, device, service)?, GFP_MAYFAIL)?
         })
     }
 
@@ -239,6 +249,15 @@ fn parameters(pair: &QueuePair, private: &[u8]) -> Result<bindings::rdma_conn_pa
     })
 }
 
+/// # Safety
+///
+/// The identifier is valid.
+unsafe fn reject(id: *mut bindings::rdma_cm_id, private: [u8; REJECTION_LEN]) {
+    let reason = bindings::IB_CM_REJ_CONSUMER_DEFINED as u8;
+    // SAFETY: The call copies the private data, and refuses unless the identifier has a request.
+    unsafe { bindings::rdma_reject(id, private.as_ptr().cast(), private.len() as u8, reason) };
+}
+
 impl<H: Handler> Channel for IwarpChannel<H> {
     fn prepare(&mut self, pair: &QueuePair) -> Result {
         self.id.initialise(pair)
@@ -263,6 +282,11 @@ impl<H: Handler> Channel for IwarpChannel<H> {
         // SAFETY: It was locked above.
         unsafe { bindings::rdma_unlock_handler(self.id.raw()) };
         to_result(result)
+    }
+
+    fn reject(&mut self, private: [u8; REJECTION_LEN]) {
+        // SAFETY: The identifier is valid.
+        unsafe { reject(self.id.raw(), private) };
     }
 
     fn saw_data(&mut self) {}
@@ -326,18 +350,23 @@ pub(super) struct Arrival<'a> {
     /// The new identifier, until it is adopted.
     id: Option<NonNull<bindings::rdma_cm_id>>,
     addresses: &'a bindings::rdma_addr,
+    device: *mut bindings::ib_device,
+    port: u32,
 }
 
 impl Arrival<'_> {
-    pub(super) fn interface(&self) -> Option<Interface> {
+    pub(super) fn interface(&self) -> Option<(Interface, Lane)> {
         let device = &self.addresses.dev_addr;
         // SAFETY: The identifier holds its namespace.
         let net = unsafe { Net::from_raw(device.net) };
-        net.interface(device.bound_dev_if)
+        let interface = net.interface(device.bound_dev_if)?;
+        // SAFETY: The identifier holds its device.
+        let lane = unsafe { Lane::new(&interface, self.device, self.port) };
+        Some((interface, lane))
     }
 
     pub(super) fn adopt<H: Handler>(&mut self, handler: Arc<H>) -> Result<KBox<dyn Channel>> {
-        let place = KBox::<IwarpChannel<H>>::new_uninit(GFP_KERNEL_ACCOUNT)?;
+        let place = KBox::<IwarpChannel<H>>::new_uninit(GFP_MAYFAIL)?;
         // INVARIANT: The listener's callback now returns 0, and so does `on_event`.
         let id = Id(self.id.take().ok_or(EINVAL)?);
         // SAFETY: An identifier's callbacks run one at a time, and this is one.
@@ -390,25 +419,27 @@ unsafe extern "C" fn on_request<A: Acceptor>(
     else {
         return EINVAL.to_errno();
     };
+    // SAFETY: The identifier is valid for the call.
+    let device = unsafe { (*id).device };
+    // SAFETY: As above.
+    let port = unsafe { (*id).port_num };
     let mut request = Request {
-        // SAFETY: The identifier is valid for the call.
-        device: unsafe { (*id).device }.addr(),
+        device: device.addr(),
         port: ours.port(),
         // SAFETY: A request has connection parameters.
         private: unsafe { event_data(event) },
         addresses: Some((theirs.ip(), ours.ip())),
         is_looped: theirs.ip() == ours.ip(),
         peer_queue_pair: 0,
-        arrival: super::Arrival::Iwarp(Arrival { id: NonNull::new(id), addresses }),
+        arrival: super::Arrival::Iwarp(Arrival { id: NonNull::new(id), addresses, device, port }),
     };
     let outcome = A::request(&mut request);
     if let super::Arrival::Iwarp(Arrival { id: None, .. }) = request.arrival {
         return 0;
     }
     if let Err(Refusal::Reject(private)) = outcome {
-        let reason = bindings::IB_CM_REJ_CONSUMER_DEFINED as u8;
-        // SAFETY: The identifier is valid, and the call copies the private data.
-        unsafe { bindings::rdma_reject(id, private.as_ptr().cast(), private.len() as u8, reason) };
+        // SAFETY: The identifier is valid for the call.
+        unsafe { reject(id, private) };
     }
     // Any result but 0 has rdma_cm destroy the new identifier.
     ECONNREFUSED.to_errno()

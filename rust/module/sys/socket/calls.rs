@@ -278,8 +278,12 @@ impl<H: Home> Adapter<H> {
     unsafe extern "C" fn sendmsg(
         socket: *mut bindings::socket,
         message: *mut bindings::msghdr,
-        _len: usize,
+        len: usize,
     ) -> c_int {
+        // SAFETY: The message is valid for the call.
+        if len == 0 && unsafe { bindings::sdp_msghdr_is_rehearsal(message) } {
+            return 0;
+        }
         // SAFETY: By the contract.
         let (this, socket) = unsafe { Self::open(socket) };
         // SAFETY: The message is the argument of this call, and a source.

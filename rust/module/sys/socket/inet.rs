@@ -35,8 +35,8 @@ impl Inet {
         fn local_v6() -> bindings::in6_addr = sdp_sock_local_v6;
         fn peer_v6() -> bindings::in6_addr = sdp_sock_peer_v6;
         fn shutdown_bits() -> u8 = sdp_sock_shutdown;
-        fn type_of_service() -> i32 = sdp_sock_tos;
-        fn raw_traffic_class() -> i32 = sdp_sock_tclass;
+        pub(super) fn type_of_service() -> i32 = sdp_sock_tos;
+        pub(super) fn raw_traffic_class() -> i32 = sdp_sock_tclass;
     }
 
     pub(crate) fn is_ipv6(&self) -> bool {

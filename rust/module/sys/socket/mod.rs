@@ -30,4 +30,4 @@ pub(crate) use tcp::{Lookup, Tcp};
 pub(crate) use tcp_calls::{KernelSocket, TcpSocket};
 pub(crate) use udp::{Envelope, Udp, UdpSocket};
 pub(crate) use udp_overlay::OverUdp;
-pub(crate) use ulp::{Registration as UlpRegistration, Ulp};
+pub(crate) use ulp::{Handshake, Registration as UlpRegistration, Ulp};

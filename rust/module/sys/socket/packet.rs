@@ -34,6 +34,7 @@ impl Skb {
         fn stamp() -> i64 = sdp_sk_buff_stamp;
         fn set_stamp(stamp: i64) = sdp_sk_buff_set_stamp;
         fn set_drops(count: u32) = sdp_sk_buff_set_drops;
+        fn arrival_interface() -> i32 = sdp_sk_buff_arrival_interface;
         fn v4_interface() -> i32 = sdp_sk_buff_v4_interface;
         fn set_v4_interface(index: i32) = sdp_sk_buff_set_v4_interface;
         fn set_v4_local(address: u32) = sdp_sk_buff_set_v4_local;
@@ -104,6 +105,11 @@ impl Packet {
 
     pub(crate) fn is_ipv6(&self) -> bool {
         self.0.is_ipv6()
+    }
+
+    /// The interface that it came in on, or its VRF.
+    pub(crate) fn arrival_interface(&self) -> i32 {
+        self.0.arrival_interface()
     }
 
     /// Without options or extensions.

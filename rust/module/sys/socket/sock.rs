@@ -4,6 +4,8 @@
 
 use super::super::bindings;
 use super::super::net::{from_raw_v6, raw_v4, raw_v6, Net};
+use super::super::task::{self, Until, WaitQueue};
+use super::inet::Inet;
 use crate::sys::prelude::*;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use core::ptr::NonNull;
@@ -74,9 +76,19 @@ pub(crate) struct SockOptions {
     mark: u32,
 }
 
-/// Where packets for a destination would go.
-pub(crate) struct Route {
-    pub(crate) source: IpAddr,
+/// The options that have a say in a socket's route.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Steering {
+    mark: u32,
+    bound_device: i32,
+    dont_route: bool,
+    /// `IP_TOS` and `IPV6_TCLASS`, unless the socket is native.
+    classes: Option<(i32, i32)>,
+}
+
+/// Where packets for a destination would come from.
+pub(crate) struct Source {
+    pub(crate) address: IpAddr,
     /// Whether the destination is this namespace.
     pub(crate) is_local: bool,
 }
@@ -111,6 +123,10 @@ impl Sock {
         /// The owner, as the kernel numbers it and as the calling task's namespace does.
         pub(crate) fn uid() -> u32 = sdp_sock_uid;
         pub(crate) fn shown_uid() -> u32 = sdp_sock_shown_uid;
+        /// Whether it has a filter, an IPsec policy, TCP authentication or a least hop limit.
+        pub(crate) fn is_protected() -> bool = sdp_sock_is_protected;
+        fn is_locked() -> bool = sdp_sock_is_locked;
+        fn lock_queue() -> *mut bindings::wait_queue_head = sdp_sock_lock_queue;
         pub(crate) fn inode() -> u64 = sdp_sock_inode;
         pub(crate) fn family() -> u16 = sdp_sock_family;
         /// The state, by TCP's numbers.
@@ -164,6 +180,27 @@ impl Sock {
         // SAFETY: The socket is valid, and the guard unlocks it on this thread.
         unsafe { bindings::sdp_sock_lock(self.raw()) };
         Locked(self, kernel::types::NotThreadSafe)
+    }
+
+    /// Whether a call holds the lock, and does not let go of it within so many jiffies. A page
+    /// fault can keep it for as long as the program likes.
+    pub(crate) fn is_stuck(&self, jiffies: isize) -> bool {
+        // SAFETY: It is part of the socket.
+        let queue = || unsafe { WaitQueue::from_raw(self.lock_queue()) };
+        self.is_locked()
+            && task::sleep([Some(queue()), None], Until::Woken, jiffies, || !self.is_locked()) == 0
+            && self.is_locked()
+    }
+
+    pub(crate) fn steering(&self) -> Steering {
+        // SAFETY: Any socket that is not ours is TCP's or UDP's.
+        let inet = (!self.is_native()).then(|| unsafe { Inet::from_raw(self.raw()) });
+        Steering {
+            mark: self.mark(),
+            bound_device: self.bound_device(),
+            dont_route: self.flag(Flag::DontRoute),
+            classes: inet.map(|inet| (inet.type_of_service(), inet.raw_traffic_class())),
+        }
     }
 
     /// Wakes those who wait for room. TCP's own callback would ask TCP whether there is any.
@@ -255,9 +292,9 @@ impl Sock {
         }
     }
 
-    /// Looks up the route to an address, from the given source or else from the best one.
-    pub(crate) fn route(&self, to: IpAddr, from: Option<IpAddr>, device: i32) -> Result<Route> {
-        let (kind, source) = match (to, from) {
+    /// Checks that an address can be reached from the given source, or else chooses the best one.
+    pub(crate) fn source(&self, to: IpAddr, from: Option<IpAddr>, device: i32) -> Result<Source> {
+        let (kind, address) = match (to, from) {
             (IpAddr::V4(to), None | Some(IpAddr::V4(_))) => {
                 let mut from = if let Some(IpAddr::V4(from)) = from { raw_v4(from) } else { 0 };
                 // SAFETY: The socket is valid, and `from` is writable.
@@ -280,8 +317,8 @@ impl Sock {
         };
         to_result(kind)?;
         match kind as u32 {
-            bindings::RTN_UNICAST => Ok(Route { source, is_local: false }),
-            bindings::RTN_LOCAL => Ok(Route { source, is_local: true }),
+            bindings::RTN_UNICAST => Ok(Source { address, is_local: false }),
+            bindings::RTN_LOCAL => Ok(Source { address, is_local: true }),
             _ => Err(ENETUNREACH),
         }
     }
@@ -296,6 +333,19 @@ impl Locked<'_> {
     pub(crate) fn set_reuse_port(&self, value: bool) {
         // SAFETY: The lock guards the byte that holds this bit.
         unsafe { bindings::sdp_sock_set_reuse_port(self.0.raw(), value) };
+    }
+
+    /// Goes back to options that [`Sock::steering`] has read.
+    pub(crate) fn steer(&self, steering: Steering) {
+        self.0.set_mark(steering.mark);
+        self.0.set_bound_device(steering.bound_device);
+        self.set_flag(Flag::DontRoute, steering.dont_route);
+        if let Some((v4, v6)) = steering.classes.filter(|_| !self.0.is_native()) {
+            // SAFETY: Any socket that is not ours is TCP's or UDP's, and it is locked.
+            unsafe { bindings::sdp_sock_set_classes(self.0.raw(), v4, v6) };
+        }
+        // SAFETY: The socket is valid.
+        unsafe { bindings::sdp_sock_forget_route(self.0.raw()) };
     }
 
     /// Takes a listener's security label.

@@ -64,8 +64,12 @@ impl Tcp {
         /// Whether TCP would not report it writable.
         pub(crate) fn is_short_of_room() -> bool = sdp_sock_is_short_of_room;
         pub(crate) fn is_v6_only() -> bool = sdp_sock_is_v6_only;
-        /// Whether it is under IPsec or TCP authentication.
-        pub(crate) fn is_secured() -> bool = sdp_sock_is_secured;
+        /// Whether a driver of the kernel's, or PSP, has attached itself to it.
+        pub(crate) fn is_taken() -> bool = sdp_sock_is_taken;
+        /// The interface that the peer's last packets came in on, or its VRF.
+        pub(crate) fn arrival_interface() -> i32 = sdp_sock_arrival_interface;
+        /// Sends a bare acknowledgement, unless a call has the socket locked.
+        pub(crate) fn try_acknowledge() = sdp_sock_try_ack;
         pub(crate) fn keep_idle() -> i32 = sdp_sock_keep_idle;
         pub(crate) fn keep_interval() -> i32 = sdp_sock_keep_interval;
         pub(crate) fn keep_count() -> i32 = sdp_sock_keep_count;
@@ -84,7 +88,8 @@ impl Tcp {
         fn next_to_write() -> u32 = sdp_sock_write_seq;
         fn first_unacknowledged() -> u32 = sdp_sock_snd_una;
         fn bytes_sent_once() -> u64 = sdp_sock_bytes_sent;
-        fn bytes_acknowledged() -> u64 = sdp_sock_bytes_acked;
+        /// With the SYN of a side that connected as one.
+        pub(crate) fn bytes_acknowledged() -> u64 = sdp_sock_bytes_acked;
         fn bytes_arrived() -> u64 = sdp_sock_bytes_received;
         fn has_flag(flag: u32) -> bool = sdp_sock_flag;
     }

@@ -10,7 +10,7 @@ use super::{Incoming, OptionIn, OptionOut, PollTable, Sock, Socket};
 use crate::sys::prelude::*;
 use core::net::{IpAddr, SocketAddr};
 use core::ptr;
-use kernel::error::{from_err_ptr, to_result};
+use kernel::error::to_result;
 use kernel::sync::aref::ARef;
 use kernel::sync::{new_mutex, Mutex};
 
@@ -22,23 +22,24 @@ pub(crate) struct Envelope<'a> {
     pub(crate) flags: u32,
 }
 
-/// What the route to a peer allows.
-pub(crate) struct Passage {
-    pub(crate) mtu: usize,
-    /// Whether it is under IPsec.
-    pub(crate) is_secured: bool,
+/// What our own sends must know of the program's use of the socket.
+pub(super) struct Use {
+    pub(super) is_open: bool,
+    /// The calls that may hold UDP's lock across a page fault.
+    calls: usize,
 }
 
 /// The `struct sock` of a UDP socket.
 ///
 /// # Invariants
 ///
-/// `sock` is UDP's, and a program's. It has its `struct socket` for as long as `is_open` says so.
+/// `sock` is UDP's, and a program's. It has its `struct socket` for as long as `usage` says
+/// that it is open.
 #[pin_data]
 pub(crate) struct Udp {
     sock: ARef<Sock>,
     #[pin]
-    pub(super) is_open: Mutex<bool>,
+    pub(super) usage: Mutex<Use>,
 }
 
 impl core::ops::Deref for Udp {
@@ -56,7 +57,7 @@ impl Udp {
     /// The socket is an open one of UDP's, and `is_open` is cleared before it is released.
     pub(super) unsafe fn new(sock: &Sock) -> impl PinInit<Self> {
         let sock = ARef::from(sock);
-        pin_init!(Self { sock, is_open <- new_mutex!(true) })
+        pin_init!(Self { sock, usage <- new_mutex!(Use { is_open: true, calls: 0 }) })
     }
 
     accessors! {
@@ -134,29 +135,16 @@ impl Udp {
         }
     }
 
-    /// Looks up the route that UDP would take.
-    pub(crate) fn passage(&self, from: IpAddr, to: SocketAddr, interface: i32) -> Result<Passage> {
-        let (sock, port) = (self.raw(), to.port());
-        let route = from_err_ptr(match (from, to.ip()) {
-            // SAFETY: The socket is UDP's.
-            (IpAddr::V4(from), IpAddr::V4(to)) => unsafe {
-                bindings::sdp_udp_route_v4(sock, raw_v4(from), raw_v4(to), port, interface)
-            },
-            // SAFETY: As above, and the addresses are readable for the call.
-            (IpAddr::V6(from), IpAddr::V6(to)) => unsafe {
-                bindings::sdp_udp_route_v6(sock, &raw_v6(from), &raw_v6(to), port, interface)
-            },
-            _ => return Err(ENETUNREACH),
-        })?;
-        let passage = Passage {
-            // SAFETY: Both lookups return an error or a counted reference.
-            mtu: unsafe { bindings::sdp_dst_entry_mtu(route) } as usize,
-            // SAFETY: As above.
-            is_secured: unsafe { bindings::sdp_dst_entry_is_secured(route) },
+    /// Runs a call of the program's that may hold UDP's lock across a page fault.
+    fn faulting<T>(&self, call: impl FnOnce() -> T) -> T {
+        let count = |step: isize| {
+            let mut usage = self.usage.lock();
+            usage.calls = usage.calls.wrapping_add_signed(step);
         };
-        // SAFETY: This gives that reference up.
-        unsafe { bindings::sdp_dst_entry_put(route) };
-        Ok(passage)
+        count(1);
+        let result = call();
+        count(-1);
+        result
     }
 
     /// # Safety
@@ -196,6 +184,7 @@ impl Udp {
     }
 
     /// Sends a datagram of our own from an address, without waiting and without binding a port.
+    /// A cgroup's hook would take UDP's lock, so it fails while the program may be holding that.
     pub(crate) fn send_from(&self, from: IpAddr, to: SocketAddr, bytes: &[u8]) -> Result {
         const HEADER: usize = size_of::<bindings::cmsghdr>();
         // `in_pktinfo` has the address after an interface, and `in6_pktinfo` before one.
@@ -220,9 +209,9 @@ impl Udp {
         }
         let (name, control) = (RawAddress::new(to), control.as_bytes().get(..len).ok_or(EINVAL)?);
         let flags = bindings::MSG_DONTWAIT | bindings::MSG_NOSIGNAL;
-        let is_open = self.is_open.lock();
-        if !*is_open {
-            return Err(ENOTCONN);
+        let usage = self.usage.lock();
+        if !usage.is_open || usage.calls > 0 {
+            return Err(EAGAIN);
         }
         let envelope = Envelope { name: Some(name.bytes()), control, flags };
         // SAFETY: By the invariant, it stays open while that lock is held.
@@ -296,17 +285,17 @@ impl UdpSocket<'_> {
         }
         let (level, name) = (level as c_int, name as c_int);
         // SAFETY: By the invariant; the value is as the caller of `setsockopt` gave it.
-        to_result(unsafe {
+        to_result(self.udp.faulting(|| unsafe {
             bindings::sock_common_setsockopt(self.raw(), level, name, value.pointer, value.len)
-        })
+        }))
     }
 
     pub(crate) fn get_option(&self, level: u32, name: u32, out: &OptionOut) -> Result {
         let (value, len) = (out.value.as_mut_ptr().cast(), out.len.as_mut_ptr().cast());
         // SAFETY: By the invariant; both are only ever taken as user pointers.
-        to_result(unsafe {
+        to_result(self.udp.faulting(|| unsafe {
             bindings::sock_common_getsockopt(self.raw(), level as c_int, name as c_int, value, len)
-        })
+        }))
     }
 
     /// Sends a datagram as UDP does: it may bind a port, and may block.

@@ -21,7 +21,7 @@ pub(crate) trait OverUdp: Calls {
     /// The length of what precedes a program's bytes in each datagram.
     const HEADER_LEN: usize;
 
-    fn create(udp: impl PinInit<Udp>, net: &Net) -> Result<Arc<Self>>;
+    fn create(udp: impl PinInit<Udp>, sock: &Sock) -> Result<Arc<Self>>;
 
     /// The one that `create` was given.
     fn udp(&self) -> &Udp;
@@ -94,7 +94,7 @@ impl<D: OverUdp> UserData<D> {
         // SAFETY: Neither a call nor a callback can reach it now, so the reference is ours.
         let state = unsafe { Arc::from_raw(state) };
         D::close(state.clone(), socket);
-        *state.udp().is_open.lock() = false;
+        state.udp().usage.lock().is_open = false;
         let release =
             if state.udp().is_ipv6() { bindings::inet6_release } else { bindings::inet_release };
         // SAFETY: It is the member of UDP's own table for this family.
@@ -236,7 +236,7 @@ impl NewSocket {
         // SAFETY: It is a full socket of a program's, which holds its namespace.
         let sock = unsafe { Sock::from_raw(raw) };
         // SAFETY: It is UDP's. If `create` fails the `Udp` is dropped, and else `release` follows.
-        let state = D::create(unsafe { Udp::new(sock) }, net)?;
+        let state = D::create(unsafe { Udp::new(sock) }, sock)?;
 
         // Nothing fails from here on, and nothing else has the socket, which has no port yet.
         // SAFETY: The donor is ours alone.

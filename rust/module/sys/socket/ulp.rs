@@ -12,6 +12,7 @@ use super::tcp_calls::base_table;
 use super::{Accept, Calls, KernelSocket, Socket, Tcp, TcpSocket};
 use crate::sys::prelude::*;
 use core::marker::PhantomData;
+use core::num::NonZeroU64;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::{AtomicPtr, Ordering};
 use kernel::error::{from_result, to_result};
@@ -33,14 +34,22 @@ const FLAG: usize = 1;
 
 type Callback = unsafe extern "C" fn(*mut bindings::sock);
 
+/// What a listener's child was made with.
+#[derive(Clone, Copy)]
+pub(crate) struct Handshake {
+    /// The child's initial sequence number, and its peer's.
+    pub(crate) initial: (u32, u32),
+    /// When the first SYN-ACK was sent, in microseconds, unless that was a cookie.
+    pub(crate) answered: Option<NonZeroU64>,
+}
+
 /// The Rust half of a TCP socket that has our upper-layer protocol. The module has one such type.
 pub(crate) trait Ulp: Calls {
     /// The program has asked for it. The socket is locked, and unconnected or listening.
     fn attach(tcp: &Tcp) -> Result<Arc<Self>>;
 
-    /// A listener, whose flag this is, has a new child. It runs in softirq. `initial` are the
-    /// child's initial sequence number and its peer's.
-    fn inherit(tcp: &Tcp, flag: bool, initial: (u32, u32)) -> Result<Arc<Self>>;
+    /// A listener, whose flag this is, has a new child. It runs in softirq.
+    fn inherit(tcp: &Tcp, flag: bool, handshake: Handshake) -> Result<Arc<Self>>;
 
     /// TCP's state has changed. It runs in any context but an interrupt, with the socket locked.
     fn state_changed(this: ArcBorrow<'_, Self>);
@@ -114,6 +123,16 @@ impl Tcp {
         })
     }
 
+    /// Has io_uring's zero-copy receive, which reads TCP's queue, fail or work again.
+    pub(crate) fn bar_direct_readers<U: Ulp>(&self, barred: bool) {
+        self.with_callbacks_locked(|| {
+            let barred = barred && !self.ulp_state::<U>().is_null();
+            // SAFETY: It is a TCP socket. If it gets the disguise it has our protocol, and
+            // `exchange_upper` takes that off before the socket stops holding the module.
+            unsafe { bindings::sdp_sock_set_disguised(self.raw(), barred) };
+        });
+    }
+
     /// Sets the flag that a listener's children are made with.
     pub(crate) fn set_upper_flag<U: Ulp>(&self, flag: bool) {
         self.with_callbacks_locked(|| {
@@ -131,7 +150,7 @@ impl Tcp {
     }
 
     /// Gives the socket a Rust half or takes it away, and returns the old pointer without its flag.
-    /// Either way the socket is left with TCP's own callback.
+    /// Either way the socket is left with TCP's own callback and protocol.
     ///
     /// # Safety
     ///
@@ -144,6 +163,8 @@ impl Tcp {
             unsafe { bindings::sdp_sock_set_ulp_data(self.raw(), new.cast_mut().cast()) };
             // SAFETY: It is the callback that the socket was made with.
             unsafe { bindings::sdp_sock_set_on_state_change(self.raw(), original_state_change()) };
+            // SAFETY: It is a TCP socket.
+            unsafe { bindings::sdp_sock_set_disguised(self.raw(), false) };
             old.cast_const().cast()
         })
     }
@@ -226,6 +247,8 @@ unsafe impl<U: Ulp> Home for Registration<U> {
 
 impl<U: Ulp> Registration<U> {
     pub(crate) fn new() -> Result<Self> {
+        // SAFETY: No socket has one yet.
+        unsafe { bindings::sdp_make_disguises() };
         let calls = [false, true].map(|ipv6| {
             // The calls that are left out would reach TCP's queues behind our back.
             let table = Adapter::<Self>::table(bindings::proto_ops {
@@ -327,11 +350,14 @@ impl<U: Ulp> Registration<U> {
         let ours = unsafe { bindings::sdp_request_sock_sent_isn(request.cast_mut()) };
         // SAFETY: As above.
         let theirs = unsafe { bindings::sdp_request_sock_received_isn(request.cast_mut()) };
+        // SAFETY: As above.
+        let answered = unsafe { bindings::sdp_request_sock_answered(request.cast_mut()) };
+        let handshake = Handshake { initial: (ours, theirs), answered: NonZeroU64::new(answered) };
         let flag = tcp.ulp_data().addr() & FLAG != 0;
         // TCP drops a reference to the module with the socket, but takes none for a child.
         // SAFETY: Softirq holds off the freeing of the module, even if it is unloading.
         let held = unsafe { bindings::sdp_module_try_get(this_module()) };
-        let state = held.then(|| U::inherit(tcp, flag, (ours, theirs)).ok()).flatten();
+        let state = held.then(|| U::inherit(tcp, flag, handshake).ok()).flatten();
         let has_state = state.is_some();
         // SAFETY: The child is not shared yet. The old pointer is its listener's, and is ignored.
         unsafe { tcp.exchange_upper(state) };

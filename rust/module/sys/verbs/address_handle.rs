@@ -38,7 +38,7 @@ impl Domain {
         let raw = unsafe { bindings::__ib_alloc_pd(port.device.raw(), 0, c"sdp".as_char_ptr()) };
         // SAFETY: Whatever is made on it holds a reference to `Self`.
         let raw = unsafe { Owned::new(raw, bindings::sdp_ib_pd_destroy) }?;
-        Ok(Arc::new(Self { raw, port }, GFP_KERNEL_ACCOUNT)?)
+        Ok(Arc::new(Self { raw, port }, GFP_MAYFAIL)?)
     }
 }
 
@@ -96,10 +96,7 @@ impl Path {
         unsafe { bindings::rdma_destroy_ah_attr(&mut attributes) };
         // SAFETY: Nothing is made on a handle, and sends hold it.
         let raw = unsafe { Owned::new(raw, bindings::sdp_ib_ah_destroy) }?;
-        Ok(Self {
-            handle: Arc::new(Handle { raw, domain: domain.clone() }, GFP_KERNEL_ACCOUNT)?,
-            mtu,
-        })
+        Ok(Self { handle: Arc::new(Handle { raw, domain: domain.clone() }, GFP_MAYFAIL)?, mtu })
     }
 
     /// The longest send.

@@ -79,8 +79,13 @@ impl CompletionQueue {
             if solicited_only { bindings::IB_CQ_SOLICITED } else { bindings::IB_CQ_NEXT_COMP };
         let flags = which | bindings::IB_CQ_REPORT_MISSED_EVENTS;
         // SAFETY: The queue is valid.
-        let missed = unsafe { bindings::sdp_arm_cq(self.raw(), flags) };
-        missed > 0 || !self.unseen.is_empty()
+        let missed = unsafe { bindings::sdp_arm_cq(self.raw(), flags) } > 0;
+        if missed {
+            // bnxt_re does not arm a queue when it reports that.
+            // SAFETY: The queue is valid.
+            unsafe { bindings::sdp_arm_cq(self.raw(), which) };
+        }
+        missed || !self.unseen.is_empty()
     }
 }
 

@@ -7,7 +7,7 @@ use super::address_handle::{Domain, Handle};
 use super::completions::{CompletionQueue, Notify};
 use super::dma::Mapped;
 use super::owned::Owned;
-use super::queues::INLINE_SIZES;
+use super::queues::create_pair;
 use super::{quiesce, slots, zeroed_buffer, Buffer, Path, Port};
 use crate::sys::prelude::*;
 use core::ptr;
@@ -18,7 +18,7 @@ use kernel::sync::Arc;
 /// short can put the queue pair in error.
 pub(crate) const MAX_PACKET: usize = 4096;
 /// The depth of each queue, unless the device has less.
-const MAX_RECEIVES: usize = 255;
+pub(crate) const MAX_RECEIVES: usize = 255;
 const MAX_SENDS: usize = 63;
 /// A device whose queues are shorter than this is not used.
 const MIN_DEPTH: usize = 16;
@@ -88,7 +88,7 @@ impl DatagramPair {
     /// One that is ready to send, and to be given receives.
     pub(crate) fn new<N: Notify>(port: Port, notified: Arc<N>, max_inline: u32) -> Result<Self> {
         let domain = Domain::new(port)?;
-        let (device, name) = (&domain.port.device, c"sdp".as_char_ptr());
+        let device = &domain.port.device;
         let limits = device.attributes();
         let most = (limits.max_qp_wr as usize).min(limits.max_cqe as usize / 2);
         let (receives, sends) = (slots(MAX_RECEIVES.min(most))?, slots(MAX_SENDS.min(most))?);
@@ -98,32 +98,22 @@ impl DatagramPair {
 
         let room = receives.len().saturating_add(sends.len());
         let completions = CompletionQueue::new(device, room, notified)?;
-        let create = |inline: u32| {
-            let mut attributes = bindings::ib_qp_init_attr {
-                send_cq: completions.raw(),
-                recv_cq: completions.raw(),
-                cap: bindings::ib_qp_cap {
-                    max_send_wr: sends.len() as u32,
-                    max_recv_wr: receives.len() as u32,
-                    max_send_sge: 1,
-                    max_recv_sge: 2,
-                    max_inline_data: inline,
-                    max_rdma_ctxs: 0,
-                },
-                sq_sig_type: bindings::IB_SIGNAL_ALL_WR,
-                qp_type: bindings::IB_QPT_UD,
-                ..Default::default()
-            };
-            // SAFETY: The domain and the completion queue are valid, and of one device.
-            let pair =
-                unsafe { bindings::ib_create_qp_kernel(domain.raw.raw(), &mut attributes, name) };
-            // SAFETY: Nothing is made on a queue pair.
-            unsafe { Owned::new(pair, bindings::sdp_ib_qp_destroy) }.map(|pair| (pair, inline))
+        let attributes = bindings::ib_qp_init_attr {
+            cap: bindings::ib_qp_cap {
+                max_send_wr: sends.len() as u32,
+                max_recv_wr: receives.len() as u32,
+                max_send_sge: 1,
+                max_recv_sge: 2,
+                max_inline_data: max_inline,
+                max_rdma_ctxs: 0,
+            },
+            sq_sig_type: bindings::IB_SIGNAL_ALL_WR,
+            qp_type: bindings::IB_QPT_UD,
+            ..Default::default()
         };
-        let mut attempts =
-            INLINE_SIZES.into_iter().filter(|&inline| inline <= max_inline).map(create);
-        let (pair, max_inline) =
-            attempts.find(|attempt| !matches!(attempt, Err(EINVAL))).unwrap_or(Err(EINVAL))?;
+        // SAFETY: Both were made on this device, and are dropped after the queue pair.
+        let made = unsafe { create_pair(device, &domain.raw, &completions, attributes) };
+        let (pair, max_inline) = made?;
 
         let placed = bindings::IB_QP_PKEY_INDEX | bindings::IB_QP_PORT | bindings::IB_QP_QKEY;
         for (qp_state, mask) in [
@@ -155,7 +145,7 @@ impl DatagramPair {
             next_send: 0,
             unsent: (0, 0),
             is_broken: false,
-            max_inline: max_inline as usize,
+            max_inline,
             domain,
         })
     }
@@ -195,9 +185,7 @@ impl DatagramPair {
     pub(crate) fn stock(&mut self, count: usize) -> Result {
         for index in 0..self.receives.len() {
             if self.posted < count && matches!(self.receives.get(index), Some(None)) {
-                let buffer = |len| {
-                    zeroed_buffer(len, GFP_KERNEL_ACCOUNT | kernel::alloc::flags::__GFP_NOWARN)
-                };
+                let buffer = |len| zeroed_buffer(len, GFP_MAYFAIL);
                 self.receive(index, [buffer(HEADER_ROOM)?, buffer(MAX_PACKET)?])?;
             }
         }

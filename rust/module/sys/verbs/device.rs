@@ -40,10 +40,35 @@ impl Device {
 
     accessors! {
         pub(crate) fn is_iwarp() -> bool = sdp_ib_device_is_iwarp;
-        pub(crate) fn is_soft_iwarp() -> bool = sdp_ib_device_is_siw;
-        pub(crate) fn is_soft_roce() -> bool = sdp_ib_device_is_rxe;
+        fn driver() -> bindings::rdma_driver_id = sdp_ib_device_driver;
         pub(super) fn vectors() -> i32 = sdp_ib_device_vectors;
         fn raw_attributes() -> *const bindings::ib_device_attr = sdp_ib_device_attr;
+    }
+
+    pub(crate) fn is_soft_iwarp(&self) -> bool {
+        self.driver() == bindings::RDMA_DRIVER_SIW
+    }
+
+    pub(crate) fn is_soft_roce(&self) -> bool {
+        self.driver() == bindings::RDMA_DRIVER_RXE
+    }
+
+    /// Whether its driver is known to copy a kernel caller's inline data as it posts. Others take
+    /// the flag and send from the address later (mlx4, pvrdma, hfi1, and hns on UD), or send
+    /// nothing (bnxt_re).
+    pub(super) fn sends_inline(&self) -> bool {
+        use bindings::*;
+        matches!(
+            self.driver(),
+            RDMA_DRIVER_MLX5
+                | RDMA_DRIVER_IRDMA
+                | RDMA_DRIVER_CXGB4
+                | RDMA_DRIVER_ERDMA
+                | RDMA_DRIVER_QEDR
+                | RDMA_DRIVER_IONIC
+                | RDMA_DRIVER_RXE
+                | RDMA_DRIVER_SIW
+        )
     }
 
     /// Whether it is iWARP hardware, which has a TCP of its own.

@@ -5,10 +5,8 @@
 use super::super::bindings::{self, ib_rdma_wr, ib_sge};
 use super::super::pages::Pages;
 use super::dma::Mapped;
-use super::queue_pair::{
-    invalidate, request, with_entry, Operation, FLAGS, SHORTEST_READ, SIGNALLED,
-};
-use super::window::Window;
+use super::queue_pair::{invalidate, request, with_entry, Operation, SHORTEST_READ, SIGNALLED};
+use super::window::{Killer, Window};
 use super::{Buffer, QueuePair, RemoteRange};
 use crate::sys::prelude::*;
 use core::ptr;
@@ -60,7 +58,7 @@ impl QueuePair {
         let found = self.windows.iter().position(|slot| slot.tenancy.is_none());
         let index = found.unwrap_or(self.windows.len()).try_into().ok()?;
         if found.is_none() {
-            self.windows.push(Slot::default(), FLAGS | __GFP_NOWARN).ok()?;
+            self.windows.push(Slot::default(), GFP_MAYFAIL).ok()?;
         }
         Some(index)
     }
@@ -167,37 +165,45 @@ impl QueuePair {
         })
     }
 
+    /// Whether the calling task still has a window's pages where they were pinned from.
+    pub(crate) fn is_in_place(&mut self, index: u16) -> bool {
+        let window = self.windows.get_mut(usize::from(index)).and_then(|slot| slot.window.as_mut());
+        window.and_then(Window::pages).is_some_and(|pages| pages.is_in_place())
+    }
+
+    /// Destroys the queue pair. Returns the pages of a call that the peer was invited to write to.
+    pub(crate) fn stop(&mut self) -> Option<Pages> {
+        self.broken = true;
+        self.queues.stop();
+        self.windows.iter_mut().find_map(|slot| {
+            slot.tenancy.as_ref().filter(|tenancy| tenancy.rights == Rights::Write)?;
+            slot.window.as_mut()?.pages().filter(|pages| !pages.is_lasting())?;
+            slot.window.take()?.destroy()
+        })
+    }
+
     /// Kills a window's key, or returns its pages if the peer has.
-    ///
-    /// A soft device's invalidation does not wait for a copy that is under way. So there a region
-    /// that the peer could reach is destroyed too, which does.
     pub(crate) fn revoke(&mut self, index: u16) -> Result<Option<Pages>> {
         self.check(1)?;
-        let is_soft = self.queues.device.is_soft_roce() || self.queues.device.is_soft_iwarp();
         let tenancy = self.tenancy(index)?;
         if tenancy.is_dead && tenancy.writes == 0 {
             // SAFETY: The key is dead, and the registration and every Write have completed.
-            return unsafe { self.vacate(index, false) }.map(Some).ok_or(EINVAL);
+            return unsafe { self.vacate(index, Killer::Peer) }.map(Some).ok_or(EINVAL);
         }
         tenancy.is_revoking = true;
-        let destroy = is_soft && tenancy.rights != Rights::None;
         let invalidate = invalidate(tenancy.key, SIGNALLED, 0);
         // SAFETY: There is room, and the request names only the window's key.
-        unsafe { self.post(&invalidate, 1, Some(Operation::Revoke { index, destroy })) }
-            .map(|()| None)
+        unsafe { self.post(&invalidate, 1, Some(Operation::Revoke(index))) }.map(|()| None)
     }
 
     /// # Safety
     ///
-    /// The window's key is dead, and no request that names it is outstanding.
-    pub(super) unsafe fn vacate(&mut self, index: u16, destroy: bool) -> Option<Pages> {
+    /// As for [`Window::release`].
+    pub(super) unsafe fn vacate(&mut self, index: u16, killer: Killer) -> Option<Pages> {
         let slot = self.windows.get_mut(usize::from(index))?;
         slot.tenancy = None;
-        if destroy {
-            return slot.window.take()?.destroy();
-        }
         // SAFETY: The caller vouches for it.
-        unsafe { slot.window.as_mut()?.unload() }
+        unsafe { Window::release(&mut slot.window, killer) }
     }
 
     /// Destroys the regions that hold no pages.

@@ -19,7 +19,7 @@ mod window;
 
 pub(crate) use address_handle::{Path, Port};
 pub(crate) use completions::Notify;
-pub(crate) use datagram_pair::{Arrival, DatagramPair, Fabric, Polled, MAX_PACKET};
+pub(crate) use datagram_pair::{Arrival, DatagramPair, Fabric, Polled, MAX_PACKET, MAX_RECEIVES};
 pub(crate) use device::{Client, Device, Registration};
 pub(crate) use dma::{zeroed_buffer, Buffer};
 pub(crate) use exposing::Rights;
@@ -30,7 +30,7 @@ use crate::sys::prelude::*;
 
 /// So many empty places, charged to the memory cgroup.
 pub(crate) fn slots<T>(count: usize) -> Result<KVec<Option<T>>> {
-    let mut slots = KVec::with_capacity(count, GFP_KERNEL_ACCOUNT | __GFP_NOWARN)?;
+    let mut slots = KVec::with_capacity(count, GFP_MAYFAIL)?;
     while slots.len() < count && slots.push_within_capacity(None).is_ok() {}
     Ok(slots)
 }

@@ -9,7 +9,7 @@ use super::completions::Notify;
 use super::dma::Mapped;
 use super::exposing::Slot;
 use super::queues::{Queues, RECEIVE_DEPTH, SEND_DEPTH};
-use super::window::{Registration, Window};
+use super::window::{Killer, Registration, Window};
 use super::{slots, zeroed_buffer, Buffer, Device};
 use crate::sys::prelude::*;
 use core::ptr;
@@ -23,7 +23,6 @@ const READ_SIZE: u32 = 64 << 10;
 const MAX_READS: usize = 16;
 /// The requests of a Read in one part. No other operation needs as many.
 pub(super) const SHORTEST_READ: usize = 4;
-pub(super) const FLAGS: kernel::alloc::Flags = GFP_KERNEL_ACCOUNT;
 
 /// What a completion's identifier says of it. Unsignalled requests complete only in error.
 const UNSIGNALLED: u64 = 0;
@@ -48,7 +47,7 @@ pub(crate) enum Done {
     Sent(Option<Buffer>, usize),
     Probed,
     ReadToBuffer(Buffer, usize),
-    ReadToPages,
+    ReadToPages(Pages),
     Registered,
     Written(u16, usize),
     Revoked(u16, Pages),
@@ -68,7 +67,7 @@ pub(super) enum Operation {
     ReadToPages,
     Register,
     Write { index: u16, len: usize },
-    Revoke { index: u16, destroy: bool },
+    Revoke(u16),
 }
 
 /// Things that were posted, oldest first.
@@ -117,7 +116,7 @@ pub(crate) struct QueuePair {
     /// Requests on the send queue, and those of them that no signalled one follows yet.
     requests: usize,
     trailing: usize,
-    broken: bool,
+    pub(super) broken: bool,
     /// How many operations have been posted, and how many have completed.
     pub(super) operations: (u64, u64),
     /// The windows that the protocol names, and the one that we read into.
@@ -175,7 +174,7 @@ impl QueuePair {
         let queues = Queues::new(device, notified, max_inline)?;
         let mut scratch = KVec::new();
         for _ in 0..if queues.max_inline < SHORT_MESSAGE { SEND_DEPTH } else { 0 } {
-            scratch.push(zeroed_buffer(SHORT_MESSAGE, FLAGS)?, FLAGS)?;
+            scratch.push(zeroed_buffer(SHORT_MESSAGE, GFP_MAYFAIL)?, GFP_MAYFAIL)?;
         }
         let (receives, sends) = (Posted::new(RECEIVE_DEPTH)?, Posted::new(SEND_DEPTH)?);
         Ok(Self {
@@ -492,8 +491,8 @@ impl QueuePair {
             }
             Operation::ReadToPages => {
                 // SAFETY: The operation ended by invalidating the window's key.
-                drop(self.sink.as_mut().map(|window| unsafe { window.unload() }));
-                Done::ReadToPages
+                let pages = unsafe { Window::release(&mut self.sink, Killer::Us) };
+                pages.map_or(Done::Failed(0), Done::ReadToPages)
             }
             Operation::Register => Done::Registered,
             Operation::Write { index, len } => {
@@ -501,7 +500,7 @@ impl QueuePair {
                 Done::Written(index, len)
             }
             // SAFETY: The operation invalidated the key, and nothing was posted on it afterwards.
-            Operation::Revoke { index, destroy } => match unsafe { self.vacate(index, destroy) } {
+            Operation::Revoke(index) => match unsafe { self.vacate(index, Killer::Us) } {
                 Some(pages) => Done::Revoked(index, pages),
                 None => Done::Failed(0),
             },

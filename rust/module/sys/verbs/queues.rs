@@ -9,7 +9,6 @@ use super::completions::{CompletionQueue, Notify};
 use super::owned::Owned;
 use super::{quiesce, Device};
 use crate::sys::prelude::*;
-use core::ptr;
 use kernel::error::to_result;
 use kernel::sync::Arc;
 
@@ -18,7 +17,7 @@ pub(crate) const RECEIVE_DEPTH: usize = 31;
 pub(super) const SEND_DEPTH: usize = 31;
 
 /// No attribute gives a device's inline limit, so these are tried in turn.
-pub(super) const INLINE_SIZES: [u32; 4] = [256, 80, 64, 0];
+const INLINE_SIZES: [u32; 4] = [256, 80, 64, 0];
 
 /// The verbs objects of one connection. They are dropped in the order of the fields.
 pub(in crate::sys) struct Queues {
@@ -45,14 +44,21 @@ impl Queues {
         let domain = unsafe { Owned::new(domain, bindings::sdp_ib_pd_destroy) }?;
 
         let completions = CompletionQueue::new(device, SEND_DEPTH + RECEIVE_DEPTH, notified)?;
-        let mut pair = Err(EINVAL);
-        for inline in INLINE_SIZES.into_iter().filter(|&inline| inline <= max_inline) {
-            pair = create_pair(&domain, &completions, inline).map(|pair| (pair, inline as usize));
-            if !matches!(pair, Err(EINVAL)) {
-                break;
-            }
-        }
-        let (pair, max_inline) = pair?;
+        let attributes = bindings::ib_qp_init_attr {
+            cap: bindings::ib_qp_cap {
+                max_send_wr: SEND_DEPTH as u32,
+                max_recv_wr: RECEIVE_DEPTH as u32,
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data: max_inline,
+                max_rdma_ctxs: 0,
+            },
+            sq_sig_type: bindings::IB_SIGNAL_REQ_WR,
+            qp_type: bindings::IB_QPT_RC,
+            ..Default::default()
+        };
+        // SAFETY: Both were made on this device, and are dropped after the queue pair.
+        let (pair, max_inline) = unsafe { create_pair(device, &domain, &completions, attributes) }?;
         Ok(Self {
             // SAFETY: The domain is valid.
             local_key: unsafe { bindings::sdp_ib_pd_local_key(domain.raw()) },
@@ -109,31 +115,34 @@ impl Queues {
     }
 }
 
-fn create_pair(
+/// Makes a queue pair, and says how much it sends inline: at most what `attributes` ask for.
+///
+/// # Safety
+///
+/// The domain and the completion queue are of this device and outlive the result, and the
+/// attributes hold no pointer.
+pub(super) unsafe fn create_pair(
+    device: &Device,
     domain: &Owned<bindings::ib_pd>,
     completions: &CompletionQueue,
-    inline: u32,
-) -> Result<Owned<bindings::ib_qp>> {
-    let mut attributes = bindings::ib_qp_init_attr {
-        send_cq: completions.raw(),
-        recv_cq: completions.raw(),
-        srq: ptr::null_mut(),
-        cap: bindings::ib_qp_cap {
-            max_send_wr: SEND_DEPTH as u32,
-            max_recv_wr: RECEIVE_DEPTH as u32,
-            max_send_sge: 1,
-            max_recv_sge: 1,
-            max_inline_data: inline,
-            max_rdma_ctxs: 0,
-        },
-        sq_sig_type: bindings::IB_SIGNAL_REQ_WR,
-        qp_type: bindings::IB_QPT_RC,
-        ..Default::default()
+    attributes: bindings::ib_qp_init_attr,
+) -> Result<(Owned<bindings::ib_qp>, usize)> {
+    let most = if device.sends_inline() { attributes.cap.max_inline_data } else { 0 };
+    let create = |inline: u32| {
+        let mut attributes = bindings::ib_qp_init_attr {
+            send_cq: completions.raw(),
+            recv_cq: completions.raw(),
+            cap: bindings::ib_qp_cap { max_inline_data: inline, ..attributes.cap },
+            ..attributes
+        };
+        // SAFETY: The caller vouches for the arguments.
+        let pair = unsafe {
+            bindings::ib_create_qp_kernel(domain.raw(), &mut attributes, c"sdp".as_char_ptr())
+        };
+        // SAFETY: Nothing is made on a queue pair.
+        let pair = unsafe { Owned::new(pair, bindings::sdp_ib_qp_destroy) }?;
+        Ok((pair, inline.min(attributes.cap.max_inline_data) as usize))
     };
-    // SAFETY: The domain and the completion queue are valid, and of one device.
-    let pair = unsafe {
-        bindings::ib_create_qp_kernel(domain.raw(), &mut attributes, c"sdp".as_char_ptr())
-    };
-    // SAFETY: Nothing is made on a queue pair.
-    unsafe { Owned::new(pair, bindings::sdp_ib_qp_destroy) }
+    let mut attempts = INLINE_SIZES.into_iter().filter(|&inline| inline <= most).map(create);
+    attempts.find(|attempt| !matches!(attempt, Err(EINVAL))).unwrap_or(Err(EINVAL))
 }

@@ -15,7 +15,7 @@ use kernel::page::PAGE_SIZE;
 /// # Invariants
 ///
 /// While `loaded` is set, the first `entries` of `list` describe its pages and are mapped for the
-/// device. The pages are given up only when the key is dead: by [`Window::unload`], or by
+/// device. The pages are given up only when the key is dead: by [`Window::release`], or by
 /// [`Window::destroy`].
 pub(super) struct Window {
     region: Option<Owned<bindings::ib_mr>>,
@@ -35,6 +35,17 @@ pub(super) struct Registration {
 struct Loaded {
     pages: Pages,
     entries: c_int,
+    /// Whether the key lets the peer in.
+    is_reachable: bool,
+}
+
+/// Who has killed a key.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Killer {
+    /// We, by a local invalidation.
+    Us,
+    /// The peer, by a message that came after all its other uses of the key.
+    Peer,
 }
 
 fn direction(pages: &Pages) -> bindings::dma_data_direction {
@@ -60,7 +71,7 @@ impl Window {
     /// it is on a live queue pair.
     fn new(queues: &Queues) -> Result<Self> {
         let pages = queues.device.registration_pages().min(MAX_PAGES);
-        let list = KVec::from_elem(Default::default(), pages, GFP_KERNEL_ACCOUNT | __GFP_NOWARN)?;
+        let list = KVec::from_elem(Default::default(), pages, GFP_MAYFAIL)?;
         // SAFETY: The domain is valid.
         let region = unsafe {
             bindings::ib_alloc_mr(queues.domain.raw(), bindings::IB_MR_TYPE_MEM_REG, pages as u32)
@@ -116,7 +127,8 @@ impl Window {
         if mapped <= 0 {
             return Err(pages);
         }
-        let loaded = Loaded { pages, entries };
+        let remote = bindings::IB_ACCESS_REMOTE_READ | bindings::IB_ACCESS_REMOTE_WRITE;
+        let loaded = Loaded { pages, entries, is_reachable: access & remote != 0 };
         // SAFETY: The region is valid and its key is dead, and so many entries are mapped.
         if unsafe {
             bindings::ib_map_mr_sg(region, list, mapped, core::ptr::null_mut(), PAGE_SIZE as u32)
@@ -160,12 +172,34 @@ impl Window {
         loaded.pages
     }
 
+    pub(super) fn pages(&mut self) -> Option<&mut Pages> {
+        self.loaded.as_mut().map(|loaded| &mut loaded.pages)
+    }
+
+    /// Gives up the pages of a window whose key is dead.
+    ///
+    /// A soft device's local invalidation does not wait for a copy that it is making for the peer.
+    /// So there a region that the peer could reach is destroyed too, which does.
+    ///
+    /// # Safety
+    ///
+    /// `killer` has killed the key, and no request that names it is outstanding.
+    pub(super) unsafe fn release(window: &mut Option<Self>, killer: Killer) -> Option<Pages> {
+        let this = window.as_mut()?;
+        let is_soft = this.device.is_soft_roce() || this.device.is_soft_iwarp();
+        if is_soft && killer == Killer::Us && this.loaded.as_ref()?.is_reachable {
+            return window.take()?.destroy();
+        }
+        // SAFETY: The key is dead, and the device has no copy under way.
+        unsafe { this.unload() }
+    }
+
     /// Gives the pages up.
     ///
     /// # Safety
     ///
     /// The key is dead, and the device has finished with them.
-    pub(super) unsafe fn unload(&mut self) -> Option<Pages> {
+    unsafe fn unload(&mut self) -> Option<Pages> {
         // SAFETY: By the invariant, and the caller's promise.
         self.loaded.take().map(|loaded| unsafe { self.unmap(loaded) })
     }

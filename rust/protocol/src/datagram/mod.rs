@@ -16,6 +16,7 @@
 //! So a lease proves that the peer's socket still has that queue pair, that the firewall lets UDP
 //! through, and that the fabric delivers. The receiver needs no state for any of it.
 
+mod cookie;
 mod header;
 mod origin;
 mod table;

@@ -43,6 +43,8 @@ pub enum Next {
 pub struct Destination<P> {
     route: Route,
     contact: Option<Contact>,
+    /// The contact that the last receipt has proven. Its cookie may be older than that of `contact`.
+    leased: Option<Contact>,
     path: Option<P>,
     /// When the last probe was sent, if that awaits its receipt.
     probed: Option<Instant>,
@@ -62,6 +64,7 @@ impl<P> Destination<P> {
         Self {
             route,
             contact: None,
+            leased: None,
             path: None,
             probed: None,
             proven: None,
@@ -89,7 +92,7 @@ impl<P> Destination<P> {
 
     /// Where to send by UD, if that is allowed now.
     pub fn lease(&self, now: Instant) -> Option<(&P, Contact)> {
-        self.path.as_ref().zip(self.contact).filter(|_| self.is_younger(LEASE, now))
+        self.path.as_ref().zip(self.leased).filter(|_| self.is_younger(LEASE, now))
     }
 
     /// Notes that a datagram is being sent. Returns whether a request must go with it. One that comes
@@ -110,13 +113,18 @@ impl<P> Destination<P> {
         true
     }
 
-    /// Takes a contact. Returns whether it is new, which ends the lease on the old one.
-    fn learn(&mut self, contact: Contact) -> bool {
-        let is_new = self.contact.replace(contact) != Some(contact);
-        if is_new {
-            (self.probed, self.proven) = (None, None);
+    fn has_queue_pair(&self, number: u32) -> bool {
+        self.contact.is_some_and(|contact| contact.queue_pair == number)
+    }
+
+    /// Takes a contact. Another queue pair ends the lease, and a new cookie alone does not.
+    fn learn(&mut self, contact: Contact) {
+        if !self.has_queue_pair(contact.queue_pair) {
+            self.proven = None;
         }
-        is_new
+        if self.contact.replace(contact) != Some(contact) {
+            self.probed = None;
+        }
     }
 
     /// An offer has come. Without a lease the path is found afresh, since it may be what failed.
@@ -132,11 +140,11 @@ impl<P> Destination<P> {
     /// exchange serves both directions.
     pub fn introduced(&mut self, contact: Contact, now: Instant) -> Next {
         self.used = now;
-        if self.learn(contact) {
-            Next::Resolve
-        } else {
-            Next::Rest
+        if self.has_queue_pair(contact.queue_pair) {
+            return Next::Rest;
         }
+        self.learn(contact);
+        Next::Resolve
     }
 
     /// The search for a path has ended.
@@ -157,14 +165,15 @@ impl<P> Destination<P> {
     /// A receipt has come, and the caller has checked that it holds our own cookie.
     pub fn received(&mut self, contact: Contact) {
         if let Some(probed) = self.probed.take_if(|_| self.contact == Some(contact)) {
-            (self.proven, self.patience) = (Some(probed), RETRY);
+            (self.leased, self.proven, self.patience) = (Some(contact), Some(probed), RETRY);
             self.next_request = self.next_request.min(probed.after(RENEWAL));
         }
     }
 
     /// A withdrawal has come. If it is genuine, the next datagram goes over UDP and asks again.
     pub fn withdrawn(&mut self, cookie: Cookie, now: Instant) {
-        if self.contact.is_some_and(|contact| contact.cookie == cookie) {
+        if [self.contact, self.leased].into_iter().flatten().any(|contact| contact.cookie == cookie)
+        {
             *self = Self { used: self.used, ..Self::new(self.route, now) };
         }
     }
@@ -178,6 +187,7 @@ impl<P> Destination<P> {
     /// Gives up the lease and the path, for a reason on this side.
     pub fn reset(&mut self) {
         (self.contact, self.path, self.probed, self.proven) = (None, None, None, None);
+        self.leased = None;
     }
 }
 

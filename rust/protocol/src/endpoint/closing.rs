@@ -184,13 +184,18 @@ impl<L: Link> Endpoint<L> {
         self.close.fate == Fate::Down
     }
 
-    /// Takes the news that the queue pair is destroyed, and with it every key and every pin.
-    pub fn link_destroyed(&mut self) {
+    /// Takes the news that the queue pair is destroyed, and with it every key. The link has let go of
+    /// all its pages but `invited`, which are those of our SinkAvail.
+    pub fn link_destroyed(&mut self, invited: Option<L::Pages>) {
+        if invited.is_some() && !self.invitation.is_at_rest() {
+            self.landing = invited;
+        }
         self.lender.abandon();
         self.invitation.released();
         self.abandon_placement();
         self.sink.abandon();
         self.pool.clear();
+        self.link.hold(self.rx.memory());
         self.outstanding = 0;
     }
 

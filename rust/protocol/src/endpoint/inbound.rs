@@ -46,7 +46,8 @@ impl<L: Link> Endpoint<L> {
                 self.retire(false);
                 self.revoked(window, pages);
             }
-            Completion::Read => {
+            Completion::Read(pages) => {
+                self.landing = Some(pages);
                 self.retire(true);
                 let count = self.sink.finished_direct();
                 self.count_in(Path::Direct, count as usize);
@@ -246,9 +247,7 @@ impl<L: Link> Endpoint<L> {
                 self.sink.cancelled(header.sequence);
                 self.reveal();
             }
-            Message::ChRcvBuf(size) => {
-                self.posted.resize(size, &self.config, self.settings.receive_buffer)?;
-            }
+            Message::ChRcvBuf(size) => self.resize(size)?,
             Message::ChRcvBufAck(size) => {
                 self.peer_buffers.answered(size, header.credits, &self.config, &self.peer)?;
             }
@@ -313,8 +312,11 @@ impl<L: Link> Endpoint<L> {
         }
         // While the size is changing, the old one would never be used up.
         let stale = Size::fitting(buffer.len(), &self.config) != self.posted.size();
-        let fresh = stale.then(|| self.pool.take(&mut self.link, self.posted.size())).flatten();
-        self.post_receive(fresh.unwrap_or(buffer))
+        let Some(fresh) = stale.then(|| self.take_buffer(self.posted.size())).flatten() else {
+            return self.post_receive(buffer);
+        };
+        self.pool.free(buffer);
+        self.post_receive(fresh)
     }
 
     fn post_receive(&mut self, buffer: L::Buffer) -> Result<(), Failure> {
@@ -341,7 +343,7 @@ impl<L: Link> Endpoint<L> {
 
     fn post_receives(&mut self) -> Result<(), Failure> {
         for _ in self.posted.count()..self.buffers_wanted() {
-            let Some(buffer) = self.pool.take(&mut self.link, self.posted.size()) else {
+            let Some(buffer) = self.take_buffer(self.posted.size()) else {
                 self.clocks.short_of_memory.get_or_insert(self.now);
                 return Ok(());
             };

@@ -185,8 +185,9 @@ impl<L: Link> Endpoint<L> {
 
     pub(super) fn revoked(&mut self, window: Window, pages: L::Pages) {
         self.clocks.untrimmed = true;
-        let is_loan = self.lender.revoked(window, pages).is_none();
-        if !is_loan && !self.placement_revoked(window) {
+        let Some(pages) = self.lender.revoked(window, pages) else { return };
+        if !self.placement_revoked(window) {
+            self.landing = Some(pages);
             self.invitation.released();
         }
     }

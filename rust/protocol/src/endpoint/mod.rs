@@ -6,6 +6,7 @@ mod calm;
 mod closing;
 mod inbound;
 mod lending;
+mod memory;
 mod outbound;
 mod placing;
 mod recv;
@@ -50,7 +51,9 @@ const COMPLETION_BUDGET: usize = 256;
 pub struct Endpoint<L: Link> {
     link: L,
     config: Config,
+    /// With the buffer sizes that are in force.
     settings: Settings,
+    allowance: memory::Allowance,
     peer: Peer,
     established: bool,
     /// See `calm.rs`.
@@ -91,6 +94,8 @@ pub struct Endpoint<L: Link> {
     sink: Sink,
     invitation: Invitation,
     recv_turn: Turn,
+    /// The pages that the device has filled, until the call that lent them comes for them.
+    landing: Option<L::Pages>,
 
     mappings: Mappings<L>,
     extents: Extents<L>,
@@ -111,6 +116,11 @@ impl<L: Link> Endpoint<L> {
             link,
             config,
             settings,
+            allowance: memory::Allowance {
+                send_buffer: settings.send_buffer,
+                receive_buffer: settings.receive_buffer,
+                is_short: false,
+            },
             peer: Peer {
                 credits: 0,
                 buffer_size: 0,
@@ -143,6 +153,7 @@ impl<L: Link> Endpoint<L> {
             sink: Sink::default(),
             invitation: Invitation::new(&config),
             recv_turn: Turn::Free,
+            landing: None,
             mappings: Mappings::new(),
             extents: Extents::new(),
             flight: Flight::None,
@@ -251,6 +262,9 @@ impl<L: Link> Endpoint<L> {
     /// Applies changed socket options.
     pub fn configure(&mut self, settings: Settings) {
         let old = core::mem::replace(&mut self.settings, settings);
+        self.allowance.send_buffer = settings.send_buffer;
+        self.allowance.receive_buffer = settings.receive_buffer;
+        self.limit_buffers();
         if old.keepalive.is_none() && settings.keepalive.is_some() {
             self.clocks.heard = self.now;
         }
@@ -317,6 +331,8 @@ impl<L: Link<Buffer: Hash, Pages: Hash> + Hash> Hash for Endpoint<L> {
             sink,
             invitation,
             recv_turn,
+            landing,
+            allowance,
             mappings,
             extents,
             flight,
@@ -326,5 +342,6 @@ impl<L: Link<Buffer: Hash, Pages: Hash> + Hash> Hash for Endpoint<L> {
         (unconfirmed, owes_probe, owes_ping, owes_update, tx, peer_buffers, lender).hash(state);
         (pipeline, send_turn, filling, pushing, more, last_payload, rx, posted).hash(state);
         (sink, invitation, recv_turn, mappings, extents, flight, has_placed).hash(state);
+        (landing, allowance).hash(state);
     }
 }

@@ -149,7 +149,7 @@ impl<L: Link> Endpoint<L> {
         if !self.allows_control() || !self.switch.take_probe() {
             return Ok(false);
         }
-        let mut buffer = self.pool.take(&mut self.link, Size::Small).ok_or(Failure::Aborted)?;
+        let mut buffer = self.take_buffer(Size::Small).ok_or(Failure::Aborted)?;
         let len = buffer.len().min(self.peer_buffers.size());
         self.stamp(Message::PathProbe(len.saturating_sub(HEADER_LEN)), &mut buffer);
         self.link.post_buffer(buffer, len, 0).map(|()| true)
@@ -194,7 +194,7 @@ impl<L: Link> Endpoint<L> {
         // Shorter messages are better than large buffers that stay half empty.
         let wasteful = limit <= self.config.large_buffer / 2;
         let size = if wasteful { Size::Small } else { Size::fitting(limit, &self.config) };
-        self.pool.take(&mut self.link, size)
+        self.take_buffer(size)
     }
 
     /// Reads the next part of the peer's advertisement into a kernel buffer, if there is room.
@@ -216,7 +216,7 @@ impl<L: Link> Endpoint<L> {
         {
             return Ok(false);
         }
-        match self.config.can_stage.then(|| self.pool.take(&mut self.link, size)).flatten() {
+        match self.config.can_stage.then(|| self.take_buffer(size)).flatten() {
             Some(buffer) => {
                 let len = offer.len.min(bytes as u32);
                 self.begin_operation();

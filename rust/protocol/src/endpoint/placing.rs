@@ -159,8 +159,11 @@ impl<L: Link> Endpoint<L> {
         let Some(above) = call.send.options.lend_above.filter(|_| may_lend) else {
             return self.place_copy(call, source, to);
         };
-        let mapped =
-            self.mappings.source(call.owner, call.address.saturating_add(call.send.sent as u64));
+        let address = call.address.saturating_add(call.send.sent as u64);
+        // Waiting for a short Write would cost more than copying it.
+        let mapped = (source.left() > self.config.small_buffer)
+            .then(|| self.mappings.source(&mut self.link, call.owner, address))
+            .flatten();
         let ((window, from), is_own) = match (pages, mapped) {
             (Some(pages), _) => {
                 // If posting fails, the link keeps the pages until it is destroyed.
@@ -172,8 +175,7 @@ impl<L: Link> Endpoint<L> {
                 };
                 (exposed, true)
             }
-            // Waiting for a short Write would cost more than copying it.
-            (None, Some(mapped)) if source.left() > self.config.small_buffer => (mapped, false),
+            (None, Some(mapped)) => (mapped, false),
             (None, _) if source.contiguous() > above => {
                 return Ok(Some(Step::Pin(source.contiguous().min(to.len as usize))));
             }
@@ -195,7 +197,7 @@ impl<L: Link> Endpoint<L> {
             return Ok(Some(Step::Blocked));
         }
         let size = Size::fitting(to.len as usize, &self.config);
-        let Some(mut buffer) = self.pool.take(&mut self.link, size) else {
+        let Some(mut buffer) = self.take_buffer(size) else {
             return Ok(Some(Step::NoMemory));
         };
         let wanted = buffer.len().min(to.len as usize);

@@ -4,7 +4,9 @@
 
 use super::super::call::{Destination, Loan, Receiving, Step, Turn, Urgent};
 use super::super::close::Fate;
-use super::super::link::{Access, Link, Remote};
+use super::super::error::Failure;
+use super::super::link::{Access, Link, Pinned, Remote};
+use super::super::pool::Size;
 use super::super::wire::Message;
 use super::Endpoint;
 
@@ -90,6 +92,7 @@ impl<L: Link> Endpoint<L> {
             let Some(landed) = self.sink.collect().or_else(|| self.invitation.collect()) else {
                 return Step::Lent;
             };
+            let landed = self.take_landing(landed);
             to.skip(landed);
             call.received = call.received.saturating_add(landed);
             call.loan = Loan::Possible;
@@ -114,6 +117,36 @@ impl<L: Link> Endpoint<L> {
         } else {
             Step::Blocked
         }
+    }
+
+    /// Lets go of the pages in which `count` bytes have landed, and returns how many of them the
+    /// program can see. If it has put other memory at its buffer's address, that is none: they are
+    /// queued instead, ahead of any that came after them, to be copied like any others.
+    fn take_landing(&mut self, count: usize) -> usize {
+        let Some(mut pages) = self.landing.take() else { return count };
+        if count == 0 || self.link.is_in_place(&mut pages) {
+            return count;
+        }
+        if self.requeue(&pages, count).is_none() {
+            // What follows the gap must not be read.
+            self.rx.clear();
+            self.fail(Failure::Aborted);
+        }
+        0
+    }
+
+    #[cold]
+    fn requeue(&mut self, pages: &L::Pages, count: usize) -> Option<()> {
+        let size = self.config.large_buffer;
+        let starts = (0..count).step_by(size);
+        self.rx.widen(&mut self.link, starts.len())?;
+        for start in starts.rev() {
+            let (mut buffer, len) =
+                (self.take_buffer(Size::Large)?, size.min(count.saturating_sub(start)));
+            pages.copy(start, buffer.get_mut(..len)?);
+            self.rx.push_front(buffer, len)?;
+        }
+        Some(())
     }
 
     /// Copies queued bytes, and stops at an urgent one as TCP does. Returns a step unless the

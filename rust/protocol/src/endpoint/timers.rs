@@ -20,8 +20,10 @@ const SLOWEST_READ: u64 = 128;
 const REAP_INTERVAL: Span = Span::seconds(1);
 /// How often to check on a peer that grants no credits, or that may have gone back to TCP.
 const PROBE_INTERVAL: Span = Span::seconds(5);
-/// How long a closed socket's data may wait for a peer that reads none of it.
-const ORPHAN_STALL_LIMIT: Span = Span::seconds(300);
+/// How long a closed socket's data waits for a peer that reads none of it, before the link is asked
+/// whether it may wait as long again. TCP's own probes give up after four to seven minutes, but
+/// its receiver may have had room for all the data, which then waits for ever.
+const ORPHAN_STALL_LIMIT: Span = Span::seconds(420);
 /// How long to wait for the peer's part in closing, once ours is done.
 const CLOSE_LIMIT: Span = Span::seconds(60);
 /// How long a reset waits for what was sent before it.
@@ -61,6 +63,8 @@ pub(super) struct Clocks {
     pub(super) unverified: bool,
     /// Payload began to wait for credits.
     pub(super) starved: Option<Instant>,
+    /// A closed socket's data was last allowed to go on waiting.
+    reprieved: Instant,
     /// Payload began to wait behind a cork.
     pub(super) corked: Option<Instant>,
     /// Bulk began to wait for a SinkAvail.
@@ -85,6 +89,7 @@ impl Clocks {
             suspected: false,
             unverified: false,
             starved: None,
+            reprieved: now,
             corked: None,
             held: None,
             short_of_memory: None,
@@ -112,13 +117,14 @@ enum Timer {
     Verify,
     Nudge,
     GiveUp,
+    Orphan,
     Close,
     Shrink,
     Trim,
     Memory,
 }
 
-const TIMERS: [Timer; 13] = {
+const TIMERS: [Timer; 14] = {
     use Timer::*;
     [
         Cork,
@@ -130,6 +136,7 @@ const TIMERS: [Timer; 13] = {
         Verify,
         Nudge,
         GiveUp,
+        Orphan,
         Close,
         Shrink,
         Trim,
@@ -175,6 +182,9 @@ impl<L: Link> Endpoint<L> {
         if self.close.fate == Fate::Aborting && self.close.since.after(ABORT_LIMIT) <= self.now {
             self.close.fate = Fate::Down;
         }
+        if self.close.fate == Fate::Up {
+            self.review_memory();
+        }
         self.clocks.expired = self.now;
         self.drive();
     }
@@ -204,6 +214,10 @@ impl<L: Link> Endpoint<L> {
                 Some(since.after(NUDGE_PAUSE.times(4u64.saturating_pow(count))))
             }
             Timer::GiveUp => self.give_up_due(),
+            Timer::Orphan => {
+                let since = self.close.orphan.then(|| self.stalled_since())??;
+                Some(since.max(clocks.reprieved).after(ORPHAN_STALL_LIMIT))
+            }
             Timer::Close => {
                 let waiting = self.close.delivered && (self.close.orphan || self.close.peer_ended);
                 waiting.then(|| self.close.since.after(CLOSE_LIMIT))
@@ -253,13 +267,16 @@ impl<L: Link> Endpoint<L> {
         }
     }
 
-    fn give_up_due(&self) -> Option<Instant> {
-        let (clocks, limit) = (&self.clocks, self.settings.user_timeout);
-        let orphaned = self.close.orphan.then_some(ORPHAN_STALL_LIMIT);
+    /// Since when the peer has had no room for our payload or our DisConn.
+    fn stalled_since(&self) -> Option<Instant> {
         // Payload that waits for the switch, not for credits, does not count as starved.
         let unsent_end = self.close.sending == Sending::Shut
             && (self.tx.is_empty() || !self.switch.is_announced());
-        let stalled = clocks.starved.or(unsent_end.then(|| self.close.since.max(clocks.sent)));
+        self.clocks.starved.or(unsent_end.then(|| self.close.since.max(self.clocks.sent)))
+    }
+
+    fn give_up_due(&self) -> Option<Instant> {
+        let (clocks, limit) = (&self.clocks, self.settings.user_timeout);
         let doubting = matches!(self.close.sending, Sending::Ended(_)) && self.is_in_doubt();
         earliest([
             self.silence_due(),
@@ -267,7 +284,7 @@ impl<L: Link> Endpoint<L> {
             doubting.then(|| {
                 self.close.since.max(clocks.completed).after(limit.unwrap_or(CLOSE_LIMIT))
             }),
-            stalled.zip(limit.or(orphaned)).map(|(since, limit)| since.after(limit)),
+            limit.and_then(|limit| Some(self.stalled_since()?.after(limit))),
         ])
     }
 
@@ -322,7 +339,11 @@ impl<L: Link> Endpoint<L> {
                 self.clocks.announced =
                     self.clocks.announced.map(|(_, count)| (self.now, count.saturating_add(1)));
             }
-            Timer::GiveUp => self.fail(Failure::TimedOut),
+            Timer::Orphan if self.link.may_linger() => {
+                self.clocks.reprieved = self.now;
+                self.check_on_peer();
+            }
+            Timer::GiveUp | Timer::Orphan => self.fail(Failure::TimedOut),
             Timer::Close => self.close.fate = Fate::Down,
             Timer::Shrink => {
                 if self.peer_buffers.is_inflated() {

@@ -208,12 +208,18 @@ impl<L: Link> Mappings<L> {
         best.map(|mapping| mapping.id)
     }
 
-    /// The window that holds an address, and the rest of it from there.
-    pub(in super::super) fn source(&self, owner: u64, address: u64) -> Option<(Window, Remote)> {
+    /// The window that holds the pages which are at an address now, and the rest of it from there.
+    pub(in super::super) fn source(
+        &self,
+        link: &mut L,
+        owner: u64,
+        address: u64,
+    ) -> Option<(Window, Remote)> {
         self.regions.iter().find_map(|region| {
             let source = region.source.filter(|source| source.owner == owner)?;
             let into = address.checked_sub(source.address).filter(|&into| into < source.len)?;
-            Some((region.window, region.range.after(into as u32)))
+            link.window_is_in_place(region.window)
+                .then(|| (region.window, region.range.after(into as u32)))
         })
     }
 

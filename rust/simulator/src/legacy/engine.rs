@@ -120,7 +120,7 @@ impl Engine {
         while let Some(completion) = self.link.poll(true) {
             match completion {
                 Completion::Received(buffer, len, _) => self.receive(&buffer[..len]),
-                Completion::Read => self.finish_read(),
+                Completion::Read(_) => self.finish_read(),
                 Completion::Failed(_) => self.session.broken = true,
                 _ => {}
             }

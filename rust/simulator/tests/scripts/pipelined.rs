@@ -5,6 +5,7 @@
 use crate::*;
 use sdp_protocol::wire::Mode;
 use sdp_protocol::{Failure, Receiving, RecvOptions, Remote, Span, Violation};
+use sdp_simulator::{Chance, Device};
 use Message::{RdmaRdCompl, RdmaWrCompl, SendSm, SinkAvailCancel, SinkCancelAck};
 use Posted::{Advertise, Invalidate, Invite, Revoke, Send, WriteDirect, WriteStaged};
 
@@ -236,4 +237,23 @@ fn a_sink_holds_no_more_src_avails_than_it_announced() {
     assert_eq!(script.endpoint.failure(), None);
     script.receive(script.offer(LOAN, 0));
     assert_eq!(script.endpoint.failure(), Some(Failure::Protocol(Violation::OutOfTurn)));
+}
+
+#[test]
+fn bytes_that_land_in_replaced_pages_are_copied_ahead_of_later_ones() {
+    for link_is_gone in [false, true] {
+        let (mut script, mut call) = inviting();
+        script.nic.device.set(Device { remaps: Chance(100), ..Device::SOUND });
+        script.fill_invitation(100_000, false);
+        script.receive(data(7));
+        if link_is_gone {
+            script.break_link();
+            script.tear_down();
+        } else {
+            script.settle();
+        }
+        script.resume_recv(&mut call);
+        assert_eq!(call.0.count(), 100_007);
+        assert_eq!(script.nic.tally.borrow().events["receive buffer remapped"], 1);
+    }
 }

@@ -132,10 +132,20 @@ fn the_user_timeout_limits_the_wait_for_credits() {
 }
 
 #[test]
-fn a_closed_socket_waits_five_minutes_for_credits() {
+fn a_closed_socket_waits_seven_minutes_for_credits() {
     let mut script = starved(None);
     script.endpoint.close();
-    live(&mut script, 299);
+    live(&mut script, 419);
+    assert_times_out(&mut script, 1);
+}
+
+#[test]
+fn a_closed_socket_waits_on_while_its_owner_has_the_memory() {
+    let mut script = starved(None);
+    script.nic.device.set(Device { lingers: true, ..Device::SOUND });
+    script.endpoint.close();
+    live(&mut script, 3 * 420 - 1);
+    script.nic.device.set(Device::SOUND);
     assert_times_out(&mut script, 1);
 }
 

@@ -68,7 +68,7 @@ fn limits_and_ageing() {
     assert_eq!(Side::A.stats().since(&before)["dgram_table_full"], 10);
     assert_eq!(Side::BOTH.map(|side| side.stats()["dgram_queue_pairs"]), [1, 2]);
 
-    let idle = parameter("dgram_idle_s", 0);
+    let idle = parameter("dgram_idle_s", 2);
     await_no_queue_pairs();
     drop(idle);
     client.warm(third, third.address());

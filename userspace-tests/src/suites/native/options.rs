@@ -16,7 +16,7 @@ use crate::Registry;
 /// Every parameter, with its default.
 const PARAMETERS: [(&str, u32); 12] = [
     ("max_handshakes", 256),
-    ("max_orphans", 4096),
+    ("max_orphans", 16384),
     ("max_requests", 1024),
     ("rcvbuf_initial_size", 4096),
     ("recv_poll", 50),

@@ -1,0 +1,188 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Seeing where a socket's packets really go, after netfilter, IPsec and traffic control.
+
+use super::bindings;
+use super::net::Net;
+use super::route::Flow;
+use super::socket::Sock;
+use crate::sys::prelude::*;
+use core::net::IpAddr;
+use core::ptr::NonNull;
+use core::sync::atomic::{AtomicI32, Ordering};
+use kernel::sync::aref::ARef;
+use kernel::sync::SetOnce;
+use kernel::types::Opaque;
+
+/// The first packet of a flow that a driver was given, with its addresses and ports in clear.
+#[derive(Clone, Copy)]
+pub(crate) struct Sighting {
+    pub(crate) interface: i32,
+    /// Its first bytes, which on Ethernet are its destination.
+    pub(crate) link_address: [u8; 6],
+    /// Whether the card is to encrypt it, or IPsec would refuse an answer in clear.
+    pub(crate) is_secured: bool,
+}
+
+/// What the kernel's list points to. It is freed without being dropped.
+#[repr(C)]
+struct Watch {
+    tap: Opaque<bindings::sdp_tap>,
+    /// The address of the socket, which is only compared.
+    sock: usize,
+    flow: Flow,
+    sighting: SetOnce<Sighting>,
+    /// The socket's packets that a driver was given, less those that were of the flow.
+    strangers: AtomicI32,
+}
+
+/// Watches for a flow's packets. Every packet of the namespace pays a little for each of these.
+///
+/// # Invariants
+///
+/// `watch` is from `kmalloc`, and on the namespace's list.
+pub(crate) struct Tap {
+    watch: NonNull<Watch>,
+    _net: ARef<Net>,
+}
+
+// SAFETY: What the callbacks write is atomic, and any thread may remove a tap.
+unsafe impl Send for Tap {}
+
+impl Tap {
+    pub(crate) fn new(sock: &Sock, flow: &Flow) -> Result<Self> {
+        let watch = Watch {
+            tap: Opaque::zeroed(),
+            sock: sock.raw().addr(),
+            flow: *flow,
+            sighting: SetOnce::new(),
+            strangers: AtomicI32::new(0),
+        };
+        let watch = NonNull::from(KBox::leak(KBox::new(watch, GFP_MAYFAIL)?));
+        // SAFETY: The tap begins a `Watch`, as the callbacks expect, and `Self` holds the namespace.
+        unsafe { bindings::sdp_tap_add(watch.as_ptr().cast(), sock.raw(), Some(skip), Some(see)) };
+        Ok(Self { watch, _net: sock.net().into() })
+    }
+
+    fn watch(&self) -> &Watch {
+        // SAFETY: By the invariant.
+        unsafe { self.watch.as_ref() }
+    }
+
+    pub(crate) fn sighting(&self) -> Option<Sighting> {
+        self.watch().sighting.copy()
+    }
+
+    /// Whether a packet of the socket has left as something else than the flow, or is leaving now.
+    pub(crate) fn has_seen_strangers(&self) -> bool {
+        self.watch().strangers.load(Ordering::Relaxed) > 0
+    }
+}
+
+impl Drop for Tap {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant. It is freed after the callbacks under way, and needs no drop.
+        unsafe { bindings::sdp_tap_free(self.watch.as_ptr().cast()) };
+    }
+}
+
+impl Watch {
+    /// Whether an IP packet that begins so is of the flow, with no option or extension.
+    fn matches(&self, head: &[u8]) -> bool {
+        let Flow { local, peer, protocol, .. } = self.flow;
+        let ports = [local.port().to_be_bytes(), peer.port().to_be_bytes()];
+        let holds =
+            |at: usize, field: &[u8]| head.get(at..).is_some_and(|rest| rest.starts_with(field));
+        match (local.ip(), peer.ip()) {
+            (IpAddr::V4(from), IpAddr::V4(to)) => {
+                holds(0, &[0x45])
+                    && holds(9, &[protocol])
+                    && holds(12, &from.octets())
+                    && holds(16, &to.octets())
+                    && holds(20, ports.as_flattened())
+            }
+            (IpAddr::V6(from), IpAddr::V6(to)) => {
+                head.first().is_some_and(|byte| byte >> 4 == 6)
+                    && holds(6, &[protocol])
+                    && holds(8, &from.octets())
+                    && holds(24, &to.octets())
+                    && holds(40, ports.as_flattened())
+            }
+            _ => false,
+        }
+    }
+
+    /// # Safety
+    ///
+    /// These are the arguments of [`see`].
+    unsafe fn inspect(&self, packet: *mut bindings::sk_buff, device: *mut bindings::net_device) {
+        // SAFETY: The packet is valid, here and below.
+        let is_outgoing_ip = unsafe { bindings::sdp_sk_buff_is_outgoing_ip(packet) };
+        if self.sighting.as_ref().is_some() || !is_outgoing_ip {
+            return;
+        }
+        let read = |offset: c_int, place: &mut [u8]| {
+            // SAFETY: The place is writable for its length, and the call checks the range.
+            unsafe {
+                bindings::skb_copy_bits(
+                    packet,
+                    offset,
+                    place.as_mut_ptr().cast(),
+                    place.len() as c_int,
+                ) == 0
+            }
+        };
+        let (mut head, mut link_address) = ([0; 44], [0; 6]);
+        let len = if self.flow.peer.is_ipv6() { 44 } else { 24 };
+        // SAFETY: As above.
+        let offset = unsafe { bindings::sdp_sk_buff_network_offset(packet) };
+        if !(head.get_mut(..len).is_some_and(|head| read(offset, head)) && self.matches(&head)) {
+            return;
+        }
+        self.strangers.fetch_sub(1, Ordering::Relaxed);
+        // A VRF shows each packet before the interface that it leaves by does.
+        // SAFETY: The device is valid, here and below.
+        if !unsafe { bindings::sdp_net_device_is_vrf(device) } && read(0, &mut link_address) {
+            self.sighting.populate(Sighting {
+                // SAFETY: As above.
+                interface: unsafe { bindings::sdp_net_device_index(device) },
+                link_address,
+                // SAFETY: It is an IP packet with a device, and this runs under RCU.
+                is_secured: unsafe { bindings::sdp_sk_buff_is_secured(packet) },
+            });
+        }
+    }
+}
+
+/// Spares other sockets' packets the cloning.
+///
+/// # Safety
+///
+/// Only the kernel calls this, under RCU, as `id_match` of a [`Watch`].
+unsafe extern "C" fn skip(tap: *mut bindings::packet_type, sock: *mut bindings::sock) -> bool {
+    // SAFETY: The tap begins a `Watch`, which RCU keeps.
+    let watch = unsafe { &*tap.cast::<Watch>() };
+    let is_ours = sock.addr() == watch.sock;
+    if is_ours {
+        watch.strangers.fetch_add(1, Ordering::Relaxed);
+    }
+    !is_ours
+}
+
+/// # Safety
+///
+/// Only the kernel calls this, under RCU, as `func` of a [`Watch`].
+unsafe extern "C" fn see(
+    packet: *mut bindings::sk_buff,
+    device: *mut bindings::net_device,
+    tap: *mut bindings::packet_type,
+    _: *mut bindings::net_device,
+) -> c_int {
+    // SAFETY: The tap begins a `Watch`, which RCU keeps.
+    let watch = unsafe { &*tap.cast::<Watch>() };
+    // SAFETY: These are our arguments.
+    unsafe { watch.inspect(packet, device) };
+    // SAFETY: The caller has given us a reference.
+    unsafe { bindings::sdp_sk_buff_consume(packet) };
+    0
+}
