@@ -52,11 +52,10 @@ impl Passage {
         self.exit.is_none()
     }
 
-    /// Fails unless the peer's packets, which came in on an interface, take it too.
+    /// Fails unless the peer's packets, which came in on an interface, take it too. That is 0 if
+    /// it is not known yet: TCP does not note it for a packet that finds the socket locked.
     pub(crate) fn check_arrival(&self, interface: i32) -> Result<(), Detour> {
-        require(self.exit.is_none_or(|exit| {
-            interface != 0 && [exit.interface, exit.master].contains(&interface)
-        }))
+        require(self.exit.is_none_or(|exit| [0, exit.interface, exit.master].contains(&interface)))
     }
 
     fn check_sighting(&self, sighting: Sighting) -> Result<(), Detour> {

@@ -407,13 +407,17 @@ void sdp_sock_set_disguised(struct sock *sk, bool on)
 }
 struct sock *sdp_lookup_v4(struct net *net, __be32 from, u16 from_port, __be32 to, u16 to_port, int device)
 {
+	int vrf = l3mdev_master_ifindex_by_index(net, device);
+
 	guard(rcu)();
-	return __inet_lookup_established(net, from, htons(from_port), to, to_port, l3mdev_master_ifindex_by_index(net, device) ?: device, device);
+	return __inet_lookup_established(net, from, htons(from_port), to, to_port, vrf ?: device, vrf ? device : 0);
 }
 struct sock *sdp_lookup_v6(struct net *net, const struct in6_addr *from, u16 from_port, const struct in6_addr *to, u16 to_port, int device)
 {
+	int vrf = l3mdev_master_ifindex_by_index(net, device);
+
 	guard(rcu)();
-	return __inet6_lookup_established(net, from, htons(from_port), to, to_port, l3mdev_master_ifindex_by_index(net, device) ?: device, device);
+	return __inet6_lookup_established(net, from, htons(from_port), to, to_port, vrf ?: device, vrf ? device : 0);
 }
 
 /* Namespaces and routes. */

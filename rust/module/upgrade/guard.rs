@@ -104,9 +104,10 @@ impl Upgrade {
     /// Whether whatever carries the stream beside TCP still goes the way that was chosen for it.
     pub(super) fn check_route(&self) -> Result<(), Detour> {
         match self.carrier() {
-            Carrier::Beside(connection) => connection
-                .lane()
-                .map_or(Ok(()), |lane| route::check(&self.tcp, &self.flow(), lane).map(drop)),
+            Carrier::Beside(connection) => connection.lane().map_or(Ok(()), |lane| {
+                route::check(&self.tcp, &self.flow(), lane)?
+                    .check_arrival(self.tcp.arrival_interface())
+            }),
             Carrier::Native(native) => native.check_route(),
             Carrier::Tcp | Carrier::Closed => Ok(()),
         }

@@ -30,7 +30,10 @@ impl Upgrade {
             _ if self.is_strict() && self.tcp.bytes_received() > 0 => Some(Reason::PeerRefused),
             Status::CLOSE => Some(Reason::Closing),
             // A server that has shut its side must go through with it: the client may have sent.
-            state => (active && state != Status::ESTABLISHED).then_some(Reason::Closing),
+            _ if !active => None,
+            // By now it has seen a packet of the server's.
+            Status::ESTABLISHED => self.check_route().err().map(Reason::from),
+            _ => Some(Reason::Closing),
         };
         if let Some(reason) = obstacle {
             return self.give_up(machine, connection, reason);
