@@ -3,7 +3,8 @@
 //! The budget for memory that a program could do without.
 //!
 //! No allocation of ours invokes the OOM killer, but the program's next one would if we had taken
-//! its room. So optional memory is at most an eighth of what its cgroup, or the host, has left.
+//! its room. So busy sockets get an eighth of what its cgroup, or the host, has left, and idle ones
+//! a quarter of that besides.
 
 use super::Owner;
 use crate::sys::prelude::*;
@@ -26,6 +27,14 @@ pub(crate) enum Need {
     Growth = 4,
 }
 
+/// The optional memory that a user has under one limit.
+#[derive(Default)]
+pub(super) struct Usage {
+    /// What idle sockets took while there was room. It never keeps a busy one from its part.
+    idle: AtomicUsize,
+    busy: AtomicUsize,
+}
+
 /// The budget, as it was last measured.
 #[derive(Default)]
 pub(super) struct Ceiling {
@@ -37,17 +46,20 @@ impl Owner {
     /// Whether the optional memory that it has now is within its budget.
     fn affords(&self, need: Need) -> bool {
         let (record, now) = (&self.0, task::micros());
-        let used = record.used.load(Relaxed);
+        let busy = record.usage.busy.load(Relaxed);
+        let all = busy.saturating_add(record.usage.idle.load(Relaxed));
         if now >= record.ceiling.expires.load(Relaxed) {
-            record.ceiling.bytes.store(record.cgroup.room().saturating_add(used) / PART, Relaxed);
+            record.ceiling.bytes.store(record.cgroup.room().saturating_add(all) / PART, Relaxed);
             record.ceiling.expires.store(now.saturating_add(FRESH_MICROS), Relaxed);
         }
+        let used = if matches!(need, Need::Spare) { all } else { busy };
         used <= (record.ceiling.bytes.load(Relaxed) / 4).saturating_mul(need as usize)
     }
 
     /// Fails with `ENOBUFS` if the budget has no room.
     pub(crate) fn reserve(&self, bytes: usize, need: Need) -> Result<Reservation> {
         let mut reservation = Reservation::new(self);
+        reservation.is_idle = matches!(need, Need::Spare);
         reservation.set(bytes, need).then_some(reservation).ok_or(ENOBUFS)
     }
 }
@@ -56,11 +68,12 @@ impl Owner {
 pub(crate) struct Reservation {
     owner: Owner,
     bytes: usize,
+    is_idle: bool,
 }
 
 impl Reservation {
     pub(crate) fn new(owner: &Owner) -> Self {
-        Self { owner: owner.clone(), bytes: 0 }
+        Self { owner: owner.clone(), bytes: 0, is_idle: false }
     }
 
     pub(crate) fn owner(&self) -> &Owner {
@@ -75,7 +88,8 @@ impl Reservation {
     pub(crate) fn set(&mut self, bytes: usize, need: Need) -> bool {
         let former = core::mem::replace(&mut self.bytes, bytes);
         if bytes != former {
-            self.owner.0.used.fetch_add(bytes.wrapping_sub(former), Relaxed);
+            let Usage { idle, busy } = &*self.owner.0.usage;
+            if self.is_idle { idle } else { busy }.fetch_add(bytes.wrapping_sub(former), Relaxed);
         }
         bytes == 0 || self.owner.affords(need)
     }

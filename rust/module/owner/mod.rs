@@ -21,7 +21,7 @@ use crate::sys::work::{Job, Queue, Work};
 use core::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use kernel::rbtree::{RBTree, RBTreeNodeReservation};
 use kernel::sync::{new_mutex, Arc, Mutex, UniqueArc};
-use memory::Ceiling;
+use memory::{Ceiling, Usage};
 
 /// How often those who have no socket any longer are forgotten.
 const SWEEP_MICROS: u64 = 30_000_000;
@@ -41,7 +41,7 @@ struct Record {
     /// The cgroup whose limit is the lowest above them, and the optional memory that the user has
     /// under that.
     limiter: usize,
-    used: Arc<AtomicUsize>,
+    usage: Arc<Usage>,
     ceiling: Ceiling,
     /// The number of [`Owner`]s.
     holders: AtomicUsize,
@@ -125,12 +125,12 @@ impl Table {
         let limiter = cgroup.limiter();
         let sibling =
             self.records.values().find(|other| (other.user.uid, other.limiter) == (uid, limiter));
-        let used = match sibling {
-            Some(sibling) => sibling.used.clone(),
-            None => Arc::new(AtomicUsize::new(0), GFP_KERNEL)?,
+        let usage = match sibling {
+            Some(sibling) => sibling.usage.clone(),
+            None => Arc::new(Usage::default(), GFP_KERNEL)?,
         };
         let (user, ceiling, holders) = (self.user(uid)?, Ceiling::default(), AtomicUsize::new(0));
-        Ok(Arc::new(Record { user, cgroup, limiter, used, ceiling, holders }, GFP_KERNEL)?)
+        Ok(Arc::new(Record { user, cgroup, limiter, usage, ceiling, holders }, GFP_KERNEL)?)
     }
 
     fn forget_unused_records(&mut self) {
