@@ -14,6 +14,7 @@ pub mod network;
 pub mod paths;
 pub mod peer;
 pub mod programs;
+pub mod safety;
 pub mod soak;
 pub mod streams;
 pub mod tools;
@@ -36,6 +37,7 @@ pub fn register(tests: &mut Registry) {
     peer::register(tests);
     faults::register(tests);
     limits::register(tests);
+    safety::register(tests);
     soak::register(tests);
     tools::register(tests);
     unmodified::register(tests);

@@ -2,7 +2,7 @@
 
 mod differential;
 mod faults;
-mod forged;
+pub mod forged;
 mod guards;
 mod paths;
 mod programs;

@@ -7,6 +7,7 @@ pub mod link;
 mod malformed;
 pub mod message;
 mod ofed;
+mod replay;
 pub mod rig;
 pub mod roce;
 pub mod session;
@@ -19,5 +20,6 @@ pub fn register(tests: &mut Registry) {
     handshake::register(tests);
     malformed::register(tests);
     keys::register(tests);
+    replay::register(tests);
     writing::register(tests);
 }

@@ -49,7 +49,7 @@ macro_rules! add_tests {
 use add_tests;
 
 /// Connects a client in A to a listener, and accepts it.
-fn join(client: Socket, listener: &Socket) -> (Socket, Socket) {
+pub fn join(client: Socket, listener: &Socket) -> (Socket, Socket) {
     Side::A.run(|| client.connect(&local_address(listener).into())).expect("connect");
     (client, listener.accept().expect("accept").0)
 }
@@ -61,7 +61,7 @@ fn mixed_pair(client: Transport, server: Transport, address: SocketAddr) -> (Soc
 
 /// Sends a few bytes one way, and checks them.
 #[track_caller]
-fn pass(mut from: &Socket, mut to: &Socket) {
+pub fn pass(mut from: &Socket, mut to: &Socket) {
     let (sent, mut received) = (pattern::bytes(1, 100), [0; 100]);
     from.write_all(&sent).expect("write");
     to.read_exact(&mut received).expect("read");
@@ -69,19 +69,19 @@ fn pass(mut from: &Socket, mut to: &Socket) {
 }
 
 #[track_caller]
-fn exchange(client: &Socket, server: &Socket) {
+pub fn exchange(client: &Socket, server: &Socket) {
     pass(client, server);
     pass(server, client);
 }
 
 #[track_caller]
-fn await_upgrade(sockets: [&Socket; 2]) {
+pub fn await_upgrade(sockets: [&Socket; 2]) {
     eventually("the switch", || sockets.iter().all(|socket| Status::of(socket).is_upgraded()));
 }
 
 /// Checks that RDMA carries an exchange.
 #[track_caller]
-fn assert_on_rdma(client: &Socket, server: &Socket) {
+pub fn assert_on_rdma(client: &Socket, server: &Socket) {
     let before = Status::of(client);
     exchange(client, server);
     let after = Status::of(client);
@@ -91,7 +91,7 @@ fn assert_on_rdma(client: &Socket, server: &Socket) {
 
 /// Waits until a socket has settled on TCP, which must be for this reason.
 #[track_caller]
-fn assert_stays(socket: &Socket, reason: c_int) {
+pub fn assert_stays(socket: &Socket, reason: c_int) {
     use crate::abi::{SDP_REASON_PENDING, SDP_REASON_YOUNG};
     eventually("a decision", || {
         ![SDP_REASON_YOUNG, SDP_REASON_PENDING].contains(&Status::of(socket).reason)

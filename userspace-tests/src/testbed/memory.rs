@@ -18,16 +18,41 @@ pub fn kernel_memory() -> i64 {
     (kib("MemTotal:") - kib("MemFree:") - kib("Cached:") - kib("AnonPages:")) * 1024 - kept * PAGE
 }
 
-/// A control group that holds the calling process until it is dropped.
+/// A control group, which the calling process leaves when it is dropped.
 pub struct Cgroup(String);
 
 impl Cgroup {
-    pub fn enter() -> Cgroup {
+    #[expect(clippy::new_without_default)]
+    pub fn new() -> Cgroup {
         set(&format!("{CGROUPS}/cgroup.subtree_control"), "+memory");
         let path = format!("{CGROUPS}/sdp-test-{}", process::id());
         fs::create_dir(&path).unwrap();
-        set(&format!("{path}/cgroup.procs"), process::id());
         Cgroup(path)
+    }
+
+    /// A new one, with the calling process in it.
+    pub fn enter() -> Cgroup {
+        let group = Cgroup::new();
+        group.admit();
+        group
+    }
+
+    /// Moves the calling process in.
+    pub fn admit(&self) {
+        set(&format!("{}/cgroup.procs", self.0), process::id());
+    }
+
+    pub fn leave(&self) {
+        set(&format!("{CGROUPS}/cgroup.procs"), process::id());
+    }
+
+    pub fn limit(&self, bytes: usize) {
+        set(&format!("{}/memory.max", self.0), bytes);
+    }
+
+    /// A count of `memory.events`.
+    pub fn events(&self, label: &str) -> i64 {
+        figure(&format!("{}/memory.events", self.0), label)
     }
 
     /// Bytes of kernel and socket memory charged to the group.
@@ -40,7 +65,8 @@ impl Cgroup {
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
-        set(&format!("{CGROUPS}/cgroup.procs"), process::id());
-        fs::remove_dir(&self.0).unwrap();
+        self.leave();
+        // After a failure it may still have a process.
+        assert!(fs::remove_dir(&self.0).is_ok() || std::thread::panicking());
     }
 }

@@ -3,6 +3,8 @@
 //! It has no RDMA device, but speaks RoCEv2 on a UDP socket, and shares no code with the module.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::thread::sleep;
+use std::time::Duration;
 
 use super::port_of;
 use crate::fixture::datagram::{Port, Protocol::Udp};
@@ -20,6 +22,8 @@ const PROBE: u8 = 4;
 const RECEIPT: u8 = 5;
 const WITHDRAWAL: u8 = 6;
 
+const COOKIE_LIFE: Duration = Duration::from_secs(6);
+
 const UD_SEND: u8 = 0x64;
 const Q_KEY: u32 = 0x0123_4567;
 /// Our queue pair, and our cookie.
@@ -35,6 +39,7 @@ pub fn register(tests: &mut Registry) {
         peer.bad_headers_over_udp();
         peer.bad_sends();
         peer.bad_control_messages();
+        peer.old_cookie();
     })
     .rxe_only();
 }
@@ -145,6 +150,16 @@ impl Peer {
             (self.ask(&heir), over_ud(DATA, us, address.port(), &others[4..], b""));
         self.expect_drop("dgram_misdirected", || self.send(&heirs, &stale));
         assert!(heir.drain().is_empty());
+    }
+
+    /// A new cookie comes only by UDP, so a peer that the firewall has shut out gets none.
+    fn old_cookie(&self) {
+        let (contact, port) = (self.ask(&self.module), self.module.address().port());
+        let datagram = over_ud(DATA, self.udp.address(), port, &contact[4..], b"still here");
+        self.send(&contact, &datagram);
+        assert_eq!(self.module.next().0, b"still here");
+        sleep(COOKIE_LIFE);
+        self.expect_drop("dgram_misdirected", || self.send(&contact, &datagram));
     }
 
     /// Has the module send until it asks for our contact, and returns its probe.

@@ -119,7 +119,16 @@ fn better_match() {
     client.warm(&listener, address);
     let session = share(address);
     session.connect(client.address()).unwrap();
-    client.reach(&session, address, "ud_rx");
+    // Those on their way come to the old socket, as if they had come a moment sooner.
+    let (mut sent, mut received) = (0, 0);
+    eventually("the new socket to get the flow, and none to be lost", || {
+        if session.count("ud_rx") == 0 {
+            sent += client.send_to(b"x", address).unwrap();
+        }
+        received += listener.drain().len() + session.drain().len();
+        session.count("ud_rx") > 0 && received == sent
+    });
+    client.pass(b"for the session", &session, address);
     assert!(listener.drain().is_empty());
 }
 

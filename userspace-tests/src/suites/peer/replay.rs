@@ -1,0 +1,56 @@
+//! On iWARP any user of the server can take the port at which upgrades are asked for, and hear a
+//! client's Hello. That must not give them the stream.
+
+use std::net::{TcpListener, TcpStream};
+
+use super::iwarp;
+use crate::abi::SDP_REASON_PORT_TAKEN;
+use crate::fixture::{eventually, local_address, switch_after_bytes, Side, Status, Transport};
+use crate::suites::upgrade::{assert_on_rdma, await_upgrade, exchange, join};
+use crate::testbed::{add, fabric::Fabric};
+use crate::Registry;
+
+const UPGRADE_PORT: u16 = 27027;
+
+pub fn register(tests: &mut Registry) {
+    add(tests, "peer::replay::claims_nothing", claims_nothing).siw_only();
+}
+
+/// Whether a Hello that is sent within B, to one of its ports, is answered.
+fn is_answered(hello: &[u8], port: u16) -> bool {
+    let stream = Side::B.run(|| TcpStream::connect((Side::B.ipv4(), port))).unwrap();
+    iwarp::connect(stream, hello).greeting().is_some()
+}
+
+fn claims_nothing() {
+    let (_trigger, _fabric) = (switch_after_bytes(1), Fabric::standing());
+    let mut squatter = None;
+    eventually("the port to be free", || {
+        squatter = Side::B.run(|| TcpListener::bind((Side::B.ipv4(), UPGRADE_PORT))).ok();
+        squatter.is_some()
+    });
+    let (squatter, before) = (squatter.unwrap(), Side::B.stats());
+    let listener = Transport::Auto.listener(Side::B);
+    let (client, server) = join(Transport::Auto.socket(Side::A, false), &listener);
+    exchange(&client, &server);
+    let mut link = iwarp::accept(squatter.accept().unwrap().0);
+    let hello = link.greeting().unwrap();
+
+    let native = Transport::Sdp.listener(Side::B);
+    assert!(!is_answered(&hello, local_address(&native).port()));
+    assert!(Side::B.stats().since(&before)["upgrade_port_taken"] > 0);
+    assert_eq!(Status::of(&server).reason, SDP_REASON_PORT_TAKEN);
+
+    // The next listener wins the port for the module.
+    drop(squatter);
+    let _next = Transport::Auto.listener(Side::B);
+    assert!(!is_answered(&hello, UPGRADE_PORT));
+    drop(link);
+    exchange(&client, &server);
+    assert_eq!(Status::of(&server).rdma_received, 0);
+
+    let (client, server) = join(Transport::Auto.socket(Side::A, false), &listener);
+    exchange(&client, &server);
+    await_upgrade([&client, &server]);
+    assert_on_rdma(&client, &server);
+}

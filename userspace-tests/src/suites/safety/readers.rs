@@ -1,0 +1,127 @@
+//! Readers that go straight to TCP's queue keep a stream on TCP, or fail. They never wait in vain.
+
+use std::fs;
+use std::os::fd::AsRawFd;
+
+use libc::{EOPNOTSUPP, EPROTONOSUPPORT, SOL_TCP};
+use socket2::{Domain, Socket, Type};
+
+use super::sys::ZeroCopyReceiver;
+use super::upgraded_pair;
+use crate::abi::SDP_REASON_DIRECT_READER;
+use crate::fixture::launch::run;
+use crate::fixture::sys::option;
+use crate::fixture::{eventually, switch_after_bytes, Side, Status, Transport};
+use crate::suites::upgrade::{assert_on_rdma, assert_stays, exchange};
+use crate::testbed::{add, errno};
+use crate::Registry;
+
+pub fn register(tests: &mut Registry) {
+    add(tests, "safety::readers::mapping_receive", mapping_receive);
+    add(tests, "safety::readers::ring_receive", ring_receive).stock_only();
+    add(tests, "safety::readers::iscsi", iscsi).stock_only();
+}
+
+/// `TCP_ZEROCOPY_RECEIVE`, with no room to map anything.
+fn mapping_receive() {
+    let receive =
+        |socket: &Socket| option(socket, SOL_TCP, libc::TCP_ZEROCOPY_RECEIVE, &mut [0; 16]);
+    let _trigger = switch_after_bytes(1);
+    let (client, server) = Transport::Auto.pair();
+    receive(&client).unwrap();
+    exchange(&client, &server);
+    assert_stays(&client, SDP_REASON_DIRECT_READER);
+
+    let (client, server) = upgraded_pair();
+    assert_eq!([&client, &server].map(|end| errno(receive(end))), [EOPNOTSUPP; 2]);
+    assert_on_rdma(&client, &server);
+}
+
+/// io_uring's `IORING_OP_RECV_ZC`.
+fn ring_receive() {
+    let _trigger = switch_after_bytes(1);
+    let mut receiver = ZeroCopyReceiver::new();
+    let (client, server) = Transport::Auto.pair();
+    server.send(b"first").unwrap();
+    assert_eq!(receiver.receive(&client, 5).unwrap(), 5);
+    client.send(b"enough to upgrade").unwrap();
+    assert_stays(&client, SDP_REASON_DIRECT_READER);
+    server.send(b"second").unwrap();
+    assert_eq!(receiver.receive(&client, 6).unwrap(), 6);
+
+    let (client, server) = upgraded_pair();
+    assert_eq!([&client, &server].map(|end| errno(receiver.receive(end, 1))), [EPROTONOSUPPORT; 2]);
+    assert_on_rdma(&client, &server);
+}
+
+/// A connection of iscsi_tcp's, made as iscsid makes it.
+struct Initiator {
+    netlink: Socket,
+    transport: u64,
+    session: u32,
+}
+
+impl Initiator {
+    const CREATE_SESSION: u32 = 11;
+    const DESTROY_SESSION: u32 = 12;
+    const CREATE_CONN: u32 = 13;
+    const DESTROY_CONN: u32 = 14;
+    const BIND_CONN: u32 = 15;
+
+    fn on(socket: &Socket) -> Self {
+        let handle = fs::read_to_string("/sys/class/iscsi_transport/tcp/handle").unwrap();
+        let (domain, protocol) = (Domain::from(libc::AF_NETLINK), libc::NETLINK_ISCSI.into());
+        let netlink = Socket::new(domain, Type::RAW, Some(protocol)).unwrap();
+        let mut this = Self { netlink, transport: handle.trim().parse().unwrap(), session: 0 };
+        // The first command's number, and room for 16 commands with a depth of 1.
+        this.session = this.ask(Self::CREATE_SESSION, &[0, 16 | (1 << 16)]);
+        this.ask(Self::CREATE_CONN, &[this.session, 0]);
+        assert_eq!(
+            this.ask(Self::BIND_CONN, &[this.session, 0, socket.as_raw_fd() as u32, 0, 1]),
+            0
+        );
+        this
+    }
+
+    /// Sends a `struct iscsi_uevent`, and returns the first word of the result.
+    fn ask(&self, kind: u32, arguments: &[u32]) -> u32 {
+        let mut words = [0; 18];
+        words[..2].copy_from_slice(&[72, kind]);
+        words[4..8].copy_from_slice(&[
+            kind,
+            0,
+            self.transport as u32,
+            (self.transport >> 32) as u32,
+        ]);
+        words[8..][..arguments.len()].copy_from_slice(arguments);
+        self.netlink.send(words.map(u32::to_ne_bytes).as_flattened()).unwrap();
+        let answer = crate::suites::differential::sys::recv(&self.netlink, 72, 0).unwrap();
+        let word = |index: usize| u32::from_ne_bytes(answer[4 * index..][..4].try_into().unwrap());
+        assert_eq!((word(4), word(5)), (kind, 0), "the request failed");
+        word(14)
+    }
+}
+
+impl Drop for Initiator {
+    fn drop(&mut self) {
+        self.ask(Self::DESTROY_CONN, &[self.session, 0]);
+        self.ask(Self::DESTROY_SESSION, &[self.session]);
+    }
+}
+
+fn iscsi() {
+    run(Side::A, "modprobe iscsi_tcp");
+    let _trigger = switch_after_bytes(1);
+    let (client, server) = Transport::Auto.pair();
+    let initiator = Initiator::on(&client);
+    client.send(b"a login").unwrap();
+    assert_stays(&client, SDP_REASON_DIRECT_READER);
+    assert_eq!(Status::of(&server).rdma_received, 0);
+    drop(initiator);
+
+    let (client, _server) = upgraded_pair();
+    let _initiator = Initiator::on(&client);
+    eventually("its first send to fail", || {
+        client.send_with_flags(b"a login", libc::MSG_NOSIGNAL).is_err()
+    });
+}

@@ -1,0 +1,86 @@
+//! Calls that wait for ever with their sockets locked hold up nobody else.
+
+use std::os::fd::AsRawFd;
+use std::sync::Mutex;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::sys::Stall;
+use super::{allow_many_descriptors, upgraded_pair};
+use crate::fixture::datagram::Protocol;
+use crate::fixture::{eventually_within, kernel, local_address, parameter, switch_after_bytes};
+use crate::fixture::{Side, Transport};
+use crate::suites::datagram::forged::{over_udp, HAIL};
+use crate::suites::upgrade::assert_on_rdma;
+use crate::testbed::add;
+use crate::testbed::sys::become_user;
+use crate::Registry;
+
+/// More than the items that one of the kernel's work queues runs at once.
+const STALLED: usize = 1100;
+
+pub fn register(tests: &mut Registry) {
+    add(tests, "safety::stalls::streams", streams).timeout(240);
+    add(tests, "safety::stalls::datagrams", datagrams).rxe_only().timeout(240);
+}
+
+/// Has a user open sockets, each of which then sends from a page that never comes. `provoke` gives
+/// the module work to do for them. Others must be served all the while.
+fn stall<S: AsRawFd + Send + Sync>(open: impl Fn() -> S + Sync, flags: i32, provoke: impl Fn(&S)) {
+    let hog = || {
+        Side::A.enter();
+        become_user(4242);
+        (0..STALLED).map(|_| open()).collect::<Vec<_>>()
+    };
+    let sockets = thread::scope(|scope| scope.spawn(hog).join().unwrap());
+    thread::scope(|scope| {
+        let page = Stall::new();
+        let send = page.sender(flags);
+        for socket in &sockets {
+            thread::Builder::new()
+                .stack_size(64 << 10)
+                .spawn_scoped(scope, move || send(socket).unwrap())
+                .unwrap();
+        }
+        let limit = kernel().stretch(Duration::from_secs(60));
+        eventually_within(limit, "every sender to stall", || page.waiters() == STALLED);
+        sockets.iter().for_each(provoke);
+        thread::sleep(Duration::from_secs(3));
+
+        let _trigger = switch_after_bytes(1);
+        for (client, server) in [Transport::Sdp.pair(), upgraded_pair()] {
+            assert_on_rdma(&client, &server);
+        }
+        assert_eq!(page.waiters(), STALLED);
+    });
+}
+
+/// Each connection comes of age while it is stalled.
+fn streams() {
+    allow_many_descriptors();
+    let age = kernel().stretch(Duration::from_secs(20));
+    let _age = parameter("upgrade_after_ms", age.as_millis());
+    let listener = Transport::Tcp.listener(Side::B);
+    listener.listen(2 * STALLED as i32).unwrap();
+    let last = Mutex::new(Instant::now());
+    let open = || {
+        let client = Transport::Auto.open(false).unwrap();
+        client.connect(&local_address(&listener).into()).unwrap();
+        *last.lock().unwrap() = Instant::now();
+        client
+    };
+    stall(open, 0, |_| thread::sleep(age.saturating_sub(last.lock().unwrap().elapsed())));
+}
+
+/// Each socket is hailed while it is stalled, and has that to answer.
+fn datagrams() {
+    allow_many_descriptors();
+    let peer = Protocol::Udp.on(Side::B, false);
+    let open = || {
+        let port = Protocol::Sdp.bind(Side::A.address(false, 0));
+        port.connect(peer.address()).unwrap();
+        port
+    };
+    let hail = over_udp(HAIL, b"");
+    stall(open, libc::MSG_MORE, |port| _ = peer.send_to(&hail, port.address()).unwrap());
+}

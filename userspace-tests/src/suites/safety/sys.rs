@@ -1,0 +1,144 @@
+//! The system calls of this suite that no library has.
+
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+
+use io_uring::{cqueue, opcode, squeue, types, IoUring};
+use nix::errno::Errno;
+use socket2::Socket;
+
+use crate::testbed::sys::{Region, PAGE};
+
+fn address(region: &Region) -> u64 {
+    region.part(region.whole()).cast::<u8>().expose_provenance() as u64
+}
+
+/// A page on which every access waits until this is dropped.
+pub struct Stall {
+    handler: OwnedFd,
+    page: &'static Region,
+}
+
+impl Stall {
+    pub fn new() -> Self {
+        const UFFDIO_API: u64 = 0xc018_aa3f;
+        const UFFDIO_REGISTER: u64 = 0xc020_aa00;
+        const MISSING: u64 = 1;
+        // SAFETY: It takes no pointer.
+        let handler = Errno::result(unsafe { libc::syscall(libc::SYS_userfaultfd, 0) }).unwrap();
+        // SAFETY: The kernel has just opened it for us.
+        let handler = unsafe { OwnedFd::from_raw_fd(handler as i32) };
+        let page = &*Box::leak(Box::new(Region::new(PAGE)));
+        let (api, range) = ([0xaa, 0, 0, 0], [address(page), PAGE as u64, MISSING, 0]);
+        for (request, mut argument) in [(UFFDIO_API, api), (UFFDIO_REGISTER, range)] {
+            // SAFETY: The argument is at least as large as the request's structure.
+            Errno::result(unsafe { libc::ioctl(handler.as_raw_fd(), request, &raw mut argument) })
+                .unwrap();
+        }
+        Self { handler, page }
+    }
+
+    /// A call that sends a byte of the page.
+    pub fn sender(&self, flags: i32) -> impl Fn(&dyn AsRawFd) -> io::Result<()> + Copy + Send {
+        let page = self.page;
+        move |socket| {
+            // SAFETY: The page is never unmapped.
+            let sent = unsafe { libc::send(socket.as_raw_fd(), page.part(0..1).cast(), 1, flags) };
+            Ok(Errno::result(sent).map(drop)?)
+        }
+    }
+
+    /// How many threads wait for the page.
+    pub fn waiters(&self) -> usize {
+        let path = format!("/proc/self/fdinfo/{}", self.handler.as_raw_fd());
+        crate::testbed::figure(&path, "total:") as usize
+    }
+}
+
+/// Ways in which a program can put other pages at a range of addresses.
+#[derive(Clone, Copy, Debug)]
+pub enum Remap {
+    Discard,
+    MapOver,
+}
+
+impl Remap {
+    pub const ALL: [Self; 2] = [Self::Discard, Self::MapOver];
+
+    /// The region then reads as zeros.
+    pub fn apply(self, region: &Region) {
+        let whole = region.part(region.whole());
+        let (access, kind) = (
+            libc::PROT_READ | libc::PROT_WRITE,
+            libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED,
+        );
+        assert!(match self {
+            // SAFETY: The range stays mapped, and there is no reference to it.
+            Self::Discard =>
+                (unsafe { libc::madvise(whole.cast(), whole.len(), libc::MADV_DONTNEED) }) == 0,
+            // SAFETY: As above.
+            Self::MapOver =>
+                (unsafe { libc::mmap(whole.cast(), whole.len(), access, kind, -1, 0) })
+                    == whole.cast(),
+        });
+    }
+}
+
+/// Fills a region, which may be remapped meanwhile.
+pub fn receive_all(socket: &Socket, region: &Region) {
+    let mut left = region.whole();
+    while !left.is_empty() {
+        let rest = region.part(left.clone());
+        // SAFETY: The range is writable, and the test does not look at it until this returns.
+        let count = unsafe { libc::recv(socket.as_raw_fd(), rest.cast(), rest.len(), 0) };
+        assert!(count > 0, "{}", io::Error::last_os_error());
+        left.start += count as usize;
+    }
+}
+
+/// A ring with a zero-copy receive queue that needs no device.
+pub struct ZeroCopyReceiver(IoUring<squeue::Entry, cqueue::Entry32>);
+
+impl ZeroCopyReceiver {
+    pub fn new() -> Self {
+        const IORING_REGISTER_ZCRX_IFQ: u32 = 32;
+        const ZCRX_REG_NODEV: u64 = 2;
+        const AREA: usize = 16 * PAGE;
+        let ring = IoUring::builder().setup_single_issuer().setup_defer_taskrun().build(8).unwrap();
+        let mut area = [address(Box::leak(Box::new(Region::new(AREA)))), AREA as u64, 0, 0, 0, 0];
+        let mut refills = [0, PAGE as u64, 0, 0, 0, 0, 0, 0];
+        let mut queue = [0_u64; 12];
+        queue[1] = 16 | (ZCRX_REG_NODEV << 32);
+        queue[2] = (&raw mut area).expose_provenance() as u64;
+        queue[3] = (&raw mut refills).expose_provenance() as u64;
+        // SAFETY: The three arrays have the sizes of the kernel's structures, and the area is never freed.
+        let status = unsafe {
+            libc::syscall(
+                libc::SYS_io_uring_register,
+                ring.as_raw_fd(),
+                IORING_REGISTER_ZCRX_IFQ,
+                &raw mut queue,
+                1,
+            )
+        };
+        Errno::result(status).unwrap();
+        Self(ring)
+    }
+
+    /// Takes so many bytes, and returns how many came.
+    pub fn receive(&mut self, socket: &Socket, length: u32) -> io::Result<usize> {
+        let entry = opcode::RecvZc::new(types::Fd(socket.as_raw_fd()), length).build();
+        // SAFETY: The entry refers to no memory.
+        unsafe { self.0.submission().push(&entry) }.unwrap();
+        let mut total = 0;
+        loop {
+            self.0.submit_and_wait(1)?;
+            let done = self.0.completion().next().unwrap();
+            total += usize::try_from(done.result())
+                .map_err(|_| io::Error::from_raw_os_error(-done.result()))?;
+            if !cqueue::more(done.flags()) {
+                return Ok(total);
+            }
+        }
+    }
+}
