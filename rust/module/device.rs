@@ -65,7 +65,8 @@ impl Devices {
         let key = tenant.key();
         let mut entries = DEVICES.get()?.entries.lock();
         let entry = entries.get_mut(&id).ok_or(ENODEV)?;
-        entry.tenants.try_create_and_insert(key, tenant, GFP_MAYFAIL)?;
+        // It is not charged, since a cgroup could then keep this lock waiting.
+        entry.tenants.try_create_and_insert(key, tenant, GFP_KERNEL)?;
         Ok(Seat { device: entry.device.clone(), key })
     }
 }

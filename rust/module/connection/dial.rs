@@ -139,7 +139,6 @@ impl Connection {
         if seat.device.is_soft_iwarp() && !net.is_initial() {
             return Err(ENODEV);
         }
-        self.is_dialling_iwarp.store(seat.device.is_iwarp(), Ordering::Relaxed);
         self.count(Counter::Connects);
         let attempt = Attempt { dial, net: net.into(), number: 1 };
         self.start(seat, lane, Stage::Bound { resolver, attempt, target });

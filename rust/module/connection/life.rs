@@ -96,7 +96,7 @@ impl Job for Step {
     }
 
     fn queue(connection: &Connection) -> Option<&Queue> {
-        connection.is_dialling_iwarp.load(Ordering::Relaxed).then(|| connection.owner.queue())
+        connection.is_setting_up.load(Ordering::Relaxed).then(|| connection.owner.setup_queue())
     }
 
     fn run(connection: Arc<Connection>) {
@@ -118,7 +118,7 @@ impl Job for Step {
         let Life { stage, seat: Some(seat) } = &mut *life else { return };
         *stage = connection.step(core::mem::take(stage), &seat.device, notes);
         if matches!(stage, Stage::Open { .. } | Stage::None) {
-            connection.is_dialling_iwarp.store(false, Ordering::Relaxed);
+            connection.is_setting_up.store(false, Ordering::Relaxed);
         }
         if matches!(stage, Stage::None) {
             connection.end();

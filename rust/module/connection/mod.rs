@@ -77,8 +77,9 @@ pub(crate) struct Connection {
     sleepers: WaitQueue,
     /// Whether the completion queue has signalled since it was last polled.
     signalled: AtomicBool,
-    /// Whether it is connecting over iWARP, whose drivers sleep until TCP has connected or given up.
-    is_dialling_iwarp: AtomicBool,
+    /// Until it is open. iWARP's drivers sleep until TCP has connected or given up, and making a
+    /// queue pair can wait for the cgroup.
+    is_setting_up: AtomicBool,
     #[pin]
     work: Work<Step>,
     #[pin]
@@ -117,7 +118,7 @@ impl Connection {
             attendants: AtomicU32::new(0),
             sleepers <- WaitQueue::new(),
             signalled: AtomicBool::new(false),
-            is_dialling_iwarp: AtomicBool::new(false),
+            is_setting_up: AtomicBool::new(true),
             work <- Work::new(),
             timer <- Work::new(),
         });

@@ -2,15 +2,28 @@
 
 //! The files that list a namespace's sockets.
 
-use super::{DatagramRow, Namespace, Row};
+use super::{DatagramRow, Listed, Namespace, Row};
 use crate::connection::Status;
 use crate::upgrade::Transport;
 use core::fmt::Write;
 use core::net::{IpAddr, SocketAddr};
 use kernel::seq_file::SeqFile;
 use kernel::seq_print;
+use kernel::sync::Arc;
 
 impl Namespace {
+    /// The list is unlocked while each is looked at, so a busy socket holds up only the reader.
+    fn each_socket(&self) -> impl Iterator<Item = Arc<dyn Listed>> + '_ {
+        let mut from = 0;
+        core::iter::from_fn(move || {
+            let sockets = self.sockets.lock();
+            let cursor = sockets.cursor_lower_bound(&from)?;
+            let (key, socket) = cursor.current();
+            from = key.saturating_add(1);
+            Some(socket.clone())
+        })
+    }
+
     /// `/proc/net/sdp_sockets`, for programs. They find a column by its name, so more can be added.
     pub(super) fn show_all(&self, file: &SeqFile) {
         const BYTES: [&str; 9] = [
@@ -41,7 +54,7 @@ impl Namespace {
             .flatten()
             .for_each(|name| seq_print!(file, " {}", name));
         seq_print!(file, "\n");
-        for row in self.sockets.lock().values().filter_map(|socket| socket.row()) {
+        for row in self.each_socket().filter_map(|socket| socket.row()) {
             let Row { inode, uid, unread, unsent, report, .. } = row;
             let [local, peer] =
                 [row.local, row.peer].map(|address| SocketAddr::new(address.ip(), address.port()));
@@ -51,7 +64,7 @@ impl Namespace {
             file.call_printf(format_args!("stream {inode} {uid} {local} {peer} {state} {mode} {transport} {reason} {unread} {unsent}"));
             end_row(report.bytes(), Default::default());
         }
-        for row in self.sockets.lock().values().filter_map(|socket| socket.datagram_row()) {
+        for row in self.each_socket().filter_map(|socket| socket.datagram_row()) {
             let DatagramRow { inode, uid, local, peer, unread, unsent, .. } = row;
             let state = if row.is_connected { "ESTABLISHED" } else { "UNCONN" };
             let transport = if row.has_lease { "ud" } else { "udp" };
@@ -65,9 +78,7 @@ impl Namespace {
         let heading = "  sl  local_address rem_address        uid inode   rx_queue tx_queue state";
         seq_print!(file, "{:<149}\n", heading);
         for (number, row) in self
-            .sockets
-            .lock()
-            .values()
+            .each_socket()
             .filter_map(|socket| socket.row())
             .filter(|row| row.report.transport != Transport::Tcp)
             .enumerate()

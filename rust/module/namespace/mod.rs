@@ -63,7 +63,7 @@ pub(crate) struct Namespace {
     pub(crate) ports: Ports,
     #[pin]
     pub(crate) rendezvous: Rendezvous,
-    /// The open sockets, by the addresses of their Rust halves. It is locked before any of them.
+    /// The open sockets, by the addresses of their Rust halves.
     #[pin]
     sockets: Mutex<RBTree<usize, Arc<dyn Listed>>>,
 }

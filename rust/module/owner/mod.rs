@@ -3,7 +3,7 @@
 //! Whose a socket is: the user and the memory cgroup that pay for what it takes.
 //!
 //! What one owner does must not harm another. So each user has a share of every limit
-//! (`quota.rs`), a budget for optional memory (`memory.rs`), and a work queue for the jobs that its
+//! (`quota.rs`), a budget for optional memory (`memory.rs`), and work queues for the jobs that its
 //! programs can keep waiting.
 
 mod memory;
@@ -30,6 +30,7 @@ const UNLOAD_PAUSE_MICROS: u64 = 10_000;
 struct User {
     uid: u32,
     queue: Queue,
+    setup_queue: Queue,
     /// How much it has of each [`Resource`].
     held: [AtomicU32; Resource::COUNT],
 }
@@ -51,10 +52,11 @@ struct Record {
 pub(crate) struct Owner(Arc<Record>);
 
 impl Owner {
-    /// A socket's, for the call that first needs one. A user who has made a user namespace counts
-    /// as one, whichever of its identities owns the socket.
+    /// A socket's, for the call on it that first needs one. A user who has made a user namespace
+    /// counts as one, whichever of its identities there has made the socket.
     pub(crate) fn of(sock: &Sock) -> Result<Self> {
-        let (uid, cgroup) = (task::namespace_owner().unwrap_or(sock.uid()), Cgroup::of(sock));
+        let uid = Some(sock.namespace_maker()).filter(|&uid| uid != 0).unwrap_or(sock.uid());
+        let cgroup = Cgroup::of(sock);
         let owners = OWNERS.get()?;
         let mut table = owners.table.lock();
         let key = (uid, cgroup.id());
@@ -78,9 +80,15 @@ impl Owner {
         self.0.user.uid
     }
 
-    /// Where the jobs run that this user's programs, or their peers, can keep waiting.
+    /// Where the jobs run that this user's programs can keep waiting for ever.
     pub(crate) fn queue(&self) -> &Queue {
         &self.0.user.queue
+    }
+
+    /// Where its connections are set up. A silent peer or a full cgroup can delay that, but no
+    /// program can stop it, since the removal of a device waits for it.
+    pub(crate) fn setup_queue(&self) -> &Queue {
+        &self.0.user.setup_queue
     }
 
     /// Charges to its cgroup what `allocate` allocates with [`GFP_MAYFAIL`].
@@ -115,8 +123,10 @@ impl Table {
         }
         let (place, node) =
             (UniqueArc::new_uninit(GFP_KERNEL)?, RBTreeNodeReservation::new(GFP_KERNEL)?);
+        let queue = Queue::new()?;
+        let setup_queue = Queue::new().inspect_err(|_| queue.destroy())?;
         let user: Arc<User> =
-            place.write(User { uid, queue: Queue::new()?, held: Default::default() }).into();
+            place.write(User { uid, queue, setup_queue, held: Default::default() }).into();
         self.users.insert(node.into_node(uid, user.clone()));
         Ok(user)
     }
@@ -169,6 +179,7 @@ impl Owners {
         self.table.lock().forget_unused_records();
         for user in core::iter::from_fn(|| self.table.lock().take_unused_user()) {
             user.queue.destroy();
+            user.setup_queue.destroy();
         }
         self.table.lock().users.is_empty()
     }
@@ -192,8 +203,8 @@ impl Job for Sweep {
     }
 }
 
-/// The table's life. Dropping it waits until nothing has an [`Owner`], and so for all that the
-/// last sockets have left to their work items and timers.
+/// The table's life. Dropping it waits until nothing has an [`Owner`]. Only a call on a socket
+/// makes one, so none is made after that.
 pub(crate) struct Registration {
     owners: Arc<Owners>,
     _global: global::Owner<Arc<Owners>>,

@@ -50,7 +50,6 @@ enum {
 	SDP_SOCK_SIZE = sizeof(struct sock),
 	SDP_GFP_KERNEL = (__force unsigned int)GFP_KERNEL,
 	SDP_GFP_MAYFAIL = (__force unsigned int)(GFP_KERNEL_ACCOUNT | __GFP_RETRY_MAYFAIL | __GFP_NOWARN),
-	SDP_GFP_ATOMIC_ACCOUNT = (__force unsigned int)(GFP_ATOMIC | __GFP_ACCOUNT | __GFP_NOWARN),
 	SDP_DMA_COHERENT = DMA_ATTR_REQUIRE_COHERENT,
 	SDP_SLAB_ACCOUNT = (__force unsigned int)SLAB_ACCOUNT,
 };
@@ -70,19 +69,38 @@ void sdp_init_work(struct delayed_work *work, work_func_t func) { INIT_DELAYED_W
 bool sdp_queue_work(struct workqueue_struct *queue, struct delayed_work *work) { return queue_delayed_work(queue, work, 0); }
 bool sdp_move_work(struct workqueue_struct *queue, struct delayed_work *work, unsigned long delay) { return mod_delayed_work(queue, work, delay); }
 void sdp_swap_module(struct module *old, struct module *new) { __module_get(new); module_put(old); }
-/* Who made the outermost user namespace that the task is in, or 0. */
-u32 sdp_user_namespace_owner(void)
+static u32 namespace_maker(struct user_namespace *ns)
 {
-	struct user_namespace *ns = current_user_ns();
-
 	while (ns->level > 1)
 		ns = ns->parent;
 	return __kuid_val(ns->owner);
+}
+/* Who made the outermost user namespace that the socket was made in, or else that the task is in; or 0. */
+u32 sdp_sock_namespace_maker(struct sock *sk)
+{
+	struct file *file;
+	u32 maker;
+
+	read_lock_bh(&sk->sk_callback_lock);
+	file = sk->sk_socket ? READ_ONCE(sk->sk_socket->file) : NULL;
+	maker = file ? namespace_maker(file->f_cred->user_ns) : 0;
+	read_unlock_bh(&sk->sk_callback_lock);
+	return maker ?: namespace_maker(current_user_ns());
 }
 
 /* Memory. */
 struct mem_cgroup *sdp_set_active_memcg(struct mem_cgroup *memcg) { return set_active_memcg(memcg); }
 struct mem_cgroup *sdp_memcg_get(struct mem_cgroup *memcg) { return mem_cgroup_tryget(memcg) ? memcg : NULL; }
+bool sdp_pages_are_memory(struct page **pages, size_t count)
+{
+	while (count--) {
+		struct folio *folio = page_folio(pages[count]);
+
+		if (!folio_test_anon(folio) && !folio_test_swapbacked(folio) && !folio_test_hugetlb(folio))
+			return false;
+	}
+	return true;
+}
 void sdp_memcg_put(struct mem_cgroup *memcg) { mem_cgroup_put(memcg); }
 struct mem_cgroup *sdp_current_memcg(void) { return get_mem_cgroup_from_mm(current->mm); }
 GET(sock, struct mem_cgroup *, memcg, mem_cgroup_from_sk(it))
@@ -117,7 +135,10 @@ unsigned long sdp_memcg_cache(struct mem_cgroup *memcg, unsigned int most)
 	}
 	return max(pages, 0L);
 }
+/* A worker that ran up a debt over memory.high would be put to sleep for it, in whoever's job came next. */
+void sdp_forgive_worker(void) { if (current->flags & PF_KTHREAD) current->memcg_nr_pages_over_high = 0; }
 #else
+void sdp_forgive_worker(void) {}
 unsigned long sdp_memcg_limit(struct mem_cgroup *memcg) { return ULONG_MAX; }
 unsigned long sdp_memcg_usage(struct mem_cgroup *memcg) { return 0; }
 unsigned long sdp_memcg_cache(struct mem_cgroup *memcg, unsigned int most) { return 0; }
@@ -190,7 +211,7 @@ int sdp_socket_rehearse_send(struct socket *socket)
 	iov_iter_kvec(&msg.msg_iter, ITER_SOURCE, NULL, 0, 0);
 	return sock_sendmsg(socket, &msg);
 }
-GET(msghdr, bool, is_rehearsal, it->msg_control == &rehearsal)
+GET(msghdr, bool, is_rehearsal, !it->msg_control_is_user && it->msg_control == &rehearsal)
 GET(msghdr, bool, wants_inq, it->msg_get_inq)
 GET(msghdr, bool, is_over_pages, iov_iter_is_bvec(&it->msg_iter))
 GET(msghdr, struct ubuf_info *, ubuf, it->msg_ubuf)

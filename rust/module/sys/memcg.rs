@@ -25,18 +25,14 @@ impl Cgroup {
     /// The one that a socket's own memory is charged to. If that is not accounted, or the socket
     /// was made in the root, it is the calling task's.
     pub(crate) fn of(sock: &Sock) -> Self {
-        Self::own(sock).unwrap_or_else(|| {
-            // SAFETY: It may be called in any process context.
-            Self(unsafe { bindings::sdp_current_memcg() })
-        })
-    }
-
-    /// The same without that last resort, for any context.
-    pub(crate) fn own(sock: &Sock) -> Option<Self> {
         // SAFETY: The socket is valid.
         let own = unsafe { bindings::sdp_sock_memcg(sock.raw()) };
+        if own.is_null() {
+            // SAFETY: It may be called in any process context.
+            return Self(unsafe { bindings::sdp_current_memcg() });
+        }
         // SAFETY: The socket holds it.
-        (!own.is_null()).then(|| Self(unsafe { bindings::sdp_memcg_get(own) }))
+        Self(unsafe { bindings::sdp_memcg_get(own) })
     }
 
     /// A number that no other has while this is held.
@@ -86,6 +82,8 @@ impl Cgroup {
         let result = allocate();
         // SAFETY: Whoever set the outer one keeps it alive.
         unsafe { bindings::sdp_set_active_memcg(outer) };
+        // SAFETY: It only writes a field of the current task's.
+        unsafe { bindings::sdp_forgive_worker() };
         result
     }
 }

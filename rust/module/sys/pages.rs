@@ -172,6 +172,12 @@ impl Pages {
         }
         // SAFETY: So many are filled in. INVARIANT: The call pinned a user's, and others are held.
         unsafe { this.pages.inc_len(count) };
+        // Dirtying a file's page takes its lock, which a FUSE server can keep for ever.
+        // SAFETY: The pages are held.
+        if is_user && writable && !unsafe { bindings::sdp_pages_are_memory(array, count) } {
+            this.writable = false;
+            return Err(EFAULT);
+        }
         this.notification = notification.map(|notification| (notification, true));
         Ok(this)
     }

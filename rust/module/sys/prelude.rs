@@ -14,9 +14,6 @@ const fn allocation_flags(bits: u32) -> kernel::alloc::Flags {
 /// For all that is charged to a cgroup: it reclaims, but fails rather than have a process killed.
 pub(crate) const GFP_MAYFAIL: kernel::alloc::Flags =
     allocation_flags(super::bindings::SDP_GFP_MAYFAIL);
-/// The same for softirq, where nothing is reclaimed either.
-pub(crate) const GFP_ATOMIC_ACCOUNT: kernel::alloc::Flags =
-    allocation_flags(super::bindings::SDP_GFP_ATOMIC_ACCOUNT);
 
 macro_rules! errors {
     ($($name:ident)*) => {

@@ -23,13 +23,6 @@ pub(crate) fn is_exiting() -> bool {
     unsafe { bindings::sdp_task_is_exiting() }
 }
 
-/// The user who made the outermost user namespace that the task is in, unless that is root. Such a
-/// user may act under many other identities.
-pub(crate) fn namespace_owner() -> Option<u32> {
-    // SAFETY: It only reads the current task's credentials.
-    Some(unsafe { bindings::sdp_user_namespace_owner() }).filter(|&uid| uid != 0)
-}
-
 /// Sleeps for so many microseconds, whatever happens.
 pub(crate) fn pause(micros: u64) {
     sleep([None, None], Until::Woken, jiffies(micros), || false);

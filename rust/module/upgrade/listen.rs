@@ -51,6 +51,10 @@ impl Upgrade {
             // On iWARP only a connection that is younger than the service can be upgraded.
             let _early =
                 (is_new && self.is_strict()).then(|| Service::new(self.tcp.net(), UPGRADE_PORT));
+            if self.tcp.state() == Status::CLOSE {
+                // A child would be made from the disguise, and outlive it.
+                self.tcp.bar_direct_readers::<Self>(false);
+            }
             socket.listen(backlog)?;
             if is_new {
                 self.stop(machine, socket.socket);

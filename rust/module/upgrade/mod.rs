@@ -32,7 +32,6 @@ use crate::namespace::{Listed, Namespace, Row};
 use crate::native::{tcp_tuning, Native};
 use crate::owner::Owner;
 use crate::sys::address::shown;
-use crate::sys::memcg::Cgroup;
 use crate::sys::prelude::*;
 use crate::sys::socket::{Handshake, KernelSocket, Sock, Socket, Tcp, TcpSocket, Ulp};
 use crate::sys::task::{self, WaitQueue};
@@ -188,8 +187,9 @@ impl Upgrade {
         self.flags.fetch_and(!flag.bit(), Ordering::SeqCst) & flag.bit() != 0
     }
 
-    /// Who pays for it. A child that has not been told looks for its listener.
-    fn owner(&self) -> Result<Owner> {
+    /// Who pays for it. A child that has not been told looks for its listener, and has none if that
+    /// takes no upgrades.
+    fn owner(&self) -> Result<Owner, Reason> {
         if let Some(owner) = self.owner.as_ref() {
             return Ok(owner.clone());
         }
@@ -202,7 +202,7 @@ impl Upgrade {
                 found = found.take().or_else(|| listener.owner.as_ref().cloned());
             }
         });
-        let owner = found.map_or_else(|| Owner::of(&self.tcp), Ok)?;
+        let owner = found.ok_or(Reason::Disabled)?;
         self.owner.populate(owner.clone());
         Ok(owner)
     }
@@ -320,12 +320,8 @@ impl Ulp for Upgrade {
 
     fn inherit(tcp: &Tcp, strict: bool, handshake: Handshake) -> Result<Arc<Self>> {
         let mode = if strict { Mode::Strict } else { Mode::Auto };
-        let new = || Self::new(tcp, Some(handshake), mode, GFP_ATOMIC_ACCOUNT);
-        // Without a cgroup of its own, it must not be charged to whatever task was interrupted.
-        let upgrade = match Cgroup::own(tcp) {
-            Some(cgroup) => cgroup.charge(new),
-            None => Self::new(tcp, Some(handshake), mode, GFP_ATOMIC | __GFP_NOWARN),
-        }?;
+        // It has no cgroup until it is accepted, and must not be charged to the interrupted task's.
+        let upgrade = Self::new(tcp, Some(handshake), mode, GFP_ATOMIC | __GFP_NOWARN)?;
         if strict {
             // TCP's step to ESTABLISHED then starts the machine.
             upgrade.set(Flag::Watching);

@@ -127,6 +127,8 @@ impl Sock {
         pub(crate) fn is_protected() -> bool = sdp_sock_is_protected;
         fn is_locked() -> bool = sdp_sock_is_locked;
         fn lock_queue() -> *mut bindings::wait_queue_head = sdp_sock_lock_queue;
+        /// The user who made the outermost user namespace that it or the calling task is from, or 0.
+        pub(crate) fn namespace_maker() -> u32 = sdp_sock_namespace_maker;
         pub(crate) fn inode() -> u64 = sdp_sock_inode;
         pub(crate) fn family() -> u16 = sdp_sock_family;
         /// The state, by TCP's numbers.

@@ -8,11 +8,13 @@ use nix::sys::wait::{waitpid, WaitStatus};
 use socket2::Socket;
 
 use super::allow_many_descriptors;
-use crate::abi::{SDP_REASON_PENDING, SDP_REASON_YOUNG};
+use crate::abi::*;
 use crate::fixture::sys::set_option;
-use crate::fixture::{eventually, switch_after_bytes, Side, Status, Transport};
+use crate::fixture::{
+    eventually, local_address, socket_in_mode, switch_after_bytes, Side, Status, Transport,
+};
 use crate::suites::differential::sys::fork;
-use crate::suites::upgrade::{await_upgrade, exchange, join};
+use crate::suites::upgrade::{assert_stays, await_upgrade, exchange, join};
 use crate::testbed::add;
 use crate::testbed::flow::{bytes, verify};
 use crate::testbed::memory::Cgroup;
@@ -28,6 +30,7 @@ pub fn register(tests: &mut Registry) {
     add(tests, "safety::memory::idle_then_busy", || small_server(idle_then_busy)).timeout(600);
     add(tests, "safety::memory::all_busy", || small_server(all_busy)).soak().timeout(1800);
     add(tests, "safety::memory::inherited_listener", inherited_listener);
+    add(tests, "safety::memory::child_without_an_owner", child_without_an_owner);
 }
 
 /// Echoes on every connection, until one ends.
@@ -141,4 +144,15 @@ fn inherited_listener() {
     }
     let charged = group.kernel_memory() - before;
     assert!(charged > COUNT as i64 * EACH, "{charged} bytes");
+}
+
+/// Until it is accepted a child has no cgroup but its listener's, and this one takes no upgrades.
+fn child_without_an_owner() {
+    let (_trigger, _other) = (switch_after_bytes(1), Transport::Auto.listener(Side::B));
+    let listener = socket_in_mode(Side::B, false, SDP_MODE_TCP);
+    listener.bind(&Side::B.address(false, 0).into()).unwrap();
+    listener.listen(1).unwrap();
+    let client = Transport::Auto.connect(Side::A, local_address(&listener)).unwrap();
+    client.send(b"x").unwrap();
+    assert_stays(&client, SDP_REASON_PEER_REFUSED);
 }

@@ -1,19 +1,26 @@
 //! Calls that wait for ever with their sockets locked hold up nobody else.
 
+use std::fs::File;
+use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::sync::Mutex;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::sys::Stall;
+use nix::mount::{mount, umount2, MntFlags, MsFlags};
+use socket2::Socket;
+
+use super::sys::{receive_all, Stall};
 use super::{allow_many_descriptors, upgraded_pair};
 use crate::fixture::datagram::Protocol;
+use crate::fixture::launch::{scratch, sockets, write};
 use crate::fixture::{eventually_within, kernel, local_address, parameter, switch_after_bytes};
 use crate::fixture::{Side, Transport};
 use crate::suites::datagram::forged::{over_udp, HAIL};
 use crate::suites::upgrade::assert_on_rdma;
 use crate::testbed::add;
-use crate::testbed::sys::become_user;
+use crate::testbed::flow::{bytes, verify};
+use crate::testbed::sys::{become_user, Region};
 use crate::Registry;
 
 /// More than the items that one of the kernel's work queues runs at once.
@@ -21,6 +28,7 @@ const STALLED: usize = 1100;
 
 pub fn register(tests: &mut Registry) {
     add(tests, "safety::stalls::streams", streams).timeout(240);
+    add(tests, "safety::stalls::file_pages", file_pages).stock_only();
     add(tests, "safety::stalls::datagrams", datagrams).rxe_only().timeout(240);
 }
 
@@ -83,4 +91,29 @@ fn datagrams() {
     };
     let hail = over_udp(HAIL, b"");
     stall(open, libc::MSG_MORE, |port| _ = peer.send_to(&hail, port.address()).unwrap());
+}
+
+/// Letting go of a file's page that a device has written takes a lock which its file system's
+/// server can keep. So such a buffer is copied to.
+fn file_pages() {
+    const SIZE: usize = 256 << 10;
+    mount(None::<&str>, &*scratch(), Some("ramfs"), MsFlags::empty(), None::<&str>).unwrap();
+    let file = File::options().read(true).write(true).open(write("file", vec![0; SIZE])).unwrap();
+    umount2(&*scratch(), MntFlags::MNT_DETACH).unwrap();
+    let _patient = parameter("zcopy_patience_ms", 10_000);
+    for (region, is_copied) in [(Region::new(SIZE), false), (Region::of_file(&file, SIZE), true)] {
+        let (client, server) = Transport::Sdp.pair();
+        thread::scope(|scope| {
+            scope.spawn(|| (0..8).for_each(|_| receive_all(&server, &region)));
+            (0..8).for_each(|_| (&client).write_all(bytes(0, SIZE)).unwrap());
+        });
+        region.with(region.whole(), |data| verify(0, data));
+        assert_eq!(uncopied(&server) == 0, is_copied);
+    }
+}
+
+fn uncopied(socket: &Socket) -> u64 {
+    let inode = nix::sys::stat::fstat(socket).unwrap().st_ino;
+    let row = sockets(Side::B).into_iter().find(|row| row["inode"] == inode).unwrap();
+    row["zcopy_rx"].as_u64().unwrap()
 }

@@ -2,7 +2,9 @@
 
 use super::succeed;
 use socket2::Socket;
+use std::fs::File;
 use std::ops::Range;
+use std::os::fd::{AsRawFd, RawFd};
 use std::{io, ptr};
 
 /// Zeroed pages.
@@ -15,18 +17,23 @@ unsafe impl Sync for Region {}
 
 impl Region {
     pub fn new(length: usize) -> Region {
-        Self::with_sharing(length, libc::MAP_PRIVATE)
+        Self::map_new(length, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1)
     }
 
     /// Pages that a forked child shares.
     pub fn shared(length: usize) -> Region {
-        Self::with_sharing(length, libc::MAP_SHARED)
+        Self::map_new(length, libc::MAP_SHARED | libc::MAP_ANONYMOUS, -1)
     }
 
-    fn with_sharing(length: usize, sharing: i32) -> Region {
-        let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, sharing | libc::MAP_ANONYMOUS);
+    /// A file's own pages.
+    pub fn of_file(file: &File, length: usize) -> Region {
+        Self::map_new(length, libc::MAP_SHARED, file.as_raw_fd())
+    }
+
+    fn map_new(length: usize, kind: i32, file: RawFd) -> Region {
+        let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: A new mapping at an address of the kernel's choice overlaps nothing.
-        let start = unsafe { libc::mmap(ptr::null_mut(), length, access, kind, -1, 0) };
+        let start = unsafe { libc::mmap(ptr::null_mut(), length, access, kind, file, 0) };
         assert_ne!(start, libc::MAP_FAILED);
         Region(ptr::slice_from_raw_parts_mut(start.cast(), length))
     }
