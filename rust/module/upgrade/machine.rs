@@ -51,6 +51,8 @@ pub(super) struct Machine {
     pub(super) retries: u32,
     /// Whether a client was busy when it last asked.
     was_busy: bool,
+    /// Whether it has been [`Stage::Deferred`], and so has been counted as short of resources.
+    was_deferred: bool,
     /// Changes whenever the socket abandons a connection or begins another.
     pub(super) generation: u32,
     /// The sequence number of the first byte from the peer.
@@ -77,6 +79,7 @@ impl Machine {
             stage: if is_child { Stage::Unasked(None) } else { Stage::Idle },
             retries: 0,
             was_busy: false,
+            was_deferred: false,
             generation: 0,
             first_in: 0,
             trace: None,
@@ -188,7 +191,7 @@ impl Upgrade {
         self.flags.store(0, Ordering::SeqCst);
         self.set_reason(Reason::None);
         self.traffic.store(0, Ordering::Relaxed);
-        (machine.fallback, machine.trace) = (None, None);
+        (machine.fallback, machine.trace, machine.was_deferred) = (None, None, false);
         (machine.stage, machine.retries, machine.has_checked) = (Stage::Idle, 0, false);
         machine.generation = machine.generation.wrapping_add(1);
         self.sleepers.wake_all();
@@ -278,11 +281,13 @@ impl Upgrade {
     pub(super) fn stay(self: &Arc<Self>, machine: &mut Machine, reason: Reason) {
         (machine.stage, machine.service, machine.trace) = (Stage::Idle, None, None);
         self.set_reason(reason);
-        self.namespace.stats.count_reason(reason);
+        if !(machine.was_deferred && reason == Reason::NoResources) {
+            self.namespace.stats.count_reason(reason);
+        }
         self.clear(&[Flag::Watching]);
         let is_client = self.inherited.is_none();
         if is_client && reason == Reason::NoResources && !self.is_strict() && !machine.was_busy {
-            machine.stage = Stage::Deferred;
+            (machine.stage, machine.was_deferred) = (Stage::Deferred, true);
             // It may have become busy since it asked.
             return Work::<Kick>::schedule(self);
         }

@@ -92,8 +92,10 @@ impl Upgrade {
             Ok(connection) => self.place_beside(connection),
             // The client asks again if it becomes busy.
             Err(Reason::NoResources) if !self.is_strict() => {
+                if self.reason() != Reason::NoResources {
+                    self.namespace.stats.count_reason(Reason::NoResources);
+                }
                 self.set_reason(Reason::NoResources);
-                self.namespace.stats.count_reason(Reason::NoResources);
                 self.clear(&[Flag::Claimed]);
             }
             Err(reason) => {
