@@ -105,14 +105,7 @@ pub(crate) fn check(sock: &Sock, flow: &Flow, lane: Lane) -> Result<Passage, Det
     require(own.interface() == lane.interface)?;
     let interface = open_lane(sock, lane)?;
     // The RDMA core goes by the addresses and the interface alone.
-    let rdma = Flow {
-        local: (flow.local.ip(), 0).into(),
-        peer: (flow.peer.ip(), 0).into(),
-        protocol: 0,
-        traffic_class: 0,
-        interface: lane.interface,
-    };
-    let hop = common_hop(sock, &own, &rdma)?;
+    let hop = common_hop(sock, &own, &flow.bare(lane.interface))?;
     let link_address = interface.has_neighbours().then_some(hop.address);
     Ok(Passage {
         mtu,
@@ -122,7 +115,7 @@ pub(crate) fn check(sock: &Sock, flow: &Flow, lane: Lane) -> Result<Passage, Det
 
 /// The same for a native socket, which has no packets of its own. Its address chooses the device,
 /// so among ordinary interfaces it need not take the one that TCP would. But it must not evade a
-/// tunnel, a VRF, or a choice that was made for its mark, its user or its class.
+/// tunnel, a VRF, or a choice that was made for its mark, its user, its class or its ports.
 pub(crate) fn check_native(sock: &Sock, flow: &Flow, lane: Lane) -> Result<(), Detour> {
     let own = own_route(sock, flow)?;
     if own.is_local() {
@@ -136,7 +129,12 @@ pub(crate) fn check_native(sock: &Sock, flow: &Flow, lane: Lane) -> Result<(), D
             || sock.net().interface(own.interface()).is_some_and(is_alike),
     )?;
     require([0, lane.interface, interface.master()].contains(&flow.interface))?;
-    common_hop(sock, &own, &Flow { traffic_class: 0, ..*flow }).map(drop)
+    if common_hop(sock, &own, &flow.bare(lane.interface)).is_ok() {
+        return Ok(());
+    }
+    // Without rules, ports only pick among equal paths, of which RDMA may take any.
+    let anonymous = if sock.net().has_routing_rules() { flow.bare(flow.interface) } else { *flow };
+    common_hop(sock, &own, &Flow { traffic_class: 0, ..anonymous }).map(drop)
 }
 
 /// Whether an option has a say in a stream's route.
@@ -207,6 +205,7 @@ impl Trace {
             })
         });
         if let Some(sighting) = sighting {
+            require(!tap.as_ref().is_some_and(Tap::has_strayed))?;
             // The next hop's address may have become known since the check.
             let again = |_| check(sock, flow, lane)?.check_sighting(sighting);
             return passage
@@ -219,10 +218,11 @@ impl Trace {
         let is_suspect =
             flow.protocol == IPPROTO_TCP as u8 && tap.as_ref().is_some_and(Tap::has_seen_strangers);
         let waited = now.since(self.since);
-        require(
-            !(core::mem::replace(&mut self.is_suspect, is_suspect) && is_suspect)
-                && waited < TRACE_LIMIT,
-        )?;
+        if core::mem::replace(&mut self.is_suspect, is_suspect) && is_suspect {
+            let is_secured = tap.as_ref().is_some_and(Tap::has_seen_ipsec);
+            return Err(if is_secured { Detour::Secured } else { Detour::Diverted });
+        }
+        require(waited < TRACE_LIMIT)?;
         self.tap = tap.zip(share.or_else(|| owner.claim(Resource::Tap).ok()));
         Ok(Finding::Later(now.after(waited.max(FIRST_PAUSE))))
     }

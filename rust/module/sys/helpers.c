@@ -488,7 +488,15 @@ GET(net_device, bool, is_usable, (READ_ONCE(it->flags) & (IFF_UP | IFF_LOOPBACK)
 GET(net_device, int, master_index, l3mdev_master_ifindex(it))
 GET(net_device, bool, is_vrf, netif_is_l3_master(it))
 GET(net_device, bool, has_neighbours, it->type == ARPHRD_ETHER && !(READ_ONCE(it->flags) & IFF_NOARP))
-GET(net_device, const char *, kind, it->rtnl_link_ops ? it->rtnl_link_ops->kind : "")
+/* Like a card's, the interfaces of L2TP and SLIP have no kind. But no hardware is their parent. */
+GET(net_device, const char *, kind, it->rtnl_link_ops ? it->rtnl_link_ops->kind : it->dev.parent ? "" : "virtual")
+/* Whether it is the interface with an index, or beneath that. It runs under RCU. */
+bool sdp_net_device_is_part_of(struct net_device *dev, int index)
+{
+	struct net_device *upper = dev_get_by_index_rcu(dev_net_rcu(dev), index);
+
+	return upper && (upper == dev || netdev_has_upper_dev_all_rcu(dev, upper));
+}
 int sdp_net_device_walk_down(struct net_device *dev, int (*visit)(struct net_device *, struct netdev_nested_priv *))
 {
 	guard(rcu)();
@@ -569,6 +577,7 @@ struct dst_entry *sdp_flow_route_v6(struct net *net, struct sock *sk, const stru
 	security_sk_classify_flow(sk, flowi6_to_flowi_common(&flow));
 	return ip6_dst_lookup_flow(net, sk_is_inet(sk) ? sk : NULL, &flow, NULL);
 }
+GET(net, bool, has_routing_rules, fib4_has_custom_rules(it) || fib6_has_custom_rules(it))
 GET(dst_entry, u32, mtu, dst_mtu(it))
 GET(dst_entry, int, error, it->error)
 GET(dst_entry, bool, is_secured, dst_xfrm(it) || it->flags & DST_XFRM_QUEUE)

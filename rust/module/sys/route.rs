@@ -21,6 +21,14 @@ pub(crate) struct Flow {
     pub(crate) interface: i32,
 }
 
+impl Flow {
+    /// Its addresses alone, with an interface or 0.
+    pub(crate) fn bare(&self, interface: i32) -> Self {
+        let (local, peer) = ((self.local.ip(), 0).into(), (self.peer.ip(), 0).into());
+        Self { local, peer, protocol: 0, traffic_class: 0, interface }
+    }
+}
+
 /// The neighbour that a route hands packets to.
 #[derive(Clone, Copy)]
 pub(crate) struct NextHop {

@@ -9,10 +9,13 @@ use super::socket::Sock;
 use crate::sys::prelude::*;
 use core::net::IpAddr;
 use core::ptr::NonNull;
-use core::sync::atomic::{AtomicI32, Ordering};
+use core::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use kernel::sync::aref::ARef;
 use kernel::sync::SetOnce;
 use kernel::types::Opaque;
+
+/// ESP and AH.
+const IPSEC_PROTOCOLS: [u8; 2] = [50, 51];
 
 /// The first packet of a flow that a driver was given, with its addresses and ports in clear.
 #[derive(Clone, Copy)]
@@ -34,6 +37,10 @@ struct Watch {
     sighting: SetOnce<Sighting>,
     /// The socket's packets that a driver was given, less those that were of the flow.
     strangers: AtomicI32,
+    /// Whether IPsec's header was on a packet that may have been the socket's.
+    has_seen_ipsec: AtomicBool,
+    /// Whether the flow went on to an interface that is not beneath the one of the sighting.
+    has_strayed: AtomicBool,
 }
 
 /// Watches for a flow's packets. Every packet of the namespace pays a little for each of these.
@@ -57,6 +64,8 @@ impl Tap {
             flow: *flow,
             sighting: SetOnce::new(),
             strangers: AtomicI32::new(0),
+            has_seen_ipsec: AtomicBool::new(false),
+            has_strayed: AtomicBool::new(false),
         };
         let watch = NonNull::from(KBox::leak(KBox::new(watch, GFP_MAYFAIL)?));
         // SAFETY: The tap begins a `Watch`, as the callbacks expect, and `Self` holds the namespace.
@@ -77,6 +86,16 @@ impl Tap {
     pub(crate) fn has_seen_strangers(&self) -> bool {
         self.watch().strangers.load(Ordering::Relaxed) > 0
     }
+
+    /// Whether one of those seems to have been under IPsec.
+    pub(crate) fn has_seen_ipsec(&self) -> bool {
+        self.watch().has_seen_ipsec.load(Ordering::Relaxed)
+    }
+
+    /// Whether the flow was redirected after the sighting, as by tc on a bond's member.
+    pub(crate) fn has_strayed(&self) -> bool {
+        self.watch().has_strayed.load(Ordering::Relaxed)
+    }
 }
 
 impl Drop for Tap {
@@ -84,6 +103,12 @@ impl Drop for Tap {
         // SAFETY: By the invariant. It is freed after the callbacks under way, and needs no drop.
         unsafe { bindings::sdp_tap_free(self.watch.as_ptr().cast()) };
     }
+}
+
+/// Whether an IP packet that begins so has ESP or AH next.
+fn is_ipsec(head: &[u8]) -> bool {
+    let at = if head.first().is_some_and(|byte| byte >> 4 == 6) { 6 } else { 9 };
+    head.get(at).is_some_and(|protocol| IPSEC_PROTOCOLS.contains(protocol))
 }
 
 impl Watch {
@@ -117,8 +142,7 @@ impl Watch {
     /// These are the arguments of [`see`].
     unsafe fn inspect(&self, packet: *mut bindings::sk_buff, device: *mut bindings::net_device) {
         // SAFETY: The packet is valid, here and below.
-        let is_outgoing_ip = unsafe { bindings::sdp_sk_buff_is_outgoing_ip(packet) };
-        if self.sighting.as_ref().is_some() || !is_outgoing_ip {
+        if !unsafe { bindings::sdp_sk_buff_is_outgoing_ip(packet) } {
             return;
         }
         let read = |offset: c_int, place: &mut [u8]| {
@@ -137,12 +161,23 @@ impl Watch {
         // SAFETY: As above.
         let offset = unsafe { bindings::sdp_sk_buff_network_offset(packet) };
         if !(head.get_mut(..len).is_some_and(|head| read(offset, head)) && self.matches(&head)) {
+            if is_ipsec(&head) && self.strangers.load(Ordering::Relaxed) > 0 {
+                self.has_seen_ipsec.store(true, Ordering::Relaxed);
+            }
             return;
         }
         self.strangers.fetch_sub(1, Ordering::Relaxed);
         // A VRF shows each packet before the interface that it leaves by does.
         // SAFETY: The device is valid, here and below.
-        if !unsafe { bindings::sdp_net_device_is_vrf(device) } && read(0, &mut link_address) {
+        if unsafe { bindings::sdp_net_device_is_vrf(device) } {
+            return;
+        }
+        if let Some(first) = self.sighting.as_ref() {
+            // SAFETY: As above, and this runs under RCU.
+            if !unsafe { bindings::sdp_net_device_is_part_of(device, first.interface) } {
+                self.has_strayed.store(true, Ordering::Relaxed);
+            }
+        } else if read(0, &mut link_address) {
             self.sighting.populate(Sighting {
                 // SAFETY: As above.
                 interface: unsafe { bindings::sdp_net_device_index(device) },
