@@ -404,7 +404,7 @@ void sdp_sock_try_ack(struct sock *sk)
 {
 	local_bh_disable();
 	bh_lock_sock(sk);
-	if (!sock_owned_by_user(sk) && sk->sk_state == TCP_ESTABLISHED)
+	if (!sock_owned_by_user(sk) && (1 << sk->sk_state) & (TCPF_ESTABLISHED | TCPF_CLOSE_WAIT))
 		__tcp_send_ack(sk, tcp_sk(sk)->rcv_nxt, 0);
 	bh_unlock_sock(sk);
 	local_bh_enable();
@@ -578,6 +578,12 @@ struct dst_entry *sdp_flow_route_v6(struct net *net, struct sock *sk, const stru
 	return ip6_dst_lookup_flow(net, sk_is_inet(sk) ? sk : NULL, &flow, NULL);
 }
 GET(net, bool, has_routing_rules, fib4_has_custom_rules(it) || fib6_has_custom_rules(it))
+#ifdef CONFIG_NETFILTER
+#define FILTERS_OUTPUT(hooks) (rcu_access_pointer(hooks[NF_INET_LOCAL_OUT]) || rcu_access_pointer(hooks[NF_INET_POST_ROUTING]))
+GET(net, bool, filters_output, FILTERS_OUTPUT(it->nf.hooks_ipv4) || FILTERS_OUTPUT(it->nf.hooks_ipv6))
+#else
+GET(net, bool, filters_output, false)
+#endif
 GET(dst_entry, u32, mtu, dst_mtu(it))
 GET(dst_entry, int, error, it->error)
 GET(dst_entry, bool, is_secured, dst_xfrm(it) || it->flags & DST_XFRM_QUEUE)

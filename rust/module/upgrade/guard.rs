@@ -2,16 +2,17 @@
 
 //! What must keep a stream on TCP: its protections, its route, and readers that go past us.
 
-use super::machine::{now, Machine, Stage};
+use super::machine::{now, Machine, Stage, PATIENCE};
 use super::{Carrier, Flag, Mode, Reason, Upgrade};
 use crate::connection::{Connection, Status};
 use crate::params;
 use crate::protocol::Instant;
-use crate::route::{self, Detour, Finding};
+use crate::route::{self, Detour, Finding, Trace};
 use crate::sys::abi::*;
 use crate::sys::prelude::*;
 use crate::sys::route::Flow;
 use crate::sys::socket::OptionIn;
+use crate::sys::task;
 use kernel::sync::Arc;
 
 /// Whether an option would guard TCP's packets, and so nothing that goes by RDMA.
@@ -85,6 +86,10 @@ impl Upgrade {
         connection: &Connection,
     ) -> Result<Option<Instant>, Reason> {
         self.obstacle()?;
+        if !self.is_strict() && !self.tcp.is_accepted() && self.tcp.net().filters_output() {
+            // See `trace_accepted`. Accepting it runs the machine sooner.
+            return Ok(Some(now().after(PATIENCE)));
+        }
         let (trace, lane) =
             machine.trace.as_mut().zip(connection.lane()).ok_or(Reason::NoDevice)?;
         let (tcp, owner) = (&self.tcp, self.owner()?);
@@ -99,6 +104,27 @@ impl Upgrade {
             self.set(Flag::Local);
         }
         Ok(None)
+    }
+
+    /// Netfilter may choose a route by the socket's owner, which a child gets when it is accepted.
+    /// One in auto mode has waited for that. A strict one could not, so it is traced again before
+    /// its program can send, and is reset if that fails.
+    pub(super) fn trace_accepted(self: &Arc<Self>, machine: &mut Machine) {
+        if let Some(trace) = &mut machine.trace {
+            *trace = Trace::new(now());
+        }
+        let Carrier::Beside(connection) = self.carrier() else { return };
+        let lane =
+            connection.lane().filter(|_| self.is_strict() && self.tcp.net().filters_output());
+        let Some((lane, owner)) = lane.zip(self.owner().ok()) else { return };
+        let (tcp, mut trace) = (&self.tcp, Trace::new(now()));
+        while [Status::ESTABLISHED, Status::CLOSE_WAIT].contains(&tcp.state()) {
+            match trace.look((tcp, &owner), (&self.flow(), lane), now(), || tcp.try_acknowledge()) {
+                Ok(Finding::Shared(_)) => return,
+                Ok(Finding::Later(due)) => task::pause(due.since(now()).0),
+                Err(detour) => return self.give_up(machine, &connection, detour.into()),
+            }
+        }
     }
 
     /// Whether whatever carries the stream beside TCP still goes the way that was chosen for it.

@@ -232,6 +232,7 @@ impl Upgrade {
         }
         // A failure that came while it was in the queue could not be applied there.
         if child.has(Flag::Claimed) {
+            child.trace_accepted(&mut machine);
             Work::<Kick>::schedule(&child);
         }
     }
