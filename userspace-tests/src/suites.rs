@@ -18,6 +18,7 @@ pub mod safety;
 pub mod soak;
 pub mod streams;
 pub mod tools;
+pub mod tunnels;
 pub mod unmodified;
 pub mod upgrade;
 
@@ -43,6 +44,7 @@ pub fn register(tests: &mut Registry) {
     unmodified::register(tests);
     upgrade::register(tests);
     datagram::register(tests);
+    tunnels::register(tests);
     if kernel() == Kernel::Debug {
         SLOW_ON_DEBUG.into_iter().for_each(|suite| tests.leave_to_soak(suite));
     }

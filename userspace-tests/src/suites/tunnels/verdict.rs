@@ -1,0 +1,150 @@
+//! Compares what the capture and `sdp sockets` showed with what each case had chosen.
+
+use std::io;
+
+use libc::{ECONNREFUSED, ECONNRESET, ENETUNREACH, ENODEV};
+use serde_json::Value;
+
+use super::capture::{Frame, Outer, PAYLOAD_LEN, ROCE};
+use super::case::{Case, Chooser, Kind, NEITHER, SERVER};
+use super::catalogue::{Tunnel, Wrapping};
+use super::conversation::{Outcome, Record};
+use crate::fixture::{provider, Provider};
+
+type Verdict = Result<(), String>;
+
+fn ensure(condition: bool, complaint: impl FnOnce() -> String) -> Verdict {
+    condition.then_some(()).ok_or_else(complaint)
+}
+
+/// All that is wrong. Without a tunnel, every case must have gone by RDMA.
+pub fn judge(tunnel: Option<&Tunnel>, record: &Record) -> Vec<String> {
+    let mut faults = Vec::new();
+    for (case, outcome) in &record.outcomes {
+        let mut verdicts = Vec::new();
+        match (tunnel.filter(|_| case.ends != NEITHER), outcome) {
+            (None, Outcome::Refused(errno)) => verdicts.push(Err(failure(*errno))),
+            (None, Outcome::Talked(lines)) => {
+                verdicts.extend([0, 1].map(|end| on_rdma(case, &lines[end], &record.frames[end])));
+            }
+            (Some(_), Outcome::Refused(errno)) => verdicts.push(refusal(case, *errno)),
+            (Some(tunnel), Outcome::Talked(lines)) => {
+                let senders = [0, 1].into_iter().filter(|&end| case.ends[end]);
+                verdicts.extend(senders.map(|end| inside(tunnel, case, &record.frames[end])));
+                verdicts.push(off_rdma(tunnel, case, lines));
+            }
+        }
+        let complaints = verdicts.into_iter().filter_map(Result::err);
+        faults.extend(complaints.map(|complaint| format!("{case}: {complaint}")));
+    }
+    if let Some(Wrapping::Sealed(outer)) = tunnel.map(|tunnel| tunnel.wrapping) {
+        faults.extend([0, 1].into_iter().filter_map(|end| sealed(outer, record, end).err()));
+    }
+    faults
+}
+
+#[track_caller]
+pub fn assert_none(faults: &[String]) {
+    assert!(faults.is_empty(), "{} faults:\n{}", faults.len(), faults.join("\n"));
+}
+
+fn failure(errno: i32) -> String {
+    format!("it failed: {}", io::Error::from_raw_os_error(errno))
+}
+
+/// The frames that show a case's payload in clear.
+fn showing<'a>(case: &Case, frames: &'a [Frame]) -> impl Iterator<Item = &'a Frame> + Clone {
+    let number = case.number;
+    frames.iter().filter(move |frame| frame.case == Some(number))
+}
+
+fn count(line: &Value, column: &str) -> u64 {
+    line[column].as_u64().expect(column)
+}
+
+/// The counters say that RDMA carried what an end sent, and the capture sees it there.
+fn on_rdma(case: &Case, line: &Value, frames: &[Frame]) -> Verdict {
+    let is_counted = match case.kind {
+        Kind::Datagram => count(line, "ud_tx") > 0,
+        _ => (count(line, "tcp_tx"), count(line, "bcopy_tx")) == (0, PAYLOAD_LEN as u64),
+    };
+    ensure(is_counted, || format!("RDMA did not carry it: {}", summary(line)))?;
+    let rdma = if provider() == Provider::Siw { Outer::Ip(libc::IPPROTO_TCP as u8) } else { ROCE };
+    let is_seen = showing(case, frames).any(|frame| frame.outer == Some(rdma));
+    ensure(is_seen, || "the capture does not see the payload on RDMA".into())
+}
+
+/// What an end sent is nowhere outside the tunnel, and is in it.
+pub fn inside(tunnel: &Tunnel, case: &Case, frames: &[Frame]) -> Verdict {
+    let mut seen = showing(case, frames).map(|frame| frame.outer);
+    let allowed = match tunnel.wrapping {
+        Wrapping::Clear(outer) => Some(outer),
+        Wrapping::Sealed(_) | Wrapping::OffTheLink => None,
+    };
+    if let Some(leak) = seen.clone().flatten().find(|&outer| Some(outer) != allowed) {
+        return Err(format!("the payload LEAKED in a frame of {leak:?}"));
+    }
+    // A policy has no interface that would show it before it is sealed.
+    let is_hidden = allowed.is_none() && !tunnel.has_interface;
+    ensure(is_hidden || seen.any(|outer| outer == allowed), || "the tunnel did not carry it".into())
+}
+
+/// A host has sent a sealed frame for each payload.
+fn sealed(outer: Outer, record: &Record, end: usize) -> Verdict {
+    let payloads = |(case, outcome): &(Case, Outcome)| match outcome {
+        Outcome::Talked(lines) if case.ends[end] && case.kind == Kind::Datagram => {
+            count(&lines[end], "udp_tx")
+        }
+        Outcome::Talked(_) => case.ends[end].into(),
+        Outcome::Refused(_) => 0,
+    };
+    let due: u64 = record.outcomes.iter().map(payloads).sum();
+    let sent = record.frames[end].iter().filter(|frame| frame.outer == Some(outer)).count() as u64;
+    ensure(sent >= due, || format!("host {end} sent {sent} frames of {outer:?} for {due} payloads"))
+}
+
+fn summary(line: &Value) -> String {
+    let columns = ["transport", "reason", "tcp_tx", "bcopy_tx", "udp_tx", "ud_tx"];
+    columns.map(|column| format!("{column} {}", line[column])).join(", ")
+}
+
+/// Both ends say that they have stayed off RDMA, and a stream says why.
+fn off_rdma(tunnel: &Tunnel, case: &Case, lines: &[Value; 2]) -> Verdict {
+    let [client, server] = lines;
+    let is_right = match case.kind {
+        Kind::Strict | Kind::Native => false,
+        Kind::Datagram => {
+            // Each direction has its own lease, and only the sender can see some tunnels.
+            let is_told = tunnel.has_interface && !case.is_disguised;
+            (0..2).all(|end| count(&lines[end], "ud_tx") == 0 || !(case.ends[end] || is_told))
+        }
+        Kind::Auto => {
+            let reason = tunnel.way.reason();
+            let lacks_device =
+                case.chooser == Chooser::TunnelAddress && client["reason"] == "no_device";
+            // A client that sees the tunnel for itself never asks its server.
+            let is_asked = case.ends == SERVER && (case.is_disguised || !tunnel.has_interface);
+            // Only a server's first refusal has the reason, and that one may be lost.
+            let is_refused = case.ends == SERVER
+                && server["reason"] == reason
+                && client["reason"] == "peer_refused";
+            lines.iter().all(|line| line["transport"] == "tcp")
+                && (client["reason"] == reason || lacks_device || is_refused)
+                && (server["reason"] == reason || server["reason"] == "unasked" && !is_asked)
+        }
+    };
+    ensure(is_right, || format!("client: {}; server: {}", summary(client), summary(server)))
+}
+
+fn refusal(case: &Case, errno: i32) -> Verdict {
+    let expected = match case.kind {
+        Kind::Auto | Kind::Datagram => None,
+        Kind::Native if case.ends[0] => Some(ENETUNREACH),
+        Kind::Native | Kind::Strict => Some(ECONNREFUSED),
+    };
+    let lacks_device = case.chooser.needs_both_ends() && errno == ENODEV;
+    // A strict server resets TCP as it refuses, and either may reach the client first.
+    let is_reset = (case.kind, case.ends, errno) == (Kind::Strict, SERVER, ECONNRESET);
+    let is_right = expected.is_some_and(|expected| errno == expected || lacks_device || is_reset);
+    ensure(is_right, || failure(errno))
+}
