@@ -1,6 +1,7 @@
 //! The guest is what the other suites take it for.
 
 use std::io::{Read, Write};
+use std::thread;
 
 use crate::fixture::{output, pattern, Side, Transport};
 use crate::Registry;
@@ -13,6 +14,10 @@ pub fn register(tests: &mut Registry) {
         let mut received = [0; 1000];
         server.read_exact(&mut received).unwrap();
         pattern::check(1, 0, &received);
+    });
+    // An emulated guest boots with one, and no race would be tested if it stayed so.
+    tests.add("lab::two_cpus_are_in_use", || {
+        assert_eq!(thread::available_parallelism().unwrap().get(), 2);
     });
     tests.add("lab::rdma_mtu_is_4096", || {
         for side in Side::BOTH {
