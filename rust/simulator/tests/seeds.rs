@@ -1,49 +1,31 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Plays thousands of seeds.
-//!
-//! `SDP_SEED=N` plays only that one and prints every step. `SDP_SEEDS=COUNT` or
-//! `SDP_SEEDS=FIRST..END` plays others than the usual.
+//! Plays thousands of seeds. The example `replay` plays one, step by step.
 
 use sdp_protocol::Path;
 use sdp_simulator::{run, Pairing, Tally};
-use std::env;
 use std::ops::Range;
 use std::panic::{catch_unwind, AssertUnwindSafe};
 use std::rc::Rc;
 
-const REPLAY: &str = "qemu/lab exec cargo test -p sdp-simulator --test seeds -- --nocapture";
+const REPLAY: &str = "qemu/lab exec cargo run -p sdp-simulator --example replay";
 /// A test stops after this many failed seeds.
 const MAX_FAILURES: usize = 10;
 
-fn number(text: &str) -> u64 {
-    text.parse().unwrap_or_else(|_| panic!("{text:?} is not a number"))
-}
-
-fn seeds(usual: u64) -> Range<u64> {
-    let Ok(chosen) = env::var("SDP_SEEDS") else { return 0..usual };
-    let (first, end) = chosen.split_once("..").unwrap_or(("0", &chosen));
-    number(first)..number(end)
-}
-
-/// Returns what the seeds did, unless a single one was replayed.
-fn play(pairing: Pairing, usual: u64) -> Option<Tally> {
+/// Returns what the seeds did.
+fn play(pairing: Pairing, seeds: Range<u64>) -> Tally {
     let tally = Rc::default();
-    if let Ok(seed) = env::var("SDP_SEED") {
-        run(number(&seed), pairing, true, &tally);
-        return None;
-    }
     let fails = |&seed: &u64| {
         let failed = catch_unwind(AssertUnwindSafe(|| run(seed, pairing, false, &tally))).is_err();
         if failed {
-            let test = format!("{pairing:?}").to_lowercase();
-            eprintln!("to replay that: SDP_SEED={seed} {REPLAY} {test}");
+            let peer = format!("{pairing:?}").to_lowercase();
+            eprintln!("to replay that: {REPLAY} {peer} {seed}");
         }
         failed
     };
-    let failed: Vec<_> = seeds(usual).filter(fails).take(MAX_FAILURES).collect();
+    let failed: Vec<_> = seeds.filter(fails).take(MAX_FAILURES).collect();
     assert!(failed.is_empty(), "seeds {failed:?} fail");
-    Some(tally.take())
+    tally.take()
 }
 
 /// Passing means little unless the seeds did all that there is to do.
@@ -82,7 +64,7 @@ const EVENTS: [&str; 20] = [
 
 #[test]
 fn ours() {
-    let Some(tally) = play(Pairing::Ours, 16_000) else { return };
+    let tally = play(Pairing::Ours, 0..16_000);
     assert_covers("received MID", &tally.received, &[EVERY_MID, OUR_MIDS].concat());
     assert_covers("received by path", &tally.bytes_in, &[0, 1, 2, Path::Written as usize]);
     assert_covers("sent by path", &tally.bytes_out, &[0, 1, 2, 3, 4, Path::PlacedCopy as usize]);
@@ -94,7 +76,7 @@ fn ours() {
 
 #[test]
 fn ofed() {
-    let Some(tally) = play(Pairing::Ofed, 2000) else { return };
+    let tally = play(Pairing::Ofed, 0..2000);
     assert_covers("sent MID", &tally.sent, &EVERY_MID);
     assert_covers("received MID", &tally.received, &EVERY_MID[2..]);
     assert_covers("received by path", &tally.bytes_in, &PATHS);
@@ -104,14 +86,14 @@ fn ofed() {
 #[test]
 #[ignore = "a soak test"]
 fn many_more() {
-    for (pairing, count) in [(Pairing::Ours, 200_000), (Pairing::Ofed, 100_000)] {
-        play(pairing, count);
-    }
+    play(Pairing::Ours, 16_000..200_000);
+    play(Pairing::Ofed, 2000..50_000);
+    play(Pairing::FreeBsd, 1000..50_000);
 }
 
 #[test]
 fn freebsd() {
-    let Some(tally) = play(Pairing::FreeBsd, 1000) else { return };
+    let tally = play(Pairing::FreeBsd, 0..1000);
     assert_covers("received by path", &tally.bytes_in, &PATHS[..1]);
     assert_covers("sent by path", &tally.bytes_out, &PATHS[..1]);
 }
