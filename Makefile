@@ -3,6 +3,15 @@
 KDIR ?= /lib/modules/$(shell uname -r)/build
 BUILD ?= $(CURDIR)/build
 
+# Only the command line may narrow a run: other software exports these names too.
+define ignore_exported
+ifeq ($$(origin $1),environment)
+$$(if $$(filter test soak,$$(MAKECMDGOALS)),$$(warning ignoring $1, which counts only on make's command line))
+undefine $1
+endif
+endef
+$(foreach name,TEST KERNEL,$(eval $(call ignore_exported,$(name))))
+
 kbuild = packaging/kbuild $(KDIR) $(BUILD)
 test_kernels = $(or $(KERNEL),stock debug)
 runner = qemu/lab exec cargo run --quiet --package sdp-runner --

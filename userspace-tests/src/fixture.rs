@@ -15,8 +15,8 @@ pub(crate) mod sys;
 mod transport;
 mod upgrade;
 
-pub use machine::{eventually, eventually_within, kernel, provider, rebuild_network};
-pub use machine::{Kernel, Provider, Stopwatch};
+pub use machine::{counts_instructions, eventually, eventually_within, kernel, provider};
+pub use machine::{rebuild_network, setting, Kernel, Provider, Stopwatch};
 pub use module::{parameter, Parameter};
 pub use process::{output, Background};
 pub use side::Side;

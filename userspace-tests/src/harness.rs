@@ -2,8 +2,10 @@
 
 pub mod audit;
 mod child;
+mod choice;
 mod schedule;
 
+pub use choice::Choice;
 pub use schedule::{run, Tally};
 
 use std::time::Duration;
@@ -21,6 +23,7 @@ pub struct Test {
     provider: Option<Provider>,
     soak: bool,
     exclusive: bool,
+    icount: bool,
 }
 
 impl Test {
@@ -65,12 +68,25 @@ impl Test {
         self.exclusive = true;
         self
     }
+
+    /// Runs the test only in a guest whose clock counts instructions, which runs no others.
+    pub fn icount_only(&mut self) -> &mut Self {
+        self.icount = true;
+        self
+    }
+
+    fn applies_to(&self, kernel: Kernel, provider: Provider) -> bool {
+        self.kernel.is_none_or(|only| only == kernel)
+            && self.provider.is_none_or(|only| only == provider)
+    }
 }
 
 /// Which tests to run.
 pub struct Selection {
     pub kernel: Kernel,
     pub provider: Provider,
+    /// Whether the guest's clock counts instructions.
+    pub icount: bool,
     /// The long tests in place of the ordinary ones.
     pub soak: bool,
     /// A name must contain one of these, if there are any.
@@ -82,8 +98,8 @@ pub struct Selection {
 impl Selection {
     fn includes(&self, test: &Test) -> bool {
         let matches = |part: &String| test.name.contains(part);
-        test.kernel.is_none_or(|kernel| kernel == self.kernel)
-            && test.provider.is_none_or(|provider| provider == self.provider)
+        test.applies_to(self.kernel, self.provider)
+            && test.icount == self.icount
             && (test.soak == self.soak || self.filters.contains(&test.name))
             && (self.filters.is_empty() || self.filters.iter().any(matches))
             && !self.skips.iter().any(matches)
@@ -107,15 +123,9 @@ impl Registry {
             provider: None,
             soak: false,
             exclusive: false,
+            icount: false,
         });
         self.0.last_mut().expect("just pushed")
-    }
-
-    /// Moves the tests whose names begin so from `make test` to `make soak`.
-    pub fn leave_to_soak(&mut self, prefix: &str) {
-        for test in self.0.iter_mut().filter(|test| test.name.starts_with(prefix)) {
-            test.soak();
-        }
     }
 
     /// The selected tests, in the order of their adding.

@@ -1,6 +1,6 @@
 //! Every suite of guest tests.
 
-use crate::fixture::{kernel, Kernel};
+use crate::fixture::{Kernel, Provider};
 use crate::Registry;
 
 pub mod costs;
@@ -19,14 +19,12 @@ pub mod soak;
 pub mod streams;
 pub mod tools;
 pub mod tunnels;
+mod under_kasan;
 pub mod unmodified;
 pub mod upgrade;
 
-/// What the debug kernel leaves to its soak, because there it would take most of `make test`'s time.
-const SLOW_ON_DEBUG: [&str; 4] = ["peer::", "faults::", "limits::", "unmodified::"];
-
-/// Adds the tests of every suite.
-pub fn register(tests: &mut Registry) {
+/// Adds the tests of every suite, divided between `make test` and `make soak` as one guest has them.
+pub fn register(tests: &mut Registry, kernel: Kernel, provider: Provider) {
     lab::register(tests);
     native::register(tests);
     paths::register(tests);
@@ -45,7 +43,7 @@ pub fn register(tests: &mut Registry) {
     upgrade::register(tests);
     datagram::register(tests);
     tunnels::register(tests);
-    if kernel() == Kernel::Debug {
-        SLOW_ON_DEBUG.into_iter().for_each(|suite| tests.leave_to_soak(suite));
+    if kernel == Kernel::Debug {
+        tests.keep_only(kernel, provider, &under_kasan::choices(provider));
     }
 }

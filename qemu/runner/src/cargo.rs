@@ -1,10 +1,9 @@
-//! The tests that need no kernel. A soak adds those marked `#[ignore]`, and many more seeds.
+//! The tests that need no kernel. A soak adds those marked `#[ignore]`, which play many more seeds.
 
 use crate::report::Report;
 use crate::shell::{command, follow};
 use crate::Plan;
 
-const SOAK_SEEDS: &str = "50000";
 /// Tests of the runner itself, for which cargo's need not even be built.
 const OWN_GROUPS: [&str; 4] = ["lint::", "build::", "install::", "portable::"];
 
@@ -17,7 +16,6 @@ pub fn run(plan: &Plan, report: &Report) {
     cargo.args(["--no-fail-fast", "--", "--format=pretty"]).args(&plan.filters);
     if plan.soak {
         cargo.arg("--include-ignored");
-        cargo.env("SDP_SEEDS", std::env::var("SDP_SEEDS").unwrap_or(SOAK_SEEDS.into()));
     }
 
     let mut failures = 0;
@@ -32,7 +30,7 @@ pub fn run(plan: &Plan, report: &Report) {
                 report.fail(format!("[cargo] {name}"));
                 failures += 1;
             }
-            Some((_, verdict)) if verdict.starts_with("ignored") => {}
+            Some((_, verdict)) if verdict.starts_with("ignored") => report.leave_to_soak(1),
             _ if line.is_empty() || line.starts_with("running ") => {}
             _ if line.starts_with("test result: ") => {}
             _ => println!("[cargo] {line}"),

@@ -1,5 +1,6 @@
 //! The guests that run the suites of `userspace-tests`.
 
+use std::collections::HashSet;
 use std::process::Command;
 use std::thread;
 
@@ -7,8 +8,22 @@ use crate::report::{ensure, Report, Verdict};
 use crate::shell::{command, follow, output, scratch};
 use crate::{Job, Plan};
 
-/// Each kernel and provider that the suites run on, the slowest first.
-const GUESTS: [(&str, &str); 3] = [("debug", "rxe"), ("debug", "siw"), ("stock", "rxe")];
+/// A kind of guest that the suites run in.
+#[derive(Clone, Copy)]
+struct Guest {
+    kernel: &'static str,
+    provider: &'static str,
+    /// Its clock counts instructions.
+    icount: bool,
+}
+
+/// The slowest come first.
+const GUESTS: [Guest; 4] = [
+    Guest { kernel: "debug", provider: "rxe", icount: false },
+    Guest { kernel: "debug", provider: "siw", icount: false },
+    Guest { kernel: "stock", provider: "rxe", icount: false },
+    Guest { kernel: "stock", provider: "rxe", icount: true },
+];
 /// How many seconds one guest may take for `make test`, and for `make soak`.
 const TEST_LIMIT: &str = "2400";
 const SOAK_LIMIT: &str = "10800";
@@ -31,10 +46,11 @@ pub fn boot(kernel: &str, seconds: &str) -> Command {
 
 pub fn jobs<'a>(plan: &'a Plan, report: &'a Report) -> Vec<Job<'a>> {
     let mut jobs: Vec<Job> = Vec::new();
-    for (kernel, provider) in GUESTS.into_iter().filter(|(kernel, _)| plan.has_kernel(kernel)) {
+    for guest in GUESTS.into_iter().filter(|guest| plan.has_kernel(guest.kernel)) {
         jobs.push(Box::new(move || {
-            let label = format!("{kernel} {provider}");
-            if let Err(complaint) = suites(plan, report, &label, kernel, provider) {
+            let kind = if guest.icount { "icount" } else { guest.provider };
+            let label = format!("{} {kind}", guest.kernel);
+            if let Err(complaint) = suites(plan, report, &label, guest) {
                 report.complain(&format!("[{label}] the guest"), &complaint);
             }
         }));
@@ -49,18 +65,35 @@ pub fn jobs<'a>(plan: &'a Plan, report: &'a Report) -> Vec<Job<'a>> {
     jobs
 }
 
-fn suites(plan: &Plan, report: &Report, label: &str, kernel: &str, provider: &str) -> Verdict {
-    let mut selection = vec!["--provider", provider];
-    selection.extend(plan.soak.then_some("--soak"));
-    selection.extend(plan.filters.iter().map(String::as_str));
+/// The arguments with which `sdp-test` runs a guest's ordinary tests, or its long ones.
+fn selection(plan: &Plan, guest: Guest, soak: bool) -> Vec<&str> {
+    let mut arguments = vec!["--provider", guest.provider];
+    arguments.extend(soak.then_some("--soak"));
+    arguments.extend(plan.filters.iter().map(String::as_str));
+    arguments
+}
 
+/// The names of those tests.
+fn names(plan: &Plan, guest: Guest, soak: bool) -> Result<HashSet<String>, String> {
     let mut list = command(["/out/target/guest/sdp-test", "--list"]);
-    if output(list.args(&selection).env("SDP_KERNEL", kernel))?.is_empty() {
+    list.env("SDP_KERNEL", guest.kernel).envs(guest.icount.then_some(("SDP_ICOUNT", "yes")));
+    Ok(output(list.args(selection(plan, guest, soak)))?.lines().map(String::from).collect())
+}
+
+fn suites(plan: &Plan, report: &Report, label: &str, guest: Guest) -> Verdict {
+    let chosen = names(plan, guest, plan.soak)?;
+    report.leave_to_soak(names(plan, guest, true)?.difference(&chosen).count());
+    if chosen.is_empty() {
         return Ok(());
     }
     println!("[{label}] booting");
-    let mut guest = boot(kernel, if plan.soak { SOAK_LIMIT } else { TEST_LIMIT });
-    count(guest.args(["--", "sdp-test", "--audit"]).args(selection), label, report)
+    let mut boot = boot(guest.kernel, if plan.soak { SOAK_LIMIT } else { TEST_LIMIT });
+    // A counting clock leaps ahead while the guest waits for a file, and the audit has time limits.
+    match guest.icount {
+        true => boot.args(["--icount", "--", "sdp-test"]),
+        false => boot.args(["--", "sdp-test", "--audit"]),
+    };
+    count(boot.args(selection(plan, guest, plan.soak)), label, report)
 }
 
 /// Runs a guest, and counts the results that it prints. The error is for any other trouble.

@@ -18,7 +18,7 @@ const TESTER: &str = "/out/target/guest/sdp-installed";
 pub fn jobs<'a>(plan: &'a Plan, report: &'a Report) -> Vec<Job<'a>> {
     let mut jobs: Vec<Job> = Vec::new();
     let mut add = |name: &'static str, test: fn(&Report) -> Verdict| {
-        if plan.wants_long(name) {
+        if plan.wants_long(name, report) {
             jobs.push(Box::new(move || report.test(name, || test(report))));
         }
     };

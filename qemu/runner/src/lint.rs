@@ -11,6 +11,8 @@ use crate::shell::{command, files, output, scratch};
 use crate::Plan;
 
 const STOCK: &str = "/kernels/stock";
+/// The lab's own kernel module.
+const RETRANSLATE: &str = "/src/qemu/guest/retranslate";
 
 pub fn run(plan: &Plan, report: &Report) {
     let check = |name, check: fn() -> Verdict| {
@@ -25,6 +27,7 @@ pub fn run(plan: &Plan, report: &Report) {
     check("build::man_page_covers_the_command", man_page_covers_the_command);
     if plan.has_kernel("stock") {
         check("lint::clippy_on_the_module", clippy_on_the_module);
+        check("lint::clippy_on_retranslate", clippy_on_retranslate);
         check("build::imports_only_stock_symbols", imports_only_stock_symbols);
         check("build::installs_and_uninstalls", installs_and_uninstalls);
     }
@@ -36,7 +39,13 @@ fn read(path: &str) -> Result<String, String> {
 
 fn rustfmt() -> Verdict {
     output(&mut command(["cargo", "fmt", "--all", "--check"]))?;
-    output(&mut command(["rustfmt", "--check", "rust/module/sdp.rs"])).map(drop)
+    output(&mut command([
+        "rustfmt",
+        "--check",
+        "rust/module/sdp.rs",
+        &format!("{RETRANSLATE}/retranslate.rs"),
+    ]))
+    .map(drop)
 }
 
 fn shellcheck() -> Verdict {
@@ -64,6 +73,13 @@ fn clippy_on_the_module() -> Verdict {
         "KRUSTFLAGS=-Dwarnings",
     ]);
     make.arg(format!("KDIR={STOCK}"));
+    output(&mut make).map(drop)
+}
+
+fn clippy_on_retranslate() -> Verdict {
+    let release = format!("KERNELRELEASE={}", read(&format!("{STOCK}/release"))?.trim());
+    let mut make = command(["make", "-s", "-C", STOCK, &format!("M={RETRANSLATE}"), &release]);
+    make.args(["MO=/out/clippy-retranslate", "CLIPPY=1", "KRUSTFLAGS=-Dwarnings", "modules"]);
     output(&mut make).map(drop)
 }
 

@@ -16,7 +16,7 @@ mod trees;
 use std::num::NonZeroUsize;
 use std::process::ExitCode;
 use std::sync::Mutex;
-use std::thread;
+use std::{env, thread};
 
 use lexopt::prelude::*;
 use report::Report;
@@ -62,11 +62,14 @@ impl Plan {
         !self.soak && (self.filters.is_empty() || self.filters.iter().any(|f| name.contains(f)))
     }
 
-    /// The same for a long one. A filter must name its group, as the Makefile needs to make its trees.
-    fn wants_long(&self, name: &str) -> bool {
+    /// The same for a long one, which `make test` counts as left. A filter must name its group, as
+    /// the Makefile needs to make its trees.
+    fn wants_long(&self, name: &str, report: &Report) -> bool {
         let selects = |filter: &String| filter.contains("::") && name.starts_with(filter);
         let named = self.filters.is_empty() || self.filters.iter().any(selects);
-        self.soak && self.has_kernel("stock") && named
+        let applies = self.has_kernel("stock") && named;
+        report.leave_to_soak(usize::from(applies && !self.soak));
+        applies && self.soak
     }
 
     fn has_kernel(&self, name: &str) -> bool {
@@ -87,7 +90,20 @@ fn run_jobs(jobs: Vec<Job>, at_once: usize) {
     });
 }
 
+/// Keeps the variables that steer a single test from reaching any. Call it before any thread starts.
+fn forget_variables() {
+    /// They say where the lab is, and have done their work.
+    const OF_THE_LAB: [&str; 2] = ["SDP_CACHE", "SDP_MIRROR"];
+    for name in env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
+        if name.starts_with("SDP_") && !OF_THE_LAB.contains(&name.as_str()) {
+            println!("ignoring {name}, which is for qemu/run");
+            env::remove_var(name);
+        }
+    }
+}
+
 fn main() -> ExitCode {
+    forget_variables();
     let plan = match Plan::parse() {
         Ok(plan) => plan,
         Err(error) => {
@@ -106,5 +122,5 @@ fn main() -> ExitCode {
         jobs.extend(portable::jobs(&plan, &report));
         run_jobs(jobs, plan.jobs);
     }
-    report.finish()
+    report.finish(plan.soak)
 }

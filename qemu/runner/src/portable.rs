@@ -27,7 +27,7 @@ pub fn jobs<'a>(plan: &'a Plan, report: &'a Report) -> Vec<Job<'a>> {
     let mut jobs: Vec<Job> = Vec::new();
     for port in ["previous", "arm64"] {
         let name = format!("portable::{port}");
-        if plan.wants_long(&name) {
+        if plan.wants_long(&name, report) {
             jobs.push(Box::new(move || report.test(&name, || test(port, report))));
         }
     }

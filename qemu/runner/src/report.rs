@@ -16,6 +16,8 @@ pub fn ensure(condition: bool, complaint: impl Into<String>) -> Verdict {
 #[derive(Default)]
 pub struct Report {
     passed: AtomicUsize,
+    /// What `make soak` would run, and this run does not.
+    left: AtomicUsize,
     failed: Mutex<Vec<String>>,
 }
 
@@ -23,6 +25,11 @@ impl Report {
     /// Counts a pass that has been printed already.
     pub fn pass(&self) {
         self.passed.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// Counts tests that only a soak runs.
+    pub fn leave_to_soak(&self, count: usize) {
+        self.left.fetch_add(count, Ordering::Relaxed);
     }
 
     /// Counts a failure that has been printed already.
@@ -49,15 +56,16 @@ impl Report {
     }
 
     /// Prints the closing lines. To have run nothing is a failure.
-    pub fn finish(self) -> ExitCode {
-        let passed = self.passed.into_inner();
+    pub fn finish(self, is_soak: bool) -> ExitCode {
+        let (passed, left) = (self.passed.into_inner(), self.left.into_inner());
         let failed = self.failed.into_inner().expect("nothing panics under this lock");
         println!();
         failed.iter().for_each(|name| println!("failed: {name}"));
-        if passed + failed.len() == 0 {
+        if passed + failed.len() + left == 0 {
             println!("no test has such a name");
         }
-        println!("{passed} passed, {} failed", failed.len());
+        let rest = if is_soak { String::new() } else { format!(", {left} left to make soak") };
+        println!("{passed} passed, {} failed{rest}", failed.len());
         ExitCode::from(u8::from(passed == 0 || !failed.is_empty()))
     }
 }

@@ -10,23 +10,9 @@ mod scale;
 mod sys;
 
 use crate::fixture::datagram::{Port, Protocol};
-use crate::fixture::{eventually, kernel, Kernel, Side};
+use crate::fixture::{eventually, Side};
 use crate::testbed::fabric::Host;
 use crate::Registry;
-
-/// What the debug kernel leaves to its soak.
-const SLOW_ON_DEBUG: [&str; 10] = [
-    "differential",
-    "paths::full",
-    "paths::one",
-    "paths::peer",
-    "paths::s",
-    "paths::control",
-    "guards",
-    "forged",
-    "faults",
-    "scale",
-];
 
 pub fn register(tests: &mut Registry) {
     differential::register(tests);
@@ -36,11 +22,6 @@ pub fn register(tests: &mut Registry) {
     faults::register(tests);
     scale::register(tests);
     programs::register(tests);
-    if kernel() == Kernel::Debug {
-        SLOW_ON_DEBUG
-            .into_iter()
-            .for_each(|suite| tests.leave_to_soak(&format!("datagram::{suite}")));
-    }
 }
 
 /// A socket on each side, bound to its address.

@@ -7,7 +7,7 @@
 //! sleeps, and takes each step from the same state on both transports, however slow the machine is.
 //!
 //! With SDP_TRANSCRIPT set, a case prints its transcript. SDP_PATIENCE is how many seconds to wait
-//! for a state, in place of 20.
+//! for a state, if fewer than 20.
 
 mod cases;
 mod differences;
@@ -25,6 +25,7 @@ pub(super) use setup::{
     clogged, counting, file_with, keep_alive, large_buffers, small_buffers, CutLink, CLOG,
 };
 pub(super) use socket::Sock;
+pub(super) use upgraded::{Candidate, Switch};
 
 use crate::fixture::{kernel, Kernel, Provider, Transport};
 use crate::Registry;
@@ -38,9 +39,6 @@ const CANDIDATES: [(&str, Transport, Provider, bool); 5] = [
     ("strict", Transport::Strict, Provider::Rxe, true),
     ("auto", Transport::Auto, Provider::Rxe, true),
 ];
-
-/// The debug kernel is so slow that only one in this many cases is not left to its soak.
-const DEBUG_SHARE: usize = 4;
 
 /// What a case needs of the guest.
 #[derive(Clone, Copy)]
@@ -72,12 +70,11 @@ pub(super) struct Group<'a> {
     tests: &'a mut Registry,
     suite: &'static str,
     prefix: &'static str,
-    added: usize,
 }
 
 impl<'a> Group<'a> {
     pub fn new(tests: &'a mut Registry, suite: &'static str, prefix: &'static str) -> Self {
-        Self { tests, suite, prefix, added: 0 }
+        Self { tests, suite, prefix }
     }
 
     pub fn add(&mut self, name: &str, case: impl Fn(&Run) + Copy + 'static) {
@@ -93,18 +90,16 @@ impl<'a> Group<'a> {
         &mut self,
         name: &str,
         needs: Needs,
-        test: impl Fn(Transport) + Copy + 'static,
+        test: impl Fn(Candidate) + Copy + 'static,
     ) {
-        let deferred = kernel() == Kernel::Debug && !needs.debug && self.added % DEBUG_SHARE != 0;
-        self.added += 1;
-        for (label, candidate, provider, soak) in CANDIDATES {
+        for (label, transport, provider, soak) in CANDIDATES {
             if needs.once && label != "sdp" || label == "tcp" && kernel() == Kernel::Debug {
                 continue;
             }
             let case = format!("{}::{}{name}", self.suite, self.prefix);
-            let Some(needs) = upgraded::needs(candidate, &case, needs) else { continue };
+            let Some(needs) = upgraded::needs(transport, &case, needs) else { continue };
             let name = format!("{}::{label}::{}{name}", self.suite, self.prefix);
-            let test = self.tests.add(name, move || test(candidate));
+            let test = self.tests.add(name, move || upgraded::play(transport, &case, test));
             if let Some(seconds) = needs.timeout {
                 test.timeout(seconds);
             }
@@ -121,7 +116,7 @@ impl<'a> Group<'a> {
             if needs.debug {
                 test.debug_only();
             }
-            if needs.soak || deferred || soak {
+            if needs.soak || soak {
                 test.soak();
             }
         }

@@ -4,7 +4,7 @@ mod bulk;
 mod notified;
 mod placement;
 
-use crate::fixture::{kernel, parameter, Kernel, Parameter, Transport};
+use crate::fixture::{parameter, Parameter, Transport};
 use crate::testbed::fabric::{self, Fabric};
 use crate::testbed::{self, ledger::Ledger};
 use crate::Registry;
@@ -15,14 +15,6 @@ pub fn register(tests: &mut Registry) {
     placement::register(tests);
 }
 
-/// What the slow debug kernel runs outside its soak, on native sockets.
-const QUICK: [&str; 4] = [
-    "carries::",
-    "notification::comes_after_a_reset",
-    "placement::unmapping_races_writes",
-    "placement::munmap_fork_and_exit",
-];
-
 /// Adds a test that must leave nothing behind, and cause no protocol error.
 fn add(
     tests: &mut Registry,
@@ -31,17 +23,13 @@ fn add(
     body: impl Fn(&Fabric, &Ledger) + 'static,
 ) {
     let kind = if transport == Transport::Sdp { "" } else { "upgraded::" };
-    let test = testbed::add(tests, format!("paths::{kind}{name}"), move || {
+    testbed::add(tests, format!("paths::{kind}{name}"), move || {
         let (_settings, fabric) = (fabric::choose(transport), Fabric::standing());
         let ledger = Ledger::open(fabric.hosts());
         body(&fabric, &ledger);
         ledger.settle();
         assert_eq!(fabric.count("protocol_errors"), 0);
     });
-    let is_quick = transport == Transport::Sdp && QUICK.iter().any(|start| name.starts_with(start));
-    if kernel() == Kernel::Debug && !is_quick {
-        test.soak();
-    }
 }
 
 /// Keeps a busy host from making a program look like one that does not read.

@@ -1,14 +1,15 @@
 //! Mixed, verified traffic under random faults, in rounds that must each leave nothing behind.
 //!
-//! `SDP_SOAK_MINUTES` sets the duration (30, and a fraction will do), and `SDP_SOAK_SEED` the seed.
+//! `soak::mixed` lasts 30 minutes, with every fault and a seed from the clock. Any of these variables
+//! adds `soak::replay`, which obeys them: `SDP_SOAK_MINUTES` (a fraction will do), `SDP_SOAK_SEED`,
+//! and `SDP_SOAK_FAULT`, which names one fault, such as `DeviceRemoval`, for every round.
 //! A seed repeats the faults and the shapes of the traffic, though not their timing.
-//! `SDP_SOAK_FAULT` names one fault, such as `DeviceRemoval`, for every round.
 
 mod fault;
 mod traffic;
 
 use crate::fixture::module::kernel_setting;
-use crate::fixture::parameter;
+use crate::fixture::{parameter, setting};
 use crate::testbed::add;
 use crate::testbed::fabric::Fabric;
 use crate::testbed::flow::Shape;
@@ -17,8 +18,8 @@ use crate::Registry;
 use fastrand::Rng;
 use fault::Fault;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
 use std::time::{Duration, Instant, SystemTime};
-use std::{env, thread};
 use traffic::Tally;
 
 const TRACING: &str = "/sys/kernel/tracing";
@@ -26,23 +27,35 @@ const WORKERS: usize = 4;
 /// The longest that a round may take to end once its fault is mended.
 const DRAIN_LIMIT: Duration = Duration::from_secs(180);
 
-fn setting<T: std::str::FromStr>(name: &str) -> Option<T> {
-    env::var(name)
-        .ok()
-        .map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
+/// How a soak differs from the whole one.
+#[derive(Default, PartialEq)]
+struct Choices {
+    minutes: Option<f64>,
+    seed: Option<u64>,
+    fault: Option<String>,
 }
 
 pub fn register(tests: &mut Registry) {
-    let duration = Duration::from_secs_f64(setting("SDP_SOAK_MINUTES").unwrap_or(30.0) * 60.0);
-    add(tests, "soak::mixed", move || soak(duration))
-        .soak()
-        .timeout((duration + 2 * DRAIN_LIMIT).as_secs());
+    let mut add = |name, choices: Choices| {
+        let duration = Duration::from_secs_f64(choices.minutes.unwrap_or(30.0) * 60.0);
+        add(tests, name, move || soak(duration, &choices))
+            .soak()
+            .timeout((duration + 2 * DRAIN_LIMIT).as_secs());
+    };
+    add("soak::mixed", Choices::default());
+    let choices = Choices {
+        minutes: setting("SDP_SOAK_MINUTES"),
+        seed: setting("SDP_SOAK_SEED"),
+        fault: setting("SDP_SOAK_FAULT"),
+    };
+    if choices != Choices::default() {
+        add("soak::replay", choices);
+    }
 }
 
-fn soak(duration: Duration) {
-    let seed =
-        setting("SDP_SOAK_SEED").unwrap_or(SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs());
-    let (mut rng, only) = (Rng::with_seed(seed), env::var("SDP_SOAK_FAULT").ok());
+fn soak(duration: Duration, choices: &Choices) {
+    let seed = choices.seed.unwrap_or(SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs());
+    let (mut rng, only) = (Rng::with_seed(seed), &choices.fault);
     let _tracing = kernel_setting(format!("{TRACING}/events/sdp/sdp_failure/enable"), 1);
     let _settings = (parameter("sdp_ack_timeout", 16), parameter("upgrade_memory_s", 0));
     let fabric = Fabric::with_devices().with_netem();

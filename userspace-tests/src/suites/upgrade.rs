@@ -16,7 +16,7 @@ use std::net::SocketAddr;
 use socket2::Socket;
 
 use crate::abi::SDP_TRANSPORT_TCP;
-use crate::fixture::{eventually, kernel, local_address, pattern, Kernel, Side, Status, Transport};
+use crate::fixture::{eventually, local_address, pattern, Side, Status, Transport};
 use crate::harness::Test;
 use crate::Registry;
 
@@ -29,13 +29,9 @@ pub fn register(tests: &mut Registry) {
     failures::register(tests);
 }
 
-/// Adds an exclusive test. The debug kernel leaves it to its soak.
+/// Adds an exclusive test.
 fn add<'a>(tests: &'a mut Registry, name: &str, body: impl Fn() + 'static) -> &'a mut Test {
-    let test = tests.add(format!("upgrade::{name}"), body).exclusive();
-    if kernel() == Kernel::Debug {
-        test.soak();
-    }
-    test
+    tests.add(format!("upgrade::{name}"), body).exclusive()
 }
 
 /// Adds tests under a subject, each by its function's name.

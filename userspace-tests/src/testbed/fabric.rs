@@ -113,6 +113,19 @@ impl Fabric {
         (client, listener.accept().unwrap().0)
     }
 
+    /// The same, once RDMA has carried a message each way. It takes the same few calls every time.
+    pub fn join_on_rdma(&self, listener: &Socket) -> (Socket, Socket) {
+        let pair = self.join(listener);
+        let ends = || [&pair.0, &pair.1].map(Status::of);
+        if transport() == Transport::Auto {
+            super::flow::ping(&pair);
+            eventually("the switch", || ends().iter().all(Status::is_upgraded));
+        }
+        super::flow::ping(&pair);
+        assert!(ends().iter().all(|end| end.rdma_received > 0), "{:?}", ends());
+        pair
+    }
+
     /// Installs netem before there is traffic. A packet sent just then fails, and soft-RoCE takes
     /// that for the end of its queue pair.
     pub fn with_netem(self) -> Fabric {

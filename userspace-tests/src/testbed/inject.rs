@@ -3,6 +3,7 @@
 use super::set;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixDatagram;
 
 const DEBUGFS: &str = "/sys/kernel/debug";
 
@@ -28,6 +29,13 @@ pub fn fail_nth<T>(nth: usize, action: impl FnOnce() -> T) -> (T, bool) {
     let struck = file.read_at(&mut left, 0).is_ok() && left[0] == b'0';
     file.write_at(b"0", 0).or_else(|_| file.write_at(b"0", 0)).unwrap();
     (result, struck)
+}
+
+/// Checks that a fault fails a call, and that none is claimed where there is nothing to strike.
+pub fn assert_fail_nth_works() {
+    let (socket, struck) = fail_nth(1, UnixDatagram::unbound);
+    assert!(struck && socket.is_err(), "the fault had no effect");
+    assert!(!fail_nth(1, || ()).1, "the injector strikes itself");
 }
 
 /// An allocator in which the kernel's workers can be made to fail.
@@ -107,6 +115,11 @@ impl Workers {
         self.set("space", 0);
         self.set("times", PLENTY);
         self.set("probability", percent);
+    }
+
+    /// How many allocations have failed since [`Self::fail_randomly`].
+    pub fn failures(&self) -> usize {
+        PLENTY - self.get("times")
     }
 }
 

@@ -33,6 +33,7 @@ fn parse_options() -> Result<Options, lexopt::Error> {
     let selection = Selection {
         kernel: fixture::kernel(),
         provider: fixture::provider(),
+        icount: fixture::counts_instructions(),
         soak: false,
         filters: Vec::new(),
         skips: Vec::new(),
@@ -69,7 +70,7 @@ fn parse_options() -> Result<Options, lexopt::Error> {
 
 fn run(options: &Options) -> Result<ExitCode, String> {
     let mut registry = Registry::default();
-    suites::register(&mut registry);
+    suites::register(&mut registry, options.selection.kernel, options.selection.provider);
     let tests = registry.select(&options.selection);
     if options.list {
         tests.iter().for_each(|test| println!("{}", test.name()));
@@ -79,7 +80,7 @@ fn run(options: &Options) -> Result<ExitCode, String> {
         return Err("these tests run only in a guest: qemu/run -- sdp-test".into());
     }
     if tests.is_empty() {
-        return Err("no test of that name applies to this kernel and provider".into());
+        return Err("no test of that name applies to this kernel, provider and clock".into());
     }
     if options.selection.provider != fixture::provider() {
         fixture::rebuild_network(options.selection.provider);

@@ -261,6 +261,9 @@ fn allocation_in_the_workers() {
             }
             thread::sleep(Duration::from_millis(20));
         }
+        println!("{percent}% of {allocator:?}: {} faults", workers.failures());
+        // At the lowest rates a round may by chance have none.
+        assert!(percent < 20 || workers.failures() > 0, "no fault struck");
         drop(workers);
         ports.iter().for_each(|[a, b]| a.reach(b, b.address(), best()));
     }

@@ -1,16 +1,16 @@
 //! Seeded random sequences of calls on a listener and its connections. No call waits for another.
-//! With SDP_SEED set, only that seed runs.
+//! `SDP_SEED=N` adds the tests `random::replay_N`, which play that seed alone.
 
 use std::net::{Shutdown, SocketAddr};
 use std::ops::Range;
-use std::{env, thread};
+use std::thread;
 
 use fastrand::Rng;
 use libc::*;
 
 use super::sys::{self, opt, State};
-use super::{compare, counting, large_buffers, Group, Needs, Run, Sock};
-use crate::fixture::{Side, Transport};
+use super::{compare, counting, large_buffers, Candidate, Group, Needs, Run, Sock};
+use crate::fixture::{setting, Side};
 
 const STEPS: usize = 40;
 /// The most connected sockets that are open at once.
@@ -36,6 +36,10 @@ pub fn register(group: &mut Group) {
     for first in (70..1070).step_by(100) {
         add(first, 100, Needs { stock: true, once: true, ..long });
     }
+    if let Some(seed) = setting::<u64>("SDP_SEED") {
+        let replay = move |candidate| try_seeds(candidate, seed..seed + 1);
+        group.add_test(&format!("replay_{seed}"), Needs::NOTHING, replay);
+    }
 }
 
 /// Names the seed of a sequence that fails.
@@ -44,14 +48,13 @@ struct Seed(u64);
 impl Drop for Seed {
     fn drop(&mut self) {
         if thread::panicking() {
-            eprintln!("to repeat this sequence alone, set SDP_SEED={}", self.0);
+            eprintln!("with SDP_SEED={0}, random::replay_{0} repeats this sequence alone", self.0);
         }
     }
 }
 
-fn try_seeds(candidate: Transport, seeds: Range<u64>) {
-    let chosen = env::var("SDP_SEED").ok().map(|seed| seed.parse().expect("SDP_SEED"));
-    for seed in chosen.map_or(seeds, |seed| seed..seed + 1).map(Seed) {
+fn try_seeds(candidate: Candidate, seeds: Range<u64>) {
+    for seed in seeds.map(Seed) {
         compare(candidate, |run| Sequence::new(run, seed.0).play());
     }
 }

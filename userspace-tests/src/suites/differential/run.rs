@@ -14,15 +14,15 @@ use socket2::Socket;
 use super::quiet::Barrier;
 use super::socket::{Sock, Watched};
 use super::transcript::{outcome, Transcript};
-use super::{sys, upgraded};
-use crate::fixture::{provider, switch_after_bytes, Provider, Side, Transport};
+use super::{sys, Candidate, Switch};
+use crate::fixture::{eventually, provider, setting, Provider, Side, Transport};
 
 /// How long anything that must happen may take.
 pub const PATIENCE: Duration = Duration::from_secs(20);
 
 /// Runs a case over TCP and then over `candidate`, and panics with a diff unless they agree.
-pub fn compare(candidate: Transport, case: impl Fn(&Run)) {
-    let oracle = Run::new(Transport::Tcp, Transcript::default(), false);
+pub fn compare(candidate: Candidate, case: impl Fn(&Run)) {
+    let oracle = Run::new(Candidate::TCP, Transcript::default(), false);
     case(&oracle);
     let mut transcript = oracle.transcript.take();
     drop(oracle);
@@ -31,11 +31,10 @@ pub fn compare(candidate: Transport, case: impl Fn(&Run)) {
     }
     transcript.rewind();
 
-    // In mid-stream, `Run::await_switch` has each socket prove that it moved.
-    let _trigger = (candidate == Transport::Auto).then(|| switch_after_bytes(1));
-    let before = matches!(candidate, Transport::Sdp | Transport::Strict).then(Counters::read);
+    let before = candidate.is_all_rdma().then(Counters::read);
     let run = Run::new(candidate, transcript, true);
     case(&run);
+    run.check_paths();
     assert!(run.transcript.borrow().agrees(), "{candidate:?} (+) differs from TCP (-)");
     if let Some(before) = before {
         let after = Counters::read();
@@ -63,6 +62,7 @@ impl Counters {
 
 pub struct Run {
     pub transport: Transport,
+    pub switch: Switch,
     transcript: RefCell<Transcript>,
     is_candidate: bool,
     /// A run over TCP has one.
@@ -74,9 +74,11 @@ pub struct Run {
 }
 
 impl Run {
-    fn new(transport: Transport, transcript: Transcript, is_candidate: bool) -> Self {
+    fn new(over: Candidate, transcript: Transcript, is_candidate: bool) -> Self {
+        let Candidate { transport, switch } = over;
         Self {
             transport,
+            switch,
             transcript: RefCell::new(transcript),
             is_candidate,
             barrier: (transport == Transport::Tcp).then(Barrier::new),
@@ -110,22 +112,30 @@ impl Run {
     #[track_caller]
     pub fn settle(&self) {
         self.await_switch();
+        self.check_paths();
         self.converge("then", || self.state());
     }
 
     /// Lets a switch that the last call set off finish, with that call's bytes still on TCP.
+    #[track_caller]
     fn await_switch(&self) {
         if self.transport == Transport::Auto {
-            upgraded::await_switch(|| {
-                self.sockets.borrow().iter().filter_map(Watched::status).collect()
+            eventually("the switch", || {
+                self.sockets.borrow().iter().all(|s| s.has_made(self.switch))
             });
+        }
+    }
+
+    fn check_paths(&self) {
+        if self.switch != Switch::Never {
+            self.sockets.borrow_mut().iter_mut().for_each(|socket| socket.check_path(self.switch));
         }
     }
 
     #[track_caller]
     fn converge(&self, what: &str, look: impl Fn() -> String) {
-        let seconds = env::var("SDP_PATIENCE").ok().map(|text| text.parse().expect("SDP_PATIENCE"));
-        let deadline = Instant::now() + seconds.map_or(PATIENCE, Duration::from_secs);
+        let patience = setting("SDP_PATIENCE").map_or(PATIENCE, Duration::from_secs);
+        let deadline = Instant::now() + patience.min(PATIENCE);
         let expected = self.transcript.borrow().expected().map(String::from);
         let mut pause = Duration::from_millis(1);
         let mut previous = None;
@@ -236,6 +246,14 @@ impl Run {
     pub fn client(&self, name: &str, listener: &Sock) -> Sock {
         let client = self.socket(name, Side::A);
         client.connect(listener.address());
+        client
+    }
+
+    /// A connected socket on side A that stays out of the transcript.
+    #[track_caller]
+    pub fn unrecorded_client(&self, address: SocketAddr) -> Socket {
+        let client = self.transport.connect(Side::A, address).expect("connect");
+        self.switch.wait_for(&client);
         client
     }
 

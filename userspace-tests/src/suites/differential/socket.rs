@@ -13,7 +13,7 @@ use socket2::{SockAddr, Socket};
 use super::run::{Call, Run, PATIENCE};
 use super::sys::{self, Opt, State};
 use super::transcript::{outcome, Bytes, Flags};
-use crate::fixture::Status;
+use super::Switch;
 
 struct Shared {
     name: String,
@@ -30,7 +30,7 @@ pub struct Sock<'a> {
 impl<'a> Sock<'a> {
     pub(super) fn new(run: &'a Run, name: &str, socket: Socket) -> (Self, Watched) {
         let shared = Arc::new(Shared { name: name.into(), socket, hidden: false.into() });
-        let watched = Watched(Arc::downgrade(&shared));
+        let watched = Watched { shared: Arc::downgrade(&shared), prefix: None };
         (Self { run, shared }, watched)
     }
 
@@ -263,11 +263,15 @@ impl Debug for Name {
 }
 
 /// The run's hold on a socket, which does not keep it open.
-pub(super) struct Watched(Weak<Shared>);
+pub(super) struct Watched {
+    shared: Weak<Shared>,
+    /// How many bytes it had sent by TCP when it switched.
+    prefix: Option<usize>,
+}
 
 impl Watched {
     fn visible(&self) -> Option<Arc<Shared>> {
-        self.0.upgrade().filter(|shared| !shared.hidden.load(Ordering::SeqCst))
+        self.shared.upgrade().filter(|shared| !shared.hidden.load(Ordering::SeqCst))
     }
 
     pub fn awaits_acknowledgement(&self) -> bool {
@@ -277,12 +281,18 @@ impl Watched {
         })
     }
 
-    pub fn status(&self) -> Option<Status> {
-        self.0.upgrade().map(|shared| Status::of(&shared.socket))
+    pub fn has_made(&self, switch: Switch) -> bool {
+        self.shared.upgrade().is_none_or(|shared| switch.is_made(&shared.socket))
+    }
+
+    pub fn check_path(&mut self, switch: Switch) {
+        if let Some(shared) = self.shared.upgrade() {
+            switch.check_path(&shared.socket, &mut self.prefix);
+        }
     }
 
     pub fn acknowledge(&self) {
-        if let Some(shared) = self.0.upgrade() {
+        if let Some(shared) = self.shared.upgrade() {
             sys::opt!(SOL_TCP, TCP_QUICKACK).set(&shared.socket, 1).unwrap();
         }
     }

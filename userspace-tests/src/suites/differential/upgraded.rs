@@ -1,12 +1,18 @@
-//! Which cases run on upgraded sockets, and how a run keeps in step with a switch in mid-stream.
+//! Which cases run on upgraded sockets, and how a run proves that RDMA was used.
+//!
+//! In auto mode a case is played twice. In mid-stream the client's first write goes by TCP, and
+//! many cases make no other. So it is also played on streams that have switched before they begin.
 
+use socket2::Socket;
+
+use super::sys::{self, State};
 use super::Needs;
 use crate::abi::{SDP_REASON_CLOSING, SDP_REASON_NONE, SDP_REASON_PENDING};
 use crate::abi::{SDP_REASON_PEER_REFUSED, SDP_REASON_UNASKED, SDP_REASON_YOUNG};
-use crate::fixture::{eventually, kernel, Kernel, Status, Transport};
+use crate::fixture::{eventually, parameter, switch_after_bytes, Side, Status, Transport};
 
-/// The subjects that run in mid-stream. Until it moves data, a socket in auto mode does not switch.
-const MID_STREAM: [&str; 11] = [
+/// The subjects of `differential::` that run in auto mode. The others are all over before a switch.
+const IN_AUTO_MODE: [&str; 11] = [
     "blocking",
     "closing",
     "data",
@@ -20,40 +26,137 @@ const MID_STREAM: [&str; 11] = [
     "random",
 ];
 
-/// The cases that cannot agree with TCP in mid-stream, because the switch sends what is corked.
-const DIFFERENT_IN_MID_STREAM: &[&str] =
-    &["queues::cork_holds_for_a_while", "queues::more_holds_for_a_while"];
+/// The cases that are not played in mid-stream.
+const NOT_IN_MID_STREAM: &[&str] = &[
+    // The switch sends what is corked.
+    "differential::queues::cork_holds_for_a_while",
+    "differential::queues::more_holds_for_a_while",
+    // It counts the advertisements of a connection's first write.
+    "streams::around_the_zero_copy_threshold",
+];
 
-/// What a case needs on a candidate, if it runs there.
-pub fn needs(candidate: Transport, case: &str, needs: Needs) -> Option<Needs> {
-    if matches!(candidate, Transport::Tcp | Transport::Sdp) {
-        return Some(needs);
-    }
-    let case = case.strip_prefix("differential::")?;
-    let (subject, _) = case.split_once("::")?;
-    let needs =
-        Needs { soak: needs.soak || subject == "random" || kernel() == Kernel::Debug, ..needs };
-    match candidate {
-        Transport::Auto if DIFFERENT_IN_MID_STREAM.contains(&case) => None,
-        // It sets TCP_DEFER_ACCEPT, which strict mode ignores.
-        Transport::Strict if case == "options::hints" => None,
-        Transport::Auto => {
-            MID_STREAM.contains(&subject).then_some(Needs { exclusive: true, ..needs })
-        }
-        _ => Some(needs),
+/// The cases that have no established connection to move. Any other must move one.
+const NO_STREAM: &[&str] = &[
+    "differential::blocking::accept_timeout",
+    "differential::blocking::signal_in_accept",
+    "differential::blocking::accept_ended_by_shutdown",
+    "differential::closing::shutdown_unconnected",
+    "differential::data::unconnected",
+    "differential::queues::interface_ioctls",
+    "differential::queues::info_lengths",
+    "differential::readiness::edge_on_refusal",
+    "differential::uring::refused",
+];
+
+/// When a run's connections move to RDMA.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Switch {
+    /// They are TCP's or native.
+    Never,
+    /// Before they carry anything.
+    AtOnce,
+    /// After the client's first write or read.
+    InMidStream,
+}
+
+/// What is compared with TCP.
+#[derive(Clone, Copy, Debug)]
+pub struct Candidate {
+    pub transport: Transport,
+    pub switch: Switch,
+}
+
+impl Candidate {
+    pub const TCP: Self = Self { transport: Transport::Tcp, switch: Switch::Never };
+
+    /// Whether RDMA must carry every byte.
+    pub fn is_all_rdma(self) -> bool {
+        self.transport == Transport::Sdp || self.switch == Switch::AtOnce
     }
 }
 
-/// Waits until every client that has written has switched, unless its connection closed first.
-pub fn await_switch(look: impl Fn() -> Vec<Status>) {
-    eventually("the switch", || {
-        look().iter().all(|status| match status.reason {
+/// What a case needs on a transport, if it runs there.
+pub fn needs(transport: Transport, case: &str, needs: Needs) -> Option<Needs> {
+    let subject = case.strip_prefix("differential::").and_then(|rest| rest.split("::").next());
+    match transport {
+        Transport::Tcp | Transport::Sdp => Some(needs),
+        // It sets TCP_DEFER_ACCEPT, which strict mode ignores.
+        Transport::Strict if case == "differential::options::hints" => None,
+        // The scenarios close sockets that the run never sees, so only exact counters can tell.
+        Transport::Strict => {
+            Some(Needs { exclusive: needs.exclusive || subject.is_none(), ..needs })
+        }
+        Transport::Auto => {
+            subject.is_none_or(|subject| IN_AUTO_MODE.contains(&subject)).then_some(Needs {
+                exclusive: true,
+                timeout: Some(2 * needs.timeout.unwrap_or(60)),
+                ..needs
+            })
+        }
+    }
+}
+
+/// Plays a case with each switch that its transport has.
+pub fn play(transport: Transport, case: &str, test: impl Fn(Candidate)) {
+    let test = |switch| test(Candidate { transport, switch });
+    match transport {
+        Transport::Tcp | Transport::Sdp => test(Switch::Never),
+        Transport::Strict => test(Switch::AtOnce),
+        Transport::Auto => {
+            let upgrades = || Side::BOTH.map(|side| side.stats()["upgrades"]);
+            let before = upgrades();
+            let at_once = ["upgrade_after_ms", "upgrade_after_bytes", "upgrade_memory_s"]
+                .map(|name| parameter(name, 0));
+            test(Switch::AtOnce);
+            let after = upgrades();
+            let moved = [0, 1].map(|side| after[side] > before[side]);
+            assert_eq!(moved, [!NO_STREAM.contains(&case); 2], "whether each side moved a stream");
+            drop(at_once);
+
+            if !NOT_IN_MID_STREAM.contains(&case) {
+                let _trigger = switch_after_bytes(1);
+                test(Switch::InMidStream);
+            }
+        }
+    }
+}
+
+impl Switch {
+    /// Whether a socket in auto mode has made the switch that is due by now, if any is.
+    pub fn is_made(self, socket: &Socket) -> bool {
+        let status = Status::of(socket);
+        let is_open = sys::tcp_info(socket).unwrap().state() == State::Established;
+        match status.reason {
+            SDP_REASON_NONE => true,
             SDP_REASON_PENDING => false,
+            SDP_REASON_YOUNG | SDP_REASON_UNASKED if self == Self::AtOnce => !is_open,
             SDP_REASON_YOUNG => status.tcp_sent == 0,
-            SDP_REASON_NONE | SDP_REASON_UNASKED => true,
-            // One end closed during the handshake.
-            SDP_REASON_CLOSING | SDP_REASON_PEER_REFUSED => true,
+            SDP_REASON_UNASKED => true,
+            // One end closed during the handshake. Its FIN may wait behind all that it has written.
+            SDP_REASON_CLOSING | SDP_REASON_PEER_REFUSED => {
+                !is_open || self == Self::InMidStream && status.tcp_sent == 0
+            }
             _ => panic!("a socket stays on TCP: {status:?}"),
-        })
-    });
+        }
+    }
+
+    /// Waits for that, for a connected socket that is not in the transcript.
+    #[track_caller]
+    pub fn wait_for(self, socket: &Socket) {
+        eventually("the switch", || self == Self::Never || self.is_made(socket));
+    }
+
+    /// Checks that TCP has been given nothing since the switch. `prefix` keeps what it had by then.
+    pub fn check_path(self, socket: &Socket, prefix: &mut Option<usize>) {
+        let status = Status::of(socket);
+        if self == Self::AtOnce {
+            assert_eq!((status.tcp_sent, status.tcp_received), (0, 0), "bytes went by TCP");
+        } else if status.is_upgraded() && status.reason == SDP_REASON_NONE {
+            // A reset takes back what TCP had yet to send.
+            assert!(status.tcp_sent <= *prefix.get_or_insert(status.tcp_sent), "bytes went by TCP");
+        } else {
+            // The socket may be connected again.
+            *prefix = None;
+        }
+    }
 }

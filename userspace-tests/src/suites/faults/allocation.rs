@@ -57,7 +57,7 @@ pub fn register(suite: &mut Suite) {
     ];
     for (name, steps) in groups {
         let steps = steps.to_vec();
-        suite.add(format!("allocation::{name}"), move || in_the_caller(&steps)).debug_only();
+        suite.add(format!("allocation::{name}"), move || in_the_caller(name, &steps)).debug_only();
     }
     for (name, allocator) in [("slab", Allocator::Slab), ("pages", Allocator::Pages)] {
         let name = format!("allocation::workers_{name}");
@@ -90,21 +90,27 @@ fn with_ledger(body: impl FnOnce(&Fabric)) {
     ledger.settle();
 }
 
-fn in_the_caller(steps: &[(&str, Step)]) {
+fn in_the_caller(group: &str, steps: &[(&str, Step)]) {
     inject::prepare();
+    inject::assert_fail_nth_works();
     // Over iWARP, listen repeats one allocation for each place in this backlog, eight times over.
     let _backlog = kernel_setting("/proc/sys/net/iw_cm/default_backlog", 4);
     with_ledger(|fabric| {
         let listener = fabric.far.listener();
         for (name, step) in steps {
+            let before = fabric.count("allocation_failures");
             let faults = (1..=MOST).take_while(|&nth| {
                 print!("\r{name}: fault {nth}");
                 step(fabric, &listener, nth)
             });
             let faults = faults.count();
-            println!("\r{name}: {faults} faults");
+            let seen = fabric.count("allocation_failures") - before;
+            println!("\r{name}: {faults} faults, of which the module counted {seen}");
+            assert!(faults > 0, "no fault struck {name}");
             assert!(faults < MOST);
         }
+        let has_buffers = ["send", "receive"].contains(&group);
+        assert!(!has_buffers || fabric.count("allocation_failures") > 0, "none struck the module");
     });
 }
 
@@ -154,9 +160,17 @@ fn accept(fabric: &Fabric, _: &Socket, nth: usize) -> bool {
     struck
 }
 
+/// A connection whose next call is the module's. In auto mode a new one's would be TCP's.
+fn join(fabric: &Fabric, listener: &Socket) -> (Socket, Socket) {
+    flow::watchful(match fabric::transport() {
+        Transport::Auto => fabric.join_on_rdma(listener),
+        _ => fabric.join(listener),
+    })
+}
+
 /// After the fault, the stream goes on from the count that send gave.
 fn send(fabric: &Fabric, listener: &Socket, nth: usize, size: usize) -> bool {
-    let (client, server) = flow::watchful(fabric.join(listener));
+    let (client, server) = join(fabric, listener);
     let reader = thread::spawn(move || flow::read(&server, |_| BULK));
     let (sent, struck) =
         inject::fail_nth(nth, || client.send_with_flags(bytes(0, size), libc::MSG_NOSIGNAL));
@@ -169,7 +183,7 @@ fn send(fabric: &Fabric, listener: &Socket, nth: usize, size: usize) -> bool {
 
 /// What a failed read did not return, the next one does.
 fn receive(fabric: &Fabric, listener: &Socket, nth: usize, size: usize, piece: usize) -> bool {
-    let (client, mut server) = flow::watchful(fabric.join(listener));
+    let (client, mut server) = join(fabric, listener);
     let writer = thread::spawn(move || flow::write(&client, |sent| size - sent));
     let (mut buffer, mut received) = (vec![1; size + piece], 0);
     let (error, struck) = inject::fail_nth(nth, || loop {
@@ -187,7 +201,7 @@ fn receive(fabric: &Fabric, listener: &Socket, nth: usize, size: usize, piece: u
 }
 
 fn close(fabric: &Fabric, listener: &Socket, nth: usize) -> bool {
-    let (client, server) = flow::watchful(fabric.join(listener));
+    let (client, server) = join(fabric, listener);
     let sent = client.send(bytes(0, 20_000)).unwrap();
     let (shut, struck) = inject::fail_nth(nth, move || client.shutdown(Shutdown::Write));
     tolerate(shut, &[]);
@@ -197,7 +211,7 @@ fn close(fabric: &Fabric, listener: &Socket, nth: usize) -> bool {
 }
 
 fn abort(fabric: &Fabric, listener: &Socket, nth: usize) -> bool {
-    let (client, server) = flow::watchful(fabric.join(listener));
+    let (client, server) = join(fabric, listener);
     client.set_linger(Some(Duration::ZERO)).unwrap();
     let ((), struck) = inject::fail_nth(nth, move || drop(client));
     assert!(

@@ -63,6 +63,11 @@ fn close_on_a_cut_link(run: &Run) {
 
 fn keepalive_on_a_cut_link(run: &Run) {
     let (client, server) = run.pair();
+    // An upgraded stream that RDMA had never carried would go back to TCP.
+    for word in [b"one", b"two"] {
+        client.send(word);
+        server.recv(10);
+    }
     server.hide();
     keep_alive(&client, 3);
     let _cut = CutLink::new();

@@ -10,8 +10,8 @@ use nix::sys::wait::{waitpid, WaitStatus};
 use socket2::Socket;
 
 use super::{add_sized, errno, expect, EXCLUSIVE};
-use crate::fixture::{eventually, Side, Transport};
-use crate::suites::differential::{add_cases, sys, Group, Run, Sock};
+use crate::fixture::{eventually, Side, Status, Transport};
+use crate::suites::differential::{add_cases, sys, Group, Run, Sock, Switch};
 
 pub fn register(group: &mut Group) {
     add_cases!(group; port_zero, signal_in_epoll_wait, fork_per_connection);
@@ -24,8 +24,7 @@ fn port_zero(run: &Run) {
     let listener = run.socket("listener", Side::B);
     listener.bind(([0, 0, 0, 0], 0));
     listener.listen(1);
-    let client = run.transport.connect(Side::A, Side::B.address(false, listener.address().port()));
-    expect(run, "connect's errno", errno(client), None);
+    drop(run.unrecorded_client(Side::B.address(false, listener.address().port())));
     listener.accept("server");
 }
 
@@ -38,7 +37,7 @@ fn restarts(run: &Run, times: usize) {
         listener.set_reuse_address(true).unwrap();
         listener.bind(&address.into()).expect("bind");
         sys::listen(&listener, 1).expect("listen");
-        let client = run.transport.connect(Side::A, address).expect("connect");
+        let client = run.unrecorded_client(address);
         open.push_front((listener.accept().unwrap().0, client));
         open.truncate(4);
     }
@@ -61,6 +60,10 @@ fn never_accepts(run: &Run) {
     let events = |client: &Socket| sys::poll(client, POLLOUT, Duration::ZERO);
     let complete = || clients.iter().filter(|&client| events(client) == POLLOUT).count();
     eventually("five connections", || complete() >= 5);
+    if run.switch == Switch::AtOnce {
+        let moved = || clients.iter().filter(|client| Status::of(client).is_upgraded()).count();
+        eventually("five upgrades", || moved() >= 5);
+    }
     // A request that is refused has come after all the others, and so they have been seen.
     let deaf = run.bound("deaf");
     run.socket("last", Side::A).connect(deaf.address());
@@ -93,7 +96,7 @@ fn resets_before_accept(run: &Run, times: usize) {
     listener.raw().listen(times as i32).unwrap();
     let epoll = epoll_of(&listener);
     for _ in 0..times {
-        let client = run.transport.connect(Side::A, listener.address()).expect("connect");
+        let client = run.unrecorded_client(listener.address());
         client.set_linger(Some(Duration::ZERO)).unwrap();
     }
     run.settle();
@@ -109,7 +112,7 @@ fn fork_per_connection(run: &Run) {
     const ROUNDS: u8 = 5;
     let listener = run.listener();
     let serve = |_| {
-        let client = run.transport.connect(Side::A, listener.address()).unwrap();
+        let client = run.unrecorded_client(listener.address());
         let (server, _) = listener.raw().accept().unwrap();
         let child = sys::fork(|| {
             for _ in 0..ROUNDS {

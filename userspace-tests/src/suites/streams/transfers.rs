@@ -125,6 +125,7 @@ fn reader_never_reads(run: &Run) {
     let sent = client.fill();
     let held = sys::ioctl(server.raw(), sys::SIOCINQ).unwrap() as usize;
     let allowed = client.raw().send_buffer_size().unwrap();
+    println!("{:?}: {sent} bytes taken, {held} at the reader, SO_SNDBUF {allowed}", run.transport);
     expect(run, "the reader holds little", held <= 128 * KIB, true);
     expect(run, "the sender holds its buffer", sent <= allowed + 256 * KIB, true);
 }

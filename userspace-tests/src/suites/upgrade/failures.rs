@@ -9,12 +9,13 @@ use super::network::{drop_roce, run};
 use super::{add_tests, assert_on_rdma, await_upgrade, errno, exchange};
 use crate::fixture::{eventually, parameter, provider, rebuild_network, switch_after_bytes};
 use crate::fixture::{Parameter, Side, Status, Transport};
-use crate::suites::differential::sys;
+use crate::suites::differential::sys::{self, State};
 use crate::Registry;
 
 pub fn register(tests: &mut Registry) {
     add_tests!(tests, "failures"; device_removed, peer_goes_back_after_its_end);
-    add_tests!(tests, "failures", rxe_only; packets_lost, peer_goes_back_unheard, last_bytes_lost_after_close);
+    add_tests!(tests, "failures", rxe_only; packets_lost, peer_goes_back_unheard,
+        peer_goes_back_unheard_after_its_end, last_bytes_lost_after_close);
 }
 
 /// Soft-RoCE takes the default of 7 retries to mean that it never gives up.
@@ -51,18 +52,41 @@ fn device_removed() {
     rebuild_network(provider());
 }
 
-/// To the server the client has closed, yet the client still waits on TCP for the server's end.
-fn peer_goes_back_after_its_end() {
+/// A stream that has switched and carried nothing since, whose client has sent its end of file.
+/// The server has read that and acknowledged it, so nothing is in flight when the link goes.
+fn half_closed() -> (Socket, Socket) {
     let (client, server) = switched();
     client.shutdown(Shutdown::Write).unwrap();
     assert_eq!(sys::recv(&server, 1, 0).unwrap(), b"");
+    eventually("the end of file to be acknowledged", || {
+        sys::tcp_info(&client).unwrap().state() == State::FinWait2
+    });
+    (client, server)
+}
+
+/// To the server the client has closed, yet the client still waits on TCP for the server's end.
+fn peer_goes_back_after_its_end() {
+    let (client, server) = half_closed();
     run(Side::A, &format!("rdma link delete {}", Side::A.device()));
+    eventually("the way back", || !Status::of(&client).is_upgraded());
     eventually("the link to go", || Side::B.stats()["connections"] == 0);
-    // If the link's end came as a failure, TCP has been reset instead.
-    let _ = server.shutdown(Shutdown::Write);
-    let end = sys::recv(&client, 1, 0).map_err(|error| error.raw_os_error());
-    assert!(end == Ok(Vec::new()) || end == Err(Some(ECONNRESET)), "{end:?}");
+    server.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(sys::recv(&client, 1, 0).unwrap(), b"");
     drop((client, server));
+    rebuild_network(provider());
+}
+
+/// The same, but the disconnect is lost. The server's end of file goes to a link that then fails.
+fn peer_goes_back_unheard_after_its_end() {
+    let _quick = few_retries();
+    let (client, server) = half_closed();
+    let loss = drop_roce(Side::B, 0);
+    run(Side::A, &format!("rdma link delete {}", Side::A.device()));
+    eventually("the way back", || !Status::of(&client).is_upgraded());
+    assert!(Status::of(&server).is_upgraded());
+    server.shutdown(Shutdown::Write).unwrap();
+    assert_reset(&client);
+    drop((loss, client, server));
     rebuild_network(provider());
 }
 

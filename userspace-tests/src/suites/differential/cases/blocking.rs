@@ -304,9 +304,13 @@ fn writers_share_a_stream(run: &Run) {
 fn acceptors_share_a_listener(run: &Run) {
     let listener = run.listener();
     let served = thread::scope(|scope| {
-        let listening = listener.raw();
+        let (listening, switch) = (listener.raw(), run.switch);
         for value in 0..THREADS {
-            scope.spawn(move || listening.accept().unwrap().0.send(&[value]).unwrap());
+            scope.spawn(move || {
+                let (server, _) = listening.accept().unwrap();
+                switch.wait_for(&server);
+                server.send(&[value]).unwrap();
+            });
         }
         let visit = |_| {
             let client = run.transport.socket(Side::A, false);

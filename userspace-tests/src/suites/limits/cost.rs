@@ -1,0 +1,86 @@
+//! Opening, using and closing a connection take no more instructions in a crowd than alone.
+//!
+//! The module's counters would miss a walk over every connection. Here the guest has one processor,
+//! and a clock that counts its instructions, so the figures include both ends, the kernel's workers
+//! and the soft device, and do not depend on the host's speed.
+
+use std::os::unix::process::parent_id;
+use std::time::Duration;
+use std::{fs, thread};
+
+use super::add_for;
+use crate::fixture::{eventually, Transport};
+use crate::testbed::fabric::Fabric;
+use crate::testbed::flow::ping;
+use crate::Registry;
+
+/// How many connections a figure is the mean of.
+const SAMPLE: u64 = 40;
+/// How much more a step may cost in a crowd, in percent.
+const GROWTH: u64 = 15;
+/// Longer than any timer that traffic starts.
+const REST: Duration = Duration::from_secs(5);
+/// The clock leaps ahead whenever the guest is idle, so the limit that counts is the guest's own.
+const TIMEOUT: u64 = 86_400;
+
+pub fn register(tests: &mut Registry) {
+    let crowds = [
+        (Transport::Sdp, 1000),
+        (Transport::Strict, 1000),
+        (Transport::Auto, 200),
+        (Transport::Sdp, 10_000),
+        (Transport::Strict, 10_000),
+    ];
+    for (transport, crowd) in crowds {
+        let test = add_for(tests, transport, "cost", &crowd.to_string(), move || compare(crowd));
+        test.stock_only().icount_only().timeout(TIMEOUT);
+        if crowd > 1000 || transport == Transport::Auto {
+            test.soak();
+        }
+    }
+}
+
+/// The instructions so far of every task but the harness, once the last calls' timers have run.
+fn instructions() -> u64 {
+    thread::sleep(REST);
+    let figure = |path: &str, start: &str, index| -> u64 {
+        let table = fs::read_to_string(path).unwrap();
+        let row = table.lines().find_map(|line| line.strip_prefix(start)).unwrap();
+        row.split(' ').nth(index).unwrap().parse().unwrap()
+    };
+    // Each is a count of the nanoseconds spent running.
+    figure("/proc/schedstat", "cpu0 ", 6)
+        - figure(&format!("/proc/{}/schedstat", parent_id()), "", 0)
+}
+
+fn compare(crowd: usize) {
+    let fabric = Fabric::standing();
+    let listener = fabric.far.listener();
+    let open = |count| (0..count).map(|_| fabric.join_on_rdma(&listener)).collect::<Vec<_>>();
+    let measure = || {
+        let (others, start) = (fabric.count("connections"), instructions());
+        let pairs = open(SAMPLE as usize);
+        let opened = instructions();
+        pairs.iter().for_each(ping);
+        let used = instructions();
+        drop(pairs);
+        thread::sleep(REST);
+        eventually("the connections to go", || fabric.count("connections") == others);
+        [opened - start, used - opened, instructions() - used].map(|total| total / SAMPLE)
+    };
+
+    // The kernel's own housekeeping, and filling its caches, only ever add to a sample.
+    let least = || {
+        let samples = [(); 3].map(|()| measure());
+        [0, 1, 2].map(|step| samples.iter().map(|sample| sample[step]).min().unwrap())
+    };
+    let alone = least();
+    let _crowd = open(crowd);
+    assert_eq!(fabric.count("connections"), 2 * crowd as u64);
+    let crowded = least();
+    println!("instructions to open, use and close: {alone:?} alone, {crowded:?} among {crowd}");
+    for (alone, crowded) in alone.into_iter().zip(crowded) {
+        assert!(alone > 0, "nothing was counted");
+        assert!(crowded * 100 <= alone * (100 + GROWTH), "{alone} grew to {crowded}");
+    }
+}
