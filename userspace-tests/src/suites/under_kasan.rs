@@ -23,6 +23,11 @@ const ON_BOTH: &[Choice] = &[
     One("peer::keys::dead_after_the_call"),
     One("faults::allocation::send"),
     One("faults::allocation::close"),
+    One("safety::protections::set_later"),
+    One("safety::readers::mapping_receive"),
+    All("safety::remapping::"),
+    One("safety::shares::unloading_spares_orphans"),
+    One("tunnels::sample::ipip"),
 ];
 
 const ON_SOFT_ROCE: &[Choice] = &[
@@ -56,6 +61,12 @@ const ON_SOFT_ROCE: &[Choice] = &[
     One("faults::auto::churn::listener"),
     One("faults::network::loss"),
     One("faults::paths::peer_death"),
+    All("safety::cards::"),
+    One("safety::calls::poll_never_sleeps"),
+    One("safety::memory::inherited_listener"),
+    One("tunnels::ordinary::firewall"),
+    One("tunnels::sample::esp_tunnel"),
+    All("tunnels::changes::"),
 ];
 
 const ON_SOFT_IWARP: &[Choice] = &[
@@ -72,6 +83,8 @@ const ON_SOFT_IWARP: &[Choice] = &[
     All("native::zero_copy_"),
     One("datagram::paths::iwarp_stays_on_udp"),
     One("peer::keys::sink_is_dead_after_the_call"),
+    One("peer::keys::none_by_default_on_soft_iwarp"),
+    One("peer::replay::claims_nothing"),
 ];
 
 pub fn choices(provider: Provider) -> Vec<Choice> {
