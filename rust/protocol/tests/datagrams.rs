@@ -274,6 +274,6 @@ fn a_cookie_holds_for_four_to_six_seconds() {
             assert_eq!(Cookie::live(at(now), hash).any(|live| live == cookie), holds);
             assert_eq!(cookie.outlasts_a_lease(at(now), hash), now + 2500 <= expires);
         }
-        assert!((0..64).all(|bit| Cookie(cookie.0 ^ 1 << bit).expiry(at(given), hash).is_none()));
+        assert!((0..64).all(|bit| Cookie(cookie.0 ^ (1 << bit)).expiry(at(given), hash).is_none()));
     }
 }
