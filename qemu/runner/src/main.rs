@@ -6,6 +6,7 @@ mod cargo;
 mod guests;
 mod install;
 mod lab;
+mod layers;
 mod lint;
 mod mismatch;
 mod portable;
@@ -21,7 +22,9 @@ use std::{env, thread};
 use lexopt::prelude::*;
 use report::Report;
 
-const USAGE: &str = "usage: sdp-runner test|soak [--kernel stock|debug]... [--jobs N] [FILTER]...";
+const USAGE: &str = "\
+usage: sdp-runner test|soak [--kernel stock|debug]... [--jobs N] [FILTER]...
+       sdp-runner layers";
 
 /// What to run.
 struct Plan {
@@ -104,6 +107,12 @@ fn forget_variables() {
 
 fn main() -> ExitCode {
     forget_variables();
+    let report = Report::default();
+    // This lint needs nothing built, so it also serves while the module does not compile.
+    if env::args_os().skip(1).eq(["layers"]) {
+        report.test("lint::layers", layers::check);
+        return report.finish(false);
+    }
     let plan = match Plan::parse() {
         Ok(plan) => plan,
         Err(error) => {
@@ -111,7 +120,6 @@ fn main() -> ExitCode {
             return ExitCode::from(2);
         }
     };
-    let report = Report::default();
     let built = guests::build(&plan, &report);
     lint::run(&plan, &report);
     cargo::run(&plan, &report);
