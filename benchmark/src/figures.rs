@@ -2,7 +2,7 @@
 
 use crate::options::Options;
 use crate::programs::{Program, Sample};
-use crate::rig::Rig;
+use crate::sampler::Sampler;
 use crate::transport::Transport;
 use crate::works::Work;
 
@@ -50,15 +50,15 @@ pub struct Figures {
 
 impl Figures {
     /// The rounds are interleaved, so that drift falls on all transports alike.
-    pub fn measure(work: Work, rig: &mut Rig, options: &Options) -> Self {
+    pub fn measure(work: Work, sampler: &mut Sampler, options: &Options) -> Self {
         let (mut figures, mut failures) = (Vec::new(), Vec::new());
         for case in &work.cases {
             let wanted = case.transports.iter().copied().filter(|t| options.transports.contains(t));
             let figure = |transport| Figure { program: case.program, transport, samples: vec![] };
-            let mut row: Vec<_> = wanted.filter(|&t| rig.offers(t)).map(figure).collect();
+            let mut row: Vec<_> = wanted.filter(|&t| sampler.offers(t)).map(figure).collect();
             for _ in 0..options.rounds {
                 row.retain_mut(|figure| {
-                    let outcome = rig.sample(figure.program, figure.transport);
+                    let outcome = sampler.sample(figure.program, figure.transport);
                     let outcome = outcome.map(|sample| figure.samples.push(sample));
                     let title = figure.transport.title();
                     let note = |error| failures.push(format!("{}, {title}: {error:#}", case.label));

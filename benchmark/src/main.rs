@@ -13,8 +13,10 @@ mod options;
 mod programs;
 mod report;
 mod rig;
+mod sampler;
 mod target;
 mod transport;
+mod verdict;
 mod works;
 
 use std::env;
@@ -25,20 +27,22 @@ use anyhow::{ensure, Result};
 use figures::Figures;
 use options::Options;
 use rig::Rig;
+use sampler::Sampler;
 
 fn benchmark(options: &Options) -> Result<()> {
-    let mut rig = Rig::new(options)?;
+    let mut rig = Rig::new(&options.setup)?;
     let works = works::choose(&options.works, rig.zero_copy_threshold()?);
     report::print_heading(&rig, options.rounds);
+    let mut sampler = Sampler::new(rig);
     let mut all = Vec::new();
     for work in works {
-        let figures = Figures::measure(work, &mut rig, options);
-        report::print_work(&figures, rig.clock);
+        let figures = Figures::measure(work, &mut sampler, options);
+        report::print_work(&figures, sampler.rig.clock);
         all.push(figures);
     }
-    report::print_targets(&all, rig.clock);
+    report::print_targets(&all, sampler.rig.clock);
     if let Some(folder) = &options.output {
-        report::write_files(folder, &all, &rig)?;
+        report::write_files(folder, &all, &sampler.rig)?;
     }
     let failures: usize = all.iter().map(|figures| figures.failures.len()).sum();
     ensure!(failures == 0, "{failures} of the measurements failed");

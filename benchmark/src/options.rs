@@ -1,13 +1,13 @@
 //! The command line.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::{env, process};
 
 use anyhow::{ensure, Context, Result};
 use lexopt::prelude::*;
 
-use crate::rig::Clock;
+use crate::rig::{Clock, Setup};
 use crate::transport::Transport;
 use crate::works;
 
@@ -31,17 +31,10 @@ and sdp-bench, sdp, qperf, perftest, rdmacm-utils and Redis installed on both.
 const LAB_SERVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 
 pub struct Options {
-    pub server: IpAddr,
-    /// The words before a command that is to run on the client, and on the server.
-    pub shells: [Vec<String>; 2],
-    /// Whether the hosts are a guest's, whose configuration we may change.
-    pub lab: bool,
-    pub clock: Clock,
+    pub setup: Setup,
     pub works: Vec<String>,
     pub transports: Vec<Transport>,
     pub rounds: usize,
-    pub scale: u64,
-    pub port: u16,
     pub output: Option<PathBuf>,
 }
 
@@ -90,6 +83,7 @@ impl Options {
         let scale = scale.unwrap_or(if lab { 1 } else { 100 });
         ensure!((1..=1000).contains(&rounds), "--rounds is from 1 to 1000");
         ensure!((1..=10_000).contains(&scale), "--scale is from 1 to 10000");
-        Ok(Self { server, shells, lab, clock, works, transports, rounds, scale, port, output })
+        let setup = Setup { server, shells, lab, clock, scale, port };
+        Ok(Self { setup, works, transports, rounds, output })
     }
 }

@@ -1,21 +1,21 @@
 //! The programs that take the samples. Each is the same on every transport that it can drive.
 
+mod launching;
 mod own;
 mod perftest;
 mod qperf;
 mod redis;
 mod rstream;
+mod sample;
 
 use anyhow::Result;
-use serde::Serialize;
 
-use crate::agent::Launch;
-use crate::counters::Counters;
 use crate::ends::Job;
 use crate::rig::Rig;
 use crate::transport::Transport;
 
 pub use qperf::Test;
+pub use sample::Sample;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Program {
@@ -40,20 +40,6 @@ pub enum Program {
     Own(Job, u64),
     /// The same, for the CPU time of the two programs alone.
     OwnCpu(Job, u64),
-}
-
-/// One run of a program.
-#[derive(Clone, Debug, Serialize)]
-pub struct Sample {
-    /// Nanoseconds for each message, request or connection.
-    pub cost: f64,
-    pub messages: u64,
-    /// The least that a stream must have delivered.
-    #[serde(skip)]
-    pub stream_bytes: u64,
-    /// How far the counters rose for those messages, if set-up could be left out.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub counters: Option<Counters>,
 }
 
 impl Program {
@@ -97,28 +83,4 @@ impl Program {
                 .map(|run| Sample { cost: run.cpu, ..run.sample }),
         }
     }
-}
-
-/// How a client and a server that know only TCP are put on a transport.
-fn launches(transport: Transport) -> [Launch; 2] {
-    match transport {
-        Transport::Native => [Launch::Native; 2],
-        Transport::Upgraded => [Launch::Strict; 2],
-        Transport::Auto => [Launch::Auto; 2],
-        Transport::AutoClient => [Launch::Auto, Launch::Plain],
-        Transport::AutoServer => [Launch::Plain, Launch::Auto],
-        Transport::Smc => [Launch::Smc; 2],
-        _ => [Launch::Plain; 2],
-    }
-}
-
-/// Checks that the module saw so many short connections at the ends under `sdp run`, and at no
-/// other. The last may still be open.
-fn check_short_connections(transport: Transport, rise: &Counters, connections: u64) -> Result<()> {
-    let is_run = |launch: &&Launch| matches!(launch, Launch::Auto | Launch::Strict);
-    let ends = launches(transport).iter().filter(is_run).count() as u64;
-    let seen = rise.ends_under_sdp_run();
-    let is_right = seen.abs_diff(ends * connections) <= ends * (2 + connections / 100);
-    anyhow::ensure!(is_right, "the module saw {seen} ends of {connections} connections");
-    Ok(())
 }

@@ -10,7 +10,8 @@ use nix::time::ClockId;
 use nix::unistd::Pid;
 use serde_json::json;
 
-use super::{check_short_connections, launches, Sample};
+use super::launching::{check_short_connections, launches};
+use super::sample::Sample;
 use crate::agent::{Id, Launch, Request};
 use crate::counters::{Counters, SMC_CONNECTIONS};
 use crate::ends::{End, Job, Path};

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use super::Sample;
+use super::sample::Sample;
 use crate::agent::{Gid, Launch, Request};
 use crate::host::Host;
 use crate::rig::Rig;

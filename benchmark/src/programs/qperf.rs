@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result};
 
-use super::{launches, Sample};
+use super::launching::launches;
+use super::sample::Sample;
 use crate::agent::Launch;
 use crate::rig::Rig;
 use crate::transport::Transport;

@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result};
 
-use super::{check_short_connections, launches, Sample};
+use super::launching::{check_short_connections, launches};
+use super::sample::Sample;
 use crate::agent::Request;
 use crate::rig::Rig;
 use crate::transport::Transport;

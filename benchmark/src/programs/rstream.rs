@@ -3,7 +3,8 @@
 
 use anyhow::{Context, Result};
 
-use super::{launches, Sample};
+use super::launching::launches;
+use super::sample::Sample;
 use crate::agent::{Request, Table};
 use crate::rig::Rig;
 use crate::transport::Transport;
