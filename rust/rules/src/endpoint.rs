@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
-use crate::statement::{number, quoted};
+use crate::word::{number, quoted};
 
 const ALL_PORTS: RangeInclusive<u16> = 0..=u16::MAX;
 

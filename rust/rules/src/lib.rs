@@ -19,6 +19,7 @@ pub mod fuzz;
 mod pattern;
 mod rule;
 mod statement;
+mod word;
 
 pub use endpoint::{Endpoint, Hosts};
 pub use file::{Diagnostic, RuleFile, Severity, DIAGNOSTIC_LIMIT, SIZE_LIMIT};
