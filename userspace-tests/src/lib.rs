@@ -7,7 +7,7 @@ macro_rules! listed {
         pub enum $name { $($(#[$doc])* $variant,)+ }
 
         impl $name {
-            const ALL: &[Self] = &[$(Self::$variant,)+];
+            pub(crate) const ALL: &[Self] = &[$(Self::$variant,)+];
         }
     };
 }

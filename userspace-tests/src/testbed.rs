@@ -8,6 +8,7 @@ pub mod ledger;
 pub mod memory;
 pub mod placing;
 pub mod sender;
+mod stream;
 pub mod sys;
 
 use crate::harness::Test;

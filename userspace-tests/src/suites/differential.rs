@@ -19,6 +19,7 @@ mod socket;
 pub(super) mod sys;
 mod transcript;
 mod upgraded;
+mod watched;
 
 pub(super) use run::{compare, Call, Run, PATIENCE};
 pub(super) use setup::{

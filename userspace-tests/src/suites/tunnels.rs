@@ -10,6 +10,7 @@ mod capture;
 mod case;
 mod catalogue;
 mod changes;
+mod choice;
 mod conversation;
 mod daemons;
 mod hosts;
@@ -18,6 +19,7 @@ mod ordinary;
 mod steering;
 mod sys;
 mod verdict;
+mod way;
 
 use crate::fixture::{kernel, Kernel};
 use crate::harness::Test;
@@ -46,14 +48,14 @@ pub fn register(tests: &mut Registry) {
         let Tunnel { name, reach, .. } = *tunnel;
         if reach != Reach::Soak {
             add(tests, &format!("sample::{name}"), reach, move || {
-                check(tunnel, &case::sample(tunnel, turn));
+                check(tunnel, &choice::sample(tunnel, turn));
             });
         }
-        let whole = move || check(tunnel, &case::matrix(tunnel));
+        let whole = move || check(tunnel, &choice::matrix(tunnel));
         add(tests, &format!("matrix::{name}"), reach, whole).soak().timeout(600);
     }
     let vrf = &OVERLAPPING_VRF;
-    add(tests, vrf.name, vrf.reach, || check(vrf, &case::matrix(vrf)));
+    add(tests, vrf.name, vrf.reach, || check(vrf, &choice::matrix(vrf)));
     changes::register(tests);
     ordinary::register(tests);
 }

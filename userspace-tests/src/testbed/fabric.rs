@@ -3,7 +3,6 @@
 //! The namespaces belong to the test's process, so they go however it ends, and take the link and
 //! the devices with them.
 
-use super::ledger::SETTLING;
 use super::sys;
 use crate::fixture::sys::enter_network;
 use crate::fixture::{eventually, eventually_within, output, parameter, provider};
@@ -17,7 +16,10 @@ use std::path::Path;
 use std::process::{self, Command};
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::sync::OnceLock;
+use std::time::Duration;
 
+/// The longest that a connection may take to go once its socket is closed and its peer is gone.
+pub const SETTLING: Duration = Duration::from_secs(90);
 /// Gives an RDMA MTU of 4096.
 const MTU: u32 = 4200;
 

@@ -4,36 +4,19 @@
 use super::placing::{self, insist};
 use super::sender::Sender;
 use super::sys;
-use crate::fixture::{eventually, pattern, provider, Provider};
+use crate::fixture::{eventually, provider, Provider};
 use socket2::{Socket, TcpKeepalive};
 use std::io::{self, ErrorKind, Read};
 use std::net::Shutdown;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-/// The stream repeats after this many bytes. It is prime, so no buffer's size lines up with it.
-const PERIOD: usize = 524_309;
-/// The largest piece that [`bytes`] gives.
-pub const LARGEST: usize = PERIOD;
+pub use super::stream::{bytes, verify, End, LARGEST};
+
 /// A socket that has taken nothing for this long is full.
 const FULL_AFTER: Duration = Duration::from_millis(150);
-
-/// `length` bytes of the test stream, starting at `position`.
-pub fn bytes(position: usize, length: usize) -> &'static [u8] {
-    static TWICE: LazyLock<Vec<u8>> = LazyLock::new(|| pattern::bytes(1, PERIOD).repeat(2));
-    &TWICE[position % PERIOD..][..length]
-}
-
-#[track_caller]
-pub fn verify(position: usize, data: &[u8]) {
-    let expected = bytes(position, data.len());
-    if data != expected {
-        let index = data.iter().zip(expected).position(|(a, b)| a != b).unwrap();
-        panic!("the stream is corrupt at byte {}", position + index);
-    }
-}
 
 /// Sends a few bytes each way, to show that a connection works.
 #[track_caller]
@@ -139,13 +122,6 @@ impl Shape {
             (counter, _) => counter,
         }
     }
-}
-
-/// How far one end got, and the errno that stopped it.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct End {
-    pub bytes: usize,
-    pub error: Option<i32>,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -1,13 +1,10 @@
 //! Shows that a test left nothing behind: no pinned page, connection or RDMA object.
 
-use super::fabric::Host;
+use super::fabric::{Host, SETTLING};
 use crate::harness::audit::pinned_pages;
 use std::collections::BTreeMap;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
-
-/// The longest that a connection may take to go once its socket is closed and its peer is gone.
-pub const SETTLING: Duration = Duration::from_secs(90);
 
 /// How many objects of each kind (pd, cq, qp, cm_id, mr, ...) exist on a host's device.
 pub fn rdma_objects(host: &Host) -> BTreeMap<String, u64> {

@@ -1,7 +1,7 @@
 //! The test stream by direct placement. The reader maps one buffer, and sends a record whenever that
 //! is free. The writer fills it, and sends the length.
 
-use super::flow::{bytes, verify, End, LARGEST};
+use super::stream::{bytes, verify, End, LARGEST};
 use super::sys::Region;
 use sdp_iomap::iowrite;
 use socket2::Socket;

@@ -1,6 +1,6 @@
 //! The calls by which a program can send the test stream.
 
-use super::flow::{bytes, LARGEST};
+use super::stream::{bytes, LARGEST};
 use crate::fixture::set_int_option;
 use nix::poll::{poll, PollFd, PollFlags, PollTimeout};
 use nix::sys::memfd::{memfd_create, MFdFlags};

@@ -9,13 +9,12 @@ use std::time::{Duration, Instant};
 use std::{env, fs, io, process, thread};
 
 use nix::sys::signal::Signal;
-use socket2::Socket;
 
 use super::quiet::Barrier;
-use super::socket::{Sock, Watched};
 use super::transcript::{outcome, Transcript};
+use super::watched::Watched;
 use super::{sys, Candidate, Switch};
-use crate::fixture::{eventually, provider, setting, Provider, Side, Transport};
+use crate::fixture::{eventually, setting, Side, Transport};
 
 /// How long anything that must happen may take.
 pub const PATIENCE: Duration = Duration::from_secs(20);
@@ -211,69 +210,8 @@ impl Run {
         self.received.set(self.received.get() + bytes as u64);
     }
 
-    /// Makes a socket's state part of the transcript.
-    pub fn adopt(&self, name: &str, socket: Socket) -> Sock {
-        let (sock, watched) = Sock::new(self, name, socket);
-        self.sockets.borrow_mut().push(watched);
-        sock
-    }
-
-    pub fn socket(&self, name: &str, side: Side) -> Sock {
-        self.adopt(name, self.transport.socket(side, false))
-    }
-
-    pub fn socket6(&self, name: &str, side: Side) -> Sock {
-        self.adopt(name, self.transport.socket(side, true))
-    }
-
-    /// A socket with a port of its own on side B's IPv4 address.
-    pub fn bound(&self, name: &str) -> Sock {
-        let socket = self.socket(name, Side::B);
-        // Soft-iWARP needs the TCP port too, which TIME_WAIT must then not keep from it.
-        socket.raw().set_reuse_address(provider() == Provider::Siw).unwrap();
-        socket.raw().bind(&SocketAddr::from((Side::B.ipv4(), 0)).into()).unwrap();
-        socket
-    }
-
-    pub fn listener(&self) -> Sock {
-        let listener = self.bound("listener");
-        sys::listen(listener.raw(), 16).unwrap();
-        listener
-    }
-
-    /// A socket on side A that is connected to `listener`.
-    #[track_caller]
-    pub fn client(&self, name: &str, listener: &Sock) -> Sock {
-        let client = self.socket(name, Side::A);
-        client.connect(listener.address());
-        client
-    }
-
-    /// A connected socket on side A that stays out of the transcript.
-    #[track_caller]
-    pub fn unrecorded_client(&self, address: SocketAddr) -> Socket {
-        let client = self.transport.connect(Side::A, address).expect("connect");
-        self.switch.wait_for(&client);
-        client
-    }
-
-    /// A connected client and server.
-    #[track_caller]
-    pub fn pair(&self) -> (Sock, Sock) {
-        self.pair_with(|_| ())
-    }
-
-    /// The same, from a client and a listener that have been through `prepare`.
-    #[track_caller]
-    pub fn pair_with(&self, prepare: impl Fn(&Socket)) -> (Sock, Sock) {
-        let (listener, client) = (self.listener(), self.socket("client", Side::A));
-        prepare(listener.raw());
-        prepare(client.raw());
-        client.raw().connect(&listener.address().into()).expect("connect");
-        let server = self.adopt("server", listener.raw().accept().expect("accept").0);
-        drop(listener);
-        self.settle();
-        (client, server)
+    pub(super) fn follow(&self, socket: Watched) {
+        self.sockets.borrow_mut().push(socket);
     }
 
     /// A port that no other test will bind or be given: it lies below the ephemeral range.

@@ -1,25 +1,20 @@
 //! A socket whose calls and state go into the transcript.
 
-use std::fmt::{self, Debug, Display};
+use std::fmt::{self, Debug};
 use std::io;
 use std::net::{IpAddr, Shutdown, SocketAddr};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::atomic::Ordering;
+use std::sync::Arc;
 use std::time::Duration;
 
-use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, MSG_OOB, MSG_PEEK, MSG_TRUNC, SOL_SOCKET, SOL_TCP};
+use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, MSG_OOB, MSG_PEEK, MSG_TRUNC, SOL_SOCKET};
 use socket2::{SockAddr, Socket};
 
 use super::run::{Call, Run, PATIENCE};
-use super::sys::{self, Opt, State};
-use super::transcript::{outcome, Bytes, Flags};
-use super::Switch;
-
-struct Shared {
-    name: String,
-    socket: Socket,
-    hidden: AtomicBool,
-}
+use super::sys::{self, Opt};
+use super::transcript::{Bytes, Flags};
+use super::watched::{Shared, Watched};
+use crate::fixture::{provider, Provider, Side};
 
 /// Each method records its result. Those that may change any socket's state then settle the run.
 pub struct Sock<'a> {
@@ -28,12 +23,6 @@ pub struct Sock<'a> {
 }
 
 impl<'a> Sock<'a> {
-    pub(super) fn new(run: &'a Run, name: &str, socket: Socket) -> (Self, Watched) {
-        let shared = Arc::new(Shared { name: name.into(), socket, hidden: false.into() });
-        let watched = Watched { shared: Arc::downgrade(&shared), prefix: None };
-        (Self { run, shared }, watched)
-    }
-
     /// For calls that are not to be recorded.
     pub fn raw(&self) -> &Socket {
         &self.shared.socket
@@ -241,6 +230,73 @@ impl<'a> Sock<'a> {
     }
 }
 
+impl Run {
+    /// Makes a socket's state part of the transcript.
+    pub fn adopt(&self, name: &str, socket: Socket) -> Sock {
+        let shared = Arc::new(Shared { name: name.into(), socket, hidden: false.into() });
+        self.follow(Watched::new(&shared));
+        Sock { run: self, shared }
+    }
+
+    pub fn socket(&self, name: &str, side: Side) -> Sock {
+        self.adopt(name, self.transport.socket(side, false))
+    }
+
+    pub fn socket6(&self, name: &str, side: Side) -> Sock {
+        self.adopt(name, self.transport.socket(side, true))
+    }
+
+    /// A socket with a port of its own on side B's IPv4 address.
+    pub fn bound(&self, name: &str) -> Sock {
+        let socket = self.socket(name, Side::B);
+        // Soft-iWARP needs the TCP port too, which TIME_WAIT must then not keep from it.
+        socket.raw().set_reuse_address(provider() == Provider::Siw).unwrap();
+        socket.raw().bind(&SocketAddr::from((Side::B.ipv4(), 0)).into()).unwrap();
+        socket
+    }
+
+    pub fn listener(&self) -> Sock {
+        let listener = self.bound("listener");
+        sys::listen(listener.raw(), 16).unwrap();
+        listener
+    }
+
+    /// A socket on side A that is connected to `listener`.
+    #[track_caller]
+    pub fn client(&self, name: &str, listener: &Sock) -> Sock {
+        let client = self.socket(name, Side::A);
+        client.connect(listener.address());
+        client
+    }
+
+    /// A connected socket on side A that stays out of the transcript.
+    #[track_caller]
+    pub fn unrecorded_client(&self, address: SocketAddr) -> Socket {
+        let client = self.transport.connect(Side::A, address).expect("connect");
+        self.switch.wait_for(&client);
+        client
+    }
+
+    /// A connected client and server.
+    #[track_caller]
+    pub fn pair(&self) -> (Sock, Sock) {
+        self.pair_with(|_| ())
+    }
+
+    /// The same, from a client and a listener that have been through `prepare`.
+    #[track_caller]
+    pub fn pair_with(&self, prepare: impl Fn(&Socket)) -> (Sock, Sock) {
+        let (listener, client) = (self.listener(), self.socket("client", Side::A));
+        prepare(listener.raw());
+        prepare(client.raw());
+        client.raw().connect(&listener.address().into()).expect("connect");
+        let server = self.adopt("server", listener.raw().accept().expect("accept").0);
+        drop(listener);
+        self.settle();
+        (client, server)
+    }
+}
+
 /// An address without the number of its port, which differs from run to run.
 pub struct Name(SockAddr);
 
@@ -259,81 +315,5 @@ impl Debug for Name {
         let scope = self.0.as_socket_ipv6().map_or(0, |address| address.scope_id());
         let port = if address.port() == 0 { "no port" } else { "a port" };
         write!(f, "{ip}, scope {scope}, {port}")
-    }
-}
-
-/// The run's hold on a socket, which does not keep it open.
-pub(super) struct Watched {
-    shared: Weak<Shared>,
-    /// How many bytes it had sent by TCP when it switched.
-    prefix: Option<usize>,
-}
-
-impl Watched {
-    fn visible(&self) -> Option<Arc<Shared>> {
-        self.shared.upgrade().filter(|shared| !shared.hidden.load(Ordering::SeqCst))
-    }
-
-    pub fn awaits_acknowledgement(&self) -> bool {
-        let info = self.visible().map(|shared| sys::tcp_info(&shared.socket).unwrap());
-        info.is_some_and(|info| {
-            !matches!(info.state(), State::Listen | State::SynSent) && info.unacked() != 0
-        })
-    }
-
-    pub fn has_made(&self, switch: Switch) -> bool {
-        self.shared.upgrade().is_none_or(|shared| switch.is_made(&shared.socket))
-    }
-
-    pub fn check_path(&mut self, switch: Switch) {
-        if let Some(shared) = self.shared.upgrade() {
-            switch.check_path(&shared.socket, &mut self.prefix);
-        }
-    }
-
-    pub fn acknowledge(&self) {
-        if let Some(shared) = self.shared.upgrade() {
-            sys::opt!(SOL_TCP, TCP_QUICKACK).set(&shared.socket, 1).unwrap();
-        }
-    }
-
-    pub fn view(&self) -> Option<View> {
-        let shared = self.visible()?;
-        let socket = &shared.socket;
-        let events = Flags::events(sys::poll(socket, sys::ALL_EVENTS, Duration::ZERO));
-        let info = sys::tcp_info(socket).expect("TCP_INFO");
-        let ioctl = |request| outcome(&sys::ioctl(socket, request));
-        let queues = match info.state() {
-            State::Listen => format!("{} to accept", info.unacked()),
-            // What a dead connection failed to send depends on when it died, and on its SYN and FIN.
-            State::Close => format!("in {}, mark {}", ioctl(sys::SIOCINQ), ioctl(sys::SIOCATMARK)),
-            _ => format!(
-                "in {}, mark {}, out {}",
-                ioctl(sys::SIOCINQ),
-                ioctl(sys::SIOCATMARK),
-                ioctl(sys::SIOCOUTQ)
-            ),
-        };
-        Some(View { name: shared.name.clone(), state: info.state(), queues, events })
-    }
-}
-
-/// All that can be seen of a socket without changing it.
-pub(super) struct View {
-    name: String,
-    state: State,
-    queues: String,
-    events: Flags,
-}
-
-impl View {
-    pub fn is_connected(&self) -> bool {
-        !matches!(self.state, State::Close | State::Listen | State::SynSent)
-    }
-}
-
-impl Display for View {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}: {:?}, {}, {:?}", self.name, self.state, self.queues, self.events)
     }
 }

@@ -1,9 +1,8 @@
 //! Each step of setting up is made to fail in turn, and `sdp check` names it. The step `module`
 //! fails in `harmless` too.
 
-use super::fallback::set_firewall;
 use super::probe::{free_address, Probe, AUTO, NATIVE, PLAIN};
-use crate::fixture::launch::{command, run};
+use crate::fixture::launch::{command, run, write};
 use crate::fixture::{eventually, parameter, provider, rebuild_network, Side};
 use crate::Registry;
 
@@ -26,6 +25,13 @@ pub fn assert_stops_at(peer: &str, step: &str, cause: &str) {
     assert!(failed.starts_with(&format!("FAIL  {step}")) && failed.contains(cause), "not {cause}");
     assert!(cure.trim_start().starts_with("cure "));
     assert_eq!(outcome.status.code(), Some(1));
+}
+
+/// Gives B one rule for what comes in, or none.
+pub fn set_firewall(rule: &str) {
+    let chain = format!("chain input {{\ntype filter hook input priority 0\n{rule}\n}}");
+    let file = write("firewall", format!("flush ruleset\ntable inet test {{\n{chain}\n}}\n"));
+    run(Side::B, &format!("nft -f {file}"));
 }
 
 fn sound() {

@@ -3,8 +3,9 @@
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
+use super::check::set_firewall;
 use super::probe::{assert_fails, Probe, AUTO, BUSY, PLAIN, STRICT};
-use crate::fixture::launch::{run, write, Traffic};
+use crate::fixture::launch::{run, Traffic};
 use crate::fixture::{local_address, parameter, pattern, provider, rebuild_network};
 use crate::fixture::{Side, Transport};
 use crate::Registry;
@@ -76,13 +77,6 @@ fn second_interface() {
     assert!(run(Side::A, "sdp sockets").lines().any(|row| row.contains(" no_device ")));
     super::check::assert_stops_at(&format!("{other}"), "route", "on plain, which has no active");
     Probe::client(AUTO, address).unwrap().assert_rdma("upgraded");
-}
-
-/// Gives B one rule for what comes in, or none.
-pub fn set_firewall(rule: &str) {
-    let chain = format!("chain input {{\ntype filter hook input priority 0\n{rule}\n}}");
-    let file = write("firewall", format!("flush ruleset\ntable inet test {{\n{chain}\n}}\n"));
-    run(Side::B, &format!("nft -f {file}"));
 }
 
 fn firewall() {

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use super::catalogue::Tunnel;
 use crate::fixture::Transport;
 
 /// The mark that chooses the tunnel, and the one that `ip rule not fwmark` exempts from it.
@@ -15,7 +14,7 @@ pub const NFT_USER: u32 = 1002;
 
 /// Each band of ports has two for every case. All are below the ephemeral ones.
 const BAND: u16 = 2000;
-const FIRST_CONTROL: u16 = 900;
+pub const FIRST_CONTROL: u16 = 900;
 
 listed! {
     /// What sends a socket's packets into the tunnel.
@@ -55,7 +54,7 @@ impl Chooser {
     }
 
     /// Whether only netfilter knows of it, which native sockets are outside.
-    fn is_netfilter(self) -> bool {
+    pub fn is_netfilter(self) -> bool {
         matches!(self, Self::NftMark | Self::NftUser)
     }
 
@@ -91,7 +90,7 @@ pub type Ends = [bool; 2];
 pub const NEITHER: Ends = [false, false];
 pub const SERVER: Ends = [false, true];
 pub const BOTH: Ends = [true, true];
-const ENDS: [Ends; 3] = [[true, false], SERVER, BOTH];
+pub const ENDS: [Ends; 3] = [[true, false], SERVER, BOTH];
 
 #[derive(Clone, Copy)]
 pub struct Case {
@@ -152,16 +151,6 @@ impl Case {
             _ => 0,
         }
     }
-
-    fn applies_to(&self, tunnel: &Tunnel) -> bool {
-        let is_outside_its_reach =
-            self.kind == Kind::Native && (self.chooser.is_netfilter() || !tunnel.way.is_routed());
-        tunnel.way.knows(self.chooser)
-            && (tunnel.carries_ipv6 || !self.ipv6)
-            && (tunnel.carries)(self)
-            && !is_outside_its_reach
-            && !(self.chooser.needs_both_ends() && (self.ends != BOTH || self.is_disguised))
-    }
 }
 
 impl fmt::Display for Case {
@@ -177,55 +166,6 @@ impl fmt::Display for Case {
         let disguise = if self.is_disguised { ", disguised" } else { "" };
         write!(out, "case {number} ({kind:?}, IPv{family}, {chooser:?} at {ends}{disguise})")
     }
-}
-
-fn numbered(cases: impl IntoIterator<Item = Case>) -> Vec<Case> {
-    cases.into_iter().zip(0..FIRST_CONTROL).map(|(case, number)| Case { number, ..case }).collect()
-}
-
-/// Every case that a tunnel can have.
-pub fn matrix(tunnel: &Tunnel) -> Vec<Case> {
-    let mut cases = Vec::new();
-    for &chooser in Chooser::ALL {
-        for (&kind, ends) in Kind::ALL.iter().flat_map(|kind| ENDS.map(|ends| (kind, ends))) {
-            for (ipv6, is_disguised) in [(false, false), (true, false), (false, true), (true, true)]
-            {
-                cases.push(Case { is_disguised, ..Case::new(0, kind, chooser, ends, ipv6) });
-            }
-        }
-    }
-    cases.retain(|case| case.applies_to(tunnel) && (tunnel.has_interface || !case.is_disguised));
-    numbered(cases)
-}
-
-/// Auto mode by mark, port and user at each end and both, and one case of each other kind and of
-/// the remaining choosers. `turn` varies the rest from one tunnel to the next.
-pub fn sample(tunnel: &Tunnel, turn: usize) -> Vec<Case> {
-    use Chooser::*;
-    let all = matrix(tunnel);
-    let mut random = fastrand::Rng::with_seed(turn as u64);
-    let mut pick = |wanted: &dyn Fn(&Case) -> bool| {
-        let candidates: Vec<_> = all.iter().copied().filter(wanted).collect();
-        random.choice(candidates)
-    };
-    let groups: [&[Chooser]; 3] =
-        [&[SocketMark, NftMark, NoMark], &[SourcePort, DestinationPort], &[RuleUser, NftUser]];
-    let mut cases = Vec::new();
-    for (group, ends) in groups.iter().flat_map(|group| ENDS.map(|ends| (group, ends))) {
-        let fits = |case: &Case| {
-            case.kind == Kind::Auto && case.ends == ends && group.contains(&case.chooser)
-        };
-        cases.push(pick(&fits).expect("a case by mark, by port and by user"));
-    }
-    for chooser in [Destination, TunnelAddress] {
-        cases.extend(pick(&|case| case.kind == Kind::Auto && case.chooser == chooser));
-    }
-    for kind in [Kind::Strict, Kind::Native, Kind::Datagram] {
-        cases.extend(pick(&|case| case.kind == kind && !case.chooser.needs_both_ends()));
-    }
-    // A lookup without the socket still has its ports, so these are the easiest to overlook.
-    cases.extend(pick(&|case| case.kind == Kind::Native && groups[1].contains(&case.chooser)));
-    numbered(cases)
 }
 
 /// A stream and a datagram pair that nothing sends into the tunnel, for one batch.

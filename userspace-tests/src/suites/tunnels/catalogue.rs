@@ -5,7 +5,7 @@ use std::any::Any;
 use super::capture::Outer::{self, Ethernet, Ip, IpInIp, Udp};
 use super::case::{Case, Chooser, BOTH};
 use super::hosts::{Base, Hosts};
-use super::steering::Way;
+use super::way::Way;
 use super::Reach::{self, BothKernels, Everywhere, Soak};
 use super::{daemons, netlink};
 use Wrapping::{Clear, OffTheLink, Sealed};

@@ -8,6 +8,7 @@ use socket2::SockRef;
 use super::case::{Case, Chooser, Kind, EXEMPT_MARK, MARK, NFT_USER, RULE_USER};
 use super::catalogue::Tunnel;
 use super::hosts::Hosts;
+use super::way::Way;
 use crate::fixture::{eventually, provider, Provider};
 
 /// The subnets of RDMA's addresses, by family.
@@ -21,8 +22,6 @@ const INTERFACE: &str = "
     ip address add 2001:db8:19:1::$ME/64 dev tunnel nodad
     ip address add fe80::1:$ME/64 dev tunnel nodad
 ";
-const THROUGH_INTERFACE: [&str; 2] =
-    ["via 198.19.1.$PEER dev tunnel", "via 2001:db8:19:1::$PEER dev tunnel"];
 
 /// Packets from odd ports come out of the tunnel as if they had arrived by RDMA's interface.
 const DISGUISE: &str = "
@@ -32,59 +31,6 @@ const DISGUISE: &str = "
     tc filter add dev tunnel ingress protocol ipv6 u32 match ip6 dst $NET6/64 match ip6 sport 1 1 \
         action mirred ingress redirect dev $CARRIER
 ";
-
-/// How packets get into a tunnel.
-#[derive(Clone, Copy)]
-pub enum Way {
-    /// By a route through the interface `tunnel`.
-    Interface,
-    /// By a route that ends in these words, for IPv4 and for IPv6.
-    Route([&'static str; 2]),
-    /// The same to another gateway. One that every packet for the peer takes is RDMA's too.
-    Gateway([&'static str; 2]),
-    /// By an IPsec policy with this template.
-    Policy(&'static str),
-    /// By tc, from the link's egress to the interface `tunnel`.
-    Redirect,
-    /// The same by nftables' `fwd`.
-    Forward,
-    /// Only by binding to the interface `tunnel`.
-    Binding,
-}
-
-impl Way {
-    /// Whether a route lookup tells of it.
-    pub fn is_routed(self) -> bool {
-        !matches!(self, Self::Redirect | Self::Forward)
-    }
-
-    pub fn knows(self, chooser: Chooser) -> bool {
-        match chooser {
-            _ if matches!(self, Self::Binding) => chooser == Chooser::BoundDevice,
-            Chooser::BoundDevice | Chooser::TunnelAddress => matches!(self, Self::Interface),
-            Chooser::NoMark => matches!(self, Self::Interface | Self::Route(_)),
-            Chooser::RuleUser => self.routes().is_some(),
-            Chooser::Destination => !matches!(self, Self::Gateway(_)),
-            _ => true,
-        }
-    }
-
-    /// What `sdp sockets` must say.
-    pub fn reason(self) -> &'static str {
-        match self {
-            Self::Policy(_) => "secured",
-            _ => "diverted",
-        }
-    }
-
-    fn routes(self) -> Option<[&'static str; 2]> {
-        match self {
-            Self::Interface => Some(THROUGH_INTERFACE),
-            Self::Route(routes) | Self::Gateway(routes) => Some(routes),
-            Self::Policy(_) | Self::Redirect | Self::Forward | Self::Binding => None,
-        }
-    }
-}
 
 /// Two hosts, with a working tunnel between them and every chooser in force.
 pub struct Site {
