@@ -63,7 +63,8 @@ impl Devices {
     pub(crate) fn join(id: usize, tenant: impl Into<Tenant>) -> Result<Seat> {
         let tenant = tenant.into();
         let key = tenant.key();
-        let mut entries = DEVICES.get()?.entries.lock();
+        let devices = DEVICES.get()?;
+        let mut entries = devices.entries.lock();
         let entry = entries.get_mut(&id).ok_or(ENODEV)?;
         // It is not charged, since a cgroup could then keep this lock waiting.
         entry.tenants.try_create_and_insert(key, tenant, GFP_KERNEL)?;

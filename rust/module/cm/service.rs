@@ -7,7 +7,7 @@ use crate::namespace::Namespace;
 use crate::protocol::wire::service_id;
 use crate::stats::Counter;
 use crate::sys::cm::{IbListener, IwarpListener};
-use crate::sys::global::{Global, Owner};
+use crate::sys::global::{Global, Owner, Ref};
 use crate::sys::net::Net;
 use crate::sys::prelude::*;
 use crate::sys::task;
@@ -152,7 +152,7 @@ impl Services {
         SERVICES.init(try_pin_init!(Self { table <- new_mutex!(Table { devices: KVec::new(), listens: RBTree::new() }) }))
     }
 
-    pub(crate) fn get() -> Result<&'static Self> {
+    pub(crate) fn get() -> Result<Ref<Self>> {
         SERVICES.get()
     }
 
@@ -186,7 +186,8 @@ pub(crate) struct Service(Key);
 impl Service {
     pub(crate) fn new(net: &Net, port: u16) -> Result<Self> {
         let key = (port, core::ptr::from_ref(net).addr());
-        let table = &mut *Services::get()?.table.lock();
+        let services = Services::get()?;
+        let table = &mut *services.table.lock();
         if let Some(listens) = table.listens.get_mut(&key) {
             listens.retry(&table.devices)?;
             listens.users = listens.users.saturating_add(1);

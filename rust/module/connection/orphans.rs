@@ -84,7 +84,8 @@ impl Orphans {
     /// Lists a connection, and resets any that are then too many. One that cannot be listed for want
     /// of memory delivers all the same.
     pub(super) fn adopt(connection: &Arc<Connection>, has_unsent: bool) -> Result<Key> {
-        let mut table = ORPHANS.get()?.table.lock();
+        let orphans = ORPHANS.get()?;
+        let mut table = orphans.table.lock();
         let key = Key(connection.owner.uid(), table.next);
         table.next = table.next.wrapping_add(1);
         let _module = has_unsent.then(ModuleHold::new).flatten();

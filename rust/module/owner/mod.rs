@@ -64,7 +64,7 @@ impl Owner {
             return Ok(Self::hold(record));
         }
         if table.users.is_empty() {
-            Work::<Sweep>::schedule_in(owners, task::jiffies(SWEEP_MICROS));
+            Work::<Sweep>::schedule_in(&owners, task::jiffies(SWEEP_MICROS));
         }
         let record = table.new_record(uid, cgroup)?;
         table.records.try_create_and_insert(key, record.clone(), GFP_KERNEL)?;
