@@ -123,8 +123,7 @@ impl Table {
         }
         let (place, node) =
             (UniqueArc::new_uninit(GFP_KERNEL)?, RBTreeNodeReservation::new(GFP_KERNEL)?);
-        let queue = Queue::new()?;
-        let setup_queue = Queue::new().inspect_err(|_| queue.destroy())?;
+        let (queue, setup_queue) = (Queue::new()?, Queue::new()?);
         let user: Arc<User> =
             place.write(User { uid, queue, setup_queue, held: Default::default() }).into();
         self.users.insert(node.into_node(uid, user.clone()));
@@ -176,12 +175,10 @@ static OWNERS: Global<Arc<Owners>> = Global::new();
 impl Owners {
     /// Forgets those who have no socket. Returns whether that was all of them.
     fn sweep(&self) -> bool {
-        self.table.lock().forget_unused_records();
-        for user in core::iter::from_fn(|| self.table.lock().take_unused_user()) {
-            user.queue.destroy();
-            user.setup_queue.destroy();
-        }
-        self.table.lock().users.is_empty()
+        let mut table = self.table.lock();
+        table.forget_unused_records();
+        while table.take_unused_user().is_some() {}
+        table.users.is_empty()
     }
 }
 

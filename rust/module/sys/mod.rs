@@ -2,9 +2,9 @@
 
 //! Safe wrappers over the kernel. All of the module's unsafe code is here.
 //!
-//! They rely on two things that their types do not enforce. The module makes and drops its globals,
-//! queues and registrations in the order of the fields of `Sdp`. And a `Job`'s work item is a field
-//! of its owner, and its queue is not destroyed while that owner can schedule it.
+//! They rely on one thing that types cannot enforce, since it is about the module's own code going
+//! away. The registrations and the common queue are dropped only when the module unloads, the queue
+//! after all that can schedule work on it, and no timer is then set.
 
 #![allow(unsafe_code)]
 #![deny(clippy::multiple_unsafe_ops_per_block)]
@@ -75,6 +75,9 @@ pub(crate) mod trace;
 pub(crate) mod verbs;
 pub(crate) mod work;
 
+use core::sync::atomic::{AtomicBool, Ordering};
+use prelude::{Result, EBUSY};
+
 /// The numbers that programs use, from the kernel's headers and from ours.
 pub(crate) mod abi {
     pub(crate) use super::bindings::{
@@ -142,6 +145,19 @@ const fn this_module() -> *mut bindings::module {
         static mut __this_module: bindings::module;
     }
     &raw mut __this_module
+}
+
+/// Guards a registration whose callbacks find it in a static, so that there is never a second.
+struct Once(AtomicBool);
+
+impl Once {
+    const fn new() -> Self {
+        Self(AtomicBool::new(false))
+    }
+
+    fn claim(&self) -> Result {
+        (!self.0.swap(true, Ordering::Relaxed)).then_some(()).ok_or(EBUSY)
+    }
 }
 
 /// Keeps the module from being unloaded.

@@ -5,59 +5,104 @@
 //! The kernel crate can neither make a queue nor move or cancel a timer, and unloading needs a
 //! queue that can be drained.
 
-use super::bindings;
+use super::{bindings, task, Once};
 use crate::sys::prelude::*;
 use core::marker::PhantomData;
 use core::ptr::{self, NonNull};
-use core::sync::atomic::{AtomicPtr, Ordering};
+use core::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
 use kernel::sync::Arc;
 use kernel::types::Opaque;
 
-/// A queue, which runs only so many items at once.
-///
+const POLL_MICROS: u64 = 1000;
+
+/// The queue of all jobs that wait for nothing but the kernel, or null without a [`Common`].
+static COMMON: AtomicPtr<bindings::workqueue_struct> = AtomicPtr::new(ptr::null_mut());
+/// How many other queues have not been destroyed yet.
+static QUEUES: AtomicUsize = AtomicUsize::new(0);
+
+fn allocate() -> Result<NonNull<bindings::workqueue_struct>> {
+    // SAFETY: It may be called in any process context.
+    NonNull::new(unsafe { bindings::sdp_alloc_workqueue() }).ok_or(ENOMEM)
+}
+
+/// A queue, which runs only so many items at once. It may be dropped in any context, even by one of
+/// its own items, since a job on the common queue destroys it.
+pub(crate) struct Queue(Arc<Inner>);
+
 /// # Invariants
 ///
-/// The pointer is null, or a queue that has not been destroyed.
-pub(crate) struct Queue(AtomicPtr<bindings::workqueue_struct>);
+/// `raw` is valid until `destroy` runs, which only the drop of the [`Queue`] schedules.
+#[pin_data]
+struct Inner {
+    raw: NonNull<bindings::workqueue_struct>,
+    #[pin]
+    destroy: Work<Destroy>,
+}
 
-/// The queue of all jobs that wait for nothing but the kernel.
-static COMMON: Queue = Queue(AtomicPtr::new(ptr::null_mut()));
+// SAFETY: A work queue has its own locks, and belongs to no thread.
+unsafe impl Send for Inner {}
+// SAFETY: As above.
+unsafe impl Sync for Inner {}
 
 impl Queue {
     pub(crate) fn new() -> Result<Self> {
-        // SAFETY: It may be called in any process context.
-        let made = NonNull::new(unsafe { bindings::sdp_alloc_workqueue() }).ok_or(ENOMEM)?;
-        Ok(Self(AtomicPtr::new(made.as_ptr())))
-    }
-
-    fn raw(&self) -> *mut bindings::workqueue_struct {
-        self.0.load(Ordering::Acquire)
-    }
-
-    /// Waits for its last items. Since that sleeps, dropping a queue does not do it.
-    pub(crate) fn destroy(&self) {
-        if let Some(queue) = NonNull::new(self.raw()) {
-            // SAFETY: By the invariant. Its items may still schedule others while it drains.
-            unsafe { bindings::destroy_workqueue(queue.as_ptr()) };
-            self.0.store(ptr::null_mut(), Ordering::Release);
-        }
+        let inner = try_pin_init!(Inner { destroy <- Work::new(), raw: allocate()? });
+        let inner = Arc::pin_init(inner, GFP_KERNEL)?;
+        QUEUES.fetch_add(1, Ordering::Relaxed);
+        Ok(Self(inner))
     }
 }
 
-/// The common queue's life. The module makes it first and drops it last, when nothing that could
-/// schedule work is registered and no timer is set.
-pub(crate) struct Common(());
+impl Drop for Queue {
+    fn drop(&mut self) {
+        Work::<Destroy>::schedule(&self.0);
+    }
+}
+
+struct Destroy;
+
+impl Job for Destroy {
+    type Owner = Inner;
+
+    fn work(queue: &Inner) -> &Work<Self> {
+        &queue.destroy
+    }
+
+    fn run(queue: Arc<Inner>) {
+        // SAFETY: This runs once, when the `Queue` is gone. So no item is pending on it, since that
+        // would hold the owner from which the queue was borrowed. The call waits for running ones.
+        unsafe { bindings::destroy_workqueue(queue.raw.as_ptr()) };
+        QUEUES.fetch_sub(1, Ordering::Release);
+    }
+}
+
+/// The common queue's life. Dropping it waits until every [`Queue`] has been dropped.
+pub(crate) struct Common(NonNull<bindings::workqueue_struct>);
+
+// SAFETY: A work queue belongs to no thread.
+unsafe impl Send for Common {}
+// SAFETY: It has no methods that take `&self`.
+unsafe impl Sync for Common {}
 
 impl Common {
     pub(crate) fn new() -> Result<Self> {
-        COMMON.0.store(Queue::new()?.raw(), Ordering::Release);
-        Ok(Self(()))
+        static IS_MADE: Once = Once::new();
+        IS_MADE.claim()?;
+        let queue = allocate()?;
+        COMMON.store(queue.as_ptr(), Ordering::Release);
+        Ok(Self(queue))
     }
 }
 
 impl Drop for Common {
     fn drop(&mut self) {
-        COMMON.destroy();
+        while QUEUES.load(Ordering::Acquire) != 0 {
+            task::pause(POLL_MICROS);
+        }
+        // SAFETY: The module is unloading, so no timer is set, and only the queue's own items can
+        // schedule others, which they may do while it drains.
+        unsafe { bindings::destroy_workqueue(self.0.as_ptr()) };
+        COMMON.store(ptr::null_mut(), Ordering::Release);
         // SAFETY: It may be called in any process context.
         unsafe { bindings::rcu_barrier() };
     }
@@ -67,7 +112,7 @@ impl Drop for Common {
 pub(crate) trait Job: Sized + 'static {
     type Owner: Send + Sync + 'static;
 
-    /// The field of the owner that is this job's item.
+    /// The field of the owner that is this job's item. An item that lies elsewhere is never run.
     fn work(owner: &Self::Owner) -> &Work<Self>;
 
     /// Where it runs, if a program or a peer can keep it waiting, and else `None`.
@@ -83,7 +128,7 @@ pub(crate) trait Job: Sized + 'static {
 ///
 /// # Invariants
 ///
-/// While it is pending it holds one reference to `owner`, which keeps the item itself alive.
+/// While it is pending it holds one reference to `owner`, which contains it and keeps its queue.
 #[repr(C)]
 #[pin_data]
 pub(crate) struct Work<J: Job> {
@@ -119,11 +164,27 @@ impl<J: Job> Work<J> {
         J::run(unsafe { Arc::from_raw(this.owner.load(Ordering::Relaxed)) });
     }
 
-    /// Offers the item a reference, which `queue` says whether it has kept.
-    fn offer(owner: &Arc<J::Owner>, queue: impl FnOnce(*mut bindings::delayed_work) -> bool) {
-        let (this, reference) = (J::work(owner), Arc::into_raw(owner.clone()));
+    /// The owner's item, if that lies within it. The compiler settles this for a plain field.
+    fn of(owner: &J::Owner) -> Option<&Self> {
+        let this = J::work(owner);
+        let offset = ptr::from_ref(this).addr().wrapping_sub(ptr::from_ref(owner).addr());
+        (offset < size_of::<J::Owner>()).then_some(this)
+    }
+
+    /// Offers the item a reference. `submit` is given a valid queue and the initialised item, and
+    /// says whether it has made that pending.
+    fn offer(
+        owner: &Arc<J::Owner>,
+        submit: impl FnOnce(*mut bindings::workqueue_struct, *mut bindings::delayed_work) -> bool,
+    ) {
+        let queue = J::queue(owner)
+            .map_or_else(|| COMMON.load(Ordering::Acquire), |queue| queue.0.raw.as_ptr());
+        let Some(this) = Self::of(owner).filter(|_| !queue.is_null()) else {
+            return pr_err!("a job has no work item of its own, or no queue\n");
+        };
+        let reference = Arc::into_raw(owner.clone());
         this.owner.store(reference.cast_mut(), Ordering::Relaxed);
-        if !queue(this.item.get()) {
+        if !submit(queue, this.item.get()) {
             // SAFETY: It was made above. It is not the last, so this is safe in any context.
             drop(unsafe { Arc::from_raw(reference) });
         }
@@ -131,24 +192,24 @@ impl<J: Job> Work<J> {
 
     /// Runs the job soon, unless it is pending already. It may be called in any context.
     pub(crate) fn schedule(owner: &Arc<J::Owner>) {
-        // SAFETY: The queue outlives whatever schedules work, and the item is initialised.
-        Self::offer(owner, |item| unsafe {
-            bindings::sdp_queue_work(J::queue(owner).unwrap_or(&COMMON).raw(), item)
-        });
+        // SAFETY: `offer` vouches for both.
+        Self::offer(owner, |queue, item| unsafe { bindings::sdp_queue_work(queue, item) });
     }
 
     /// Runs the job after so many jiffies, in place of any time that was set before.
     pub(crate) fn schedule_in(owner: &Arc<J::Owner>, jiffies: isize) {
-        let (queue, delay) = (J::queue(owner).unwrap_or(&COMMON).raw(), jiffies.max(0) as usize);
-        // SAFETY: As in `schedule`. It returns whether the item was pending already.
-        Self::offer(owner, |item| !unsafe { bindings::sdp_move_work(queue, item, delay) });
+        let delay = jiffies.max(0) as usize;
+        // SAFETY: `offer` vouches for both. It returns whether the item was pending already.
+        Self::offer(owner, |queue, item| !unsafe { bindings::sdp_move_work(queue, item, delay) });
     }
 
     /// Forgets a pending run. One that has started goes on.
     pub(crate) fn cancel(owner: &Arc<J::Owner>) {
         // SAFETY: The item is initialised.
-        if unsafe { bindings::cancel_delayed_work(J::work(owner).item.get()) } {
-            // SAFETY: The item was pending and no longer is, so its reference is ours.
+        let cancel = |this: &Self| unsafe { bindings::cancel_delayed_work(this.item.get()) };
+        if Self::of(owner).is_some_and(cancel) {
+            // SAFETY: The item was pending and no longer is, so its reference is ours. That is to
+            // this owner, since no other contains the item.
             drop(unsafe { Arc::from_raw(Arc::as_ptr(owner)) });
         }
     }
