@@ -74,7 +74,7 @@ impl Acceptor for Gate {
             request.interface(SocketAddr::new(wanted, request.port)).ok_or(Rejection::Unwanted)?;
         let net = interface.net().ok_or(Rejection::Unwanted)?;
         drop(interface);
-        let namespace = Namespace::of(&net);
+        let namespace = Namespace::of(&net).map_err(|_| Rejection::Unwanted)?;
         let outcome = match hello {
             Ok(hello) => admit(request, &hello, &net, &namespace, lane),
             Err(_) => {

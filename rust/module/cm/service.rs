@@ -16,7 +16,7 @@ use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use core::sync::atomic::{AtomicU64, Ordering};
 use kernel::rbtree::RBTree;
 use kernel::sync::aref::ARef;
-use kernel::sync::{new_mutex, Mutex};
+use kernel::sync::{new_mutex, Arc, Mutex};
 
 /// Where upgrades are asked for. No program can own it, and an old peer refuses it at once.
 pub(crate) const UPGRADE_PORT: u16 = 0;
@@ -61,6 +61,7 @@ type Key = (u16, usize);
 /// The listens for one port of one namespace, whatever addresses its sockets are bound to.
 struct Listens {
     net: ARef<Net>,
+    namespace: Arc<Namespace>,
     port: u16,
     users: usize,
     ib: KVec<IbListener>,
@@ -74,7 +75,7 @@ struct Listens {
 impl Listens {
     fn set_tenure(&self, since: u64) {
         if self.port == UPGRADE_PORT {
-            Namespace::of(&self.net).tenure.0.store(since, Ordering::SeqCst);
+            self.namespace.tenure.0.store(since, Ordering::SeqCst);
         }
     }
 
@@ -84,7 +85,7 @@ impl Listens {
             Ok(()) if device.is_iwarp() && self.iwarp.is_some() => self.set_tenure(task::micros()),
             Err(EADDRINUSE) if device.is_iwarp() && self.port == UPGRADE_PORT => {
                 self.set_tenure(Tenure::TAKEN);
-                Namespace::of(&self.net).stats.count(Counter::UpgradePortTaken);
+                self.namespace.stats.count(Counter::UpgradePortTaken);
             }
             other => return other,
         }
@@ -93,7 +94,7 @@ impl Listens {
 
     /// Tries again for a port that was taken.
     fn retry(&mut self, devices: &[Device]) -> Result {
-        if self.port != UPGRADE_PORT || !Namespace::of(&self.net).tenure.is_taken() {
+        if self.port != UPGRADE_PORT || !self.namespace.tenure.is_taken() {
             return Ok(());
         }
         self.is_barred = false;
@@ -195,6 +196,7 @@ impl Service {
         }
         let mut listens = Listens {
             net: net.into(),
+            namespace: Namespace::of(net)?,
             port,
             users: 1,
             ib: KVec::new(),
@@ -209,7 +211,7 @@ impl Service {
     /// Whether the port is taken, and there is no device on which that does not matter.
     pub(crate) fn is_unreachable(&self) -> bool {
         let is_so = |listens: &Listens| {
-            listens.ib.is_empty() && Namespace::of(&listens.net).tenure.is_taken()
+            listens.ib.is_empty() && listens.namespace.tenure.is_taken()
         };
         Services::get()
             .is_ok_and(|services| services.table.lock().listens.get(&self.0).is_some_and(is_so))

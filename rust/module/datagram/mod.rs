@@ -154,7 +154,7 @@ impl OverUdp for Datagram {
         let random = || u64::from_ne_bytes(task::random());
         let socket = try_pin_init!(Self {
             udp <- udp,
-            namespace: Namespace::of(sock.net()),
+            namespace: Namespace::of(sock.net())?,
             owner: Owner::of(sock)?,
             secret: (random(), random()),
             state <- new_mutex!(State::default()),

@@ -8,7 +8,7 @@ use crate::cm::Tenure;
 use crate::native::Ports;
 use crate::stats::Stats;
 use crate::sys::net::Net;
-use crate::sys::pernet::{Key, PerNet, ProcFile};
+use crate::sys::pernet::{self, PerNet, ProcFile};
 use crate::sys::prelude::*;
 use crate::upgrade::{Mode, Rendezvous, Report};
 use core::net::SocketAddr;
@@ -68,7 +68,7 @@ pub(crate) struct Namespace {
     sockets: Mutex<RBTree<usize, Arc<dyn Listed>>>,
 }
 
-static KEY: Key<Namespace> = Key::new();
+pernet::declare_key!(Namespace);
 
 impl PerNet for Namespace {
     const FILES: &'static [ProcFile<Self>] = &[
@@ -80,10 +80,6 @@ impl PerNet for Namespace {
             write: Some(|namespace| namespace.stats.clear()),
         },
     ];
-
-    fn key() -> &'static Key<Self> {
-        &KEY
-    }
 
     fn new() -> Result<Arc<Self>> {
         let namespace = try_pin_init!(Self {
@@ -98,8 +94,8 @@ impl PerNet for Namespace {
 }
 
 impl Namespace {
-    pub(crate) fn of(net: &Net) -> Arc<Self> {
-        KEY.get(net).into()
+    pub(crate) fn of(net: &Net) -> Result<Arc<Self>> {
+        pernet::get(net)
     }
 
     pub(crate) fn list(&self, socket: Arc<dyn Listed>) -> Result {

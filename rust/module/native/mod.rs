@@ -90,9 +90,10 @@ impl Native {
             service: None,
             last_bind_error: None,
         };
+        let namespace = Namespace::of(sock.net())?;
         let native = pin_init!(Self {
             sock: sock.into(),
-            namespace: Namespace::of(sock.net()),
+            namespace,
             ipv6,
             role <- new_spinlock!(IDLE),
             control <- new_mutex!(control),

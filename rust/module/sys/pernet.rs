@@ -2,15 +2,15 @@
 
 //! State and `/proc/net` files for each network namespace.
 
-use super::bindings;
 use super::net::Net;
+use super::{bindings, Once};
 use crate::sys::prelude::*;
 use core::marker::PhantomData;
 use core::ptr;
-use core::sync::atomic::{AtomicU32, Ordering};
+use core::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use kernel::error::{from_result, to_result};
 use kernel::seq_file::SeqFile;
-use kernel::sync::{Arc, ArcBorrow};
+use kernel::sync::{rcu, Arc, ArcBorrow};
 
 /// A file in `/proc/net`.
 pub(crate) struct ProcFile<T> {
@@ -20,40 +20,82 @@ pub(crate) struct ProcFile<T> {
     pub(crate) write: Option<fn(&T)>,
 }
 
-/// The kernel's index for the pointers to `T`, or 0 while it is not registered.
-pub(crate) struct Key<T>(AtomicU32, PhantomData<fn() -> T>);
+/// Where a namespace's pointer to one type of state is found.
+///
+/// # Invariants
+///
+/// While `is_live` is set, and for a grace period afterwards, `id` is that of a [`Registration`].
+pub(crate) struct Key {
+    id: AtomicU32,
+    is_live: AtomicBool,
+    once: Once,
+}
+
+impl Key {
+    pub(crate) const fn new() -> Self {
+        Self { id: AtomicU32::new(0), is_live: AtomicBool::new(false), once: Once::new() }
+    }
+}
+
+/// A type that has a [`Key`]. [`declare_key!`] implements it.
+///
+/// # Safety
+///
+/// `key` always returns the same one, which no other type has.
+pub(crate) unsafe trait Keyed {
+    fn key() -> &'static Key;
+}
+
+/// Gives a type its [`Key`].
+macro_rules! declare_key {
+    ($state:ty) => {
+        #[allow(unsafe_code)]
+        // SAFETY: The static is this function's own, and the function is not generic.
+        unsafe impl $crate::sys::pernet::Keyed for $state {
+            fn key() -> &'static $crate::sys::pernet::Key {
+                static KEY: $crate::sys::pernet::Key = $crate::sys::pernet::Key::new();
+                &KEY
+            }
+        }
+    };
+}
+pub(crate) use declare_key;
 
 /// What the module keeps for each namespace.
-pub(crate) trait PerNet: Sized + Send + Sync + 'static {
+pub(crate) trait PerNet: Keyed + Sized + Send + Sync + 'static {
     const FILES: &'static [ProcFile<Self>];
-
-    fn key() -> &'static Key<Self>;
 
     fn new() -> Result<Arc<Self>>;
 }
 
-impl<T: PerNet> Key<T> {
-    pub(crate) const fn new() -> Self {
-        Self(AtomicU32::new(0), PhantomData)
-    }
+/// # Safety
+///
+/// `T` is registered, and the kernel has not finished its `exit` for this namespace.
+unsafe fn slot<T: PerNet>(net: *mut bindings::net) -> *mut *const T {
+    // SAFETY: The caller vouches that the namespace has this index.
+    unsafe { bindings::sdp_net_generic(net, T::key().id.load(Ordering::Relaxed)) }.cast()
+}
 
-    /// # Safety
-    ///
-    /// `T` is registered, and the kernel has not finished its `exit` for this namespace.
-    unsafe fn slot(net: *mut bindings::net) -> *mut *const T {
-        // SAFETY: The caller vouches that the namespace has this index.
-        unsafe { bindings::sdp_net_generic(net, T::key().0.load(Ordering::Relaxed)) }.cast()
-    }
+/// # Safety
+///
+/// The namespace's slot is filled, and `exit` does not empty it during `'a`.
+unsafe fn borrow<'a, T: PerNet>(net: *mut bindings::net) -> ArcBorrow<'a, T> {
+    // SAFETY: The caller vouches for the slot.
+    let slot = unsafe { slot::<T>(net) };
+    // SAFETY: `init` wrote it, and nothing writes it again.
+    let state = unsafe { slot.read() };
+    // SAFETY: It holds a reference until `exit`.
+    unsafe { ArcBorrow::from_raw(state) }
+}
 
-    /// A namespace's state. The module registers `T` before anything that could ask for it.
-    pub(crate) fn get<'a>(&self, net: &'a Net) -> ArcBorrow<'a, T> {
-        // SAFETY: `T` is registered, and a namespace with references has not begun to exit.
-        let slot = unsafe { Self::slot(net.raw()) };
-        // SAFETY: `init` wrote the slot, and nothing writes it again.
-        let state = unsafe { slot.read() };
-        // SAFETY: The slot holds a reference until `exit`, which the borrow of `net` holds off.
-        unsafe { ArcBorrow::from_raw(state) }
+/// A namespace's state, in any context. Fails only while `T` is not registered.
+pub(crate) fn get<T: PerNet>(net: &Net) -> Result<Arc<T>> {
+    let _rcu = rcu::read_lock();
+    if !T::key().is_live.load(Ordering::Acquire) {
+        return Err(ENODEV);
     }
+    // SAFETY: RCU keeps `T` registered, and a namespace with references has not begun to exit.
+    Ok(unsafe { borrow::<T>(net.raw()) }.into())
 }
 
 /// Keeps `T` registered.
@@ -66,16 +108,18 @@ unsafe impl<T: PerNet> Sync for Registration<T> {}
 
 impl<T: PerNet> Registration<T> {
     pub(crate) fn new() -> Result<Self> {
+        T::key().once.claim()?;
         let table = bindings::pernet_operations {
             init: Some(Self::init),
             exit: Some(Self::exit),
-            id: T::key().0.as_ptr(),
+            id: T::key().id.as_ptr(),
             size: size_of::<*const T>(),
             ..Default::default()
         };
         let mut table = KBox::new(table, GFP_KERNEL)?;
         // SAFETY: The table stays in its box until `drop` has unregistered it.
         to_result(unsafe { bindings::register_pernet_subsys(&mut *table) })?;
+        T::key().is_live.store(true, Ordering::Release);
         Ok(Self(table, PhantomData))
     }
 
@@ -85,7 +129,7 @@ impl<T: PerNet> Registration<T> {
     unsafe extern "C" fn init(net: *mut bindings::net) -> c_int {
         from_result(|| {
             // SAFETY: The kernel made the slot before this call.
-            let slot = unsafe { Key::<T>::slot(net) };
+            let slot = unsafe { slot::<T>(net) };
             let state = Arc::into_raw(T::new()?);
             // SAFETY: Nothing else uses the slot yet.
             unsafe { slot.write(state) };
@@ -134,7 +178,7 @@ impl<T: PerNet> Registration<T> {
             unsafe { bindings::remove_proc_entry(file.name.as_char_ptr(), folder) };
         }
         // SAFETY: The caller vouches for the slot.
-        let slot = unsafe { Key::<T>::slot(net) };
+        let slot = unsafe { slot::<T>(net) };
         // SAFETY: As above.
         let state = unsafe { slot.read() };
         // SAFETY: The slot's reference is ours now.
@@ -149,10 +193,10 @@ impl<T: PerNet> Registration<T> {
         let data = unsafe { bindings::sdp_seq_data(seq) };
         // SAFETY: As above.
         let net = unsafe { bindings::sdp_seq_net(seq) };
-        // SAFETY: An open file holds a reference to its namespace.
-        let net = unsafe { Net::from_raw(net) };
+        // SAFETY: `undo` removes the file, which waits for its users, before it empties the slot.
+        let state = unsafe { borrow(net) };
         // SAFETY: `init` made the data a pointer into `T::FILES`.
-        (unsafe { &*data.cast() }, T::key().get(net))
+        (unsafe { &*data.cast() }, state)
     }
 
     /// # Safety
@@ -180,6 +224,9 @@ impl<T: PerNet> Registration<T> {
 
 impl<T: PerNet> Drop for Registration<T> {
     fn drop(&mut self) {
+        T::key().is_live.store(false, Ordering::Relaxed);
+        // SAFETY: It may be called in any process context.
+        unsafe { bindings::synchronize_rcu_expedited() };
         // SAFETY: `new` registered this table.
         unsafe { bindings::unregister_pernet_subsys(&mut *self.0) };
     }

@@ -145,9 +145,10 @@ impl Upgrade {
             handshake.answered.map_or_else(|| task::micros().saturating_sub(COOKIE_LIFE), u64::from)
         });
         let reason = if inherited.is_some() { Reason::Unasked } else { Reason::None };
+        let namespace = Namespace::of(tcp.net())?;
         let upgrade = pin_init!(Self {
             tcp: tcp.into(),
-            namespace: Namespace::of(tcp.net()),
+            namespace,
             inherited,
             born,
             owner: SetOnce::new(),
