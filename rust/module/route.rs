@@ -158,7 +158,10 @@ pub(crate) fn steer(
     let (former, was_on_route) = (sock.steering(), check().is_ok());
     set()?;
     match check() {
-        Err(detour) if was_on_route => give_way(detour).inspect_err(|_| sock.lock().steer(former)),
+        Err(detour) if was_on_route => give_way(detour).or_else(|error| {
+            sock.lock()?.steer(former);
+            Err(error)
+        }),
         _ => Ok(()),
     }
 }

@@ -124,10 +124,10 @@ impl Datagram {
                     return self.send_over_udp(socket, payload.envelope(), Some(&route), bytes);
                 }
             };
-            socket.socket.want_space();
+            socket.socket().want_space();
             wait.check()?;
             // If the device is stuck, the lease runs out meanwhile.
-            let (queue, most) = (socket.socket.wait_queue(), task::jiffies(RETRY.0));
+            let (queue, most) = (socket.socket().wait_queue(), task::jiffies(RETRY.0));
             wait.sleep([Some(queue), None], most, || !self.is_congested.load(Acquire));
         }
     }

@@ -146,8 +146,8 @@ impl Native {
         accept.new.make(self.sock.net(), self.ipv6, for_kernel, |sock| {
             let native = Self::new(sock, self.ipv6)?;
             native.namespace.list(native.clone())?;
-            sock.lock().inherit(&child.heritage.sock);
-            sock.lock().inherit_label(&self.sock);
+            sock.lock()?.inherit(&child.heritage.sock);
+            sock.lock()?.inherit_label(&self.sock);
             if let SocketAddr::V6(peer) = child.peer {
                 sock.set_bound_device(if peer.scope_id() != 0 {
                     peer.scope_id() as i32

@@ -41,10 +41,11 @@ impl Native {
         match (level, name) {
             // The kernel keeps these two for its own families.
             (SOL_SOCKET, SO_REUSEPORT) => {
-                value.int().map(|value| self.sock.lock().set_reuse_port(value != 0))?
+                let on = value.int()? != 0;
+                self.sock.lock()?.set_reuse_port(on);
             }
             (SOL_SOCKET, SO_ZEROCOPY) => match value.int()? {
-                value @ (0 | 1) => self.sock.lock().set_flag(Flag::ZeroCopy, value != 0),
+                value @ (0 | 1) => self.sock.lock()?.set_flag(Flag::ZeroCopy, value != 0),
                 _ => return Err(EINVAL),
             },
             // A filter would see nothing, and the program would think itself protected.

@@ -39,8 +39,7 @@ macro_rules! borrowed_type {
 }
 
 /// Declares methods that pass `self.raw()` and plain values to a C function which is safe to call,
-/// from any thread, with any such values, on any valid object. One that takes a socket's lock
-/// may sleep, and has the condition of `Sock::lock`.
+/// from any thread, with any such values, on any valid object.
 macro_rules! accessors {
     ($($(#[$doc:meta])* $vis:vis fn $name:ident($($arg:ident: $ty:ty),*) $(-> $ret:ty)? = $c:ident;)*) => {
         $(

@@ -44,7 +44,9 @@ impl Upgrade {
             self.set(Flag::Aborted);
         } else {
             self.set(Flag::WriteShut);
-            self.tcp.lock().set_flag(SockFlag::Linger, false);
+            if let Ok(locked) = self.tcp.lock() {
+                locked.set_flag(SockFlag::Linger, false);
+            }
         }
         keep(keeper);
         // The machine must be able to run for as long as this lingers.

@@ -59,7 +59,7 @@ impl Upgrade {
         if !self.is_strict() && self.namespace.rendezvous.has_failed(peer, now()) {
             return Err(Reason::PeerRemembered);
         }
-        let initial = self.tcp.initial_sequences(&self.tcp.lock());
+        let initial = self.tcp.initial_sequences(&self.tcp.lock().map_err(|_| Reason::Closing)?);
         let errand = Errand::Upgrade(Secret { client: source, server: destination, initial });
         let traffic_class = flow.traffic_class;
         let connection = self.new_connection(&owner)?;

@@ -43,7 +43,7 @@ impl Upgrade {
         // The lock waits for a sender that has not seen the flag. An unaccepted child has none.
         let mut count = 0;
         if self.tcp.is_accepted() {
-            let locked = self.tcp.lock();
+            let locked = self.tcp.lock().ok();
             count = self.tcp.bytes_written(active);
             drop(locked);
             self.tcp.flush();

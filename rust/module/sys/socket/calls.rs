@@ -189,7 +189,10 @@ impl<H: Home> Adapter<H> {
         let (Some(new), Some(arguments)) = (NonNull::new(new), NonNull::new(arguments)) else {
             return EINVAL.to_errno();
         };
-        status(Calls::accept(this, socket, &mut Accept { new: NewSocket(new), arguments }))
+        let mut accept = Accept { new: NewSocket(new), arguments };
+        // After a success the kernel makes calls on the new socket, which need its `struct sock`.
+        let result = Calls::accept(this, socket, &mut accept);
+        status(result.and_then(|()| accept.new.vacant().is_err().then_some(()).ok_or(EINVAL)))
     }
 
     pub(super) unsafe extern "C" fn getname(

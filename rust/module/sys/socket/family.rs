@@ -3,7 +3,7 @@
 //! Families 27 and 28: making their sockets, and releasing them.
 
 use super::super::net::Net;
-use super::super::{bindings, this_module};
+use super::super::{bindings, this_module, Once};
 use super::calls::{Adapter, Home};
 use super::{Calls, OverUdp, Sock, Socket};
 use crate::sys::prelude::*;
@@ -108,6 +108,13 @@ unsafe impl<F: Family> Home for Tail<F> {
 pub(crate) struct NewSocket(pub(super) NonNull<bindings::socket>);
 
 impl NewSocket {
+    /// The socket, unless it has been given a `struct sock`.
+    pub(super) fn vacant(&self) -> Result<*mut bindings::socket> {
+        // SAFETY: By the invariant.
+        let sock = unsafe { bindings::sdp_socket_sock(self.0.as_ptr()) };
+        sock.is_null().then_some(self.0.as_ptr()).ok_or(EISCONN)
+    }
+
     /// Makes it a socket of one of our families, whose Rust half `create` makes.
     pub(crate) fn make<F: Family>(
         &mut self,
@@ -116,9 +123,10 @@ impl NewSocket {
         for_kernel: bool,
         create: impl FnOnce(&Sock) -> Result<Arc<F>>,
     ) -> Result {
-        let (socket, protocol) = (self.0.as_ptr(), PROTOCOL.load(Ordering::Acquire));
+        let socket = self.vacant()?;
+        let protocol = NonNull::new(PROTOCOL.load(Ordering::Acquire)).ok_or(EAFNOSUPPORT)?.as_ptr();
         let family = if ipv6 { bindings::AF_INET6_SDP } else { bindings::AF_INET_SDP } as c_int;
-        // SAFETY: The namespace is alive, and the protocol is registered while the module runs.
+        // SAFETY: The namespace is alive, and the protocol stays registered until unloading.
         let raw = unsafe {
             bindings::sk_alloc(
                 net.raw(),
@@ -190,6 +198,8 @@ impl<F: Family> Registration<F> {
     ];
 
     pub(crate) fn new() -> Result<Self> {
+        static IS_MADE: Once = Once::new();
+        IS_MADE.claim()?;
         let obj_size = Tail::<F>::OFFSET.saturating_add(size_of::<*const F>()) as u32;
         let mut protocol = KBox::new(
             bindings::proto { owner: this_module(), obj_size, ..Default::default() },

@@ -4,6 +4,7 @@
 
 use super::super::bindings;
 use super::super::task::WaitQueue;
+use super::sock::Locked;
 use super::{OptionIn, Sock};
 use crate::sys::prelude::*;
 use kernel::error::to_result;
@@ -36,6 +37,11 @@ impl Socket {
     pub(crate) fn sock(&self) -> &Sock {
         // SAFETY: By the invariant.
         unsafe { Sock::from_raw(self.raw_sock()) }
+    }
+
+    pub(super) fn lock(&self) -> Locked<'_> {
+        // SAFETY: A socket gets its `struct socket` only after it has left the accept queue.
+        unsafe { self.sock().lock_accepted() }
     }
 
     /// The queue that `poll` waits on, and that the wake-ups of [`Sock`] reach.

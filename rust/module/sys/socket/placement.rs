@@ -5,6 +5,7 @@
 use super::super::bindings;
 use super::{Outgoing, Socket};
 use crate::sys::prelude::*;
+use core::cell::Cell;
 use kernel::error::to_result;
 use kernel::types::Opaque;
 use kernel::uaccess::UserSlice;
@@ -18,6 +19,8 @@ pub(crate) struct Placement {
     pub(crate) protection: u32,
     pub(crate) flags: u32,
     place: UserPtr,
+    /// Two messages at once could be swapped, and one would then outlive its header.
+    has_message: Cell<bool>,
 }
 
 impl Placement {
@@ -36,6 +39,7 @@ impl Placement {
                 protection: reader.read()?,
                 flags: reader.read()?,
                 place,
+                has_message: Cell::new(false),
             })
         })
     }
@@ -45,12 +49,16 @@ impl Placement {
         UserSlice::new(self.place, size_of::<i64>()).writer().write(&offset)
     }
 
-    /// Runs `send` on the range as a message, which may not block if the socket may not.
+    /// Runs `send` on the range as a message, which may not block if the socket may not. It can
+    /// be done once.
     pub(crate) fn with_message<T>(
         &self,
         socket: &Socket,
         send: impl FnOnce(&mut Outgoing) -> Result<T>,
     ) -> Result<T> {
+        if self.has_message.replace(true) {
+            return Err(EINVAL);
+        }
         let header = Opaque::<bindings::msghdr>::zeroed();
         let (address, len) =
             (usize::try_from(self.address).map_err(|_| EFAULT)?, self.len as usize);
@@ -58,9 +66,8 @@ impl Placement {
         to_result(unsafe { bindings::sdp_msghdr_import(header.get(), address, len) })?;
         // SAFETY: It is ours until this call returns, and its iterator is a source.
         let mut message = unsafe { Outgoing::new(header.get()) }?;
-        message.set_flags(
-            self.flags | if socket.is_nonblocking() { bindings::MSG_DONTWAIT } else { 0 },
-        );
+        let nonblocking = if socket.is_nonblocking() { bindings::MSG_DONTWAIT } else { 0 };
+        message.set_flags(self.flags & !bindings::MSG_SPLICE_PAGES | nonblocking);
         send(&mut message)
     }
 }

@@ -125,6 +125,7 @@ impl Sock {
         pub(crate) fn shown_uid() -> u32 = sdp_sock_shown_uid;
         /// Whether it has a filter, an IPsec policy, TCP authentication or a least hop limit.
         pub(crate) fn is_protected() -> bool = sdp_sock_is_protected;
+        pub(super) fn is_unaccepted() -> bool = sdp_sock_is_unaccepted;
         fn is_locked() -> bool = sdp_sock_is_locked;
         fn lock_queue() -> *mut bindings::wait_queue_head = sdp_sock_lock_queue;
         /// The user who made the outermost user namespace that it or the calling task is from, or 0.
@@ -177,8 +178,17 @@ impl Sock {
         }
     }
 
-    /// Not for a TCP socket that is still in its listener's accept queue: see `Tcp::is_accepted`.
-    pub(crate) fn lock(&self) -> Locked<'_> {
+    /// Fails for a TCP socket that is still in its listener's accept queue, since a listener that
+    /// closes destroys its children without waiting for their locks.
+    pub(crate) fn lock(&self) -> Result<Locked<'_>> {
+        // SAFETY: A socket that has left that queue never returns to it.
+        (!self.is_unaccepted()).then(|| unsafe { self.lock_accepted() }).ok_or(ENOTCONN)
+    }
+
+    /// # Safety
+    ///
+    /// It is in no accept queue.
+    pub(super) unsafe fn lock_accepted(&self) -> Locked<'_> {
         // SAFETY: The socket is valid, and the guard unlocks it on this thread.
         unsafe { bindings::sdp_sock_lock(self.raw()) };
         Locked(self, kernel::types::NotThreadSafe)

@@ -78,11 +78,7 @@ impl Tcp {
         /// The sequence numbers of the next byte to arrive, and of the next to be read.
         pub(crate) fn next_to_arrive() -> u32 = sdp_sock_rcv_nxt;
         pub(crate) fn next_to_read() -> u32 = sdp_sock_copied_seq;
-        /// Turns an option of level TCP off.
-        pub(crate) fn clear_option(name: i32) -> i32 = sdp_sock_clear_tcp_option;
         fn raw_socket() -> *mut bindings::socket = sdp_sock_socket;
-        pub(crate) fn set_cork(on: bool) = tcp_sock_set_cork;
-        fn raw_abort(errno: i32) -> i32 = tcp_abort;
         fn urgent_state() -> u16 = sdp_sock_urg_data;
         fn urgent_sequence() -> u32 = sdp_sock_urg_seq;
         fn next_to_write() -> u32 = sdp_sock_write_seq;
@@ -127,6 +123,8 @@ impl Tcp {
             bindings::TCP_NEW_SYN_RECV => Lookup::Request,
             bindings::TCP_TIME_WAIT => Lookup::Nothing,
             // SAFETY: In any other state it is a full TCP socket.
+            _ if !unsafe { bindings::sdp_sock_holds_net(found.as_ptr()) } => Lookup::Nothing,
+            // SAFETY: As above, and it holds its namespace, which one of the kernel's own may not.
             _ => return Lookup::Socket(unsafe { ARef::from_raw(found.cast()) }),
         };
         // SAFETY: This gives up the reference, whatever its kind.
@@ -134,8 +132,7 @@ impl Tcp {
         lesser
     }
 
-    /// Whether it has left its listener's accept queue. Until then it must not be locked, since a
-    /// listener that closes destroys its children without waiting for their locks.
+    /// Whether it has left its listener's accept queue, and is not closed.
     pub(crate) fn is_accepted(&self) -> bool {
         !self.raw_socket().is_null()
     }
@@ -179,7 +176,7 @@ impl Tcp {
     /// Does to the urgent byte what a later one would: skips it if it is next, and else makes it
     /// ordinary data.
     pub(crate) fn supersede_urgent(&self) {
-        let _locked = self.lock();
+        let Ok(_locked) = self.lock() else { return };
         // SAFETY: The socket is TCP's, and locked.
         unsafe { bindings::tcp_read_done(self.raw(), self.skips_next().into()) };
         // SAFETY: The socket is TCP's, and locked.
@@ -192,7 +189,7 @@ impl Tcp {
     }
 
     pub(crate) fn discard_unread(&self) {
-        let _locked = self.lock();
+        let Ok(_locked) = self.lock() else { return };
         // SAFETY: The socket is TCP's, and locked.
         unsafe { bindings::tcp_read_done(self.raw(), self.unread()) };
     }
@@ -212,6 +209,22 @@ impl Tcp {
         Ok(answer)
     }
 
+    /// Turns an option of level TCP off, unless the socket is yet to be accepted.
+    pub(crate) fn clear_option(&self, name: i32) {
+        if !self.is_unaccepted() {
+            // SAFETY: The socket is TCP's, and may be locked. The helper passes the value's length.
+            unsafe { bindings::sdp_sock_clear_tcp_option(self.raw(), name) };
+        }
+    }
+
+    /// Sets `TCP_CORK`, unless the socket is yet to be accepted.
+    pub(crate) fn set_cork(&self, on: bool) {
+        if !self.is_unaccepted() {
+            // SAFETY: The socket is TCP's, and may be locked.
+            unsafe { bindings::tcp_sock_set_cork(self.raw(), on) };
+        }
+    }
+
     /// It takes the socket's lock.
     pub(crate) fn info(&self) -> bindings::tcp_info {
         let mut info = bindings::tcp_info::default();
@@ -229,7 +242,7 @@ impl Tcp {
 
     /// Sends FIN.
     pub(crate) fn shut_write(&self) {
-        let _locked = self.lock();
+        let Ok(_locked) = self.lock() else { return };
         // SAFETY: The socket is TCP's, and locked.
         unsafe { bindings::sdp_sock_shut_write(self.raw()) };
     }
@@ -237,7 +250,8 @@ impl Tcp {
     /// Resets the connection and makes `error` pending, unless it is closed or not accepted.
     pub(crate) fn abort(&self, error: Error) {
         if self.is_accepted() {
-            self.raw_abort(error.to_errno().saturating_neg());
+            // SAFETY: The socket is TCP's, and may be locked.
+            unsafe { bindings::tcp_abort(self.raw(), error.to_errno().saturating_neg()) };
         }
     }
 }

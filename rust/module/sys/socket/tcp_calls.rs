@@ -7,6 +7,7 @@ use super::super::bindings::{self, proto_ops};
 use super::{Accept, Incoming, OptionIn, OptionOut, Outgoing, PollTable, Socket, Tcp};
 use crate::sys::prelude::*;
 use core::net::SocketAddr;
+use core::ops::Deref;
 use core::ptr::{self, NonNull};
 use kernel::error::to_result;
 
@@ -31,17 +32,29 @@ fn count(result: c_int) -> Result<usize> {
 ///
 /// `tcp` is `socket`'s `struct sock`, so every member of `base` may be called on it.
 #[derive(Clone, Copy)]
-pub(crate) struct TcpSocket<'a> {
+pub(crate) struct TcpSocket<'a>(Parts<'a>);
+
+/// What a [`TcpSocket`] shows, but does not let be replaced.
+#[derive(Clone, Copy)]
+pub(crate) struct Parts<'a> {
     pub(crate) socket: &'a Socket,
-    pub(crate) tcp: &'a Tcp,
+    pub(super) tcp: &'a Tcp,
     base: &'static proto_ops,
+}
+
+impl<'a> Deref for TcpSocket<'a> {
+    type Target = Parts<'a>;
+
+    fn deref(&self) -> &Parts<'a> {
+        &self.0
+    }
 }
 
 impl<'a> TcpSocket<'a> {
     /// Fails if the two are not halves of one socket.
     pub(crate) fn new(socket: &'a Socket, tcp: &'a Tcp) -> Result<Self> {
         (socket.raw_sock() == tcp.raw())
-            .then(|| Self { socket, tcp, base: base_table(tcp.is_ipv6()) })
+            .then(|| Self(Parts { socket, tcp, base: base_table(tcp.is_ipv6()) }))
             .ok_or(EINVAL)
     }
 
@@ -79,7 +92,7 @@ impl<'a> TcpSocket<'a> {
     /// Does what TCP's `shutdown` does besides sending FIN: a `connect` that did not block no
     /// longer has a result to report.
     pub(crate) fn finish_connecting(&self) {
-        let _locked = self.tcp.lock();
+        let _locked = self.socket.lock();
         // SAFETY: The socket is valid, and the lock guards this field.
         if unsafe { bindings::sdp_socket_state(self.raw()) } == bindings::SS_CONNECTING {
             // SAFETY: As above.
@@ -152,7 +165,7 @@ impl<'a> TcpSocket<'a> {
         flags: u32,
         allowed: impl FnOnce() -> bool,
     ) -> Option<Result<usize>> {
-        let _locked = self.tcp.lock();
+        let _locked = self.socket.lock();
         allowed().then(|| {
             let original = message.flags();
             let copied =
@@ -186,9 +199,9 @@ impl<'a> TcpSocket<'a> {
         result
     }
 
-    /// Gives the new socket the next connection. Its table stays ours, for `Ulp::adopt` to settle.
+    /// Gives the new socket the next connection. Its table stays ours, for `accept_upper` to settle.
     pub(super) fn accept(&self, accept: &mut Accept, blocking: bool) -> Result {
-        let (call, new) = (self.base.accept.ok_or(EOPNOTSUPP)?, accept.new.0.as_ptr());
+        let (call, new) = (self.base.accept.ok_or(EOPNOTSUPP)?, accept.new.vacant()?);
         let arguments = accept.arguments();
         let flags = arguments.flags;
         arguments.flags |= if blocking { 0 } else { bindings::O_NONBLOCK as c_int };
@@ -219,7 +232,8 @@ impl Tcp {
         let raw = unsafe { bindings::sdp_sock_accept(self.raw(), &mut arguments) };
         // SAFETY: It is a TCP socket, and its reference is ours until the keeper is dropped.
         let child = unsafe { Tcp::from_raw(NonNull::new(raw).ok_or(EAGAIN)?.as_ptr()) };
-        let locked = child.lock();
+        // SAFETY: It has just left the queue.
+        let locked = unsafe { child.lock_accepted() };
         // SAFETY: The keeper is empty, and takes that reference over.
         unsafe { bindings::sdp_sock_graft(raw, keeper.0.as_ptr()) };
         drop(locked);

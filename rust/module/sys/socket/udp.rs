@@ -231,11 +231,15 @@ impl Udp {
 /// `udp` is `socket`'s `struct sock`, so the calls of UDP's table for its family may be made on it.
 #[derive(Clone, Copy)]
 pub(crate) struct UdpSocket<'a> {
-    pub(crate) socket: &'a Socket,
+    socket: &'a Socket,
     udp: &'a Udp,
 }
 
-impl UdpSocket<'_> {
+impl<'a> UdpSocket<'a> {
+    pub(crate) fn socket(&self) -> &'a Socket {
+        self.socket
+    }
+
     fn raw(&self) -> *mut bindings::socket {
         self.socket.raw()
     }

@@ -11,12 +11,13 @@ use super::calls::{Adapter, Home};
 use super::tcp_calls::base_table;
 use super::{Accept, Calls, KernelSocket, Socket, Tcp, TcpSocket};
 use crate::sys::prelude::*;
+use core::any::TypeId;
 use core::marker::PhantomData;
 use core::num::NonZeroU64;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::{AtomicPtr, Ordering};
 use kernel::error::{from_result, to_result};
-use kernel::sync::{Arc, ArcBorrow};
+use kernel::sync::{Arc, ArcBorrow, SetOnce};
 
 /// What the registration keeps for the kernel. Sockets that use it hold the module.
 #[repr(C)]
@@ -27,6 +28,8 @@ struct Tables {
 }
 
 static TABLES: AtomicPtr<Tables> = AtomicPtr::new(ptr::null_mut());
+/// The type that was registered, which is that of every socket's Rust half.
+static KIND: SetOnce<TypeId> = SetOnce::new();
 /// The `sk_state_change` of every program's TCP socket, which is not exported.
 static STATE_CHANGE: AtomicPtr<()> = AtomicPtr::new(ptr::null_mut());
 
@@ -43,7 +46,8 @@ pub(crate) struct Handshake {
     pub(crate) answered: Option<NonZeroU64>,
 }
 
-/// The Rust half of a TCP socket that has our upper-layer protocol. The module has one such type.
+/// The Rust half of a TCP socket that has our upper-layer protocol. Only one type can be registered,
+/// and no socket has a half of any other.
 pub(crate) trait Ulp: Calls {
     /// The program has asked for it. The socket is locked, and unconnected or listening.
     fn attach(tcp: &Tcp) -> Result<Arc<Self>>;
@@ -68,10 +72,10 @@ impl Tcp {
         fn ulp_data() -> *mut c_void = sdp_sock_ulp_data;
     }
 
-    /// The reference that the socket holds, or null.
+    /// The reference that the socket holds, if that is to a `U`, or null.
     pub(super) fn ulp_state<U: Ulp>(&self) -> *const U {
         let ours = ptr::eq(self.ulp(), TABLES.load(Ordering::Acquire).cast());
-        if ours {
+        if ours && KIND.copy() == Some(TypeId::of::<U>()) {
             self.ulp_data().map_addr(|address| address & !FLAG).cast()
         } else {
             ptr::null()
@@ -97,11 +101,11 @@ impl Tcp {
         })
     }
 
-    /// Has [`Ulp::state_changed`] called from now on. Not for a listener: a child would copy the
+    /// Has [`Ulp::state_changed`] called from now on, unless it listens: a child would copy the
     /// callback, and one made just before the protocol was set would not hold the module.
     pub(crate) fn watch_state<U: Ulp>(&self) {
         self.with_callbacks_locked(|| {
-            if !self.ulp_state::<U>().is_null() {
+            if !self.ulp_state::<U>().is_null() && u32::from(self.state()) != bindings::TCP_LISTEN {
                 // SAFETY: It is a TCP socket, and `exchange_upper` takes the callback away again.
                 unsafe {
                     bindings::sdp_sock_set_on_state_change(self.raw(), Some(state_change::<U>))
@@ -247,7 +251,8 @@ unsafe impl<U: Ulp> Home for Registration<U> {
 
 impl<U: Ulp> Registration<U> {
     pub(crate) fn new() -> Result<Self> {
-        // SAFETY: No socket has one yet.
+        KIND.populate(TypeId::of::<U>()).then_some(()).ok_or(EBUSY)?;
+        // SAFETY: No socket has one yet, since this is the first registration.
         unsafe { bindings::sdp_make_disguises() };
         let calls = [false, true].map(|ipv6| {
             // The calls that are left out would reach TCP's queues behind our back.
@@ -424,7 +429,7 @@ impl<U: Ulp> Registration<U> {
         let socket = unsafe { Socket::from_raw(raw) };
         // SAFETY: Only TCP sockets get these tables.
         let tcp = unsafe { Tcp::from_raw(sock) };
-        let locked = tcp.lock();
+        let locked = socket.lock();
         // SAFETY: It has our protocol, and is locked.
         let state = unsafe { tcp.exchange_upper::<U>(None) };
         // SAFETY: As above.
@@ -440,7 +445,7 @@ impl<U: Ulp> Registration<U> {
         U::closed(state, &mut |keeper| {
             // SAFETY: The keeper is valid.
             if !kept && unsafe { bindings::sdp_socket_sock(keeper.0.as_ptr()) }.is_null() {
-                let _locked = tcp.lock();
+                let _locked = socket.lock();
                 // SAFETY: The keeper is empty, and takes over the reference of the closing socket.
                 unsafe { bindings::sdp_sock_graft(sock, keeper.0.as_ptr()) };
                 kept = true;
