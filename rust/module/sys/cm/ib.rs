@@ -81,6 +81,9 @@ impl<H: Handler> IbChannel<H> {
 
     /// Moves the queue pair through states, with the attributes that the exchange has settled.
     fn transition(&self, pair: &QueuePair, states: &[bindings::ib_qp_state]) -> Result {
+        if pair.queues().device.id() != self.id.device.id() {
+            return Err(ENODEV);
+        }
         for &qp_state in states {
             let (mut attributes, mut mask) =
                 (bindings::ib_qp_attr { qp_state, ..Default::default() }, 0);
@@ -94,7 +97,7 @@ impl<H: Handler> IbChannel<H> {
             attributes.rq_psn = self.first_packet;
             attributes.max_dest_rd_atomic = attributes.max_dest_rd_atomic.min(self.depths.0);
             attributes.max_rd_atomic = attributes.max_rd_atomic.min(self.depths.1);
-            // SAFETY: The only pointer among them is to a GID, which the identifier holds.
+            // SAFETY: The only pointer among them is to a GID of its device, which the identifier holds.
             unsafe { pair.queues().modify(&mut attributes, mask) }?;
         }
         Ok(())
@@ -132,7 +135,7 @@ impl<H: Handler> Channel for IbChannel<H> {
 
     fn request(&mut self, pair: &QueuePair, private: &[u8], retries: u8) -> Result {
         let (resolver, service) = self.route.take().ok_or(EINVAL)?;
-        let route = resolver.route();
+        let route = resolver.route()?;
         let mut parameters = bindings::ib_cm_req_param {
             primary_path: route.path_rec,
             primary_path_inbound: route.path_rec_inbound,
@@ -277,6 +280,9 @@ impl Arrival<'_> {
         handler: Arc<H>,
         device: &Device,
     ) -> Result<KBox<dyn Channel>> {
+        if device.raw() != self.device {
+            return Err(ENODEV);
+        }
         let place = KBox::<IbChannel<H>>::new_uninit(GFP_MAYFAIL)?;
         let raw = self.id.take().ok_or(EINVAL)?.as_ptr();
         // SAFETY: An identifier's callbacks run one at a time, and this is one.

@@ -119,9 +119,6 @@ impl Request<'_> {
         handler: Arc<H>,
         device: &super::verbs::Device,
     ) -> Result<KBox<dyn Channel>> {
-        if device.id() != self.device {
-            return Err(ENODEV);
-        }
         match &mut self.arrival {
             Arrival::Ib(arrival) => arrival.adopt(handler, device),
             Arrival::Iwarp(arrival) => arrival.adopt(handler),

@@ -11,8 +11,9 @@ use super::{private_data, Acceptor, Channel, Event, Handler, Refusal, Request, R
 use crate::sys::prelude::*;
 use core::net::SocketAddr;
 use core::ptr::{self, NonNull};
+use core::sync::atomic::{AtomicBool, Ordering};
 use kernel::error::{from_err_ptr, to_result};
-use kernel::sync::{Arc, ArcBorrow};
+use kernel::sync::Arc;
 
 /// As long as the kernel tries ARP for TCP.
 const RESOLVE_TIMEOUT_MS: usize = 3000;
@@ -92,6 +93,19 @@ impl Drop for Id {
     }
 }
 
+/// What the context of a connection's identifier points to.
+struct Context<H> {
+    handler: Arc<H>,
+    /// Whether the route has been resolved. Until then rdma_cm may be writing it.
+    has_route: AtomicBool,
+}
+
+impl<H> Context<H> {
+    fn new(handler: Arc<H>) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { handler, has_route: AtomicBool::new(false) }, GFP_KERNEL)?)
+    }
+}
+
 /// Finds the device and the path for an address.
 ///
 /// # Invariants
@@ -99,8 +113,10 @@ impl Drop for Id {
 /// The identifier is bound to a device, whose removal waits for it.
 pub(crate) struct Resolver<H: Handler> {
     id: Id,
-    /// What the identifier's context points to. It is dropped after the identifier.
-    handler: Arc<H>,
+    /// It is dropped after the identifier.
+    context: Arc<Context<H>>,
+    /// The index of the interface that has the source address.
+    interface: i32,
 }
 
 impl<H: Handler> Resolver<H> {
@@ -110,15 +126,19 @@ impl<H: Handler> Resolver<H> {
         if source.ip().is_unspecified() || source.ip().is_loopback() {
             return Err(ENODEV);
         }
+        let context = Context::new(handler)?;
         let id =
-            // SAFETY: The context is an `H`, which is dropped after the identifier, here and in `Self`.
-            unsafe { Id::new(net, Some(on_event::<H>), Arc::as_ptr(&handler).cast_mut().cast()) }?;
+            // SAFETY: The context is dropped after the identifier, here and in `Self`.
+            unsafe { Id::new(net, Some(on_event::<H>), Arc::as_ptr(&context).cast_mut().cast()) }?;
         id.bind(source)?;
-        Ok(Self { id, handler })
+        // SAFETY: The identifier is valid, and no resolution has begun.
+        let interface = unsafe { (*id.raw()).route.addr.dev_addr.bound_dev_if };
+        let this = Self { id, context, interface };
+        (!this.raw_device().is_null()).then_some(this).ok_or(ENODEV)
     }
 
     pub(super) fn handler(&self) -> &Arc<H> {
-        &self.handler
+        &self.context.handler
     }
 
     fn raw_device(&self) -> *mut bindings::ib_device {
@@ -141,9 +161,9 @@ impl<H: Handler> Resolver<H> {
         unsafe { bindings::sdp_port_is_ib(self.raw_device(), self.port_number()) }
     }
 
-    /// The interface that has the source address. It is asked before any resolution.
+    /// The interface that has the source address.
     pub(crate) fn lane(&self, net: &Net) -> Result<Lane> {
-        let interface = net.interface(self.route().addr.dev_addr.bound_dev_if).ok_or(ENODEV)?;
+        let interface = net.interface(self.interface).ok_or(ENODEV)?;
         // SAFETY: By the invariant.
         Ok(unsafe { Lane::new(&interface, self.raw_device(), self.port_number()) })
     }
@@ -182,7 +202,7 @@ impl<H: Handler> Resolver<H> {
             return Err(ENODEV);
         }
         Ok(if device.is_iwarp() {
-            KBox::new(IwarpChannel { id: self.id, _handler: self.handler }, GFP_MAYFAIL)?
+            KBox::new(IwarpChannel { id: self.id, _context: self.context }, GFP_MAYFAIL)?
         } else {
             KBox::new(IbChannel::new(self, device, service)?, GFP_MAYFAIL)?
         })
@@ -203,14 +223,14 @@ impl<H: Handler> Resolver<H> {
             device: device.clone(),
             number: attributes.port_num,
             partition: attributes.pkey_index,
-            interface: self.route().addr.dev_addr.bound_dev_if,
+            interface: self.interface,
             is_infiniband: self.is_infiniband(),
         })
     }
 
     /// Makes the path for such a queue pair, after [`Event::RouteResolved`].
     pub(crate) fn path(&self, pair: &DatagramPair, hop_limit: Option<u8>) -> Result<Path> {
-        let route = self.route();
+        let route = self.route()?;
         // SAFETY: It is null, or the identifier holds it.
         let record = unsafe { route.path_rec.as_ref() }.ok_or(EHOSTUNREACH)?;
         if self.port(&pair.port().device)?.number != pair.port().number {
@@ -220,10 +240,13 @@ impl<H: Handler> Resolver<H> {
         unsafe { Path::new(pair.domain(), *record, route.addr.dev_addr.sgid_attr, hop_limit) }
     }
 
-    pub(super) fn route(&self) -> &bindings::rdma_route {
-        // SAFETY: The identifier is valid. Its route changes only during a resolution, and its owner
-        // asks before it has begun one or after that has ended.
-        unsafe { &(*self.id.raw()).route }
+    /// Fails before [`Event::RouteResolved`].
+    pub(super) fn route(&self) -> Result<&bindings::rdma_route> {
+        if !self.context.has_route.load(Ordering::Acquire) {
+            return Err(EHOSTUNREACH);
+        }
+        // SAFETY: The identifier is valid, and rdma_cm refuses to resolve its route a second time.
+        Ok(unsafe { &(*self.id.raw()).route })
     }
 
     pub(super) fn initialise(&self, pair: &QueuePair) -> Result {
@@ -233,8 +256,8 @@ impl<H: Handler> Resolver<H> {
 
 struct IwarpChannel<H> {
     id: Id,
-    /// What the identifier's context points to. It is dropped after the identifier.
-    _handler: Arc<H>,
+    /// It is dropped after the identifier.
+    _context: Arc<Context<H>>,
 }
 
 fn parameters(pair: &QueuePair, private: &[u8]) -> Result<bindings::rdma_conn_param> {
@@ -309,7 +332,7 @@ unsafe fn event_data<'a>(event: &bindings::rdma_cm_event) -> &'a [u8] {
 
 /// # Safety
 ///
-/// Only rdma_cm calls this, for an identifier whose context is an `H`.
+/// Only rdma_cm calls this, for an identifier whose context is a `Context<H>`.
 unsafe extern "C" fn on_event<H: Handler>(
     id: *mut bindings::rdma_cm_id,
     event: *mut bindings::rdma_cm_event,
@@ -317,14 +340,17 @@ unsafe extern "C" fn on_event<H: Handler>(
     // SAFETY: The identifier is valid for the call.
     let context = unsafe { (*id).context };
     // SAFETY: The identifier's owner holds a reference until it is destroyed.
-    let handler = unsafe { ArcBorrow::<H>::from_raw(context.cast()) };
+    let context = unsafe { &*context.cast::<Context<H>>() };
     // SAFETY: The event is valid for the call.
     let event = unsafe { &*event };
     // SAFETY: It is used below only for the kinds that have connection parameters.
     let private = || unsafe { event_data(event) };
     let event = match event.event {
         bindings::RDMA_CM_EVENT_ADDR_RESOLVED => Event::AddressResolved,
-        bindings::RDMA_CM_EVENT_ROUTE_RESOLVED => Event::RouteResolved,
+        bindings::RDMA_CM_EVENT_ROUTE_RESOLVED => {
+            context.has_route.store(true, Ordering::Release);
+            Event::RouteResolved
+        }
         bindings::RDMA_CM_EVENT_ADDR_ERROR | bindings::RDMA_CM_EVENT_ROUTE_ERROR => {
             Event::Unresolved(to_result(event.status).err().unwrap_or(EHOSTUNREACH))
         }
@@ -341,7 +367,7 @@ unsafe extern "C" fn on_event<H: Handler>(
         bindings::RDMA_CM_EVENT_CONNECT_ERROR => Event::Failed,
         _ => return 0,
     };
-    H::event(handler, event);
+    H::event(context.handler.as_arc_borrow(), event);
     0
 }
 
@@ -366,14 +392,15 @@ impl Arrival<'_> {
     }
 
     pub(super) fn adopt<H: Handler>(&mut self, handler: Arc<H>) -> Result<KBox<dyn Channel>> {
+        let context = Context::new(handler)?;
         let place = KBox::<IwarpChannel<H>>::new_uninit(GFP_MAYFAIL)?;
         // INVARIANT: The listener's callback now returns 0, and so does `on_event`.
         let id = Id(self.id.take().ok_or(EINVAL)?);
         // SAFETY: An identifier's callbacks run one at a time, and this is one.
-        unsafe { (*id.raw()).context = Arc::as_ptr(&handler).cast_mut().cast() };
+        unsafe { (*id.raw()).context = Arc::as_ptr(&context).cast_mut().cast() };
         // SAFETY: As above.
         unsafe { (*id.raw()).event_handler = Some(on_event::<H>) };
-        Ok(place.write(IwarpChannel { id, _handler: handler }))
+        Ok(place.write(IwarpChannel { id, _context: context }))
     }
 }
 

@@ -2,10 +2,11 @@
 
 //! RDMA devices, as they come and go.
 
-use super::super::bindings;
+use super::super::{bindings, Once};
 use crate::sys::prelude::*;
 use core::marker::PhantomData;
-use core::ptr::NonNull;
+use core::ptr::{self, NonNull};
+use core::sync::atomic::{AtomicPtr, Ordering};
 use kernel::error::{from_result, to_result};
 use kernel::sync::{Arc, Completion};
 
@@ -76,6 +77,12 @@ impl Device {
         self.is_iwarp() && !self.is_soft_iwarp()
     }
 
+    fn wait_for_clones(self) {
+        let released = self.0.released.clone();
+        drop(self);
+        released.wait_for_completion();
+    }
+
     /// A number that no other present device has.
     pub(crate) fn id(&self) -> usize {
         self.raw().addr()
@@ -107,6 +114,7 @@ impl Device {
 
 /// A user of RDMA devices.
 pub(crate) trait Client: 'static {
+    /// If it fails, it must do what `remove` does.
     fn add(device: Device) -> Result;
 
     /// Must bring about, without waiting for any program, the drop of every clone of the device.
@@ -122,11 +130,12 @@ unsafe impl<C> Send for Registration<C> {}
 unsafe impl<C> Sync for Registration<C> {}
 
 /// The client's structure, which its callbacks need too.
-static CLIENT: core::sync::atomic::AtomicPtr<bindings::ib_client> =
-    core::sync::atomic::AtomicPtr::new(core::ptr::null_mut());
+static CLIENT: AtomicPtr<bindings::ib_client> = AtomicPtr::new(ptr::null_mut());
 
 impl<C: Client> Registration<C> {
     pub(crate) fn new() -> Result<Self> {
+        static IS_MADE: Once = Once::new();
+        IS_MADE.claim()?;
         let client = bindings::ib_client {
             name: c"sdp".as_char_ptr(),
             add: Some(Self::add),
@@ -134,7 +143,7 @@ impl<C: Client> Registration<C> {
             ..Default::default()
         };
         let client = NonNull::from(KBox::leak(KBox::new(client, GFP_KERNEL)?));
-        CLIENT.store(client.as_ptr(), core::sync::atomic::Ordering::Release);
+        CLIENT.store(client.as_ptr(), Ordering::Release);
         // SAFETY: The client stays allocated until `drop` has unregistered it.
         to_result(unsafe { bindings::ib_register_client(client.as_ptr()) }).inspect_err(|_| {
             // SAFETY: It was leaked above, and the kernel has not kept it.
@@ -149,14 +158,17 @@ impl<C: Client> Registration<C> {
     unsafe extern "C" fn add(raw: *mut bindings::ib_device) -> c_int {
         from_result(|| {
             let released = Arc::pin_init(Completion::new(), GFP_KERNEL)?;
-            // INVARIANT: `remove` waits, and a `C::add` that fails keeps no clone.
+            // INVARIANT: `remove` waits, and so does a failure below.
             let device = Device(Arc::new(
                 Handle { device: NonNull::new(raw).ok_or(ENODEV)?, released },
                 GFP_KERNEL,
             )?);
-            C::add(device.clone())?;
+            if let Err(error) = C::add(device.clone()) {
+                device.wait_for_clones();
+                return Err(error);
+            }
             let (client, data) =
-                (CLIENT.load(core::sync::atomic::Ordering::Acquire), Arc::into_raw(device.0));
+                (CLIENT.load(Ordering::Acquire), Arc::into_raw(device.0));
             // SAFETY: This is the client's `add`, where it may be called.
             unsafe { bindings::ib_set_client_data(raw, client, data.cast_mut().cast()) };
             Ok(0)
@@ -169,10 +181,8 @@ impl<C: Client> Registration<C> {
     unsafe extern "C" fn remove(_: *mut bindings::ib_device, data: *mut c_void) {
         // SAFETY: `add` stored this reference, and the kernel hands it back once.
         let device = Device(unsafe { Arc::from_raw(data.cast()) });
-        let released = device.0.released.clone();
         C::remove(&device);
-        drop(device);
-        released.wait_for_completion();
+        device.wait_for_clones();
     }
 }
 
