@@ -27,8 +27,6 @@ pub(crate) const LARGE_BUFFER: usize = 32768;
 /// What an idle connection takes, with its queue pair, and what that leaves for its buffers.
 pub(crate) const IDLE_MEMORY: usize = 128 << 10;
 const IDLE_BUFFERS: usize = 64 << 10;
-/// As much as it has under way in Reads. It would queue twice that for its receiver, in fresh memory.
-const SOFT_ROCE_BURST: usize = 256 << 10;
 
 /// One connection's bytes, by the path that they took.
 #[derive(Clone, Copy, Default)]
@@ -57,9 +55,8 @@ pub(crate) struct Link {
 
 /// What the protocol may assume of a queue pair.
 pub(crate) fn config(device: &Device, pair: &QueuePair, active: bool) -> Config {
-    // Soft-iWARP answers a Read with references to the pages, which outlive the key. Early
-    // versions of Linux 7.3 also let the peer read under any key.
-    let is_safe = !device.is_soft_iwarp() || params::TRUST_SOFT_IWARP.get() != 0;
+    let quirks = device.quirks();
+    let is_safe = !quirks.reads_outlive_key || params::TRUST_SOFT_IWARP.get() != 0;
     Config {
         active,
         small_buffer: SMALL_BUFFER,
@@ -71,11 +68,11 @@ pub(crate) fn config(device: &Device, pair: &QueuePair, active: bool) -> Config 
         can_register: is_safe && device.registration_pages() > 0 && params::REGISTRATIONS.get() > 0,
         pipelines: params::PIPELINED.get() != 0,
         patience: Span::millis(params::PATIENCE_MS.get().max(1).into()),
-        write_burst: if device.is_soft_roce() { SOFT_ROCE_BURST } else { usize::MAX },
+        write_burst: quirks.write_burst.unwrap_or(usize::MAX),
         can_stage: !device.is_iwarp(),
-        stages_alone: device.is_soft_roce(),
+        stages_alone: quirks.stages_alone,
         sends_are_acknowledged: !device.is_iwarp(),
-        probes_are_answered: !device.is_soft_iwarp(),
+        probes_are_answered: !quirks.mishandles_empty_read,
         sequence_base: 0,
     }
 }

@@ -135,8 +135,7 @@ impl Connection {
             return Err(ENETUNREACH);
         }
         let seat = Devices::join(resolver.device(), self)?;
-        // Soft-iWARP makes its TCP socket in the namespace of the thread that connects.
-        if seat.device.is_soft_iwarp() && !net.is_initial() {
+        if seat.device.quirks().uses_kernel_tcp && !net.is_initial() {
             return Err(ENODEV);
         }
         self.count(Counter::Connects);

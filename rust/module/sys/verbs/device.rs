@@ -3,6 +3,7 @@
 //! RDMA devices, as they come and go.
 
 use super::super::{bindings, Once};
+use super::quirks::Quirks;
 use crate::sys::prelude::*;
 use core::marker::PhantomData;
 use core::ptr::{self, NonNull};
@@ -15,6 +16,7 @@ use kernel::sync::{Arc, Completion};
 /// The device is registered: its removal waits for `released`.
 struct Handle {
     device: NonNull<bindings::ib_device>,
+    quirks: Quirks,
     released: Arc<Completion>,
 }
 
@@ -41,40 +43,17 @@ impl Device {
 
     accessors! {
         pub(crate) fn is_iwarp() -> bool = sdp_ib_device_is_iwarp;
-        fn driver() -> bindings::rdma_driver_id = sdp_ib_device_driver;
         pub(super) fn vectors() -> i32 = sdp_ib_device_vectors;
         fn raw_attributes() -> *const bindings::ib_device_attr = sdp_ib_device_attr;
     }
 
-    pub(crate) fn is_soft_iwarp(&self) -> bool {
-        self.driver() == bindings::RDMA_DRIVER_SIW
-    }
-
-    pub(crate) fn is_soft_roce(&self) -> bool {
-        self.driver() == bindings::RDMA_DRIVER_RXE
-    }
-
-    /// Whether its driver is known to copy a kernel caller's inline data as it posts. Others take
-    /// the flag and send from the address later (mlx4, pvrdma, hfi1, and hns on UD), or send
-    /// nothing (bnxt_re).
-    pub(super) fn sends_inline(&self) -> bool {
-        use bindings::*;
-        matches!(
-            self.driver(),
-            RDMA_DRIVER_MLX5
-                | RDMA_DRIVER_IRDMA
-                | RDMA_DRIVER_CXGB4
-                | RDMA_DRIVER_ERDMA
-                | RDMA_DRIVER_QEDR
-                | RDMA_DRIVER_IONIC
-                | RDMA_DRIVER_RXE
-                | RDMA_DRIVER_SIW
-        )
+    pub(crate) fn quirks(&self) -> &Quirks {
+        &self.0.quirks
     }
 
     /// Whether it is iWARP hardware, which has a TCP of its own.
     pub(crate) fn is_iwarp_card(&self) -> bool {
-        self.is_iwarp() && !self.is_soft_iwarp()
+        self.is_iwarp() && !self.quirks().uses_kernel_tcp
     }
 
     fn wait_for_clones(self) {
@@ -158,9 +137,11 @@ impl<C: Client> Registration<C> {
     unsafe extern "C" fn add(raw: *mut bindings::ib_device) -> c_int {
         from_result(|| {
             let released = Arc::pin_init(Completion::new(), GFP_KERNEL)?;
+            // SAFETY: The device is valid for the call.
+            let quirks = Quirks::of(unsafe { bindings::sdp_ib_device_driver(raw) });
             // INVARIANT: `remove` waits, and so does a failure below.
             let device = Device(Arc::new(
-                Handle { device: NonNull::new(raw).ok_or(ENODEV)?, released },
+                Handle { device: NonNull::new(raw).ok_or(ENODEV)?, quirks, released },
                 GFP_KERNEL,
             )?);
             if let Err(error) = C::add(device.clone()) {

@@ -153,14 +153,14 @@ impl QueuePair {
 
     /// Takes a Send with Invalidate, and returns the window that it names.
     ///
-    /// It proves nothing if it may have come before the registration. Nor does it stop soft-iWARP's
-    /// answer to an earlier Read, which another thread is sending.
+    /// It proves nothing if it may have come before the registration. Nor does it stop every
+    /// driver's answer to an earlier Read.
     pub(super) fn invalidated(&mut self, key: u32) -> Option<u16> {
-        let (completed, is_soft_iwarp) = (self.operations.1, self.queues.device.is_soft_iwarp());
+        let (completed, quirks) = (self.operations.1, self.queues.device.quirks());
         self.windows.iter_mut().zip(0..=u16::MAX).find_map(|(slot, index)| {
             let tenancy = slot.tenancy.as_mut().filter(|tenancy| tenancy.key == key)?;
             tenancy.is_dead |=
-                completed > tenancy.after && !(is_soft_iwarp && tenancy.rights == Rights::Read);
+                completed > tenancy.after && !(quirks.reads_outlive_key && tenancy.rights == Rights::Read);
             Some(index)
         })
     }

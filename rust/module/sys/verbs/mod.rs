@@ -15,6 +15,7 @@ mod owned;
 mod queue_pair;
 mod queues;
 mod quiesce;
+mod quirks;
 mod window;
 
 pub(crate) use address_handle::{Path, Port};

@@ -213,8 +213,7 @@ impl QueuePair {
 
     /// Asks for one notification. Returns whether completions may have been missed.
     pub(crate) fn arm(&mut self, solicited_only: bool) -> bool {
-        // Soft-iWARP takes no message for solicited, and would never signal.
-        let solicited_only = solicited_only && !self.queues.device.is_soft_iwarp();
+        let solicited_only = solicited_only && !self.queues.device.quirks().ignores_solicited;
         self.queues.completions.arm(solicited_only)
     }
 
@@ -279,8 +278,8 @@ impl QueuePair {
             length: message.len() as u32,
             lkey: self.queues.local_key,
         };
-        // Soft-iWARP refuses an inline Send with Invalidate. The peer then kills its key itself.
-        let kills = kills.filter(|_| !self.queues.device.is_soft_iwarp());
+        // Without the invalidation, the peer kills its key itself.
+        let kills = kills.filter(|_| !self.queues.device.quirks().no_inline_invalidate);
         let send = send(&mut entry, bindings::IB_SEND_INLINE, kills);
         // SAFETY: There is room, and the message is inline.
         unsafe { self.post(&send, 1, Some(Operation::Inline { tag })) }
@@ -308,13 +307,11 @@ impl QueuePair {
 
     /// Posts an empty RDMA Write, as OFED does. On iWARP that would complete without the peer, so
     /// there it is an empty Read, with the keys of 1 that iWARP's own handshake uses for one.
-    ///
-    /// Soft-iWARP gets the Write all the same. If it is busy when an empty Read arrives, it answers
-    /// from the memory of the request that it last sent, or terminates the connection.
     pub(crate) fn probe(&mut self) -> Result {
         self.check(1)?;
         let mut entry = ib_sge { addr: 0, length: 0, lkey: 1 };
-        let probe = if self.queues.device.is_iwarp_card() {
+        let device = &self.queues.device;
+        let probe = if device.is_iwarp() && !device.quirks().mishandles_empty_read {
             read(PROBE, &mut entry, RemoteRange { key: 1, address: 0, len: 0 })
         } else {
             ib_rdma_wr {
@@ -346,9 +343,8 @@ impl QueuePair {
 
     /// Posts a registration, which `following` more requests are chained to.
     ///
-    /// When soft-RoCE retransmits, it also repeats any registration that was posted afterwards, and
-    /// fails on it. It holds an invalidation back until all earlier requests have completed, so
-    /// there one of the dead key goes in front.
+    /// Where a retransmission would repeat it, an invalidation of the dead key goes in front, which
+    /// holds it back until all earlier requests have completed.
     ///
     /// # Safety
     ///
@@ -362,7 +358,7 @@ impl QueuePair {
         let first: *mut ib_send_wr = ptr::from_mut(&mut registration.request).cast();
         let barrier =
             ib_send_wr { next: first, ..invalidate(registration.dead_key, UNSIGNALLED, 0) };
-        let (chain, own) = if self.requests > 0 && self.queues.device.is_soft_roce() {
+        let (chain, own) = if self.requests > 0 && self.queues.device.quirks().repeats_registrations {
             (ptr::from_ref(&barrier), 2)
         } else {
             (first.cast_const(), 1)

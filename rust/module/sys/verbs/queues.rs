@@ -127,7 +127,7 @@ pub(super) unsafe fn create_pair(
     completions: &CompletionQueue,
     attributes: bindings::ib_qp_init_attr,
 ) -> Result<(Owned<bindings::ib_qp>, usize)> {
-    let most = if device.sends_inline() { attributes.cap.max_inline_data } else { 0 };
+    let most = if device.quirks().copies_inline { attributes.cap.max_inline_data } else { 0 };
     let create = |inline: u32| {
         let mut attributes = bindings::ib_qp_init_attr {
             send_cq: completions.raw(),

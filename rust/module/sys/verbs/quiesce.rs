@@ -15,7 +15,7 @@ const MAX_RESETS: usize = 128;
 
 /// It may sleep. When it returns, the device touches none of the queue pair's memory.
 pub(super) fn destroy(device: &Device, pair: Owned<bindings::ib_qp>) {
-    if device.is_soft_roce() {
+    if device.quirks().races_with_destroy {
         // A queue pair that is reset refuses packets. One in error still queues them, and the work
         // that a reset waits for may put it back in error.
         for _ in 0..MAX_RESETS {

@@ -178,16 +178,16 @@ impl Window {
 
     /// Gives up the pages of a window whose key is dead.
     ///
-    /// A soft device's local invalidation does not wait for a copy that it is making for the peer.
-    /// So there a region that the peer could reach is destroyed too, which does.
+    /// Where a local invalidation does not wait for the peer's accesses, a region that the peer
+    /// could reach is destroyed too, which does.
     ///
     /// # Safety
     ///
     /// `killer` has killed the key, and no request that names it is outstanding.
     pub(super) unsafe fn release(window: &mut Option<Self>, killer: Killer) -> Option<Pages> {
         let this = window.as_mut()?;
-        let is_soft = this.device.is_soft_roce() || this.device.is_soft_iwarp();
-        if is_soft && killer == Killer::Us && this.loaded.as_ref()?.is_reachable {
+        let may_be_copying = this.device.quirks().invalidates_early;
+        if may_be_copying && killer == Killer::Us && this.loaded.as_ref()?.is_reachable {
             return window.take()?.destroy();
         }
         // SAFETY: The key is dead, and the device has no copy under way.
@@ -207,10 +207,9 @@ impl Window {
     /// Destroys the region, and then gives the pages up.
     pub(super) fn destroy(&mut self) -> Option<Pages> {
         self.region = None;
-        if self.device.is_soft_iwarp()
+        if self.device.quirks().deregisters_early
             && self.loaded.as_ref().is_some_and(|loaded| loaded.pages.is_writable())
         {
-            // It places the peer's bytes under a spin lock, and its regions do not wait for that.
             // SAFETY: The caller may sleep, as it must to destroy a region.
             unsafe { bindings::synchronize_rcu_expedited() };
         }
