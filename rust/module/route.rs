@@ -12,9 +12,9 @@ use crate::protocol::{Instant, Span};
 use crate::sys::abi::*;
 use crate::sys::net::{Interface, Lane};
 use crate::sys::prelude::*;
-use crate::sys::route::{Flow, NextHop, Route};
+use crate::sys::socket::route::{Flow, NextHop, Route};
+use crate::sys::socket::tap::{Sighting, Tap};
 use crate::sys::socket::Sock;
-use crate::sys::tap::{Sighting, Tap};
 
 /// How long a packet may take to reach its driver.
 const TRACE_LIMIT: Span = Span::seconds(3);

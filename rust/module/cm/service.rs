@@ -210,9 +210,8 @@ impl Service {
 
     /// Whether the port is taken, and there is no device on which that does not matter.
     pub(crate) fn is_unreachable(&self) -> bool {
-        let is_so = |listens: &Listens| {
-            listens.ib.is_empty() && listens.namespace.tenure.is_taken()
-        };
+        let is_so =
+            |listens: &Listens| listens.ib.is_empty() && listens.namespace.tenure.is_taken();
         Services::get()
             .is_ok_and(|services| services.table.lock().listens.get(&self.0).is_some_and(is_so))
     }

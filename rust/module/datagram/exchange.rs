@@ -15,7 +15,7 @@ use crate::sys::abi::IPPROTO_UDP;
 use crate::sys::hash::siphash;
 use crate::sys::net::Lane;
 use crate::sys::prelude::*;
-use crate::sys::route::Flow;
+use crate::sys::socket::route::Flow;
 use crate::sys::verbs::{zeroed_buffer, Path};
 use core::net::{IpAddr, SocketAddr};
 use kernel::sync::Arc;

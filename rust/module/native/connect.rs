@@ -11,7 +11,7 @@ use crate::sys::abi::{AF_UNSPEC, IPPROTO_TCP};
 use crate::sys::address::family;
 use crate::sys::net::{Lane, LOOPBACK_INDEX};
 use crate::sys::prelude::*;
-use crate::sys::route::Flow;
+use crate::sys::socket::route::Flow;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use kernel::sync::Arc;
 

@@ -16,7 +16,7 @@ use crate::stats::Counter;
 use crate::sys::abi::IPPROTO_TCP;
 use crate::sys::cm::{Refusal, Request};
 use crate::sys::prelude::*;
-use crate::sys::route::Flow;
+use crate::sys::socket::route::Flow;
 use crate::sys::socket::{Sock, SockOptions};
 use core::net::SocketAddr;
 use core::sync::atomic::{AtomicBool, Ordering};

@@ -56,7 +56,7 @@ impl Owner {
     /// counts as one, whichever of its identities there has made the socket.
     pub(crate) fn of(sock: &Sock) -> Result<Self> {
         let uid = Some(sock.namespace_maker()).filter(|&uid| uid != 0).unwrap_or(sock.uid());
-        let cgroup = Cgroup::of(sock);
+        let cgroup = sock.memcg();
         let owners = OWNERS.get()?;
         let mut table = owners.table.lock();
         let key = (uid, cgroup.id());

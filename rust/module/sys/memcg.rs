@@ -3,7 +3,6 @@
 //! Memory cgroups: charging a socket's from any thread, and how much room one has.
 
 use super::bindings;
-use super::socket::Sock;
 use kernel::page::PAGE_SIZE;
 
 /// The most cgroups whose page cache is counted for one limit.
@@ -22,17 +21,18 @@ unsafe impl Send for Cgroup {}
 unsafe impl Sync for Cgroup {}
 
 impl Cgroup {
-    /// The one that a socket's own memory is charged to. If that is not accounted, or the socket
-    /// was made in the root, it is the calling task's.
-    pub(crate) fn of(sock: &Sock) -> Self {
-        // SAFETY: The socket is valid.
-        let own = unsafe { bindings::sdp_sock_memcg(sock.raw()) };
-        if own.is_null() {
+    /// This one, or the calling task's in place of null.
+    ///
+    /// # Safety
+    ///
+    /// The pointer is null, or valid for the call.
+    pub(super) unsafe fn or_current(raw: *mut bindings::mem_cgroup) -> Self {
+        if raw.is_null() {
             // SAFETY: It may be called in any process context.
             return Self(unsafe { bindings::sdp_current_memcg() });
         }
-        // SAFETY: The socket holds it.
-        Self(unsafe { bindings::sdp_memcg_get(own) })
+        // SAFETY: The caller vouches for it.
+        Self(unsafe { bindings::sdp_memcg_get(raw) })
     }
 
     /// A number that no other has while this is held.

@@ -2,9 +2,12 @@
 
 //! Safe wrappers over the kernel. All of the module's unsafe code is here.
 //!
-//! They rely on one thing that types cannot enforce, since it is about the module's own code going
-//! away. The registrations and the common queue are dropped only when the module unloads, the queue
-//! after all that can schedule work on it, and no timer is then set.
+//! The files of this folder import none of its subfolders. `socket` and `verbs` import only these
+//! files, and `cm` imports `verbs` too.
+//!
+//! The wrappers rely on one thing that types cannot enforce, since it is about the module's own code
+//! going away. The registrations and the common queue are dropped only when the module unloads, the
+//! queue after all that can schedule work on it, and no timer is then set.
 
 #![allow(unsafe_code)]
 #![deny(clippy::multiple_unsafe_ops_per_block)]
@@ -65,10 +68,8 @@ pub(crate) mod pages;
 pub(crate) mod param;
 pub(crate) mod pernet;
 pub(crate) mod prelude;
-pub(crate) mod route;
 pub(crate) mod socket;
 pub(crate) mod space;
-pub(crate) mod tap;
 pub(crate) mod task;
 pub(crate) mod trace;
 pub(crate) mod verbs;

@@ -20,11 +20,13 @@ unsafe impl Send for Notification {}
 
 impl Notification {
     /// A new one, for the socket's error queue. It charges `len` bytes to `RLIMIT_MEMLOCK`.
-    pub(super) fn new(sock: &super::socket::Sock, len: usize) -> Result<Self> {
-        // SAFETY: The socket is valid, and no earlier notification is being extended.
-        NonNull::new(unsafe { bindings::sdp_zerocopy_begin(sock.raw(), len) })
-            .map(Self)
-            .ok_or(ENOBUFS)
+    ///
+    /// # Safety
+    ///
+    /// The socket is valid.
+    pub(super) unsafe fn new(sock: *mut bindings::sock, len: usize) -> Result<Self> {
+        // SAFETY: The caller vouches for the socket, and no earlier notification is being extended.
+        NonNull::new(unsafe { bindings::sdp_zerocopy_begin(sock, len) }).map(Self).ok_or(ENOBUFS)
     }
 
     /// # Safety

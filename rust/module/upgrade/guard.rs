@@ -10,7 +10,7 @@ use crate::protocol::Instant;
 use crate::route::{self, Detour, Finding, Trace};
 use crate::sys::abi::*;
 use crate::sys::prelude::*;
-use crate::sys::route::Flow;
+use crate::sys::socket::route::Flow;
 use crate::sys::socket::OptionIn;
 use crate::sys::task;
 use kernel::sync::Arc;

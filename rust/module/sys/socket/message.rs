@@ -169,7 +169,10 @@ impl Outgoing {
         self.notification = match own {
             // SAFETY: The caller of `sendmsg` holds it.
             Some(own) => Some(unsafe { Notification::share(own) }),
-            None if asked && self.left() > 0 => Some(Notification::new(sock, self.left())?),
+            None if asked && self.left() > 0 => {
+                // SAFETY: The socket is valid.
+                Some(unsafe { Notification::new(sock.raw(), self.left()) }?)
+            }
             None => return send(self),
         };
         let result = send(self);

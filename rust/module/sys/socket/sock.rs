@@ -3,6 +3,7 @@
 //! `struct sock`: what the kernel's generic code keeps for any socket.
 
 use super::super::bindings;
+use super::super::memcg::Cgroup;
 use super::super::net::{from_raw_v6, raw_v4, raw_v6, Net};
 use super::super::task::{self, Until, WaitQueue};
 use super::inet::Inet;
@@ -161,6 +162,7 @@ impl Sock {
         fn replace_raw_error(from: i32, to: i32) = sdp_sock_replace_error;
         fn take_raw_error() -> i32 = sdp_sock_take_error;
         fn raw_net() -> *mut bindings::net = sdp_sock_net;
+        fn raw_memcg() -> *mut bindings::mem_cgroup = sdp_sock_memcg;
         fn raw_flag(flag: u32) -> bool = sdp_sock_flag;
         fn set_raw_state(state: u8) = sdp_sock_set_state;
     }
@@ -168,6 +170,13 @@ impl Sock {
     pub(crate) fn net(&self) -> &Net {
         // SAFETY: By the invariant.
         unsafe { Net::from_raw(self.raw_net()) }
+    }
+
+    /// The cgroup that its own memory is charged to. If that is not accounted, or the socket was
+    /// made in the root, it is the calling task's.
+    pub(crate) fn memcg(&self) -> Cgroup {
+        // SAFETY: It is null, or the socket holds it.
+        unsafe { Cgroup::or_current(self.raw_memcg()) }
     }
 
     /// Keeps `SO_PEEK_OFF` pointing at the same byte, or moves it past what was peeked at.

@@ -148,8 +148,7 @@ impl<C: Client> Registration<C> {
                 device.wait_for_clones();
                 return Err(error);
             }
-            let (client, data) =
-                (CLIENT.load(Ordering::Acquire), Arc::into_raw(device.0));
+            let (client, data) = (CLIENT.load(Ordering::Acquire), Arc::into_raw(device.0));
             // SAFETY: This is the client's `add`, where it may be called.
             unsafe { bindings::ib_set_client_data(raw, client, data.cast_mut().cast()) };
             Ok(0)

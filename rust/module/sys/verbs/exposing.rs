@@ -159,8 +159,8 @@ impl QueuePair {
         let (completed, quirks) = (self.operations.1, self.queues.device.quirks());
         self.windows.iter_mut().zip(0..=u16::MAX).find_map(|(slot, index)| {
             let tenancy = slot.tenancy.as_mut().filter(|tenancy| tenancy.key == key)?;
-            tenancy.is_dead |=
-                completed > tenancy.after && !(quirks.reads_outlive_key && tenancy.rights == Rights::Read);
+            tenancy.is_dead |= completed > tenancy.after
+                && !(quirks.reads_outlive_key && tenancy.rights == Rights::Read);
             Some(index)
         })
     }

@@ -358,7 +358,8 @@ impl QueuePair {
         let first: *mut ib_send_wr = ptr::from_mut(&mut registration.request).cast();
         let barrier =
             ib_send_wr { next: first, ..invalidate(registration.dead_key, UNSIGNALLED, 0) };
-        let (chain, own) = if self.requests > 0 && self.queues.device.quirks().repeats_registrations {
+        let (chain, own) = if self.requests > 0 && self.queues.device.quirks().repeats_registrations
+        {
             (ptr::from_ref(&barrier), 2)
         } else {
             (first.cast_const(), 1)

@@ -2,10 +2,10 @@
 
 //! Seeing where a socket's packets really go, after netfilter, IPsec and traffic control.
 
-use super::bindings;
-use super::net::Net;
+use super::super::bindings;
+use super::super::net::Net;
 use super::route::Flow;
-use super::socket::Sock;
+use super::Sock;
 use crate::sys::prelude::*;
 use core::net::IpAddr;
 use core::ptr::NonNull;

@@ -2,9 +2,9 @@
 
 //! The route that the packets of one flow take.
 
-use super::bindings;
-use super::net::{raw_v4, raw_v6, Net};
-use super::socket::Sock;
+use super::super::bindings;
+use super::super::net::{raw_v4, raw_v6, Net};
+use super::Sock;
 use crate::sys::prelude::*;
 use core::net::{IpAddr, SocketAddr};
 use core::ptr::{self, NonNull};
