@@ -90,8 +90,7 @@ struct State {
 
 #[pin_data]
 pub(crate) struct Datagram {
-    #[pin]
-    udp: Udp,
+    udp: Arc<Udp>,
     namespace: Arc<Namespace>,
     owner: Owner,
     /// The key of its cookies.
@@ -150,10 +149,10 @@ impl Datagram {
 impl OverUdp for Datagram {
     const HEADER_LEN: usize = UDP_HEADER_LEN;
 
-    fn create(udp: impl PinInit<Udp>, sock: &Sock) -> Result<Arc<Self>> {
+    fn create(udp: Arc<Udp>, sock: &Sock) -> Result<Arc<Self>> {
         let random = || u64::from_ne_bytes(task::random());
         let socket = try_pin_init!(Self {
-            udp <- udp,
+            udp,
             namespace: Namespace::of(sock.net())?,
             owner: Owner::of(sock)?,
             secret: (random(), random()),
@@ -173,10 +172,6 @@ impl OverUdp for Datagram {
         let socket = Arc::pin_init(socket, GFP_MAYFAIL)?;
         socket.namespace.list(socket.clone())?;
         Ok(socket)
-    }
-
-    fn udp(&self) -> &Udp {
-        &self.udp
     }
 
     fn arrived(this: ArcBorrow<'_, Self>) {

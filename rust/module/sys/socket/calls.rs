@@ -81,8 +81,8 @@ pub(crate) trait Calls: Sized + Send + Sync + 'static {
 ///
 /// # Safety
 ///
-/// For a socket whose table was made with this type, `state` returns a pointer from
-/// `Arc::into_raw` that stays valid until the socket is released.
+/// For a socket whose table was made with this type, `state` returns the pointer of an `Arc`
+/// that is held until the socket is released.
 pub(super) unsafe trait Home: 'static {
     type State: Calls;
 

@@ -10,7 +10,6 @@ use super::super::net::Net;
 use super::calls::{Adapter, Home};
 use super::{Calls, NewSocket, Sock, Socket, Udp};
 use crate::sys::prelude::*;
-use core::marker::PhantomData;
 use core::ptr;
 use core::sync::atomic::{AtomicPtr, Ordering};
 use kernel::error::to_result;
@@ -21,10 +20,7 @@ pub(crate) trait OverUdp: Calls {
     /// The length of what precedes a program's bytes in each datagram.
     const HEADER_LEN: usize;
 
-    fn create(udp: impl PinInit<Udp>, sock: &Sock) -> Result<Arc<Self>>;
-
-    /// The one that `create` was given.
-    fn udp(&self) -> &Udp;
+    fn create(udp: Arc<Udp>, sock: &Sock) -> Result<Arc<Self>>;
 
     /// UDP has queued a datagram. It runs in softirq, and may only record and wake.
     fn arrived(this: ArcBorrow<'_, Self>);
@@ -49,8 +45,11 @@ impl Udp {
     }
 }
 
-/// The Rust half is the socket's user data, which also keeps tunnels and sockmap from claiming it.
-struct UserData<D>(PhantomData<D>);
+/// What the socket's user data points to, which also keeps tunnels and sockmap from claiming it.
+struct UserData<D> {
+    state: Arc<D>,
+    udp: Arc<Udp>,
+}
 
 impl<D: OverUdp> UserData<D> {
     const TABLE_V4: bindings::proto_ops = Adapter::<Self>::table(bindings::proto_ops {
@@ -63,12 +62,12 @@ impl<D: OverUdp> UserData<D> {
 
     /// # Safety
     ///
-    /// The socket is UDP's, and the pointer is null or from `Arc::<D>::into_raw`.
-    unsafe fn install(sock: *mut bindings::sock, state: *const D) {
+    /// The socket is UDP's, and the pointer is null or from `KBox::into_raw`.
+    unsafe fn install(sock: *mut bindings::sock, this: *mut Self) {
         // SAFETY: The socket is valid.
         unsafe { bindings::sdp_sock_lock_callbacks(sock) };
         // SAFETY: That lock keeps `on_data` out.
-        unsafe { bindings::sdp_sock_set_user_data(sock, state.cast_mut().cast()) };
+        unsafe { bindings::sdp_sock_set_user_data(sock, this.cast()) };
         // SAFETY: It was locked above.
         unsafe { bindings::sdp_sock_unlock_callbacks(sock) };
     }
@@ -87,16 +86,16 @@ impl<D: OverUdp> UserData<D> {
         }
         // SAFETY: It has a `struct sock`, and is released only below.
         let socket = unsafe { Socket::from_raw(raw) };
-        // SAFETY: Its table is this type's.
-        let state = unsafe { Self::state(socket) };
+        // SAFETY: It has a `struct sock`.
+        let this = unsafe { bindings::sdp_sock_user_data(socket.raw_sock()) };
         // SAFETY: It is UDP's.
-        unsafe { Self::install(socket.raw_sock(), ptr::null()) };
-        // SAFETY: Neither a call nor a callback can reach it now, so the reference is ours.
-        let state = unsafe { Arc::from_raw(state) };
-        D::close(state.clone(), socket);
-        state.udp().usage.lock().is_open = false;
+        unsafe { Self::install(socket.raw_sock(), ptr::null_mut()) };
+        // SAFETY: Neither a call nor a callback can reach it now, so the box is ours.
+        let this = unsafe { KBox::<Self>::from_raw(this.cast()) };
+        D::close(this.state.clone(), socket);
+        this.udp.usage.lock().is_open = false;
         let release =
-            if state.udp().is_ipv6() { bindings::inet6_release } else { bindings::inet_release };
+            if this.udp.is_ipv6() { bindings::inet6_release } else { bindings::inet_release };
         // SAFETY: It is the member of UDP's own table for this family.
         unsafe { release(raw) }
     }
@@ -108,10 +107,10 @@ impl<D: OverUdp> UserData<D> {
         // SAFETY: The socket is valid for the call.
         unsafe { bindings::sdp_sock_share_callbacks(sock) };
         // SAFETY: As above.
-        let state = unsafe { bindings::sdp_sock_user_data(sock) };
-        if !state.is_null() {
-            // SAFETY: `release` takes the reference away only under the lock that is held.
-            D::arrived(unsafe { ArcBorrow::from_raw(state.cast()) });
+        let this = unsafe { bindings::sdp_sock_user_data(sock) };
+        // SAFETY: `release` takes the box away only under the lock that is held.
+        if let Some(this) = unsafe { this.cast::<Self>().as_ref() } {
+            D::arrived(this.state.as_arc_borrow());
         }
         // SAFETY: It was locked above.
         unsafe { bindings::sdp_sock_unshare_callbacks(sock) };
@@ -199,7 +198,9 @@ unsafe impl<D: OverUdp> Home for UserData<D> {
 
     unsafe fn state(socket: &Socket) -> *const D {
         // SAFETY: The socket has its `struct sock`.
-        unsafe { bindings::sdp_sock_user_data(socket.raw_sock()) }.cast()
+        let this = unsafe { bindings::sdp_sock_user_data(socket.raw_sock()) };
+        // SAFETY: A socket with this table has the box.
+        Arc::as_ptr(unsafe { &(*this.cast::<Self>()).state })
     }
 
     fn other_ioctl(socket: &Socket, command: u32, argument: usize) -> c_int {
@@ -235,8 +236,11 @@ impl NewSocket {
         let raw = unsafe { bindings::sdp_socket_sock(donor.0) };
         // SAFETY: It is a full socket of a program's, which holds its namespace.
         let sock = unsafe { Sock::from_raw(raw) };
-        // SAFETY: It is UDP's. If `create` fails the `Udp` is dropped, and else `release` follows.
-        let state = D::create(unsafe { Udp::new(sock) }, sock)?;
+        let place = KBox::<UserData<D>>::new_uninit(GFP_MAYFAIL)?;
+        // SAFETY: It is UDP's, and is marked as closed if `create` fails, and else by `release`.
+        let udp = Arc::pin_init(unsafe { Udp::new(sock) }, GFP_MAYFAIL)?;
+        let state =
+            D::create(udp.clone(), sock).inspect_err(|_| udp.usage.lock().is_open = false)?;
 
         // Nothing fails from here on, and nothing else has the socket, which has no port yet.
         // SAFETY: The donor is ours alone.
@@ -244,7 +248,7 @@ impl NewSocket {
         // SAFETY: The new socket is empty, and takes the donor's reference over.
         unsafe { bindings::sdp_sock_graft(raw, socket) };
         // SAFETY: The socket is UDP's.
-        unsafe { UserData::install(raw, Arc::into_raw(state)) };
+        unsafe { UserData::install(raw, KBox::into_raw(place.write(UserData { state, udp }))) };
         // SAFETY: It is valid.
         let wake = unsafe { bindings::sdp_sock_on_data(raw) };
         WAKE_READERS.store(wake.map_or(ptr::null_mut(), |wake| wake as *mut ()), Ordering::Relaxed);
