@@ -91,7 +91,7 @@ impl Net {
         fn binds_foreign_v4() -> bool = sdp_net_binds_foreign_v4;
         fn binds_foreign_v6() -> bool = sdp_net_binds_foreign_v6;
         fn interface_towards_v4(address: u32) -> i32 = sdp_net_towards_v4;
-        fn type_of_v4(address: u32) -> u32 = inet_addr_type;
+        pub(super) fn type_of_v4(address: u32) -> u32 = inet_addr_type;
     }
 
     /// The sysctl `ip_local_port_range`.

@@ -72,11 +72,17 @@ impl Id {
         to_result(unsafe { bindings::rdma_bind_addr(self.raw(), RawAddress::new(address).raw()) })
     }
 
-    fn initialise(&self, pair: &QueuePair) -> Result {
+    /// The attributes of the state INIT, and their mask. It is bound to a device.
+    fn initial_attributes(&self) -> Result<(bindings::ib_qp_attr, c_int)> {
         let (mut attributes, mut mask) =
             (bindings::ib_qp_attr { qp_state: bindings::IB_QPS_INIT, ..Default::default() }, 0);
         // SAFETY: The identifier is bound to a device, and both results are writable.
         to_result(unsafe { bindings::rdma_init_qp_attr(self.raw(), &mut attributes, &mut mask) })?;
+        Ok((attributes, mask))
+    }
+
+    fn initialise(&self, pair: &QueuePair) -> Result {
+        let (mut attributes, mask) = self.initial_attributes()?;
         if pair.queues().device.is_iwarp() {
             attributes.qp_access_flags =
                 (bindings::IB_ACCESS_REMOTE_READ | bindings::IB_ACCESS_REMOTE_WRITE) as c_int;
@@ -122,7 +128,7 @@ pub(crate) struct Resolver<H: Handler> {
 impl<H: Handler> Resolver<H> {
     /// Fails with `ENODEV` unless an RDMA device has the source address.
     pub(crate) fn new(net: &Net, handler: Arc<H>, source: SocketAddr) -> Result<Self> {
-        // rdma_cm takes these for wildcards, and binds no device.
+        // rdma_cm takes these for wildcards, and would only reserve a port.
         if source.ip().is_unspecified() || source.ip().is_loopback() {
             return Err(ENODEV);
         }
@@ -213,12 +219,7 @@ impl<H: Handler> Resolver<H> {
         if device.id() != self.device() || device.is_iwarp() {
             return Err(ENODEV);
         }
-        let (mut attributes, mut mask) =
-            (bindings::ib_qp_attr { qp_state: bindings::IB_QPS_INIT, ..Default::default() }, 0);
-        // SAFETY: The identifier is bound to a device, and both results are writable.
-        to_result(unsafe {
-            bindings::rdma_init_qp_attr(self.id.raw(), &mut attributes, &mut mask)
-        })?;
+        let (attributes, _) = self.id.initial_attributes()?;
         Ok(Port {
             device: device.clone(),
             number: attributes.port_num,

@@ -59,7 +59,7 @@ impl<const INCOMING: bool> Message<INCOMING> {
     accessors! {
         pub(crate) fn left() -> usize = sdp_msghdr_left;
         fn user_segment() -> usize = sdp_msghdr_user_segment;
-        fn control_room() -> usize = sdp_msghdr_control_room;
+        pub(super) fn control_room() -> usize = sdp_msghdr_control_room;
         fn is_over_pages() -> bool = sdp_msghdr_is_over_pages;
         pub(crate) fn flags() -> u32 = sdp_msghdr_flags;
         pub(super) fn set_flags(flags: u32) = sdp_msghdr_set_flags;

@@ -143,7 +143,6 @@ impl Packet {
 impl Outgoing {
     accessors! {
         fn control() -> *mut c_void = sdp_msghdr_control;
-        fn control_len() -> usize = sdp_msghdr_control_room;
         fn name() -> *mut c_void = sdp_msghdr_name;
         fn name_len() -> c_int = sdp_msghdr_name_len;
     }
@@ -154,7 +153,7 @@ impl Outgoing {
             // SAFETY: `sendmsg` has copied both into the kernel, where they stay for the call.
             Some(unsafe { core::slice::from_raw_parts(start, len) })
         };
-        let control = match self.control_len() {
+        let control = match self.control_room() {
             0 => None,
             len => bytes(self.control(), len),
         };

@@ -62,37 +62,18 @@ impl Route {
     fn find(net: &Net, sock: Option<&Sock>, flow: &Flow) -> Result<Self> {
         let (net, sock) = (net.raw(), sock.map_or(ptr::null_mut(), Sock::raw));
         let Flow { local, peer, protocol, traffic_class: class, interface } = *flow;
+        let (sport, dport) = (local.port(), peer.port());
         let found = match (local.ip(), peer.ip()) {
-            // SAFETY: The namespace is alive, and the socket is null or valid.
-            (IpAddr::V4(from), IpAddr::V4(to)) => unsafe {
-                let (from, to) = (raw_v4(from), raw_v4(to));
-                bindings::sdp_flow_route_v4(
-                    net,
-                    sock,
-                    from,
-                    local.port(),
-                    to,
-                    peer.port(),
-                    protocol,
-                    class,
-                    interface,
-                )
-            },
-            // SAFETY: As above, and the addresses are readable for the call.
-            (IpAddr::V6(from), IpAddr::V6(to)) => unsafe {
-                let (from, to) = (&raw_v6(from), &raw_v6(to));
-                bindings::sdp_flow_route_v6(
-                    net,
-                    sock,
-                    from,
-                    local.port(),
-                    to,
-                    peer.port(),
-                    protocol,
-                    class,
-                    interface,
-                )
-            },
+            (IpAddr::V4(from), IpAddr::V4(to)) => {
+                let (route, from, to) = (bindings::sdp_flow_route_v4, raw_v4(from), raw_v4(to));
+                // SAFETY: The namespace is alive, and the socket is null or valid.
+                unsafe { route(net, sock, from, sport, to, dport, protocol, class, interface) }
+            }
+            (IpAddr::V6(from), IpAddr::V6(to)) => {
+                let (route, from, to) = (bindings::sdp_flow_route_v6, &raw_v6(from), &raw_v6(to));
+                // SAFETY: As above, and the addresses are readable for the call.
+                unsafe { route(net, sock, from, sport, to, dport, protocol, class, interface) }
+            }
             _ => return Err(ENETUNREACH),
         };
         // INVARIANT: Both return an error or a counted reference.

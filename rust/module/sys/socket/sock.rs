@@ -147,8 +147,8 @@ impl Sock {
         pub(crate) fn reuse_port() -> bool = sdp_sock_reuse_port;
         pub(super) fn set_send_buffer(size: i32) = sdp_sock_set_send_buffer;
         pub(super) fn set_receive_buffer(size: i32) = sdp_sock_set_receive_buffer;
-        fn send_buffer() -> i32 = sdp_sock_send_buffer;
-        fn receive_buffer() -> i32 = sdp_sock_receive_buffer;
+        pub(super) fn send_buffer() -> i32 = sdp_sock_send_buffer;
+        pub(super) fn receive_buffer() -> i32 = sdp_sock_receive_buffer;
         pub(crate) fn set_low_water(count: i32) = sdp_sock_set_low_water;
         fn set_send_timeout(jiffies: isize) = sdp_sock_set_send_timeout;
         fn set_receive_timeout(jiffies: isize) = sdp_sock_set_receive_timeout;
@@ -163,7 +163,7 @@ impl Sock {
         fn take_raw_error() -> i32 = sdp_sock_take_error;
         fn raw_net() -> *mut bindings::net = sdp_sock_net;
         fn raw_memcg() -> *mut bindings::mem_cgroup = sdp_sock_memcg;
-        fn raw_flag(flag: u32) -> bool = sdp_sock_flag;
+        pub(super) fn raw_flag(flag: u32) -> bool = sdp_sock_flag;
         fn set_raw_state(state: u8) = sdp_sock_set_state;
     }
 

@@ -87,33 +87,19 @@ impl Tcp {
         /// With the SYN of a side that connected as one.
         pub(crate) fn bytes_acknowledged() -> u64 = sdp_sock_bytes_acked;
         fn bytes_arrived() -> u64 = sdp_sock_bytes_received;
-        fn has_flag(flag: u32) -> bool = sdp_sock_flag;
     }
 
     /// Finds the connection from `peer` to `local` that came in on an interface.
     pub(crate) fn find(net: &Net, peer: SocketAddr, local: SocketAddr, interface: i32) -> Lookup {
+        let (net, sport, dport) = (net.raw(), peer.port(), local.port());
         let found = match (peer.ip(), local.ip()) {
             // SAFETY: The namespace is alive.
             (IpAddr::V4(from), IpAddr::V4(to)) => unsafe {
-                bindings::sdp_lookup_v4(
-                    net.raw(),
-                    raw_v4(from),
-                    peer.port(),
-                    raw_v4(to),
-                    local.port(),
-                    interface,
-                )
+                bindings::sdp_lookup_v4(net, raw_v4(from), sport, raw_v4(to), dport, interface)
             },
             // SAFETY: The namespace is alive, and the addresses are readable for the call.
             (IpAddr::V6(from), IpAddr::V6(to)) => unsafe {
-                bindings::sdp_lookup_v6(
-                    net.raw(),
-                    &raw_v6(from),
-                    peer.port(),
-                    &raw_v6(to),
-                    local.port(),
-                    interface,
-                )
+                bindings::sdp_lookup_v6(net, &raw_v6(from), sport, &raw_v6(to), dport, interface)
             },
             _ => return Lookup::Nothing,
         };
@@ -196,7 +182,7 @@ impl Tcp {
 
     /// Whether the peer's FIN has arrived.
     pub(crate) fn has_ended(&self) -> bool {
-        self.has_flag(bindings::SOCK_DONE)
+        self.raw_flag(bindings::SOCK_DONE)
     }
 
     /// The answer to an ioctl about the queues.

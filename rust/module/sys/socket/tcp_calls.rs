@@ -101,7 +101,8 @@ impl<'a> TcpSocket<'a> {
     }
 
     pub(crate) fn name(&self, peer: i32) -> Result<SocketAddr> {
-        let (name, mut storage) = (self.base.getname.ok_or(EOPNOTSUPP)?, [0u64; 16]);
+        let (name, mut storage) =
+            (self.base.getname.ok_or(EOPNOTSUPP)?, address::Storage::default());
         // SAFETY: By the invariant; there is room for any address.
         to_result(unsafe { name(self.raw(), storage.as_mut_ptr().cast(), peer) })?;
         address::parse(storage.as_bytes())

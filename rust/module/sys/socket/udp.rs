@@ -73,8 +73,6 @@ impl Udp {
         pub(super) fn wants_v4_control() -> bool = sdp_sock_wants_v4_control;
         pub(super) fn wants_v6_control() -> bool = sdp_sock_wants_v6_control;
         pub(super) fn wants_v6_address() -> bool = sdp_sock_wants_v6_address;
-        fn send_buffer() -> i32 = sdp_sock_send_buffer;
-        fn receive_buffer() -> i32 = sdp_sock_receive_buffer;
         fn ttl() -> i32 = sdp_sock_ttl;
         fn raw_hop_limit() -> i32 = sdp_sock_hop_limit;
     }
@@ -97,9 +95,7 @@ impl Udp {
     pub(crate) fn is_group(&self, address: IpAddr) -> bool {
         match address {
             IpAddr::V4(ip) if !ip.is_multicast() && !ip.is_unspecified() => {
-                // SAFETY: The namespace is alive.
-                let kind = unsafe { bindings::inet_addr_type(self.net().raw(), raw_v4(ip)) };
-                kind == bindings::RTN_BROADCAST
+                self.net().type_of_v4(raw_v4(ip)) == bindings::RTN_BROADCAST
             }
             _ => address.is_multicast(),
         }
@@ -107,29 +103,15 @@ impl Udp {
 
     /// Whether UDP would give this socket a datagram between these addresses, from an interface.
     pub(crate) fn takes(&self, from: SocketAddr, to: SocketAddr, interface: i32) -> bool {
-        let (sock, ports) = (self.raw(), (from.port(), to.port()));
+        let (sk, sport, dport) = (self.raw(), from.port(), to.port());
         match (from.ip(), to.ip()) {
             // SAFETY: The socket is valid, and holds its namespace.
             (IpAddr::V4(from), IpAddr::V4(to)) => unsafe {
-                bindings::sdp_udp_takes_v4(
-                    sock,
-                    raw_v4(from),
-                    ports.0,
-                    raw_v4(to),
-                    ports.1,
-                    interface,
-                )
+                bindings::sdp_udp_takes_v4(sk, raw_v4(from), sport, raw_v4(to), dport, interface)
             },
             // SAFETY: As above, and the addresses are readable for the call.
             (IpAddr::V6(from), IpAddr::V6(to)) => unsafe {
-                bindings::sdp_udp_takes_v6(
-                    sock,
-                    &raw_v6(from),
-                    ports.0,
-                    &raw_v6(to),
-                    ports.1,
-                    interface,
-                )
+                bindings::sdp_udp_takes_v6(sk, &raw_v6(from), sport, &raw_v6(to), dport, interface)
             },
             _ => false,
         }
