@@ -11,12 +11,12 @@ use crate::protocol::{
     COPY_MAX,
 };
 use crate::stats::{self, Counter};
-use crate::sys::pages::{PageRange, Pages, Spares};
+use crate::sys::pages::{PageListCache, PageRange, Pages};
 use crate::sys::prelude::*;
 use crate::sys::trace;
 use crate::sys::verbs::{
-    self, zeroed_buffer, Buffer, Device, Done, QueuePair, RemoteRange, Rights, RECEIVE_DEPTH,
-    SHORT_MESSAGE,
+    self, zeroed_buffer, Buffer, Device, QueuePair, RemoteAccess, RemoteRange, WorkCompletion,
+    RECEIVE_DEPTH, SHORT_MESSAGE,
 };
 use kernel::sync::Arc;
 
@@ -45,7 +45,7 @@ pub(crate) struct Link {
     pub(crate) pair: Option<KBox<QueuePair>>,
     pub(crate) paths: Paths,
     /// `None` while the connection is idle.
-    spares: Option<Arc<Spares>>,
+    page_lists: Option<Arc<PageListCache>>,
     connection: u64,
     namespace: Arc<Namespace>,
     /// Its buffers beyond those of an idle connection, and all of it once it `lingers`.
@@ -105,7 +105,7 @@ impl Link {
         Self {
             pair: Some(pair),
             paths: Paths::default(),
-            spares: None,
+            page_lists: None,
             connection,
             namespace,
             memory: Reservation::new(owner),
@@ -115,17 +115,17 @@ impl Link {
 
     /// Gives up the queue pair, to be destroyed, and what was kept for its traffic.
     pub(crate) fn dismantle(&mut self) -> Option<KBox<QueuePair>> {
-        self.spares = None;
+        self.page_lists = None;
         self.pair.take()
     }
 
     /// Where a call that is about to pin pages finds a list for them.
-    pub(crate) fn spares(&mut self) -> Result<Arc<Spares>> {
-        let spares = self.spares.take().map_or_else(Spares::new, Ok)?;
-        if spares.is_empty() {
+    pub(crate) fn page_lists(&mut self) -> Result<Arc<PageListCache>> {
+        let page_lists = self.page_lists.take().map_or_else(PageListCache::new, Ok)?;
+        if page_lists.is_empty() {
             self.namespace.stats.count(Counter::Allocations);
         }
-        Ok(self.spares.insert(spares).clone())
+        Ok(self.page_lists.insert(page_lists).clone())
     }
 
     /// Posts to the send queue.
@@ -211,22 +211,22 @@ impl protocol::Link for Link {
         let done = self.pair.as_mut()?.poll(afresh)?;
         self.namespace.stats.count(Counter::Completions);
         Some(match done {
-            Done::Received(buffer, len, killed) => {
+            WorkCompletion::Received(buffer, len, killed) => {
                 if killed.is_some() {
                     self.namespace.stats.count(Counter::RemoteInvalidations);
                 }
                 Completion::Received(buffer, len, killed)
             }
-            Done::Sent(buffer, payload) => Completion::Sent(buffer, payload),
-            Done::Registered => Completion::Registered,
-            Done::Probed => Completion::Probed,
-            Done::ReadToBuffer(buffer, len) => Completion::Staged(buffer, len),
-            Done::ReadToPages(pages) => Completion::Read(pages),
-            Done::Written(window, len) => Completion::Written(window, len),
-            Done::Revoked(window, pages) => Completion::Revoked(window, pages),
-            Done::Flushed => Completion::Flushed,
-            Done::Unanswered => Completion::Failed(Failure::TimedOut),
-            Done::Failed(status) => {
+            WorkCompletion::Sent(buffer, payload) => Completion::Sent(buffer, payload),
+            WorkCompletion::Registered => Completion::Registered,
+            WorkCompletion::Probed => Completion::Probed,
+            WorkCompletion::ReadToBuffer(buffer, len) => Completion::Staged(buffer, len),
+            WorkCompletion::ReadToPages(pages) => Completion::Read(pages),
+            WorkCompletion::Written(window, len) => Completion::Written(window, len),
+            WorkCompletion::Invalidated(window, pages) => Completion::Revoked(window, pages),
+            WorkCompletion::Flushed => Completion::Flushed,
+            WorkCompletion::Unanswered => Completion::Failed(Failure::TimedOut),
+            WorkCompletion::Failed(status) => {
                 trace::failure(self.connection, c"completion_status", status as i32);
                 Completion::Failed(Failure::Reset)
             }
@@ -271,24 +271,24 @@ impl protocol::Link for Link {
         alone: bool,
     ) -> Result<Exposure<Pages>, Failure> {
         let rights = match access {
-            Access::Local => Rights::None,
-            Access::Read => Rights::Read,
-            Access::Write => Rights::Write,
+            Access::Local => RemoteAccess::None,
+            Access::Read => RemoteAccess::Read,
+            Access::Write => RemoteAccess::Write,
         };
-        let exposed = self.register(|pair| pair.expose(pages, offset, rights, alone))?;
+        let exposed = self.register(|pair| pair.register(pages, offset, rights, alone))?;
         Ok(exposed.map(|(window, RemoteRange { key, address, len })| {
             (window, Remote { key, address, len })
         }))
     }
 
     fn revoke(&mut self, window: Window) -> Result<Option<Pages>, Failure> {
-        let pages = self.post(|pair| pair.revoke(window))?;
+        let pages = self.post(|pair| pair.invalidate(window))?;
         self.namespace.stats.add(Counter::Doorbells, pages.is_none().into());
         Ok(pages)
     }
 
     fn write_window(&mut self, window: Window, from: u64, to: Remote) -> Result<(), Failure> {
-        self.ring(|pair| pair.write_window(window, from, range(to)))
+        self.ring(|pair| pair.write_region(window, from, range(to)))
     }
 
     fn write_buffer(&mut self, buffer: Buffer, from: usize, to: Remote) -> Result<(), Failure> {
@@ -325,7 +325,7 @@ impl protocol::Link for Link {
 
     fn trim(&mut self) {
         self.pair.iter_mut().for_each(|pair| pair.trim());
-        self.spares = None;
+        self.page_lists = None;
     }
 
     #[inline(always)]

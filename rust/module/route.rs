@@ -10,10 +10,10 @@
 use crate::owner::{Owner, Resource, Share};
 use crate::protocol::{Instant, Span};
 use crate::sys::abi::*;
-use crate::sys::net::{Interface, Lane};
+use crate::sys::net::{Interface, Netdev};
 use crate::sys::prelude::*;
 use crate::sys::socket::route::{Flow, NextHop, Route};
-use crate::sys::socket::tap::{Sighting, Tap};
+use crate::sys::socket::tap::{Capture, Tap};
 use crate::sys::socket::Sock;
 
 /// How long a packet may take to reach its driver.
@@ -58,13 +58,13 @@ impl Passage {
         require(self.exit.is_none_or(|exit| [0, exit.interface, exit.master].contains(&interface)))
     }
 
-    fn check_sighting(&self, sighting: Sighting) -> Result<(), Detour> {
-        if sighting.is_secured {
+    fn check_capture(&self, capture: Capture) -> Result<(), Detour> {
+        if capture.is_secured {
             return Err(Detour::Secured);
         }
         require(self.exit.is_some_and(|exit| {
-            sighting.interface == exit.interface
-                && exit.link_address.is_none_or(|address| address == sighting.link_address)
+            capture.interface == exit.interface
+                && exit.link_address.is_none_or(|address| address == capture.link_address)
         }))
     }
 }
@@ -83,53 +83,56 @@ fn own_route(sock: &Sock, flow: &Flow) -> Result<Route, Detour> {
 }
 
 /// RDMA's interface, if RDMA bypasses nothing that it or those beneath it do.
-fn open_lane(sock: &Sock, lane: Lane) -> Result<Interface, Detour> {
-    let interface = sock.net().interface(lane.interface);
-    interface.filter(|interface| lane.is_port || interface.is_transparent()).ok_or(Detour::Diverted)
+fn open_lane(sock: &Sock, netdev: Netdev) -> Result<Interface, Detour> {
+    let interface = sock.net().interface(netdev.interface);
+    interface
+        .filter(|interface| netdev.is_port || interface.is_transparent())
+        .ok_or(Detour::Diverted)
 }
 
 /// The next hop of a route, if the packets of an anonymous flow would go there too.
 fn common_hop(sock: &Sock, own: &Route, anonymous: &Flow) -> Result<NextHop, Detour> {
-    let other = Route::of_nobody(sock.net(), anonymous).ok().and_then(|route| route.next_hop());
+    let other =
+        Route::without_socket(sock.net(), anonymous).ok().and_then(|route| route.next_hop());
     let hops = own.next_hop().zip(other).filter(|(own, other)| own.id == other.id);
     hops.map(|(own, _)| own).ok_or(Detour::Diverted)
 }
 
 /// Asks the routing tables whether a flow goes RDMA's way.
-pub(crate) fn check(sock: &Sock, flow: &Flow, lane: Lane) -> Result<Passage, Detour> {
+pub(crate) fn check(sock: &Sock, flow: &Flow, netdev: Netdev) -> Result<Passage, Detour> {
     let own = own_route(sock, flow)?;
     let mtu = own.mtu() as usize;
     if own.is_local() {
         return Ok(Passage { mtu, exit: None });
     }
-    require(own.interface() == lane.interface)?;
-    let interface = open_lane(sock, lane)?;
+    require(own.interface() == netdev.interface)?;
+    let interface = open_lane(sock, netdev)?;
     // The RDMA core goes by the addresses and the interface alone.
-    let hop = common_hop(sock, &own, &flow.bare(lane.interface))?;
+    let hop = common_hop(sock, &own, &flow.bare(netdev.interface))?;
     let link_address = interface.has_neighbours().then_some(hop.address);
     Ok(Passage {
         mtu,
-        exit: Some(Exit { interface: lane.interface, master: interface.master(), link_address }),
+        exit: Some(Exit { interface: netdev.interface, master: interface.master(), link_address }),
     })
 }
 
 /// The same for a native socket, which has no packets of its own. Its address chooses the device,
 /// so among ordinary interfaces it need not take the one that TCP would. But it must not evade a
 /// tunnel, a VRF, or a choice that was made for its mark, its user, its class or its ports.
-pub(crate) fn check_native(sock: &Sock, flow: &Flow, lane: Lane) -> Result<(), Detour> {
+pub(crate) fn check_native(sock: &Sock, flow: &Flow, netdev: Netdev) -> Result<(), Detour> {
     let own = own_route(sock, flow)?;
     if own.is_local() {
         return Ok(());
     }
-    let interface = open_lane(sock, lane)?;
+    let interface = open_lane(sock, netdev)?;
     let is_alike =
         |other: Interface| other.is_transparent() && other.master() == interface.master();
     require(
-        own.interface() == lane.interface
+        own.interface() == netdev.interface
             || sock.net().interface(own.interface()).is_some_and(is_alike),
     )?;
-    require([0, lane.interface, interface.master()].contains(&flow.interface))?;
-    if common_hop(sock, &own, &flow.bare(lane.interface)).is_ok() {
+    require([0, netdev.interface, interface.master()].contains(&flow.interface))?;
+    if common_hop(sock, &own, &flow.bare(netdev.interface)).is_ok() {
         return Ok(());
     }
     // Without rules, ports only pick among equal paths, of which RDMA may take any.
@@ -155,11 +158,11 @@ pub(crate) fn steer(
     check: impl Fn() -> Result<(), Detour>,
     give_way: impl FnOnce(Detour) -> Result,
 ) -> Result {
-    let (former, was_on_route) = (sock.steering(), check().is_ok());
+    let (former, was_on_route) = (sock.route_options(), check().is_ok());
     set()?;
     match check() {
         Err(detour) if was_on_route => give_way(detour).or_else(|error| {
-            sock.lock()?.steer(former);
+            sock.lock()?.set_route_options(former);
             Err(error)
         }),
         _ => Ok(()),
@@ -191,35 +194,35 @@ impl Trace {
     pub(crate) fn look(
         &mut self,
         (sock, owner): (&Sock, &Owner),
-        (flow, lane): (&Flow, Lane),
+        (flow, netdev): (&Flow, Netdev),
         now: Instant,
         provoke: impl FnOnce(),
     ) -> Result<Finding, Detour> {
-        let passage = check(sock, flow, lane)?;
+        let passage = check(sock, flow, netdev)?;
         if passage.is_local() {
             return Ok(Finding::Shared(passage));
         }
         let (kept, share) = self.tap.take().unzip();
         let tap = kept.or_else(|| owner.charge(|| Tap::new(sock, flow)).ok());
-        let sighting = tap.as_ref().and_then(|tap| {
-            tap.sighting().or_else(|| {
+        let capture = tap.as_ref().and_then(|tap| {
+            tap.capture().or_else(|| {
                 provoke();
-                tap.sighting()
+                tap.capture()
             })
         });
-        if let Some(sighting) = sighting {
-            require(!tap.as_ref().is_some_and(Tap::has_strayed))?;
+        if let Some(capture) = capture {
+            require(!tap.as_ref().is_some_and(Tap::was_redirected))?;
             // The next hop's address may have become known since the check.
-            let again = |_| check(sock, flow, lane)?.check_sighting(sighting);
+            let again = |_| check(sock, flow, netdev)?.check_capture(capture);
             return passage
-                .check_sighting(sighting)
+                .check_capture(capture)
                 .or_else(again)
                 .map(|()| Finding::Shared(passage));
         }
-        // A stream has one flow, so its strangers were encrypted or translated. One that was
+        // A stream has one flow, so its other packets were encrypted or translated. One that was
         // merely on its way past the tap has been seen by the next look.
         let is_suspect =
-            flow.protocol == IPPROTO_TCP as u8 && tap.as_ref().is_some_and(Tap::has_seen_strangers);
+            flow.protocol == IPPROTO_TCP as u8 && tap.as_ref().is_some_and(Tap::has_seen_mismatch);
         let waited = now.since(self.since);
         if core::mem::replace(&mut self.is_suspect, is_suspect) && is_suspect {
             let is_secured = tap.as_ref().is_some_and(Tap::has_seen_ipsec);

@@ -7,8 +7,8 @@ use super::{transport_port, UPGRADE_PORT};
 use crate::namespace::Namespace;
 use crate::protocol::wire::{Greeting, Hello, Marker, Purpose};
 use crate::stats::Counter;
-use crate::sys::cm::{Acceptor, Refusal, Request};
-use crate::sys::net::{Lane, Net};
+use crate::sys::cm::{Refusal, Request, RequestHandler};
+use crate::sys::net::{Net, Netdev};
 use core::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 
 /// Why we refuse a request, as our peers are told.
@@ -58,7 +58,7 @@ pub(crate) struct Caller {
     pub(crate) peer: SocketAddr,
     /// The index of the interface that the request counts as having come in on.
     pub(crate) interface: i32,
-    pub(crate) lane: Lane,
+    pub(crate) netdev: Netdev,
     /// Whether it comes from this namespace.
     pub(crate) is_local: bool,
 }
@@ -66,17 +66,17 @@ pub(crate) struct Caller {
 /// Takes every request, for any port and namespace.
 pub(super) struct Gate;
 
-impl Acceptor for Gate {
+impl RequestHandler for Gate {
     fn request(request: &mut Request<'_>) -> Result<(), Refusal> {
         let hello = Hello::parse(request.private);
         let wanted = hello.map_or(Ipv4Addr::UNSPECIFIED.into(), |hello| hello.destination);
-        let (interface, lane) =
+        let (interface, netdev) =
             request.interface(SocketAddr::new(wanted, request.port)).ok_or(Rejection::Unwanted)?;
         let net = interface.net().ok_or(Rejection::Unwanted)?;
         drop(interface);
         let namespace = Namespace::of(&net).map_err(|_| Rejection::Unwanted)?;
         let outcome = match hello {
-            Ok(hello) => admit(request, &hello, &net, &namespace, lane),
+            Ok(hello) => admit(request, &hello, &net, &namespace, netdev),
             Err(_) => {
                 namespace.stats.count(Counter::ProtocolErrors);
                 Err(Rejection::Unwanted.into())
@@ -96,9 +96,9 @@ fn admit(
     hello: &Hello,
     net: &Net,
     namespace: &Namespace,
-    lane: Lane,
+    netdev: Netdev,
 ) -> Result<(), Refusal> {
-    let (greeting, interface) = (hello.greeting, lane.interface);
+    let (greeting, interface) = (hello.greeting, netdev.interface);
     let (believed, interface, is_local) = match greeting.marker {
         Some(Marker { purpose: Purpose::Local, proof, .. }) => {
             let ticket = namespace.ports.ticket(&proof).filter(|_| request.is_looped);
@@ -117,7 +117,8 @@ fn admit(
                 return Err(Rejection::Unwanted.into());
             }
             let local = SocketAddr::new(hello.destination, port);
-            let caller = Caller { greeting, local, peer: hello.source, interface, lane, is_local };
+            let caller =
+                Caller { greeting, local, peer: hello.source, interface, netdev, is_local };
             return Ok(crate::upgrade::claim(request, net, &caller, &proof)?);
         }
         _ => (is_plausible(request, hello, net, interface), interface, false),
@@ -127,7 +128,7 @@ fn admit(
         local: scoped(SocketAddr::new(hello.destination, request.port), interface),
         peer: scoped(hello.source, interface),
         interface,
-        lane,
+        netdev,
         is_local,
     };
     let listener =

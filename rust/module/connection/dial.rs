@@ -11,7 +11,7 @@ use crate::native::Ticket;
 use crate::params;
 use crate::stats::Counter;
 use crate::sys::cm::{Request, Resolver};
-use crate::sys::net::{Lane, Net};
+use crate::sys::net::{Net, Netdev};
 use crate::sys::prelude::*;
 use crate::sys::verbs::Device;
 use crate::upgrade::Secret;
@@ -126,11 +126,11 @@ impl Connection {
         self: &Arc<Self>,
         net: &Net,
         dial: Dial,
-        allows: impl FnOnce(Lane) -> Result,
+        allows: impl FnOnce(Netdev) -> Result,
     ) -> Result {
         let (resolver, target) = self.find_device(net, &dial)?;
-        let lane = resolver.lane(net)?;
-        allows(lane)?;
+        let netdev = resolver.netdev(net)?;
+        allows(netdev)?;
         if params::INFINIBAND_ONLY.get() != 0 && !resolver.is_infiniband() {
             return Err(ENETUNREACH);
         }
@@ -140,7 +140,7 @@ impl Connection {
         }
         self.count(Counter::Connects);
         let attempt = Attempt { dial, net: net.into(), number: 1 };
-        self.start(seat, lane, Stage::Bound { resolver, attempt, target });
+        self.start(seat, netdev, Stage::Bound { resolver, attempt, target });
         Ok(())
     }
 
@@ -192,13 +192,13 @@ impl Connection {
         secret: Option<Secret>,
     ) -> Result {
         let seat = Devices::join(request.device, self)?;
-        let channel = request.adopt(self.clone(), &seat.device)?;
-        self.start(seat, caller.lane, Stage::Parked { channel, peer: caller.greeting, secret });
+        let cm_id = request.adopt(self.clone(), &seat.device)?;
+        self.start(seat, caller.netdev, Stage::Parked { cm_id, peer: caller.greeting, secret });
         Ok(())
     }
 
-    fn start(self: &Arc<Self>, seat: Seat, lane: Lane, stage: Stage) {
-        self.lane.populate(lane);
+    fn start(self: &Arc<Self>, seat: Seat, netdev: Netdev, stage: Stage) {
+        self.netdev.populate(netdev);
         CONNECTIONS.fetch_add(1, Ordering::Relaxed);
         self.count(Counter::Connections);
         self.mail(|mail| mail.start = Some(Life { stage, seat: Some(seat) }));

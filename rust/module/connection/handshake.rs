@@ -12,27 +12,27 @@ use crate::params;
 use crate::protocol::wire::{service_id, Greeting, Hello, Purpose};
 use crate::protocol::{Instant, Peer};
 use crate::stats::Counter;
-use crate::sys::cm::{Channel, Resolver};
+use crate::sys::cm::{CmId, Resolver};
 use crate::sys::prelude::*;
 use crate::sys::verbs::{Device, QueuePair};
 use crate::upgrade::{Prover, Secret};
 use kernel::sync::Arc;
 
-/// A connection whose handshake is under way. The channel is dropped before the queue pair.
+/// A connection whose handshake is under way. The identifier is dropped before the queue pair.
 pub(super) struct Handshake {
-    pub(super) channel: KBox<dyn Channel>,
+    pub(super) cm_id: KBox<dyn CmId>,
     endpoint: KBox<Endpoint>,
     pub(super) began: Instant,
     _pair: Share,
 }
 
 impl Handshake {
-    /// Runs an operation of the channel on the queue pair.
+    /// Runs an operation of the identifier on the queue pair.
     fn with_pair<T>(
         &mut self,
-        operation: impl FnOnce(&mut dyn Channel, &mut QueuePair) -> Result<T>,
+        operation: impl FnOnce(&mut dyn CmId, &mut QueuePair) -> Result<T>,
     ) -> Result<T> {
-        operation(&mut *self.channel, self.endpoint.link_mut().pair.as_mut().ok_or(ENOTCONN)?)
+        operation(&mut *self.cm_id, self.endpoint.link_mut().pair.as_mut().ok_or(ENOTCONN)?)
     }
 
     /// Readies the endpoint for an upgrade, and returns a greeting that proves our part in it.
@@ -72,8 +72,8 @@ impl Connection {
                 drop(handshake);
                 self.redial(attempt, device)?
             }
-            (Some(setback @ Setback::Refused(Some(why))), Stage::Parked { mut channel, .. }) => {
-                channel.reject(why.private_data());
+            (Some(setback @ Setback::Refused(Some(why))), Stage::Parked { mut cm_id, .. }) => {
+                cm_id.reject(why.private_data());
                 return Err(setback);
             }
             (Some(setback), _) => return Err(setback),
@@ -99,15 +99,15 @@ impl Connection {
                     });
                     genuine.then_some(()).ok_or(Setback::Malformed)?;
                 }
-                handshake.with_pair(|channel, pair| channel.confirm(pair))?;
+                handshake.with_pair(|cm_id, pair| cm_id.confirm(pair))?;
                 self.open(handshake, &peer, device.is_iwarp())?
             }
             // iWARP has connected, with no HelloAck at all.
             (Stage::Requested { .. }, None) if notes.has(Note::Established) => {
                 return Err(Setback::Malformed)
             }
-            (Stage::Parked { channel, peer, secret }, _) if notes.has(Note::Admitted) => {
-                self.accept(channel, peer, secret, device)?
+            (Stage::Parked { cm_id, peer, secret }, _) if notes.has(Note::Admitted) => {
+                self.accept(cm_id, peer, secret, device)?
             }
             (Stage::Accepted { mut handshake, peer }, _) => {
                 // On iWARP, this side may not send before it has received.
@@ -116,7 +116,7 @@ impl Connection {
                     return Ok(Stage::Accepted { handshake, peer });
                 }
                 if !established {
-                    handshake.channel.saw_data();
+                    handshake.cm_id.notify_established();
                 }
                 self.count(Counter::Accepts);
                 self.open(handshake, &peer, false)?
@@ -129,7 +129,7 @@ impl Connection {
     /// Makes the queue pair, and posts the first receive buffers.
     fn prepare(
         self: &Arc<Self>,
-        mut channel: KBox<dyn Channel>,
+        mut cm_id: KBox<dyn CmId>,
         device: &Device,
         active: bool,
     ) -> Result<Handshake> {
@@ -140,14 +140,14 @@ impl Connection {
                 QueuePair::new(device, self.clone(), params::INLINE_THRESHOLD.get())?,
                 GFP_MAYFAIL,
             )?;
-            channel.prepare(&pair)?;
+            cm_id.prepare(&pair)?;
             let config = link::config(device, &pair, active);
             let link = Link::new(pair, self.id, self.namespace.clone(), &self.owner);
             let endpoint = KBox::new(
                 Endpoint::new(link, config, settings, now()).ok_or(ENOMEM)?,
                 GFP_MAYFAIL,
             )?;
-            Ok(Handshake { channel, endpoint, began: now(), _pair: counted })
+            Ok(Handshake { cm_id, endpoint, began: now(), _pair: counted })
         })
     }
 
@@ -158,8 +158,8 @@ impl Connection {
         device: &Device,
     ) -> Result<Stage> {
         let dial = &attempt.dial;
-        let channel = resolver.into_channel(device, service_id(dial.port()))?;
-        let mut handshake = self.prepare(channel, device, true)?;
+        let cm_id = resolver.into_cm_id(device, service_id(dial.port()))?;
+        let mut handshake = self.prepare(cm_id, device, true)?;
         let greeting = match &dial.errand {
             Errand::Native => handshake.greeting(Purpose::Native, [0; 16]),
             Errand::Local(ticket) => handshake.greeting(Purpose::Local, ticket.proof()),
@@ -172,26 +172,26 @@ impl Connection {
             self.set_patience(ANSWER_LIMIT);
         }
         let retries = params::RETRY_COUNT.get() as u8;
-        handshake.with_pair(|channel, pair| channel.request(pair, &hello, retries))?;
+        handshake.with_pair(|cm_id, pair| cm_id.request(pair, &hello, retries))?;
         Ok(Stage::Requested { handshake, attempt })
     }
 
     fn accept(
         self: &Arc<Self>,
-        channel: KBox<dyn Channel>,
+        cm_id: KBox<dyn CmId>,
         peer: Greeting,
         secret: Option<Secret>,
         device: &Device,
     ) -> Result<Stage> {
-        let mut handshake = self.prepare(channel, device, false)?;
+        let mut handshake = self.prepare(cm_id, device, false)?;
         let greeting = match &secret {
             Some(secret) => handshake.greet_upgrade(secret, Prover::Server, device)?,
             None => handshake.greeting(Purpose::Native, [0; 16]),
         };
         let answer = greeting.emit_ack();
-        handshake.with_pair(|channel, pair| {
+        handshake.with_pair(|cm_id, pair| {
             pair.arm(false);
-            channel.accept(pair, &answer)
+            cm_id.accept(pair, &answer)
         })?;
         let mut session = self.session();
         let state = session.state();
@@ -213,7 +213,7 @@ impl Connection {
             drop(session);
             return Err(setback);
         }
-        let Handshake { channel, endpoint, _pair, .. } = handshake;
+        let Handshake { cm_id, endpoint, _pair, .. } = handshake;
         let state = session.state();
         let settings = state.tuning.settings;
         (state.endpoint, state.patience, state.stalls) = (Some(endpoint), None, None);
@@ -224,6 +224,6 @@ impl Connection {
                 endpoint.announce();
             }
         });
-        Ok(Stage::Open { channel, _pair })
+        Ok(Stage::Open { cm_id, _pair })
     }
 }

@@ -9,7 +9,7 @@ use crate::protocol::wire::Greeting;
 use crate::stats::Counter;
 use crate::sys::cm::{Event, Handler};
 use crate::sys::prelude::*;
-use crate::sys::verbs::Notify;
+use crate::sys::verbs::CompletionHandler;
 use crate::sys::work::Work;
 use core::sync::atomic::{AtomicU32, Ordering};
 use kernel::sync::{new_spinlock, Arc, ArcBorrow, SpinLock};
@@ -102,7 +102,7 @@ impl Connection {
     }
 }
 
-impl Notify for Connection {
+impl CompletionHandler for Connection {
     fn completion(this: ArcBorrow<'_, Self>) {
         let this: Arc<Self> = this.into();
         this.count(Counter::Interrupts);

@@ -15,7 +15,7 @@ use crate::owner::Share;
 use crate::protocol::wire::Greeting;
 use crate::protocol::{Failure, Span};
 use crate::stats::Counter;
-use crate::sys::cm::{Channel, Resolver};
+use crate::sys::cm::{CmId, Resolver};
 use crate::sys::prelude::*;
 use crate::sys::verbs::Device;
 use crate::sys::work::{Job, Queue, Work};
@@ -53,7 +53,7 @@ pub(super) enum Stage {
     },
     /// The peer's Hello waits for room in the backlog.
     Parked {
-        channel: KBox<dyn Channel>,
+        cm_id: KBox<dyn CmId>,
         peer: Greeting,
         secret: Option<Secret>,
     },
@@ -63,18 +63,18 @@ pub(super) enum Stage {
         peer: Greeting,
     },
     Open {
-        channel: KBox<dyn Channel>,
+        cm_id: KBox<dyn CmId>,
         _pair: Share,
     },
     /// Given up just after our Hello or HelloAck. A rejection could overtake that, or be lost, and
     /// leave the peer waiting or connected to nothing. So the peer's next word is awaited: a
     /// HelloAck is then rejected, and a confirmation is answered by a disconnect.
     Withdrawing {
-        channel: KBox<dyn Channel>,
+        cm_id: KBox<dyn CmId>,
     },
     /// The queue pair is gone, and the peer has yet to answer our disconnect.
     Disconnecting {
-        _channel: KBox<dyn Channel>,
+        _cm_id: KBox<dyn CmId>,
     },
 }
 
@@ -144,7 +144,7 @@ impl Connection {
             Stage::Disconnecting { .. } | Stage::Withdrawing { .. } if is_over => Stage::None,
             Stage::Disconnecting { .. } => stage,
             Stage::Withdrawing { .. } if is_answered => Stage::None,
-            Stage::Withdrawing { channel } => self.withdraw(channel, notes),
+            Stage::Withdrawing { cm_id } => self.withdraw(cm_id, notes),
             Stage::Requested { handshake, .. } | Stage::Accepted { handshake, .. }
                 if !is_over
                     && !is_answered
@@ -154,7 +154,7 @@ impl Connection {
             {
                 self.count(Counter::ConnectFailures);
                 self.set_patience(STALL);
-                self.withdraw(handshake.channel, notes)
+                self.withdraw(handshake.cm_id, notes)
             }
             _ => match self.shake_hands(stage, device, notes, &mail) {
                 Ok(open @ Stage::Open { .. }) => self.serve(open, notes, mail.setback.is_some()),
@@ -171,17 +171,17 @@ impl Connection {
         }
     }
 
-    fn withdraw(self: &Arc<Self>, mut channel: KBox<dyn Channel>, notes: Notes) -> Stage {
-        if notes.has(Note::Established) && channel.disconnect() {
+    fn withdraw(self: &Arc<Self>, mut cm_id: KBox<dyn CmId>, notes: Notes) -> Stage {
+        if notes.has(Note::Established) && cm_id.disconnect() {
             self.set_patience(ANSWER_LIMIT);
-            return Stage::Disconnecting { _channel: channel };
+            return Stage::Disconnecting { _cm_id: cm_id };
         }
-        Stage::Withdrawing { channel }
+        Stage::Withdrawing { cm_id }
     }
 
     /// Passes events on to an open connection, and tears it down once it has finished.
     fn serve(self: &Arc<Self>, stage: Stage, notes: Notes, rejected: bool) -> Stage {
-        let Stage::Open { mut channel, _pair } = stage else { return stage };
+        let Stage::Open { mut cm_id, _pair } = stage else { return stage };
         let disconnected = rejected || notes.has(Note::Disconnected);
         let mut session = self.session();
         session.apply(|endpoint| {
@@ -196,23 +196,23 @@ impl Connection {
             }
         });
         let Some(endpoint) = session.endpoint().filter(|endpoint| endpoint.is_finished()) else {
-            return Stage::Open { channel, _pair };
+            return Stage::Open { cm_id, _pair };
         };
         let pair = endpoint.link_mut().dismantle();
         drop(session);
 
         // 1. Tell the peer.
-        let must_repeat = channel.disconnect() && !notes.has(Note::DeviceRemoved);
-        let channel = must_repeat.then_some(channel);
+        let must_repeat = cm_id.disconnect() && !notes.has(Note::DeviceRemoved);
+        let cm_id = must_repeat.then_some(cm_id);
         // 2. Stop the device, kill the keys, and release the pages and buffers.
         let invited = pair.and_then(|mut pair| pair.stop());
         drop(_pair);
         // 3. Only now may a call whose pages were lent return.
         self.session().apply(|endpoint| endpoint.link_destroyed(invited));
         // 4. Repeat the disconnect until it is answered.
-        channel.map_or(Stage::None, |_channel| {
+        cm_id.map_or(Stage::None, |_cm_id| {
             self.set_patience(ANSWER_LIMIT);
-            Stage::Disconnecting { _channel }
+            Stage::Disconnecting { _cm_id }
         })
     }
 

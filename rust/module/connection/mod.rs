@@ -29,7 +29,7 @@ use crate::namespace::Namespace;
 use crate::owner::{Owner, Reservation};
 use crate::protocol::Instant;
 use crate::stats::Counter;
-use crate::sys::net::Lane;
+use crate::sys::net::Netdev;
 use crate::sys::prelude::*;
 use crate::sys::socket::Sock;
 use crate::sys::task::{self, WaitQueue};
@@ -61,7 +61,7 @@ pub(crate) struct Connection {
     namespace: Arc<Namespace>,
     owner: Owner,
     /// Set when it is dialled or answered.
-    lane: SetOnce<Lane>,
+    netdev: SetOnce<Netdev>,
     #[pin]
     state: Mutex<State>,
     #[pin]
@@ -110,7 +110,7 @@ impl Connection {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             namespace,
             owner,
-            lane: SetOnce::new(),
+            netdev: SetOnce::new(),
             state <- new_mutex!(State::new(host, memory, tuning, status)),
             life <- new_mutex!(Life::default()),
             inbox <- Inbox::new(),
@@ -130,8 +130,8 @@ impl Connection {
     }
 
     /// The interface that it goes by.
-    pub(crate) fn lane(&self) -> Option<Lane> {
-        self.lane.copy()
+    pub(crate) fn netdev(&self) -> Option<Netdev> {
+        self.netdev.copy()
     }
 
     pub(crate) fn status(&self) -> Status {

@@ -10,7 +10,7 @@ use crate::sys::abi::*;
 use crate::sys::address::family;
 use crate::sys::prelude::*;
 use crate::sys::socket::{
-    Accept, Calls, Incoming, OptionIn, OptionOut, Outgoing, PollTable, Socket,
+    Accept, Incoming, OptionIn, OptionOut, Outgoing, PollTable, ProtoOps, Socket,
 };
 use crate::sys::work::Work;
 use core::net::SocketAddr;
@@ -24,7 +24,7 @@ impl Datagram {
     /// The options that a path is made with.
     fn path_options(&self) -> impl PartialEq {
         let of_family = |ipv6| (self.udp.traffic_class(ipv6), self.udp.hop_limit(ipv6));
-        (of_family(false), of_family(true), self.udp.steering())
+        (of_family(false), of_family(true), self.udp.route_options())
     }
 
     /// Ends the leases both ways, except those with one peer.
@@ -37,7 +37,7 @@ impl Datagram {
     }
 }
 
-impl Calls for Datagram {
+impl ProtoOps for Datagram {
     fn bind(this: ArcBorrow<'_, Self>, socket: &Socket, address: &[u8]) -> Result {
         this.check_unicast(address)?;
         this.udp.on(socket)?.bind(address)

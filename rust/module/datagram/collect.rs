@@ -11,7 +11,7 @@ use crate::protocol::datagram::*;
 use crate::stats::Counter;
 use crate::sys::prelude::*;
 use crate::sys::socket::Packet;
-use crate::sys::verbs::{Arrival, Fabric, Polled};
+use crate::sys::verbs::{NetworkType, Polled, UdPacket};
 use crate::sys::work::Work;
 use core::net::{IpAddr, SocketAddr};
 use core::ops::{Deref, DerefMut};
@@ -197,8 +197,8 @@ impl Sorter<'_> {
         {
             return None;
         }
-        let ([from_port, port], postmark) = (packet.ports(), packet.postmark(&self.socket.udp));
-        let from = scoped(origin.source, from_port, postmark.interface);
+        let ([from_port, port], metadata) = (packet.ports(), packet.metadata(&self.socket.udp));
+        let from = scoped(origin.source, from_port, metadata.interface);
         let control = match header {
             UdpHeader::Data => None,
             UdpHeader::Hail => Some(Control::Request),
@@ -212,7 +212,7 @@ impl Sorter<'_> {
             let len = packet.len().saturating_sub(UDP_HEADER_LEN);
             self.deliver(
                 Fate::ReceivedOverUdp,
-                Label { origin, from, port, postmark },
+                Label { origin, from, port, metadata },
                 len,
                 |bytes| {
                     bytes.resize(len, 0, GFP_MAYFAIL)?;
@@ -264,7 +264,7 @@ impl Sorter<'_> {
     /// Fails with the counter of the reason for which the packet is dropped.
     fn sort_ud(
         &mut self,
-        arrival: &Arrival<'_>,
+        arrival: &UdPacket<'_>,
         local: IpAddr,
         interface: i32,
     ) -> Result<(), Counter> {
@@ -272,11 +272,11 @@ impl Sorter<'_> {
         let (header, payload) =
             UdHeader::parse(arrival.bytes).ok_or(Counter::DatagramBadHeaders)?;
         let source = header.source.ip();
-        let origin = match arrival.fabric {
-            Fabric::RoceV4 => Origin::parse(Network::Ipv4, arrival.header),
-            Fabric::RoceV6 => Origin::parse(Network::Ipv6, arrival.header),
+        let origin = match arrival.network_type {
+            NetworkType::RoceV4 => Origin::parse(Network::Ipv4, arrival.header),
+            NetworkType::RoceV6 => Origin::parse(Network::Ipv6, arrival.header),
             // Here the cookie alone vouches for the source.
-            Fabric::InfiniBand => {
+            NetworkType::InfiniBand => {
                 Some(Origin { source, destination: local, hop_limit: NO_HOPS, traffic_class: 0 })
             }
         };
@@ -306,7 +306,7 @@ impl Sorter<'_> {
             }
             Kind::Data => {
                 let label =
-                    Label { origin, from, port: header.port, postmark: udp.postmark(interface) };
+                    Label { origin, from, port: header.port, metadata: udp.metadata(interface) };
                 self.deliver(Fate::ReceivedOverUd, label, payload.len(), |bytes| {
                     Ok(bytes.extend_from_slice(payload, GFP_MAYFAIL)?)
                 });

@@ -9,7 +9,7 @@ use super::Datagram;
 use crate::protocol::datagram::UDP_HEADER_LEN;
 use crate::sys::abi::MSG_MORE;
 use crate::sys::prelude::*;
-use crate::sys::socket::{Envelope, Outgoing, UdpSocket};
+use crate::sys::socket::{Outgoing, SendMetadata, UdpSocket};
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use kernel::alloc::Allocator;
 use kernel::sync::{new_mutex, Arc, Mutex};
@@ -36,8 +36,8 @@ impl Payload for Draft {
         Ok(bytes.extend_from_slice(&self.bytes, GFP_MAYFAIL)?)
     }
 
-    fn envelope(&self) -> Envelope<'_> {
-        Envelope { name: self.name.as_deref(), control: &self.control, flags: self.flags }
+    fn metadata(&self) -> SendMetadata<'_> {
+        SendMetadata { name: self.name.as_deref(), control: &self.control, flags: self.flags }
     }
 }
 
@@ -73,19 +73,19 @@ impl Cork {
 
 impl Datagram {
     /// Starts a datagram. UDP checks its address now, as it would for its own cork.
-    fn draft(&self, socket: UdpSocket<'_>, envelope: Envelope<'_>) -> Result<Draft> {
-        self.rehearse(socket, envelope)?;
+    fn draft(&self, socket: UdpSocket<'_>, metadata: SendMetadata<'_>) -> Result<Draft> {
+        self.rehearse(socket, metadata)?;
         let copy = |bytes: &[u8]| -> Result<KVec<u8>> {
             let mut copy = KVec::new();
             copy.extend_from_slice(bytes, GFP_MAYFAIL).map_err(|_| ENOBUFS)?;
             Ok(copy)
         };
-        let peer = envelope.name.and_then(|name| self.parse(name)).or(self.udp.peer());
+        let peer = metadata.name.and_then(|name| self.parse(name)).or(self.udp.peer());
         let ip_len = if peer.is_some_and(|peer| peer.is_ipv6()) { 0 } else { IPV4_LEN };
         Ok(Draft {
-            name: envelope.name.map(copy).transpose()?,
-            control: copy(envelope.control)?,
-            flags: envelope.flags,
+            name: metadata.name.map(copy).transpose()?,
+            control: copy(metadata.control)?,
+            flags: metadata.flags,
             bytes: KVVec::new(),
             most: (MAX_DATAGRAM - UDP_LEN - UDP_HEADER_LEN).saturating_sub(ip_len),
         })
@@ -105,7 +105,7 @@ impl Datagram {
                 break slot;
             }
             drop(slot);
-            fresh = Some(self.draft(socket, message.envelope())?);
+            fresh = Some(self.draft(socket, message.metadata())?);
         };
         let mut draft = slot.take().or(fresh).ok_or(EINVAL)?;
         self.cork.has_draft.store(false, Relaxed);

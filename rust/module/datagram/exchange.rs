@@ -13,10 +13,10 @@ use crate::route::{self, Detour, Passage};
 use crate::stats::Counter;
 use crate::sys::abi::IPPROTO_UDP;
 use crate::sys::hash::siphash;
-use crate::sys::net::Lane;
+use crate::sys::net::Netdev;
 use crate::sys::prelude::*;
 use crate::sys::socket::route::Flow;
-use crate::sys::verbs::{zeroed_buffer, Path};
+use crate::sys::verbs::{zeroed_buffer, AddressHandle};
 use core::net::{IpAddr, SocketAddr};
 use kernel::sync::Arc;
 
@@ -99,7 +99,7 @@ impl Datagram {
         state: &'a mut State,
         route: &Route,
         now: Instant,
-    ) -> Option<&'a mut Destination<Path>> {
+    ) -> Option<&'a mut Destination<AddressHandle>> {
         let entry = state.table.enter(route, params::MAX_DESTINATIONS.get() as usize, now);
         if entry.is_none() {
             self.count(Counter::DestinationsRefused);
@@ -122,13 +122,13 @@ impl Datagram {
     pub(super) fn check_route(
         &self,
         route: &Route,
-        lane: Lane,
+        netdev: Netdev,
         came: Option<i32>,
     ) -> Result<Passage, Detour> {
         if self.udp.is_protected() {
             return Err(Detour::Secured);
         }
-        let passage = route::check(&self.udp, &self.flow(route), lane)?;
+        let passage = route::check(&self.udp, &self.flow(route), netdev)?;
         came.map_or(Ok(()), |interface| passage.check_arrival(interface)).map(|()| passage)
     }
 

@@ -4,7 +4,7 @@
 
 use crate::protocol::datagram::Origin;
 use crate::sys::prelude::*;
-use crate::sys::socket::Postmark;
+use crate::sys::socket::ReceiveMetadata;
 use core::net::SocketAddr;
 
 /// What a datagram costs besides its bytes. UDP charges more, so a buffer holds no fewer than its.
@@ -58,7 +58,7 @@ pub(super) struct Label {
     /// With a scope if it is link-local.
     pub(super) from: SocketAddr,
     pub(super) port: u16,
-    pub(super) postmark: Postmark,
+    pub(super) metadata: ReceiveMetadata,
 }
 
 pub(super) struct Parcel {

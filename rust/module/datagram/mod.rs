@@ -32,7 +32,7 @@ use crate::sys::address::{shown, wildcard};
 use crate::sys::prelude::*;
 use crate::sys::socket::{OverUdp, Sock, Udp};
 use crate::sys::task::{self, WaitQueue};
-use crate::sys::verbs::{Notify, Path};
+use crate::sys::verbs::{AddressHandle, CompletionHandler};
 use crate::sys::work::Work;
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*};
 use cork::Cork;
@@ -76,7 +76,7 @@ struct State {
     inbox: Inbox,
     /// Control messages that await the work item.
     letters: Queue<Letter>,
-    table: Table<KVVec<Destination<Path>>>,
+    table: Table<KVVec<Destination<AddressHandle>>>,
     /// One for each local address that is in use.
     stations: KVec<Station>,
     /// Which of them is served first next time.
@@ -183,7 +183,7 @@ impl OverUdp for Datagram {
     }
 }
 
-impl Notify for Datagram {
+impl CompletionHandler for Datagram {
     fn completion(this: ArcBorrow<'_, Self>) {
         Self::announce(this, OVER_UD);
     }

@@ -76,7 +76,7 @@ impl Datagram {
         let (mut header, to) =
             ([0; GRH_LEN], SocketAddr::new(label.origin.destination, label.port));
         let described = label.origin.emit(&mut header).and_then(|_| {
-            message.describe(&self.udp, &header, (label.from, to), label.postmark).ok()
+            message.describe(&self.udp, &header, (label.from, to), label.metadata).ok()
         });
         if described.is_none() {
             message.add_flags(crate::sys::abi::MSG_CTRUNC);

@@ -10,7 +10,7 @@ use crate::protocol::datagram::Route;
 use crate::sys::abi::*;
 use crate::sys::address::{canonical, family, parse_v4, parse_v6};
 use crate::sys::prelude::*;
-use crate::sys::socket::{Envelope, Flag};
+use crate::sys::socket::{Flag, SendMetadata};
 use core::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 const WORD: usize = size_of::<usize>();
@@ -83,31 +83,31 @@ impl Datagram {
     }
 
     /// Fails for what UDP would do wrongly to a datagram with our header.
-    pub(super) fn check_envelope(&self, envelope: Envelope<'_>) -> Result {
-        if control_messages(envelope.control).any(|(level, ..)| level == SOL_UDP) {
+    pub(super) fn check_envelope(&self, metadata: SendMetadata<'_>) -> Result {
+        if control_messages(metadata.control).any(|(level, ..)| level == SOL_UDP) {
             return Err(EINVAL);
         }
-        envelope.name.map_or(Ok(()), |name| self.check_unicast(name))
+        metadata.name.map_or(Ok(()), |name| self.check_unicast(name))
     }
 
     /// The route of a datagram that a UD send could carry just as UDP would, and the interface
     /// that this one datagram must leave by, or 0.
-    pub(super) fn route(&self, envelope: Envelope<'_>) -> Option<(Route, i32)> {
+    pub(super) fn route(&self, metadata: SendMetadata<'_>) -> Option<(Route, i32)> {
         let udp = &self.udp;
-        let is_special = envelope.flags & (MSG_OOB | MSG_PROBE | MSG_DONTROUTE) != 0
+        let is_special = metadata.flags & (MSG_OOB | MSG_PROBE | MSG_DONTROUTE) != 0
             || udp.flag(Flag::DontRoute)
             || udp.stamps_sends();
         if is_special || udp.has_error() || udp.is_write_shut() {
             return None;
         }
-        let peer = envelope.name.map_or_else(|| udp.peer(), |name| self.parse(name))?;
+        let peer = metadata.name.map_or_else(|| udp.peer(), |name| self.parse(name))?;
         let ip = peer.ip();
         if ip.is_loopback() || ip.is_unspecified() || ip.is_multicast() || peer.port() == 0 {
             return None;
         }
         let (mut local, mut interface) = (udp.local().ip(), udp.bound_device());
-        if !envelope.control.is_empty() {
-            let chosen = chosen_source(envelope.control, udp.is_ipv6())?;
+        if !metadata.control.is_empty() {
+            let chosen = chosen_source(metadata.control, udp.is_ipv6())?;
             (local, interface) = (chosen.0, if chosen.1 != 0 { chosen.1 } else { interface });
         }
         let peer = scoped(ip, peer.port(), if scope(peer) != 0 { scope(peer) } else { interface });
@@ -117,7 +117,7 @@ impl Datagram {
         }
         (local.is_ipv4() == ip.is_ipv4()).then_some((
             Route { peer, local },
-            if envelope.control.is_empty() { 0 } else { interface },
+            if metadata.control.is_empty() { 0 } else { interface },
         ))
     }
 }

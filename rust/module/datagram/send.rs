@@ -8,7 +8,7 @@ use crate::protocol::datagram::*;
 use crate::stream::patience;
 use crate::sys::abi::{MSG_MORE, MSG_OOB, MSG_PROBE};
 use crate::sys::prelude::*;
-use crate::sys::socket::{Envelope, Outgoing, UdpSocket};
+use crate::sys::socket::{Outgoing, SendMetadata, UdpSocket};
 use crate::sys::task;
 use crate::sys::verbs::{Buffer, MAX_PACKET};
 use core::sync::atomic::Ordering::Acquire;
@@ -28,7 +28,7 @@ pub(super) trait Payload {
     fn append_to<A: Allocator>(&mut self, bytes: &mut Vec<u8, A>) -> Result;
 
     /// Where they are to go.
-    fn envelope(&self) -> Envelope<'_>;
+    fn metadata(&self) -> SendMetadata<'_>;
 
     /// A copy, after room for a header.
     fn after<A: Allocator>(&mut self, room: usize) -> Result<Vec<u8, A>> {
@@ -48,8 +48,8 @@ impl Payload for Outgoing {
         Outgoing::append_to(self, bytes)
     }
 
-    fn envelope(&self) -> Envelope<'_> {
-        Outgoing::envelope(self)
+    fn metadata(&self) -> SendMetadata<'_> {
+        Outgoing::metadata(self)
     }
 }
 
@@ -88,13 +88,13 @@ impl Datagram {
     ) -> Result<Vec<u8, A>> {
         payload
             .after(room)
-            .or_else(|error| self.rehearse(socket, payload.envelope()).and(Err(error)))
+            .or_else(|error| self.rehearse(socket, payload.metadata()).and(Err(error)))
     }
 
     /// Does all that a send would but send.
-    pub(super) fn rehearse(&self, socket: UdpSocket<'_>, envelope: Envelope<'_>) -> Result {
-        self.check_envelope(envelope)?;
-        socket.send(Envelope { flags: envelope.flags | MSG_PROBE, ..envelope }, &[])
+    pub(super) fn rehearse(&self, socket: UdpSocket<'_>, metadata: SendMetadata<'_>) -> Result {
+        self.check_envelope(metadata)?;
+        socket.send(SendMetadata { flags: metadata.flags | MSG_PROBE, ..metadata }, &[])
     }
 
     /// Sends one whole datagram.
@@ -103,16 +103,16 @@ impl Datagram {
         socket: UdpSocket<'_>,
         payload: &mut impl Payload,
     ) -> Result {
-        let route = self.route(payload.envelope());
+        let route = self.route(payload.metadata());
         let room = route.map_or(0, |(route, _)| UdHeader::wire_len(route.local));
         let Some((route, interface)) =
             route.filter(|_| room.saturating_add(payload.len()) <= MAX_PACKET)
         else {
             let mut bytes: KVVec<u8> = self.copy(socket, payload, UDP_HEADER_LEN)?;
-            return self.send_over_udp(socket, payload.envelope(), None, &mut bytes);
+            return self.send_over_udp(socket, payload.metadata(), None, &mut bytes);
         };
         let mut buffer: Buffer = self.copy(socket, payload, room)?;
-        let mut wait = patience(payload.envelope().flags, self.udp.send_timeout());
+        let mut wait = patience(payload.metadata().flags, self.udp.send_timeout());
         loop {
             let attempt = self.send_over_ud(&mut self.session(), (&route, interface), buffer)?;
             buffer = match attempt {
@@ -121,7 +121,7 @@ impl Datagram {
                 Attempt::NoLease(mut buffer) => {
                     let bytes =
                         buffer.get_mut(room.saturating_sub(UDP_HEADER_LEN)..).ok_or(EINVAL)?;
-                    return self.send_over_udp(socket, payload.envelope(), Some(&route), bytes);
+                    return self.send_over_udp(socket, payload.metadata(), Some(&route), bytes);
                 }
             };
             socket.socket().want_space();
@@ -141,7 +141,7 @@ impl Datagram {
     ) -> Result<Attempt> {
         let station = station::find(&mut session.stations, route);
         let Some(station) =
-            station.filter(|station| [0, station.lane.interface].contains(&interface))
+            station.filter(|station| [0, station.netdev.interface].contains(&interface))
         else {
             return Ok(Attempt::NoLease(buffer));
         };
@@ -179,21 +179,21 @@ impl Datagram {
     fn send_over_udp(
         self: &Arc<Self>,
         socket: UdpSocket<'_>,
-        envelope: Envelope<'_>,
+        metadata: SendMetadata<'_>,
         route: Option<&Route>,
         bytes: &mut [u8],
     ) -> Result {
-        self.check_envelope(envelope)?;
+        self.check_envelope(metadata)?;
         let hails = route.is_some_and(|route| {
             self.enter(&mut self.session(), route, now()).is_some_and(|entry| entry.sending(now()))
         });
         (if hails { UdpHeader::Hail } else { UdpHeader::Data }).emit(bytes);
-        socket.send(envelope, bytes).inspect_err(|&error| {
+        socket.send(metadata, bytes).inspect_err(|&error| {
             if let Some(route) = route.filter(|_| hails && error == EPERM) {
                 self.session().table.find(route).into_iter().for_each(Destination::barred);
             }
         })?;
-        if envelope.flags & MSG_PROBE == 0 {
+        if metadata.flags & MSG_PROBE == 0 {
             self.record(Fate::SentOverUdp);
         }
         Ok(())

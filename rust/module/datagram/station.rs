@@ -12,10 +12,10 @@ use crate::protocol::datagram::Route;
 use crate::protocol::Instant;
 use crate::stats::Counter;
 use crate::sys::cm::{Event, Handler, Resolver};
-use crate::sys::net::Lane;
+use crate::sys::net::Netdev;
 use crate::sys::prelude::*;
 use crate::sys::socket::Udp;
-use crate::sys::verbs::{DatagramPair, Polled, MAX_PACKET, MAX_RECEIVES};
+use crate::sys::verbs::{Polled, UdQueuePair, MAX_PACKET, MAX_RECEIVES};
 use crate::sys::work::Work;
 use core::net::SocketAddr;
 use core::sync::atomic::{AtomicU32, Ordering};
@@ -82,7 +82,7 @@ struct Permit {
 
 impl Permit {
     fn new(socket: &Arc<Datagram>) -> Result<Self> {
-        let _share = socket.owner.claim(Resource::DatagramPair)?;
+        let _share = socket.owner.claim(Resource::UdQueuePair)?;
         socket.count(Counter::DatagramPairs);
         Ok(Self { socket: socket.clone(), _share })
     }
@@ -111,8 +111,8 @@ fn memory_for(receives: usize) -> usize {
 /// Dropping one sleeps, for as long as the device takes.
 pub(super) struct Station {
     pub(super) address: SocketAddr,
-    pub(super) lane: Lane,
-    pub(super) pair: DatagramPair,
+    pub(super) netdev: Netdev,
+    pub(super) pair: UdQueuePair,
     memory: Reservation,
     /// Whether a sender waits for room, so that every completion is signalled.
     pub(super) is_congested: bool,
@@ -133,7 +133,7 @@ impl Station {
     pub(super) fn open(
         socket: &Arc<Datagram>,
         address: SocketAddr,
-        allows: impl FnOnce(Lane) -> Result,
+        allows: impl FnOnce(Netdev) -> Result,
     ) -> Result<Self> {
         let watch = Watch::new(socket)?;
         let resolver = Resolver::new(socket.udp.net(), watch.clone(), address)?;
@@ -142,15 +142,15 @@ impl Station {
         if params::INFINIBAND_ONLY.get() != 0 && !port.is_infiniband {
             return Err(ENODEV);
         }
-        let lane = resolver.lane(socket.udp.net())?;
-        allows(lane)?;
+        let netdev = resolver.netdev(socket.udp.net())?;
+        allows(netdev)?;
         let permit = Permit::new(socket)?;
         let memory =
             socket.owner.reserve(memory_for(receives_for(&socket.udp, MAX_PACKET)), Need::Busy)?;
-        let pair = DatagramPair::new(port, socket.clone(), params::INLINE_THRESHOLD.get())?;
+        let pair = UdQueuePair::new(port, socket.clone(), params::INLINE_THRESHOLD.get())?;
         let mut station = Self {
             address,
-            lane,
+            netdev,
             pair,
             memory,
             is_congested: false,
@@ -196,10 +196,10 @@ impl Station {
         for (each, need) in [(inbox::OVERHEAD, need), (MAX_PACKET, Need::Growth)] {
             let count = receives_for(udp, each);
             if self.memory.try_grow(memory_for(count), need) {
-                return self.pair.stock(count);
+                return self.pair.refill(count);
             }
         }
-        self.pair.stock(MIN_RECEIVES)
+        self.pair.refill(MIN_RECEIVES)
     }
 
     /// Counts a packet of the present round.

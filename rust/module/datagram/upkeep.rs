@@ -85,12 +85,12 @@ impl Errands {
             return None;
         }
         let allows =
-            |lane| socket.check_route(route, lane, came).map(drop).map_err(|_| EHOSTUNREACH);
+            |netdev| socket.check_route(route, netdev, came).map(drop).map_err(|_| EHOSTUNREACH);
         let (address, mut session) = (address_for(route), socket.session());
         if let Some(station) =
             session.stations.iter_mut().find(|station| station.address == address)
         {
-            allows(station.lane).ok()?;
+            allows(station.netdev).ok()?;
             station.used = now();
             return station.is_sound().then(|| station.pair.number());
         }
@@ -172,8 +172,9 @@ impl Tracing {
     /// Returns whether it goes on.
     fn advance(&mut self, socket: &Arc<Datagram>) -> bool {
         let route = &self.route;
-        let lane = station::find(&mut socket.session().stations, route).map(|station| station.lane);
-        let Some(lane) = lane else { return false };
+        let netdev =
+            station::find(&mut socket.session().stations, route).map(|station| station.netdev);
+        let Some(netdev) = netdev else { return false };
         // Every peer ignores a receipt that is not for a cookie of its own.
         let provoke = || {
             socket.tell(
@@ -186,7 +187,7 @@ impl Tracing {
         };
         match self.trace.look(
             (&socket.udp, &socket.owner),
-            (&socket.flow(route), lane),
+            (&socket.flow(route), netdev),
             now(),
             provoke,
         ) {
@@ -221,7 +222,7 @@ impl Search {
         let mut session = socket.session();
         let station = station::find(&mut session.stations, route).filter(|_| !has_failed);
         let mtu = station
-            .and_then(|station| Some(socket.check_route(route, station.lane, None).ok()?.mtu));
+            .and_then(|station| Some(socket.check_route(route, station.netdev, None).ok()?.mtu));
         // An option that changes after this ends the lease, under the same lock.
         let ipv6 = route.local.is_ipv6();
         let mtu = mtu.filter(|_| socket.udp.traffic_class(ipv6) == self.class);

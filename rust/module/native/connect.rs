@@ -9,7 +9,7 @@ use crate::route::{self, Detour};
 use crate::stats::Counter;
 use crate::sys::abi::{AF_UNSPEC, IPPROTO_TCP};
 use crate::sys::address::family;
-use crate::sys::net::{Lane, LOOPBACK_INDEX};
+use crate::sys::net::{Netdev, LOOPBACK_INDEX};
 use crate::sys::prelude::*;
 use crate::sys::socket::route::Flow;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -129,23 +129,29 @@ impl Native {
         self.sock.set_state(connection.status().state());
         let dial =
             Dial { source: control.local, destination, interface, traffic_class, is_local, errand };
-        let allows = |lane| self.check_lane(control, lane, traffic_class).map_err(|_| ENETUNREACH);
+        let allows =
+            |netdev| self.check_lane(control, netdev, traffic_class).map_err(|_| ENETUNREACH);
         connection.dial(net, dial, allows).inspect_err(|_| self.sock.set_state(Status::CLOSE))?;
         Ok(connection)
     }
 
-    fn check_lane(&self, control: &Control, lane: Lane, traffic_class: u8) -> Result<(), Detour> {
+    fn check_lane(
+        &self,
+        control: &Control,
+        netdev: Netdev,
+        traffic_class: u8,
+    ) -> Result<(), Detour> {
         let (protocol, interface) = (IPPROTO_TCP as u8, self.sock.bound_device());
         let flow = |peer| Flow { local: control.local, peer, protocol, traffic_class, interface };
-        control.peer.map_or(Ok(()), |peer| route::check_native(&self.sock, &flow(peer), lane))
+        control.peer.map_or(Ok(()), |peer| route::check_native(&self.sock, &flow(peer), netdev))
     }
 
     /// Whether its connection, if it has one, still goes the way that was chosen for the socket.
     pub(crate) fn check_route(&self) -> Result<(), Detour> {
         let control = self.control.lock();
         let class = control.options.traffic_class(control.local.is_ipv6());
-        let lane = self.connection().and_then(|connection| connection.lane());
-        lane.map_or(Ok(()), |lane| self.check_lane(&control, lane, class))
+        let netdev = self.connection().and_then(|connection| connection.netdev());
+        netdev.map_or(Ok(()), |netdev| self.check_lane(&control, netdev, class))
     }
 
     /// Makes the socket as good as new, but for its options and what the program bound.

@@ -25,7 +25,7 @@ fn options_of(tcp: &Tcp, zcopy_threshold: i32) -> Options {
         (SOL_TCP, TCP_KEEPINTVL, tcp.keep_interval()),
         (SOL_TCP, TCP_KEEPCNT, tcp.keep_count()),
         (SOL_TCP, TCP_USER_TIMEOUT, tcp.user_timeout()),
-        (SOL_TCP, TCP_NOTSENT_LOWAT, tcp.unsent_limit()),
+        (SOL_TCP, TCP_NOTSENT_LOWAT, tcp.notsent_lowat()),
         (SOL_TCP, TCP_INQ, tcp.reports_unread().into()),
         (SOL_TCP, SDP_ZCOPY_THRESH, zcopy_threshold),
         (SOL_IP, IP_TOS, tcp.traffic_class(false).into()),

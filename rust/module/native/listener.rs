@@ -166,7 +166,7 @@ impl Listener {
             },
         };
         !self.sock.is_protected()
-            && (caller.is_local || route::check_native(&self.sock, &flow, caller.lane).is_ok())
+            && (caller.is_local || route::check_native(&self.sock, &flow, caller.netdev).is_ok())
     }
 
     /// Everything that can fail is done before the request is taken over.

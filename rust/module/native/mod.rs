@@ -27,7 +27,7 @@ use crate::sys::abi::{
 };
 use crate::sys::prelude::*;
 use crate::sys::socket::{
-    Accept, Calls, Family, Incoming, OptionIn, OptionOut, Outgoing, Placement, PollTable, Sock,
+    Accept, Family, Incoming, OptionIn, OptionOut, Outgoing, Placement, PollTable, ProtoOps, Sock,
     Socket,
 };
 use crate::upgrade::Mode;
@@ -180,7 +180,7 @@ impl Listed for Native {
     }
 }
 
-impl Calls for Native {
+impl ProtoOps for Native {
     fn bind(this: ArcBorrow<'_, Self>, _: &Socket, address: &[u8]) -> Result {
         let mut control = this.control.lock();
         let result = this.bind_address(&mut control, address);

@@ -16,7 +16,7 @@ const MAX_TAPS: u32 = 32;
 #[derive(Clone, Copy)]
 pub(crate) enum Resource {
     QueuePair,
-    DatagramPair,
+    UdQueuePair,
     /// One that waits for a packet that is queued.
     Tap,
 }
@@ -29,7 +29,7 @@ impl Resource {
     fn limit(self) -> u32 {
         match self {
             Self::QueuePair => params::MAX_CONNECTIONS.get(),
-            Self::DatagramPair => params::MAX_DATAGRAM_PAIRS.get(),
+            Self::UdQueuePair => params::MAX_DATAGRAM_PAIRS.get(),
             Self::Tap => MAX_TAPS,
         }
     }
@@ -38,7 +38,7 @@ impl Resource {
         let [queue_pairs, datagram_pairs, taps] = counts;
         match self {
             Self::QueuePair => queue_pairs,
-            Self::DatagramPair => datagram_pairs,
+            Self::UdQueuePair => datagram_pairs,
             Self::Tap => taps,
         }
     }

@@ -66,8 +66,8 @@ fn pin<const INCOMING: bool>(
     message: &mut Message<INCOMING>,
     len: usize,
 ) -> Option<Pages> {
-    let spares = session.endpoint()?.link_mut().spares();
-    let pages = spares.and_then(|spares| session.away(|| message.pin(len, spares)));
+    let page_lists = session.endpoint()?.link_mut().page_lists();
+    let pages = page_lists.and_then(|page_lists| session.away(|| message.pin(len, page_lists)));
     session.touch();
     pages.inspect_err(|_| session.count(Counter::PinFailures)).ok()
 }

@@ -10,10 +10,10 @@ use crate::sys::abi::{
     MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, SDP_IOC_MAP, SDP_IOC_UNMAP, SDP_IOC_WRITE,
     SDP_IOMAP_WRITE,
 };
+use crate::sys::mm;
 use crate::sys::pages::Pages;
 use crate::sys::prelude::*;
 use crate::sys::socket::{Placement, Socket};
-use crate::sys::space;
 use crate::sys::task::{self, Until, FOREVER};
 use kernel::page::PAGE_SIZE;
 use kernel::sync::Arc;
@@ -36,7 +36,7 @@ pub(crate) fn place(
     socket: &Socket,
     request: &Placement,
 ) -> Result<usize> {
-    let buffer = Buffer { owner: space::current_id(), address: request.address, len: request.len };
+    let buffer = Buffer { owner: mm::current_id(), address: request.address, len: request.len };
     if request.command == SDP_IOC_WRITE {
         socket.may_send()?;
     }
@@ -71,7 +71,7 @@ fn fill(session: &mut Session<'_>, id: MappingId, buffer: Buffer, writable: bool
     let [mut address, mut left] = [buffer.address, buffer.len].map(|value| value as usize);
     let mut most = usize::MAX;
     while left > 0 {
-        let pages = session.away(|| Pages::pin_lastingly(address, left.min(most), writable))?;
+        let pages = session.away(|| Pages::pin_longterm(address, left.min(most), writable))?;
         while session.endpoint().is_some_and(|endpoint| endpoint.is_congested())
             && !task::is_being_killed()
         {

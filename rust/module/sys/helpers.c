@@ -136,9 +136,9 @@ unsigned long sdp_memcg_cache(struct mem_cgroup *memcg, unsigned int most)
 	return max(pages, 0L);
 }
 /* A worker that ran up a debt over memory.high would be put to sleep for it, in whoever's job came next. */
-void sdp_forgive_worker(void) { if (current->flags & PF_KTHREAD) current->memcg_nr_pages_over_high = 0; }
+void sdp_clear_worker_over_high(void) { if (current->flags & PF_KTHREAD) current->memcg_nr_pages_over_high = 0; }
 #else
-void sdp_forgive_worker(void) {}
+void sdp_clear_worker_over_high(void) {}
 unsigned long sdp_memcg_limit(struct mem_cgroup *memcg) { return ULONG_MAX; }
 unsigned long sdp_memcg_usage(struct mem_cgroup *memcg) { return 0; }
 unsigned long sdp_memcg_cache(struct mem_cgroup *memcg, unsigned int most) { return 0; }
@@ -159,33 +159,33 @@ void sdp_copy_from_page(void *to, struct page *page, size_t offset, size_t len) 
 GET(page, bool, can_be_kept, sendpage_ok(it))
 DO(page, get, get_page(it))
 DO(page, put, put_page(it))
-int sdp_pin_lastingly(unsigned long start, int count, bool write, struct page **pages) { return pin_user_pages_fast(start, count, FOLL_LONGTERM | (write ? FOLL_WRITE : 0), pages); }
+int sdp_pin_longterm(unsigned long start, int count, bool write, struct page **pages) { return pin_user_pages_fast(start, count, FOLL_LONGTERM | (write ? FOLL_WRITE : 0), pages); }
 void sdp_sg_set_page(struct scatterlist *sg, struct page *page, u32 len, u32 offset) { sg_set_page(sg, page, len, offset); }
 
 /* An address space's invalidations, counted as they begin and end. */
-struct sdp_space;
+struct sdp_mm_notifier;
 #ifdef CONFIG_MMU_NOTIFIER
-struct sdp_space { struct mmu_notifier notifier; atomic_long_t begun, ended; };
-#define SPACE(it) container_of(it, struct sdp_space, notifier)
-static int space_begin(struct mmu_notifier *it, const struct mmu_notifier_range *range) { atomic_long_inc_return(&SPACE(it)->begun); return 0; }
-static void space_end(struct mmu_notifier *it, const struct mmu_notifier_range *range) { atomic_long_inc_return(&SPACE(it)->ended); }
-static struct mmu_notifier *space_alloc(struct mm_struct *mm) { return kzalloc(sizeof(struct sdp_space), (__force gfp_t)SDP_GFP_MAYFAIL) ?: ERR_PTR(-ENOMEM); }
-static void space_free(struct mmu_notifier *it) { kfree(SPACE(it)); }
-static const struct mmu_notifier_ops space_ops = {
-	.invalidate_range_start = space_begin, .invalidate_range_end = space_end,
-	.alloc_notifier = space_alloc, .free_notifier = space_free,
+struct sdp_mm_notifier { struct mmu_notifier notifier; atomic_long_t begun, ended; };
+#define COUNTS(it) container_of(it, struct sdp_mm_notifier, notifier)
+static int notifier_begin(struct mmu_notifier *it, const struct mmu_notifier_range *range) { atomic_long_inc_return(&COUNTS(it)->begun); return 0; }
+static void notifier_end(struct mmu_notifier *it, const struct mmu_notifier_range *range) { atomic_long_inc_return(&COUNTS(it)->ended); }
+static struct mmu_notifier *notifier_alloc(struct mm_struct *mm) { return kzalloc(sizeof(struct sdp_mm_notifier), (__force gfp_t)SDP_GFP_MAYFAIL) ?: ERR_PTR(-ENOMEM); }
+static void notifier_free(struct mmu_notifier *it) { kfree(COUNTS(it)); }
+static const struct mmu_notifier_ops notifier_ops = {
+	.invalidate_range_start = notifier_begin, .invalidate_range_end = notifier_end,
+	.alloc_notifier = notifier_alloc, .free_notifier = notifier_free,
 };
-struct sdp_space *sdp_space_get(void) { return (void *)mmu_notifier_get(&space_ops, current->mm); }
-void sdp_space_put(struct sdp_space *it) { mmu_notifier_put(&it->notifier); }
-long sdp_space_begun(struct sdp_space *it) { return atomic_long_read_acquire(&it->begun); }
-long sdp_space_ended(struct sdp_space *it) { return atomic_long_read_acquire(&it->ended); }
+struct sdp_mm_notifier *sdp_mm_notifier_get(void) { return (void *)mmu_notifier_get(&notifier_ops, current->mm); }
+void sdp_mm_notifier_put(struct sdp_mm_notifier *it) { mmu_notifier_put(&it->notifier); }
+long sdp_mm_notifier_begun(struct sdp_mm_notifier *it) { return atomic_long_read_acquire(&it->begun); }
+long sdp_mm_notifier_ended(struct sdp_mm_notifier *it) { return atomic_long_read_acquire(&it->ended); }
 #else
-struct sdp_space *sdp_space_get(void) { return ERR_PTR(-EOPNOTSUPP); }
-void sdp_space_put(struct sdp_space *it) { }
-long sdp_space_begun(struct sdp_space *it) { return 0; }
-long sdp_space_ended(struct sdp_space *it) { return 0; }
+struct sdp_mm_notifier *sdp_mm_notifier_get(void) { return ERR_PTR(-EOPNOTSUPP); }
+void sdp_mm_notifier_put(struct sdp_mm_notifier *it) { }
+long sdp_mm_notifier_begun(struct sdp_mm_notifier *it) { return 0; }
+long sdp_mm_notifier_ended(struct sdp_mm_notifier *it) { return 0; }
 #endif
-void sdp_await_spaces(void) { mmu_notifier_synchronize(); }
+void sdp_mm_notifier_barrier(void) { mmu_notifier_synchronize(); }
 /* Whether the task's page tables have this page at an address. */
 bool sdp_page_is_at(struct page *page, unsigned long address, bool write)
 {
@@ -203,15 +203,15 @@ GET(msghdr, size_t, left, msg_data_left(it))
 GET(msghdr, size_t, user_segment, user_backed_iter(&it->msg_iter) ? iov_iter_single_seg_count(&it->msg_iter) : 0)
 unsigned long sdp_iter_address(struct iov_iter *iter) { return (unsigned long)iter_iov_addr(iter); }
 /* An empty message that only security modules are meant to see. */
-static char rehearsal;
-int sdp_socket_rehearse_send(struct socket *socket)
+static char send_check;
+int sdp_socket_check_send(struct socket *socket)
 {
-	struct msghdr msg = { .msg_control = &rehearsal };
+	struct msghdr msg = { .msg_control = &send_check };
 
 	iov_iter_kvec(&msg.msg_iter, ITER_SOURCE, NULL, 0, 0);
 	return sock_sendmsg(socket, &msg);
 }
-GET(msghdr, bool, is_rehearsal, !it->msg_control_is_user && it->msg_control == &rehearsal)
+GET(msghdr, bool, is_send_check, !it->msg_control_is_user && it->msg_control == &send_check)
 GET(msghdr, bool, wants_inq, it->msg_get_inq)
 GET(msghdr, bool, is_over_pages, iov_iter_is_bvec(&it->msg_iter))
 GET(msghdr, struct ubuf_info *, ubuf, it->msg_ubuf)
@@ -413,21 +413,21 @@ void sdp_sock_try_ack(struct sock *sk)
 	local_bh_enable();
 }
 /* Copies of TCP's protocols that differ only in the address of recvmsg. io_uring asks that before it reads TCP's queue. */
-static struct proto disguised[2];
-static int disguised_recvmsg(struct sock *sk, struct msghdr *msg, size_t len, int flags) { return tcp_prot.recvmsg(sk, msg, len, flags); }
-void sdp_make_disguises(void)
+static struct proto proto_copies[2];
+static int copied_recvmsg(struct sock *sk, struct msghdr *msg, size_t len, int flags) { return tcp_prot.recvmsg(sk, msg, len, flags); }
+void sdp_copy_tcp_protos(void)
 {
-	disguised[0] = tcp_prot;
-	disguised[1] = tcpv6_prot;
-	disguised[0].recvmsg = disguised[1].recvmsg = disguised_recvmsg;
+	proto_copies[0] = tcp_prot;
+	proto_copies[1] = tcpv6_prot;
+	proto_copies[0].recvmsg = proto_copies[1].recvmsg = copied_recvmsg;
 }
-void sdp_sock_set_disguised(struct sock *sk, bool on)
+void sdp_sock_set_proto_copy(struct sock *sk, bool on)
 {
 	bool v6 = sk->sk_family == AF_INET6;
 	struct proto *own = v6 ? &tcpv6_prot : &tcp_prot;
 
-	if (READ_ONCE(sk->sk_prot) == (on ? own : &disguised[v6]))
-		WRITE_ONCE(sk->sk_prot, on ? &disguised[v6] : own);
+	if (READ_ONCE(sk->sk_prot) == (on ? own : &proto_copies[v6]))
+		WRITE_ONCE(sk->sk_prot, on ? &proto_copies[v6] : own);
 }
 struct sock *sdp_lookup_v4(struct net *net, __be32 from, u16 from_port, __be32 to, u16 to_port, int device)
 {

@@ -83,7 +83,7 @@ impl Cgroup {
         // SAFETY: Whoever set the outer one keeps it alive.
         unsafe { bindings::sdp_set_active_memcg(outer) };
         // SAFETY: It only writes a field of the current task's.
-        unsafe { bindings::sdp_forgive_worker() };
+        unsafe { bindings::sdp_clear_worker_over_high() };
         result
     }
 }

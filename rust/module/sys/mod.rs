@@ -5,9 +5,9 @@
 //! The files of this folder import none of its subfolders. `socket` and `verbs` import only these
 //! files, and `cm` imports `verbs` too.
 //!
-//! The wrappers rely on one thing that types cannot enforce, since it is about the module's own code
-//! going away. The registrations and the common queue are dropped only when the module unloads, the
-//! queue after all that can schedule work on it, and no timer is then set.
+//! The wrappers rely on one thing that types cannot enforce, since it is about the module's own
+//! code going away. The registrations and the common queue are dropped only when the module
+//! unloads, the queue after all that can schedule work on it, and no timer is then set.
 
 #![allow(unsafe_code)]
 #![deny(clippy::multiple_unsafe_ops_per_block)]
@@ -62,6 +62,7 @@ pub(crate) mod counters;
 pub(crate) mod global;
 pub(crate) mod hash;
 pub(crate) mod memcg;
+pub(crate) mod mm;
 pub(crate) mod net;
 mod notification;
 pub(crate) mod pages;
@@ -69,7 +70,6 @@ pub(crate) mod param;
 pub(crate) mod pernet;
 pub(crate) mod prelude;
 pub(crate) mod socket;
-pub(crate) mod space;
 pub(crate) mod task;
 pub(crate) mod trace;
 pub(crate) mod verbs;

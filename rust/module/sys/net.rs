@@ -20,13 +20,13 @@ const TRANSPARENT_KINDS: [&str; 13] = [
 
 /// The interface that RDMA goes by for some address.
 #[derive(Clone, Copy)]
-pub(crate) struct Lane {
+pub(crate) struct Netdev {
     pub(crate) interface: i32,
     /// Whether it is the RDMA port's own, so that RDMA bypasses nothing of what it does.
     pub(crate) is_port: bool,
 }
 
-impl Lane {
+impl Netdev {
     /// # Safety
     ///
     /// The device is registered.

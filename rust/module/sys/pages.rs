@@ -3,8 +3,8 @@
 //! Pages that are held in place for a device: a program's own, or those of a splice.
 
 use super::bindings;
+use super::mm::TrackedMm;
 use super::notification::Notification;
-use super::space::Space;
 use crate::sys::prelude::*;
 use core::mem::ManuallyDrop;
 use core::ops::{Deref, DerefMut};
@@ -15,26 +15,26 @@ use kernel::sync::{new_spinlock, Arc, SpinLock};
 /// The most bytes in one [`Pages`], and the pages that they may touch.
 const MAX_LEN: usize = 1 << 20;
 pub(crate) const MAX_PAGES: usize = MAX_LEN / PAGE_SIZE + 1;
-/// Enough for a call in each direction, and a few loans that are queued.
-const MAX_SPARES: usize = 8;
+/// Enough for a call in each direction, and a few queued zero-copy sends.
+const MAX_CACHED: usize = 8;
 
 /// Every call and every completion has room for one, so it is kept out of line.
 pub(crate) struct Pages(ManuallyDrop<KBox<PageRange>>);
 
 /// The lists of pages that were let go, so that a busy connection allocates none.
 #[pin_data]
-pub(crate) struct Spares {
+pub(crate) struct PageListCache {
     #[pin]
-    ranges: SpinLock<[Option<KBox<PageRange>>; MAX_SPARES]>,
+    ranges: SpinLock<[Option<KBox<PageRange>>; MAX_CACHED]>,
     /// The address space of the last call that received into its own pages.
     #[pin]
-    reader: SpinLock<Option<Arc<Space>>>,
+    reader: SpinLock<Option<Arc<TrackedMm>>>,
 }
 
-impl Spares {
+impl PageListCache {
     pub(crate) fn new() -> Result<Arc<Self>> {
         Arc::pin_init(
-            pin_init!(Self { ranges <- new_spinlock!([const { None }; MAX_SPARES]), reader <- new_spinlock!(None) }),
+            pin_init!(Self { ranges <- new_spinlock!([const { None }; MAX_CACHED]), reader <- new_spinlock!(None) }),
             GFP_MAYFAIL,
         )
     }
@@ -43,15 +43,15 @@ impl Spares {
         self.ranges.lock().iter().all(Option::is_none)
     }
 
-    fn current_space(&self) -> Result<Arc<Space>> {
+    fn current_mm(&self) -> Result<Arc<TrackedMm>> {
         let known = self.reader.lock().clone();
-        if let Some(space) = known.filter(|space| space.is_current()) {
-            return Ok(space);
+        if let Some(mm) = known.filter(|mm| mm.is_current()) {
+            return Ok(mm);
         }
-        let space = Space::current()?;
-        let former = self.reader.lock().replace(space.clone());
+        let mm = TrackedMm::current()?;
+        let former = self.reader.lock().replace(mm.clone());
         drop(former);
-        Ok(space)
+        Ok(mm)
     }
 
     fn take(&self) -> Option<KBox<PageRange>> {
@@ -67,17 +67,17 @@ impl Spares {
 
 /// Where a program had pages when they were pinned.
 struct Origin {
-    space: Arc<Space>,
+    mm: Arc<TrackedMm>,
     /// The address of the first page.
     start: usize,
-    /// The space's generation when they were last known to be there.
+    /// The address space's generation when they were last known to be there.
     seen: Option<isize>,
 }
 
 impl Origin {
     /// For pages that are about to be pinned.
-    fn new(space: Arc<Space>, address: usize) -> Self {
-        Self { start: address & !(PAGE_SIZE - 1), seen: space.generation(), space }
+    fn new(mm: Arc<TrackedMm>, address: usize) -> Self {
+        Self { start: address & !(PAGE_SIZE - 1), seen: mm.generation(), mm }
     }
 }
 
@@ -100,9 +100,9 @@ pub(crate) struct PageRange {
     notification: Option<(Notification, bool)>,
     /// For a mapping and for the buffer of a receive call, which stand for those addresses.
     origin: Option<Origin>,
-    is_lasting: bool,
+    is_longterm: bool,
     /// Where it goes once the pages are let go.
-    home: Option<Arc<Spares>>,
+    cache: Option<Arc<PageListCache>>,
 }
 
 // SAFETY: Pages may be unpinned and uncharged by any thread.
@@ -113,12 +113,12 @@ impl Pages {
     fn empty(
         len: usize,
         (is_pinned, writable): (bool, bool),
-        home: Option<Arc<Spares>>,
+        cache: Option<Arc<PageListCache>>,
     ) -> Result<Self> {
-        let spare = home.as_ref().and_then(|home| home.take());
-        let mut range = spare.map_or_else(|| KBox::new(PageRange::new(), GFP_MAYFAIL), Ok)?;
+        let cached = cache.as_ref().and_then(|cache| cache.take());
+        let mut range = cached.map_or_else(|| KBox::new(PageRange::new(), GFP_MAYFAIL), Ok)?;
         range.pages.reserve(len.div_ceil(PAGE_SIZE).saturating_add(1), GFP_MAYFAIL)?;
-        (range.is_pinned, range.writable, range.home) = (is_pinned, writable, home);
+        (range.is_pinned, range.writable, range.cache) = (is_pinned, writable, cache);
         Ok(Self(ManuallyDrop::new(range)))
     }
 
@@ -138,14 +138,14 @@ impl Pages {
         len: usize,
         (is_user, writable): (bool, bool),
         notification: Option<Notification>,
-        spares: Arc<Spares>,
+        cache: Arc<PageListCache>,
     ) -> Result<Self> {
         let len = len.min(MAX_LEN);
-        let space = (is_user && writable).then(|| spares.current_space()).transpose()?;
-        let mut this = Self::empty(len, (is_user, writable), Some(spares))?;
-        this.origin = space.map(|space| {
+        let mm = (is_user && writable).then(|| cache.current_mm()).transpose()?;
+        let mut this = Self::empty(len, (is_user, writable), Some(cache))?;
+        this.origin = mm.map(|mm| {
             // SAFETY: The iterator is over a user's memory.
-            Origin::new(space, unsafe { bindings::sdp_iter_address(iterator) })
+            Origin::new(mm, unsafe { bindings::sdp_iter_address(iterator) })
         });
         if is_user && notification.is_none() {
             this.charge(len)?;
@@ -183,16 +183,16 @@ impl Pages {
     }
 
     /// Pins the first part of a range of the current task's memory, for as long as it likes.
-    pub(crate) fn pin_lastingly(address: usize, len: usize, writable: bool) -> Result<Self> {
+    pub(crate) fn pin_longterm(address: usize, len: usize, writable: bool) -> Result<Self> {
         let offset = address % PAGE_SIZE;
         let len = len.min(MAX_LEN.saturating_sub(offset));
         let count = offset.saturating_add(len).div_ceil(PAGE_SIZE);
         let mut this = Self::empty(len, (true, writable), None)?;
-        (this.origin, this.is_lasting) = (Some(Origin::new(Space::current()?, address)), true);
+        (this.origin, this.is_longterm) = (Some(Origin::new(TrackedMm::current()?, address)), true);
         this.charge(len).map_err(|_| ENOMEM)?;
         let (start, array) = (address.saturating_sub(offset), this.pages.as_mut_ptr());
         // SAFETY: The array has room for `count` pages, and the task has an address space.
-        let pinned = unsafe { bindings::sdp_pin_lastingly(start, count as c_int, writable, array) };
+        let pinned = unsafe { bindings::sdp_pin_longterm(start, count as c_int, writable, array) };
         to_result(pinned)?;
         // SAFETY: The call filled in, and pinned, so many.
         unsafe { this.pages.inc_len(pinned as usize) };
@@ -221,8 +221,8 @@ impl Drop for Pages {
         // SAFETY: Nothing uses the field afterwards.
         let mut range = unsafe { ManuallyDrop::take(&mut self.0) };
         range.release();
-        if let Some(home) = range.home.take() {
-            home.keep(range);
+        if let Some(cache) = range.cache.take() {
+            cache.keep(range);
         }
     }
 }
@@ -239,8 +239,8 @@ impl PageRange {
             charge: Default::default(),
             notification: None,
             origin: None,
-            is_lasting: false,
-            home: None,
+            is_longterm: false,
+            cache: None,
         }
     }
 
@@ -252,17 +252,17 @@ impl PageRange {
         self.writable
     }
 
-    pub(super) fn is_lasting(&self) -> bool {
-        self.is_lasting
+    pub(super) fn is_longterm(&self) -> bool {
+        self.is_longterm
     }
 
     /// Whether the calling task has these pages at the addresses that they were pinned from. The
     /// page tables are read only if something has been unmapped since the last time.
     pub(crate) fn is_in_place(&mut self) -> bool {
-        let Some(origin) = self.origin.as_mut().filter(|origin| origin.space.is_current()) else {
+        let Some(origin) = self.origin.as_mut().filter(|origin| origin.mm.is_current()) else {
             return false;
         };
-        let generation = origin.space.generation();
+        let generation = origin.mm.generation();
         if generation.is_some() && generation == origin.seen {
             return true;
         }
@@ -346,7 +346,7 @@ impl PageRange {
         // SAFETY: The charge is empty or was made by `charge`.
         unsafe { bindings::mm_unaccount_pinned_pages(&mut self.charge) };
         self.pages.clear();
-        (self.offset, self.len, self.charge, self.origin, self.is_lasting) = Default::default();
+        (self.offset, self.len, self.charge, self.origin, self.is_longterm) = Default::default();
         if let Some((notification, copied)) = self.notification.take() {
             notification.finish(copied);
         }

@@ -13,7 +13,8 @@ use crate::stream;
 use crate::sys::abi::*;
 use crate::sys::prelude::*;
 use crate::sys::socket::{
-    Accept, Calls, Incoming, OptionIn, OptionOut, Outgoing, Placement, PollTable, Socket, TcpSocket,
+    Accept, Incoming, OptionIn, OptionOut, Outgoing, Placement, PollTable, ProtoOps, Socket,
+    TcpSocket,
 };
 use core::net::SocketAddr;
 use core::sync::atomic::Ordering;
@@ -66,7 +67,7 @@ impl Upgrade {
         }
         self.close_native(socket.socket);
         self.mode.store(mode as u32, Ordering::Relaxed);
-        self.tcp.set_upper_flag::<Self>(mode == Mode::Strict);
+        self.tcp.set_ulp_flag::<Self>(mode == Mode::Strict);
         for option in NOT_STRICT.into_iter().filter(|_| mode == Mode::Strict) {
             self.tcp.clear_option(option as i32);
         }
@@ -97,7 +98,7 @@ impl Upgrade {
     }
 }
 
-impl Calls for Upgrade {
+impl ProtoOps for Upgrade {
     fn bind(this: ArcBorrow<'_, Self>, socket: &Socket, address: &[u8]) -> Result {
         if this.substitute().is_some_and(|native| !native.is_idle()) {
             return Err(EINVAL);
@@ -257,7 +258,7 @@ impl Calls for Upgrade {
             (SOL_TCP, TCP_INFO, Some(native)) => native.get_option(socket, level, name, out),
             (SOL_TCP, TCP_INFO, None) => out.write_tcp_info(&self.tcp_info()),
             (SOL_TCP, TCP_ZEROCOPY_RECEIVE, _) => {
-                let this = self.tcp.upper::<Self>().ok_or(EINVAL)?;
+                let this = self.tcp.ulp_state::<Self>().ok_or(EINVAL)?;
                 this.keep_on_tcp(Reason::DirectReader).map_err(|_| EOPNOTSUPP)?;
                 self.open(socket)?.get_option(level, name, out)
             }
@@ -304,7 +305,7 @@ impl Calls for Upgrade {
 
     fn push(this: ArcBorrow<'_, Self>, socket: &Socket) {
         match this.carrier() {
-            Carrier::Native(native) => Calls::push(native.as_arc_borrow(), socket),
+            Carrier::Native(native) => ProtoOps::push(native.as_arc_borrow(), socket),
             Carrier::Beside(connection) if this.has(Flag::Committed) && !this.tcp.is_corked() => {
                 connection.session().apply(Endpoint::push)
             }

@@ -8,7 +8,7 @@ use crate::native::Native;
 use crate::sys::abi::*;
 use crate::sys::address::{self, RawAddress};
 use crate::sys::prelude::*;
-use crate::sys::socket::{Calls, Socket, TcpSocket};
+use crate::sys::socket::{ProtoOps, Socket, TcpSocket};
 use kernel::sync::Arc;
 
 impl Upgrade {

@@ -90,11 +90,11 @@ impl Upgrade {
             // See `trace_accepted`. Accepting it runs the machine sooner.
             return Ok(Some(now().after(PATIENCE)));
         }
-        let (trace, lane) =
-            machine.trace.as_mut().zip(connection.lane()).ok_or(Reason::NoDevice)?;
+        let (trace, netdev) =
+            machine.trace.as_mut().zip(connection.netdev()).ok_or(Reason::NoDevice)?;
         let (tcp, owner) = (&self.tcp, self.owner()?);
         let passage = match trace
-            .look((tcp, &owner), (&self.flow(), lane), now(), || tcp.try_acknowledge())?
+            .look((tcp, &owner), (&self.flow(), netdev), now(), || tcp.try_acknowledge())?
         {
             Finding::Later(due) => return Ok(Some(due)),
             Finding::Shared(passage) => passage,
@@ -114,12 +114,13 @@ impl Upgrade {
             *trace = Trace::new(now());
         }
         let Carrier::Beside(connection) = self.carrier() else { return };
-        let lane =
-            connection.lane().filter(|_| self.is_strict() && self.tcp.net().filters_output());
-        let Some((lane, owner)) = lane.zip(self.owner().ok()) else { return };
+        let netdev =
+            connection.netdev().filter(|_| self.is_strict() && self.tcp.net().filters_output());
+        let Some((netdev, owner)) = netdev.zip(self.owner().ok()) else { return };
         let (tcp, mut trace) = (&self.tcp, Trace::new(now()));
         while [Status::ESTABLISHED, Status::CLOSE_WAIT].contains(&tcp.state()) {
-            match trace.look((tcp, &owner), (&self.flow(), lane), now(), || tcp.try_acknowledge()) {
+            match trace.look((tcp, &owner), (&self.flow(), netdev), now(), || tcp.try_acknowledge())
+            {
                 Ok(Finding::Shared(_)) => return,
                 Ok(Finding::Later(due)) => task::pause(due.since(now()).0),
                 Err(detour) => return self.give_up(machine, &connection, detour.into()),
@@ -130,8 +131,8 @@ impl Upgrade {
     /// Whether whatever carries the stream beside TCP still goes the way that was chosen for it.
     pub(super) fn check_route(&self) -> Result<(), Detour> {
         match self.carrier() {
-            Carrier::Beside(connection) => connection.lane().map_or(Ok(()), |lane| {
-                route::check(&self.tcp, &self.flow(), lane)?
+            Carrier::Beside(connection) => connection.netdev().map_or(Ok(()), |netdev| {
+                route::check(&self.tcp, &self.flow(), netdev)?
                     .check_arrival(self.tcp.arrival_interface())
             }),
             Carrier::Native(native) => native.check_route(),

@@ -13,7 +13,7 @@ use crate::native::Native;
 use crate::stream::POLL_IN;
 use crate::sys::abi::{TCP_DEFER_ACCEPT, TCP_FASTOPEN, TCP_FASTOPEN_CONNECT};
 use crate::sys::prelude::*;
-use crate::sys::socket::{Accept, Calls, TcpSocket};
+use crate::sys::socket::{Accept, ProtoOps, TcpSocket};
 use crate::sys::task::FOREVER;
 use crate::sys::work::Work;
 use core::sync::atomic::Ordering;
@@ -188,12 +188,12 @@ impl Upgrade {
             let accepted = if self.is_strict() && self.tcp.state() == Status::LISTEN {
                 let mut machine = self.machine.lock();
                 self.sort_children(&mut machine)
-                    .then(|| socket.accept_upper(accept, false))
+                    .then(|| socket.accept_ulp(accept, false))
                     .unwrap_or(Err(EAGAIN))
             } else if native.is_some() {
-                socket.accept_upper(accept, false)
+                socket.accept_ulp(accept, false)
             } else {
-                return socket.accept_upper(accept, true).map(|child| self.welcome(child));
+                return socket.accept_ulp(accept, true).map(|child| self.welcome(child));
             };
             if !matches!(accepted, Err(EAGAIN)) {
                 return accepted.map(|child| self.welcome(child));

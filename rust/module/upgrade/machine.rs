@@ -243,7 +243,7 @@ impl Upgrade {
                     }
                     Status::ESTABLISHED => return self.try_asking(machine),
                     // It never connected, and TCP has its own error for that.
-                    Status::CLOSE if self.tcp.bytes_acknowledged() == 0 => {
+                    Status::CLOSE if self.tcp.bytes_acked() == 0 => {
                         machine.stage = Stage::Idle;
                         self.set_reason(Reason::None);
                     }

@@ -27,7 +27,7 @@ impl Upgrade {
         if self.has(Flag::Drained) {
             return Some(0);
         }
-        let left = self.has(Flag::Switched).then(|| self.short_of_end(self.tcp.next_to_read()))?;
+        let left = self.has(Flag::Switched).then(|| self.short_of_end(self.tcp.copied_seq()))?;
         if left == 0 {
             // Unless the stream has just gone back to TCP.
             let drain =
@@ -45,12 +45,12 @@ impl Upgrade {
 
     /// Those of them that have yet to arrive.
     pub(super) fn prefix_missing(&self) -> usize {
-        self.short_of_end(self.tcp.next_to_arrive())
+        self.short_of_end(self.tcp.rcv_nxt())
     }
 
     /// Whether the peer has gone on writing to TCP after its switch.
     pub(super) fn is_overrun(&self) -> bool {
-        let beyond = self.tcp.next_to_arrive().wrapping_sub(self.prefix_end.load(Ordering::SeqCst));
+        let beyond = self.tcp.rcv_nxt().wrapping_sub(self.prefix_end.load(Ordering::SeqCst));
         // A FIN counts as one.
         self.has(Flag::Switched) && beyond as i32 > (self.tcp.state() != Status::ESTABLISHED).into()
     }
@@ -138,7 +138,7 @@ impl Upgrade {
             )
         };
         match self.has(Flag::Local).then(find)? {
-            Lookup::Socket(peer) => peer.upper(),
+            Lookup::Socket(peer) => peer.ulp_state(),
             Lookup::Request | Lookup::Nothing => None,
         }
     }

@@ -79,7 +79,7 @@ pub(crate) fn claim(
         found => found,
     };
     let upgrade: Arc<Upgrade> = match found {
-        Lookup::Socket(tcp) => tcp.upper().ok_or(Rejection::Unwanted)?,
+        Lookup::Socket(tcp) => tcp.ulp_state().ok_or(Rejection::Unwanted)?,
         Lookup::Request => return Err(Rejection::TryAgain),
         Lookup::Nothing => return Err(Rejection::Unwanted),
     };

@@ -252,8 +252,7 @@ impl Upgrade {
             return self.tcp.take_error().and(Ok(0));
         }
         loop {
-            let seen =
-                (self.flags.load(Ordering::SeqCst), self.tcp.next_to_arrive(), self.tcp.state());
+            let seen = (self.flags.load(Ordering::SeqCst), self.tcp.rcv_nxt(), self.tcp.state());
             let connection = self.current();
             // A peek that was past TCP's bytes cannot go back to them.
             if flags & MSG_PEEK != 0
@@ -281,7 +280,7 @@ impl Upgrade {
             let stop = match (&connection, left.and_then(|left| ahead.checked_sub(left))) {
                 (Some(connection), Some(_)) if is_unused(connection) && reading.may_wait() => {
                     // The peer may yet go back to TCP, so the call listens to both paths.
-                    let has_news = || !is_unused(connection) || self.tcp.next_to_arrive() != seen.1;
+                    let has_news = || !is_unused(connection) || self.tcp.rcv_nxt() != seen.1;
                     match self.pause(socket, &mut reading.wait, FOREVER, seen.0, has_news) {
                         Ok(()) => continue,
                         Err(error) => Stop::Error(error),
@@ -371,7 +370,7 @@ impl Upgrade {
             return Ok(());
         }
         let has_moved = || {
-            (self.tcp.next_to_arrive(), self.tcp.state()) != (seen.1, seen.2)
+            (self.tcp.rcv_nxt(), self.tcp.state()) != (seen.1, seen.2)
                 || self.tcp.is_read_shut()
                 || self.tcp.has_error()
         };

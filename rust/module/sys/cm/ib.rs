@@ -4,11 +4,11 @@
 
 use super::super::address::RawAddress;
 use super::super::bindings;
-use super::super::net::{Interface, Lane};
+use super::super::net::{Interface, Netdev};
 use super::super::task::random;
 use super::super::verbs::{Device, QueuePair};
 use super::rdma::Resolver;
-use super::{private_data, Acceptor, Channel, Event, Handler, Refusal, Request, REJECTION_LEN};
+use super::{private_data, CmId, Event, Handler, Refusal, Request, RequestHandler, REJECTION_LEN};
 use crate::sys::prelude::*;
 use core::net::{IpAddr, Ipv6Addr, SocketAddr};
 use core::ptr::{self, NonNull};
@@ -45,19 +45,19 @@ impl Drop for Id {
 }
 
 /// One connection's identifier.
-pub(super) struct IbChannel<H: Handler> {
+pub(super) struct IbCmId<H: Handler> {
     id: Id,
     /// The route and the service to ask for, until the request is sent.
     route: Option<(Resolver<H>, u64)>,
     /// The most Reads that the request lets us serve and make.
     depths: (u8, u8),
     /// The number that the peer's first packet is to have.
-    first_packet: u32,
+    starting_psn: u32,
     /// What the identifier's context points to. It is dropped after the identifier.
     _handler: Arc<H>,
 }
 
-impl<H: Handler> IbChannel<H> {
+impl<H: Handler> IbCmId<H> {
     pub(super) fn new(route: Resolver<H>, device: &Device, service: u64) -> Result<Self> {
         let handler = route.handler().clone();
         // SAFETY: The device is registered, and the context outlives the identifier.
@@ -74,7 +74,7 @@ impl<H: Handler> IbChannel<H> {
             id,
             route: Some((route, service)),
             depths: device.read_depths(),
-            first_packet: starting_packet(),
+            starting_psn: random_psn(),
             _handler: handler,
         })
     }
@@ -94,10 +94,10 @@ impl<H: Handler> IbChannel<H> {
             attributes.qp_access_flags &=
                 (bindings::IB_ACCESS_REMOTE_READ | bindings::IB_ACCESS_REMOTE_WRITE) as c_int;
             // ib_cm learns this only from our reply, which is sent afterwards.
-            attributes.rq_psn = self.first_packet;
+            attributes.rq_psn = self.starting_psn;
             attributes.max_dest_rd_atomic = attributes.max_dest_rd_atomic.min(self.depths.0);
             attributes.max_rd_atomic = attributes.max_rd_atomic.min(self.depths.1);
-            // SAFETY: The only pointer among them is to a GID of its device, which the identifier holds.
+            // SAFETY: The only pointer among them is to a GID of this device. The identifier holds it.
             unsafe { pair.queues().modify(&mut attributes, mask) }?;
         }
         Ok(())
@@ -121,11 +121,11 @@ unsafe fn reject(id: *mut bindings::ib_cm_id, private: [u8; REJECTION_LEN]) {
     };
 }
 
-fn starting_packet() -> u32 {
+fn random_psn() -> u32 {
     u32::from_ne_bytes(random()) & 0xff_ffff
 }
 
-impl<H: Handler> Channel for IbChannel<H> {
+impl<H: Handler> CmId for IbCmId<H> {
     fn prepare(&mut self, pair: &QueuePair) -> Result {
         match &self.route {
             Some((route, _)) => route.initialise(pair),
@@ -144,7 +144,7 @@ impl<H: Handler> Channel for IbChannel<H> {
             service_id: service.to_be(),
             qp_num: pair.number(),
             qp_type: bindings::IB_QPT_RC,
-            starting_psn: self.first_packet,
+            starting_psn: self.starting_psn,
             private_data: private.as_ptr().cast(),
             private_data_len: private.len().try_into()?,
             responder_resources: self.depths.0,
@@ -172,7 +172,7 @@ impl<H: Handler> Channel for IbChannel<H> {
         self.transition(pair, &[bindings::IB_QPS_RTR, bindings::IB_QPS_RTS])?;
         let mut parameters = bindings::ib_cm_rep_param {
             qp_num: pair.number(),
-            starting_psn: self.first_packet,
+            starting_psn: self.starting_psn,
             private_data: private.as_ptr().cast(),
             private_data_len: private.len().try_into()?,
             responder_resources: self.depths.0,
@@ -188,7 +188,7 @@ impl<H: Handler> Channel for IbChannel<H> {
         unsafe { reject(self.id.raw(), private) };
     }
 
-    fn saw_data(&mut self) {
+    fn notify_established(&mut self) {
         // SAFETY: The identifier is valid. In any other state than the expected one, it refuses.
         unsafe { bindings::ib_cm_notify(self.id.raw(), bindings::IB_EVENT_COMM_EST) };
     }
@@ -208,7 +208,7 @@ unsafe extern "C" fn on_event<H: Handler>(
 ) -> c_int {
     // SAFETY: The identifier is valid for the call.
     let context = unsafe { (*id).context };
-    // SAFETY: `IbChannel` holds a reference until the identifier is destroyed.
+    // SAFETY: `IbCmId` holds a reference until the identifier is destroyed.
     let handler = unsafe { ArcBorrow::<H>::from_raw(context.cast()) };
     // SAFETY: The event is valid for the call.
     let event = unsafe { &*event };
@@ -240,7 +240,7 @@ unsafe extern "C" fn on_event<H: Handler>(
 }
 
 /// A request, during the listener's callback.
-pub(super) struct Arrival<'a> {
+pub(super) struct NewId<'a> {
     /// The new identifier, until it is adopted.
     id: Option<NonNull<bindings::ib_cm_id>>,
     device: *mut bindings::ib_device,
@@ -249,8 +249,8 @@ pub(super) struct Arrival<'a> {
     is_roce: bool,
 }
 
-impl Arrival<'_> {
-    pub(super) fn interface(&self, destination: SocketAddr) -> Option<(Interface, Lane)> {
+impl NewId<'_> {
+    pub(super) fn interface(&self, destination: SocketAddr) -> Option<(Interface, Netdev)> {
         let found = if self.is_roce {
             // SAFETY: A request over RoCE has a GID, which is held for the callback.
             unsafe { bindings::sdp_gid_device(self.parameters.ppath_sgid_attr) }
@@ -271,19 +271,19 @@ impl Arrival<'_> {
         // INVARIANT: Both return null or a counted reference.
         let interface = Interface(NonNull::new(found)?);
         // SAFETY: The device is registered for the callback.
-        let lane = unsafe { Lane::new(&interface, self.device, self.parameters.port.into()) };
-        Some((interface, lane))
+        let netdev = unsafe { Netdev::new(&interface, self.device, self.parameters.port.into()) };
+        Some((interface, netdev))
     }
 
     pub(super) fn adopt<H: Handler>(
         &mut self,
         handler: Arc<H>,
         device: &Device,
-    ) -> Result<KBox<dyn Channel>> {
+    ) -> Result<KBox<dyn CmId>> {
         if device.raw() != self.device {
             return Err(ENODEV);
         }
-        let place = KBox::<IbChannel<H>>::new_uninit(GFP_MAYFAIL)?;
+        let place = KBox::<IbCmId<H>>::new_uninit(GFP_MAYFAIL)?;
         let raw = self.id.take().ok_or(EINVAL)?.as_ptr();
         // SAFETY: An identifier's callbacks run one at a time, and this is one.
         unsafe { (*raw).context = Arc::as_ptr(&handler).cast_mut().cast() };
@@ -299,11 +299,11 @@ impl Arrival<'_> {
         );
         // INVARIANT: The callback now returns 0, which leaves the identifier to us.
         let id = Id { raw: NonNull::new(raw).ok_or(EINVAL)?, device: device.clone() };
-        Ok(place.write(IbChannel {
+        Ok(place.write(IbCmId {
             id,
             route: None,
             depths,
-            first_packet: starting_packet(),
+            starting_psn: random_psn(),
             _handler: handler,
         }))
     }
@@ -318,7 +318,7 @@ fn gid_address(gid: &bindings::ib_gid) -> IpAddr {
 pub(crate) struct IbListener(Id);
 
 impl IbListener {
-    pub(crate) fn new<A: Acceptor>(device: &Device, service: u64) -> Result<Self> {
+    pub(crate) fn new<A: RequestHandler>(device: &Device, service: u64) -> Result<Self> {
         // SAFETY: The device is registered, and the callback needs no context.
         let raw = unsafe {
             bindings::ib_cm_insert_listen(device.raw(), Some(on_request::<A>), service.to_be())
@@ -337,7 +337,7 @@ impl IbListener {
 /// # Safety
 ///
 /// Only ib_cm calls this, for a new identifier.
-unsafe extern "C" fn on_request<A: Acceptor>(
+unsafe extern "C" fn on_request<A: RequestHandler>(
     id: *mut bindings::ib_cm_id,
     event: *const bindings::ib_cm_event,
 ) -> c_int {
@@ -369,18 +369,12 @@ unsafe extern "C" fn on_request<A: Acceptor>(
         addresses: is_roce.then_some((theirs, ours)),
         is_looped: theirs == ours,
         peer_queue_pair: parameters.remote_qpn,
-        arrival: super::Arrival::Ib(Arrival {
-            id: NonNull::new(id),
-            device,
-            parameters,
-            path,
-            is_roce,
-        }),
+        new_id: super::NewId::Ib(NewId { id: NonNull::new(id), device, parameters, path, is_roce }),
     };
     let outcome = A::request(&mut request);
     // Any result but 0 has ib_cm destroy the identifier, and for this one it sends nothing.
-    match (outcome, request.arrival) {
-        (_, super::Arrival::Ib(Arrival { id: None, .. })) => 0,
+    match (outcome, request.new_id) {
+        (_, super::NewId::Ib(NewId { id: None, .. })) => 0,
         (Err(Refusal::Reject(private)), _) => {
             // SAFETY: The identifier is valid for the call.
             unsafe { reject(id, private) };

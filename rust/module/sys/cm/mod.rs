@@ -3,7 +3,7 @@
 //! The connection managers.
 //!
 //! rdma_cm no longer knows SDP's service IDs. So on InfiniBand and RoCE it only resolves the route,
-//! and ib_cm connects. On iWARP it does both. [`Channel`] hides which.
+//! and ib_cm connects. On iWARP it does both. [`CmId`] hides which.
 //!
 //! Destroying an identifier waits for its callbacks, so no lock that one takes may be held then.
 
@@ -13,7 +13,7 @@ mod rdma;
 pub(crate) use ib::IbListener;
 pub(crate) use rdma::{IwarpListener, Resolver};
 
-use super::net::{Interface, Lane};
+use super::net::{Interface, Netdev};
 use super::verbs::QueuePair;
 use crate::sys::prelude::*;
 use core::net::{IpAddr, SocketAddr};
@@ -51,7 +51,7 @@ pub(crate) trait Handler: Send + Sync + Sized + 'static {
 }
 
 /// One connection's identifier. Dropping it refuses or disconnects, without retransmitting that.
-pub(crate) trait Channel: Send {
+pub(crate) trait CmId: Send {
     /// Makes a new queue pair ready for receive buffers.
     fn prepare(&mut self, pair: &QueuePair) -> Result;
     /// Asks for a connection.
@@ -63,9 +63,9 @@ pub(crate) trait Channel: Send {
     /// Refuses a request, with private data.
     fn reject(&mut self, private: [u8; REJECTION_LEN]);
     /// Says that data has overtaken [`Event::Established`].
-    fn saw_data(&mut self);
-    /// Disconnects. Returns whether to keep the channel until [`Event::Disconnected`], so that the
-    /// message is repeated if it is lost. If not, it must be dropped before the queue pair.
+    fn notify_established(&mut self);
+    /// Disconnects. Returns whether to keep the identifier until [`Event::Disconnected`], so that
+    /// the message is repeated if it is lost. If not, it must be dropped before the queue pair.
     fn disconnect(&mut self) -> bool;
 }
 
@@ -82,12 +82,12 @@ pub(crate) struct Request<'a> {
     pub(crate) is_looped: bool,
     /// The sender's queue pair, or 0 on iWARP.
     pub(crate) peer_queue_pair: u32,
-    arrival: Arrival<'a>,
+    new_id: NewId<'a>,
 }
 
-enum Arrival<'a> {
-    Ib(ib::Arrival<'a>),
-    Iwarp(rdma::Arrival<'a>),
+enum NewId<'a> {
+    Ib(ib::NewId<'a>),
+    Iwarp(rdma::NewId<'a>),
 }
 
 /// What becomes of a request that was not adopted.
@@ -100,34 +100,34 @@ pub(crate) enum Refusal {
 
 impl Request<'_> {
     pub(crate) fn is_iwarp(&self) -> bool {
-        matches!(self.arrival, Arrival::Iwarp(_))
+        matches!(self.new_id, NewId::Iwarp(_))
     }
 
     /// The interface that it came in on. InfiniBand finds that by the address that was asked for.
-    pub(crate) fn interface(&self, destination: SocketAddr) -> Option<(Interface, Lane)> {
-        match &self.arrival {
-            Arrival::Ib(arrival) => arrival.interface(destination),
-            Arrival::Iwarp(arrival) => arrival.interface(),
+    pub(crate) fn interface(&self, destination: SocketAddr) -> Option<(Interface, Netdev)> {
+        match &self.new_id {
+            NewId::Ib(new_id) => new_id.interface(destination),
+            NewId::Iwarp(new_id) => new_id.interface(),
         }
     }
 
     /// Takes the request's identifier over, with its events going to `handler`. After this, any
-    /// [`Refusal`] is ignored. The channel must not be dropped until the listener's callback has
+    /// [`Refusal`] is ignored. The identifier must not be dropped until the listener's callback has
     /// returned, or by another thread.
     pub(crate) fn adopt<H: Handler>(
         &mut self,
         handler: Arc<H>,
         device: &super::verbs::Device,
-    ) -> Result<KBox<dyn Channel>> {
-        match &mut self.arrival {
-            Arrival::Ib(arrival) => arrival.adopt(handler, device),
-            Arrival::Iwarp(arrival) => arrival.adopt(handler),
+    ) -> Result<KBox<dyn CmId>> {
+        match &mut self.new_id {
+            NewId::Ib(new_id) => new_id.adopt(handler, device),
+            NewId::Iwarp(new_id) => new_id.adopt(handler),
         }
     }
 }
 
 /// Who is given requests.
-pub(crate) trait Acceptor: 'static {
+pub(crate) trait RequestHandler: 'static {
     /// Runs in process context. Dropping a listener waits for it.
     fn request(request: &mut Request<'_>) -> Result<(), Refusal>;
 }

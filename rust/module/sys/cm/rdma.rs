@@ -4,10 +4,10 @@
 
 use super::super::address::{self, RawAddress};
 use super::super::bindings;
-use super::super::net::{Interface, Lane, Net};
-use super::super::verbs::{DatagramPair, Device, Path, Port, QueuePair};
-use super::ib::IbChannel;
-use super::{private_data, Acceptor, Channel, Event, Handler, Refusal, Request, REJECTION_LEN};
+use super::super::net::{Interface, Net, Netdev};
+use super::super::verbs::{AddressHandle, Device, Port, QueuePair, UdQueuePair};
+use super::ib::IbCmId;
+use super::{private_data, CmId, Event, Handler, Refusal, Request, RequestHandler, REJECTION_LEN};
 use crate::sys::prelude::*;
 use core::net::SocketAddr;
 use core::ptr::{self, NonNull};
@@ -168,10 +168,10 @@ impl<H: Handler> Resolver<H> {
     }
 
     /// The interface that has the source address.
-    pub(crate) fn lane(&self, net: &Net) -> Result<Lane> {
+    pub(crate) fn netdev(&self, net: &Net) -> Result<Netdev> {
         let interface = net.interface(self.interface).ok_or(ENODEV)?;
         // SAFETY: By the invariant.
-        Ok(unsafe { Lane::new(&interface, self.raw_device(), self.port_number()) })
+        Ok(unsafe { Netdev::new(&interface, self.raw_device(), self.port_number()) })
     }
 
     /// Sets the traffic class, unless it is 0, and RoCE's retransmission timeout.
@@ -201,16 +201,16 @@ impl<H: Handler> Resolver<H> {
         to_result(self.id.resolve_route(RESOLVE_TIMEOUT_MS))
     }
 
-    /// Makes the channel, after [`Event::RouteResolved`]. `service` is not used on iWARP, which
-    /// connects to the port of the address that was resolved.
-    pub(crate) fn into_channel(self, device: &Device, service: u64) -> Result<KBox<dyn Channel>> {
+    /// Makes the connection's identifier, after [`Event::RouteResolved`]. `service` is not used on
+    /// iWARP, which connects to the port of the address that was resolved.
+    pub(crate) fn into_cm_id(self, device: &Device, service: u64) -> Result<KBox<dyn CmId>> {
         if device.id() != self.device() {
             return Err(ENODEV);
         }
         Ok(if device.is_iwarp() {
-            KBox::new(IwarpChannel { id: self.id, _context: self.context }, GFP_MAYFAIL)?
+            KBox::new(IwarpCmId { id: self.id, _context: self.context }, GFP_MAYFAIL)?
         } else {
-            KBox::new(IbChannel::new(self, device, service)?, GFP_MAYFAIL)?
+            KBox::new(IbCmId::new(self, device, service)?, GFP_MAYFAIL)?
         })
     }
 
@@ -223,14 +223,14 @@ impl<H: Handler> Resolver<H> {
         Ok(Port {
             device: device.clone(),
             number: attributes.port_num,
-            partition: attributes.pkey_index,
+            pkey_index: attributes.pkey_index,
             interface: self.interface,
             is_infiniband: self.is_infiniband(),
         })
     }
 
     /// Makes the path for such a queue pair, after [`Event::RouteResolved`].
-    pub(crate) fn path(&self, pair: &DatagramPair, hop_limit: Option<u8>) -> Result<Path> {
+    pub(crate) fn path(&self, pair: &UdQueuePair, hop_limit: Option<u8>) -> Result<AddressHandle> {
         let route = self.route()?;
         // SAFETY: It is null, or the identifier holds it.
         let record = unsafe { route.path_rec.as_ref() }.ok_or(EHOSTUNREACH)?;
@@ -238,7 +238,9 @@ impl<H: Handler> Resolver<H> {
             return Err(ENODEV);
         }
         // SAFETY: The identifier holds its source GID, which is of this device and port.
-        unsafe { Path::new(pair.domain(), *record, route.addr.dev_addr.sgid_attr, hop_limit) }
+        unsafe {
+            AddressHandle::new(pair.domain(), *record, route.addr.dev_addr.sgid_attr, hop_limit)
+        }
     }
 
     /// Fails before [`Event::RouteResolved`].
@@ -255,7 +257,7 @@ impl<H: Handler> Resolver<H> {
     }
 }
 
-struct IwarpChannel<H> {
+struct IwarpCmId<H> {
     id: Id,
     /// It is dropped after the identifier.
     _context: Arc<Context<H>>,
@@ -282,7 +284,7 @@ unsafe fn reject(id: *mut bindings::rdma_cm_id, private: [u8; REJECTION_LEN]) {
     unsafe { bindings::rdma_reject(id, private.as_ptr().cast(), private.len() as u8, reason) };
 }
 
-impl<H: Handler> Channel for IwarpChannel<H> {
+impl<H: Handler> CmId for IwarpCmId<H> {
     fn prepare(&mut self, pair: &QueuePair) -> Result {
         self.id.initialise(pair)
     }
@@ -313,7 +315,7 @@ impl<H: Handler> Channel for IwarpChannel<H> {
         unsafe { reject(self.id.raw(), private) };
     }
 
-    fn saw_data(&mut self) {}
+    fn notify_established(&mut self) {}
 
     fn disconnect(&mut self) -> bool {
         self.id.disconnect();
@@ -373,7 +375,7 @@ unsafe extern "C" fn on_event<H: Handler>(
 }
 
 /// A request, during the listener's callback.
-pub(super) struct Arrival<'a> {
+pub(super) struct NewId<'a> {
     /// The new identifier, until it is adopted.
     id: Option<NonNull<bindings::rdma_cm_id>>,
     addresses: &'a bindings::rdma_addr,
@@ -381,27 +383,27 @@ pub(super) struct Arrival<'a> {
     port: u32,
 }
 
-impl Arrival<'_> {
-    pub(super) fn interface(&self) -> Option<(Interface, Lane)> {
+impl NewId<'_> {
+    pub(super) fn interface(&self) -> Option<(Interface, Netdev)> {
         let device = &self.addresses.dev_addr;
         // SAFETY: The identifier holds its namespace.
         let net = unsafe { Net::from_raw(device.net) };
         let interface = net.interface(device.bound_dev_if)?;
         // SAFETY: The identifier holds its device.
-        let lane = unsafe { Lane::new(&interface, self.device, self.port) };
-        Some((interface, lane))
+        let netdev = unsafe { Netdev::new(&interface, self.device, self.port) };
+        Some((interface, netdev))
     }
 
-    pub(super) fn adopt<H: Handler>(&mut self, handler: Arc<H>) -> Result<KBox<dyn Channel>> {
+    pub(super) fn adopt<H: Handler>(&mut self, handler: Arc<H>) -> Result<KBox<dyn CmId>> {
         let context = Context::new(handler)?;
-        let place = KBox::<IwarpChannel<H>>::new_uninit(GFP_MAYFAIL)?;
+        let place = KBox::<IwarpCmId<H>>::new_uninit(GFP_MAYFAIL)?;
         // INVARIANT: The listener's callback now returns 0, and so does `on_event`.
         let id = Id(self.id.take().ok_or(EINVAL)?);
         // SAFETY: An identifier's callbacks run one at a time, and this is one.
         unsafe { (*id.raw()).context = Arc::as_ptr(&context).cast_mut().cast() };
         // SAFETY: As above.
         unsafe { (*id.raw()).event_handler = Some(on_event::<H>) };
-        Ok(place.write(IwarpChannel { id, _context: context }))
+        Ok(place.write(IwarpCmId { id, _context: context }))
     }
 }
 
@@ -410,7 +412,7 @@ pub(crate) struct IwarpListener(#[expect(dead_code, reason = "it is held for its
 
 impl IwarpListener {
     /// `wildcard` is the unspecified address of the family, with the port.
-    pub(crate) fn new<A: Acceptor>(net: &Net, wildcard: SocketAddr) -> Result<Self> {
+    pub(crate) fn new<A: RequestHandler>(net: &Net, wildcard: SocketAddr) -> Result<Self> {
         // SAFETY: The callback needs no context.
         let id = unsafe { Id::new(net, Some(on_request::<A>), ptr::null_mut()) }?;
         to_result(id.restrict(bindings::RDMA_NODE_RNIC as u8))?;
@@ -431,7 +433,7 @@ fn stored_address(stored: &bindings::__kernel_sockaddr_storage) -> Result<Socket
 /// # Safety
 ///
 /// Only rdma_cm calls this, for a listener or for a new identifier.
-unsafe extern "C" fn on_request<A: Acceptor>(
+unsafe extern "C" fn on_request<A: RequestHandler>(
     id: *mut bindings::rdma_cm_id,
     event: *mut bindings::rdma_cm_event,
 ) -> c_int {
@@ -459,10 +461,10 @@ unsafe extern "C" fn on_request<A: Acceptor>(
         addresses: Some((theirs.ip(), ours.ip())),
         is_looped: theirs.ip() == ours.ip(),
         peer_queue_pair: 0,
-        arrival: super::Arrival::Iwarp(Arrival { id: NonNull::new(id), addresses, device, port }),
+        new_id: super::NewId::Iwarp(NewId { id: NonNull::new(id), addresses, device, port }),
     };
     let outcome = A::request(&mut request);
-    if let super::Arrival::Iwarp(Arrival { id: None, .. }) = request.arrival {
+    if let super::NewId::Iwarp(NewId { id: None, .. }) = request.new_id {
         return 0;
     }
     if let Err(Refusal::Reject(private)) = outcome {

@@ -26,7 +26,7 @@ impl Tcp {
             // SAFETY: As above.
             let child = unsafe { bindings::sdp_request_sock_sock(request) };
             // SAFETY: A request in the queue has a full TCP socket.
-            let state = unsafe { Tcp::from_raw(child) }.ulp_state::<U>();
+            let state = unsafe { Tcp::from_raw(child) }.raw_ulp_state::<U>();
             // SAFETY: A child keeps its reference until it has left the queue.
             found = wanted(unsafe { state.as_ref() });
             if found.is_some() {

@@ -4,8 +4,8 @@
 
 use super::super::net::Net;
 use super::super::{bindings, this_module, Once};
-use super::calls::{Adapter, Home};
-use super::{Calls, OverUdp, Sock, Socket};
+use super::proto_ops::{Adapter, StateLocation};
+use super::{OverUdp, ProtoOps, Sock, Socket};
 use crate::sys::prelude::*;
 use core::marker::PhantomData;
 use core::ptr::{self, NonNull};
@@ -17,7 +17,7 @@ use kernel::sync::Arc;
 static PROTOCOL: AtomicPtr<bindings::proto> = AtomicPtr::new(ptr::null_mut());
 
 /// A stream socket of our families.
-pub(crate) trait Family: Calls {
+pub(crate) trait Family: ProtoOps {
     /// What `SOCK_DGRAM` makes.
     type Datagram: OverUdp;
 
@@ -77,7 +77,7 @@ impl<F: Family> Tail<F> {
 }
 
 // SAFETY: `NewSocket::make` fills the slot before it sets the table, and only `release` empties it.
-unsafe impl<F: Family> Home for Tail<F> {
+unsafe impl<F: Family> StateLocation for Tail<F> {
     type State = F;
 
     unsafe fn state(socket: &Socket) -> *const F {

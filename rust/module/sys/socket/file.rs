@@ -30,7 +30,7 @@ impl Socket {
         pub(crate) fn want_space() = sdp_socket_want_space;
         pub(super) fn is_nonblocking() -> bool = sdp_socket_is_nonblocking;
         pub(super) fn raw_sock() -> *mut bindings::sock = sdp_socket_sock;
-        fn rehearse_send() -> c_int = sdp_socket_rehearse_send;
+        fn check_send() -> c_int = sdp_socket_check_send;
         fn raw_wait_queue() -> *mut bindings::wait_queue_head = sdp_socket_wait_queue;
     }
 
@@ -52,7 +52,7 @@ impl Socket {
 
     /// Asks the security modules, as `send` does, for a call that they take for an ioctl.
     pub(crate) fn may_send(&self) -> Result {
-        to_result(self.rehearse_send())
+        to_result(self.check_send())
     }
 
     /// Adds the poller to that queue.

@@ -7,7 +7,7 @@
 
 use super::super::bindings;
 use super::super::notification::Notification;
-use super::super::pages::{Pages, Spares};
+use super::super::pages::{PageListCache, Pages};
 use super::{Flag, Sock};
 use crate::sys::prelude::*;
 use core::ptr::NonNull;
@@ -110,7 +110,7 @@ impl<const INCOMING: bool> Message<INCOMING> {
     }
 
     /// Holds up to `len` of the next bytes in place, and does not move on.
-    pub(crate) fn pin(&mut self, len: usize, spares: Arc<Spares>) -> Result<Pages> {
+    pub(crate) fn pin(&mut self, len: usize, cache: Arc<PageListCache>) -> Result<Pages> {
         let len = len.min(self.segment());
         if len == 0 {
             return Err(EFAULT);
@@ -118,7 +118,7 @@ impl<const INCOMING: bool> Message<INCOMING> {
         let (kind, notification) = ((!self.is_over_pages(), INCOMING), self.notification.clone());
         // SAFETY: The iterator is ours and has the right direction. Since it has a segment, it is
         // over user memory or over pages that may be kept.
-        let pages = unsafe { Pages::extract(self.iterator(), len, kind, notification, spares) }?;
+        let pages = unsafe { Pages::extract(self.iterator(), len, kind, notification, cache) }?;
         self.is_shared = true;
         Ok(pages)
     }

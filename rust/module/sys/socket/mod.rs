@@ -3,7 +3,6 @@
 //! Sockets: the objects, the arguments of their calls, and the tables of those calls.
 
 mod accept_queue;
-mod calls;
 mod family;
 mod file;
 mod inet;
@@ -11,6 +10,7 @@ mod message;
 mod option;
 mod packet;
 mod placement;
+mod proto_ops;
 pub(crate) mod route;
 mod sock;
 pub(crate) mod tap;
@@ -20,16 +20,16 @@ mod udp;
 mod udp_overlay;
 mod ulp;
 
-pub(crate) use calls::{Accept, Calls};
 pub(crate) use family::{Family, NewSocket, Registration};
 pub(crate) use file::{PollTable, Socket};
 pub(crate) use message::{Incoming, Message, Outgoing};
 pub(crate) use option::{OptionIn, OptionOut};
-pub(crate) use packet::{Packet, Postmark};
+pub(crate) use packet::{Packet, ReceiveMetadata};
 pub(crate) use placement::Placement;
+pub(crate) use proto_ops::{Accept, ProtoOps};
 pub(crate) use sock::{Flag, Sock, SockOptions};
 pub(crate) use tcp::{Lookup, Tcp};
 pub(crate) use tcp_calls::{KernelSocket, TcpSocket};
-pub(crate) use udp::{Envelope, Udp, UdpSocket};
+pub(crate) use udp::{SendMetadata, Udp, UdpSocket};
 pub(crate) use udp_overlay::OverUdp;
 pub(crate) use ulp::{Handshake, Registration as UlpRegistration, Ulp};

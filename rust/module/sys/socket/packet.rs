@@ -7,7 +7,7 @@
 use super::super::address::RawAddress;
 use super::super::bindings;
 use super::super::net::raw_v4;
-use super::{Envelope, Incoming, Outgoing, Udp};
+use super::{Incoming, Outgoing, SendMetadata, Udp};
 use crate::sys::prelude::*;
 use core::net::{IpAddr, SocketAddr};
 use core::ptr::NonNull;
@@ -52,7 +52,7 @@ impl Drop for Skb {
 
 /// What this host notes of a datagram as it arrives.
 #[derive(Clone, Copy)]
-pub(crate) struct Postmark {
+pub(crate) struct ReceiveMetadata {
     /// For IPv4 over UDP it is 0, unless the program has asked for `IP_PKTINFO`.
     pub(crate) interface: i32,
     /// The wall clock, or 0 if the program has not asked for it.
@@ -85,11 +85,11 @@ impl Udp {
     }
 
     /// For a datagram that arrives now.
-    pub(crate) fn postmark(&self, interface: i32) -> Postmark {
+    pub(crate) fn metadata(&self, interface: i32) -> ReceiveMetadata {
         // SAFETY: It only reads the clock.
         let clock = || unsafe { bindings::sdp_wall_clock() };
         let stamp = if self.stamps_arrivals() { clock() } else { 0 };
-        Postmark { interface, stamp, drops: self.drops() }
+        ReceiveMetadata { interface, stamp, drops: self.drops() }
     }
 
     /// Whether the program has asked for any control message.
@@ -125,9 +125,9 @@ impl Packet {
         unsafe { self.0.transport_header().cast::<[[u8; 2]; 2]>().read() }.map(u16::from_be_bytes)
     }
 
-    pub(crate) fn postmark(&self, udp: &Udp) -> Postmark {
+    pub(crate) fn metadata(&self, udp: &Udp) -> ReceiveMetadata {
         let interface = if self.is_ipv6() { self.0.v6_interface() } else { self.0.v4_interface() };
-        Postmark { interface, stamp: self.0.stamp(), drops: udp.drops() }
+        ReceiveMetadata { interface, stamp: self.0.stamp(), drops: udp.drops() }
     }
 
     /// Fills `place` from an offset of the payload, if that has enough.
@@ -147,7 +147,7 @@ impl Outgoing {
         fn name_len() -> c_int = sdp_msghdr_name_len;
     }
 
-    pub(crate) fn envelope(&self) -> Envelope<'_> {
+    pub(crate) fn metadata(&self) -> SendMetadata<'_> {
         let bytes = |start: *mut c_void, len: usize| {
             let start = NonNull::new(start)?.as_ptr().cast();
             // SAFETY: `sendmsg` has copied both into the kernel, where they stay for the call.
@@ -158,7 +158,7 @@ impl Outgoing {
             len => bytes(self.control(), len),
         };
         let name = bytes(self.name(), self.name_len().max(0) as usize);
-        Envelope { name, control: control.unwrap_or_default(), flags: self.flags() }
+        SendMetadata { name, control: control.unwrap_or_default(), flags: self.flags() }
     }
 
     /// Appends all that is left to a vector that has the room.
@@ -205,7 +205,7 @@ impl Incoming {
         udp: &Udp,
         ip_header: &[u8; 40],
         (from, to): (SocketAddr, SocketAddr),
-        postmark: Postmark,
+        metadata: ReceiveMetadata,
     ) -> Result {
         let udp_header = [from.port().to_be(), to.port().to_be(), 0, 0];
         // SAFETY: It may be called in any process context.
@@ -215,14 +215,14 @@ impl Incoming {
         // SAFETY: As above.
         unsafe { bindings::sdp_skb_put_transport(skb.raw(), udp_header.as_ptr().cast(), 8) };
         skb.set_ipv6(to.is_ipv6());
-        skb.set_stamp(postmark.stamp);
-        skb.set_drops(postmark.drops);
+        skb.set_stamp(metadata.stamp);
+        skb.set_drops(metadata.drops);
         let (message, sock) = (self.raw(), udp.raw());
         // SAFETY: All three are valid, and the message is ours.
         unsafe { bindings::sdp_put_socket_control(message, sock, skb.raw()) };
         match to.ip() {
             IpAddr::V6(_) if udp.is_ipv6() => {
-                skb.set_v6_interface(postmark.interface);
+                skb.set_v6_interface(metadata.interface);
                 // SAFETY: As above. The socket is IPv6's, and the packet claims no extension header.
                 unsafe { bindings::ip6_datagram_recv_ctl(sock, message, skb.raw()) };
             }
@@ -230,7 +230,7 @@ impl Incoming {
             IpAddr::V4(ip) => {
                 if udp.wants_v6_address() {
                     let mut info =
-                        [0, 0, 0xffff_u32.to_be(), raw_v4(ip), postmark.interface as u32];
+                        [0, 0, 0xffff_u32.to_be(), raw_v4(ip), metadata.interface as u32];
                     let (level, kind) =
                         (bindings::SOL_IPV6 as c_int, bindings::IPV6_PKTINFO as c_int);
                     // SAFETY: The message is ours, and the value is readable for the length given.
@@ -238,7 +238,7 @@ impl Incoming {
                         bindings::put_cmsg(message, level, kind, 20, info.as_mut_ptr().cast())
                     };
                 }
-                skb.set_v4_interface(postmark.interface);
+                skb.set_v4_interface(metadata.interface);
                 skb.set_v4_local(raw_v4(ip));
                 // SAFETY: As above. The packet claims no option.
                 unsafe { bindings::ip_cmsg_recv_offset(message, sock, skb.raw(), 8, 0) };

@@ -55,7 +55,7 @@ impl Route {
     }
 
     /// The route of packets that belong to no socket.
-    pub(crate) fn of_nobody(net: &Net, flow: &Flow) -> Result<Self> {
+    pub(crate) fn without_socket(net: &Net, flow: &Flow) -> Result<Self> {
         Self::find(net, None, flow)
     }
 

@@ -79,7 +79,7 @@ pub(crate) struct SockOptions {
 
 /// The options that have a say in a socket's route.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Steering {
+pub(crate) struct RouteOptions {
     mark: u32,
     bound_device: i32,
     dont_route: bool,
@@ -213,10 +213,10 @@ impl Sock {
             && self.is_locked()
     }
 
-    pub(crate) fn steering(&self) -> Steering {
+    pub(crate) fn route_options(&self) -> RouteOptions {
         // SAFETY: Any socket that is not ours is TCP's or UDP's.
         let inet = (!self.is_native()).then(|| unsafe { Inet::from_raw(self.raw()) });
-        Steering {
+        RouteOptions {
             mark: self.mark(),
             bound_device: self.bound_device(),
             dont_route: self.flag(Flag::DontRoute),
@@ -356,12 +356,12 @@ impl Locked<'_> {
         unsafe { bindings::sdp_sock_set_reuse_port(self.0.raw(), value) };
     }
 
-    /// Goes back to options that [`Sock::steering`] has read.
-    pub(crate) fn steer(&self, steering: Steering) {
-        self.0.set_mark(steering.mark);
-        self.0.set_bound_device(steering.bound_device);
-        self.set_flag(Flag::DontRoute, steering.dont_route);
-        if let Some((v4, v6)) = steering.classes.filter(|_| !self.0.is_native()) {
+    /// Goes back to options that [`Sock::route_options`] has read.
+    pub(crate) fn set_route_options(&self, route_options: RouteOptions) {
+        self.0.set_mark(route_options.mark);
+        self.0.set_bound_device(route_options.bound_device);
+        self.set_flag(Flag::DontRoute, route_options.dont_route);
+        if let Some((v4, v6)) = route_options.classes.filter(|_| !self.0.is_native()) {
             // SAFETY: Any socket that is not ours is TCP's or UDP's, and it is locked.
             unsafe { bindings::sdp_sock_set_classes(self.0.raw(), v4, v6) };
         }

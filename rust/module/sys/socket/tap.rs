@@ -19,7 +19,7 @@ const IPSEC_PROTOCOLS: [u8; 2] = [50, 51];
 
 /// The first packet of a flow that a driver was given, with its addresses and ports in clear.
 #[derive(Clone, Copy)]
-pub(crate) struct Sighting {
+pub(crate) struct Capture {
     pub(crate) interface: i32,
     /// Its first bytes, which on Ethernet are its destination.
     pub(crate) link_address: [u8; 6],
@@ -29,27 +29,27 @@ pub(crate) struct Sighting {
 
 /// What the kernel's list points to. It is freed without being dropped.
 #[repr(C)]
-struct Watch {
+struct TapState {
     tap: Opaque<bindings::sdp_tap>,
     /// The address of the socket, which is only compared.
     sock: usize,
     flow: Flow,
-    sighting: SetOnce<Sighting>,
+    capture: SetOnce<Capture>,
     /// The socket's packets that a driver was given, less those that were of the flow.
-    strangers: AtomicI32,
+    mismatches: AtomicI32,
     /// Whether IPsec's header was on a packet that may have been the socket's.
     has_seen_ipsec: AtomicBool,
-    /// Whether the flow went on to an interface that is not beneath the one of the sighting.
-    has_strayed: AtomicBool,
+    /// Whether the flow went on to an interface that is not beneath the one of the capture.
+    was_redirected: AtomicBool,
 }
 
 /// Watches for a flow's packets. Every packet of the namespace pays a little for each of these.
 ///
 /// # Invariants
 ///
-/// `watch` is from `kmalloc`, and on the namespace's list.
+/// `state` is from `kmalloc`, and on the namespace's list.
 pub(crate) struct Tap {
-    watch: NonNull<Watch>,
+    state: NonNull<TapState>,
     _net: ARef<Net>,
 }
 
@@ -58,50 +58,50 @@ unsafe impl Send for Tap {}
 
 impl Tap {
     pub(crate) fn new(sock: &Sock, flow: &Flow) -> Result<Self> {
-        let watch = Watch {
+        let state = TapState {
             tap: Opaque::zeroed(),
             sock: sock.raw().addr(),
             flow: *flow,
-            sighting: SetOnce::new(),
-            strangers: AtomicI32::new(0),
+            capture: SetOnce::new(),
+            mismatches: AtomicI32::new(0),
             has_seen_ipsec: AtomicBool::new(false),
-            has_strayed: AtomicBool::new(false),
+            was_redirected: AtomicBool::new(false),
         };
-        let watch = NonNull::from(KBox::leak(KBox::new(watch, GFP_MAYFAIL)?));
-        // SAFETY: The tap begins a `Watch`, as the callbacks expect, and `Self` holds the namespace.
-        unsafe { bindings::sdp_tap_add(watch.as_ptr().cast(), sock.raw(), Some(skip), Some(see)) };
-        Ok(Self { watch, _net: sock.net().into() })
+        let state = NonNull::from(KBox::leak(KBox::new(state, GFP_MAYFAIL)?));
+        // SAFETY: The tap begins a `TapState`, as the callbacks expect. `Self` holds the namespace.
+        unsafe { bindings::sdp_tap_add(state.as_ptr().cast(), sock.raw(), Some(skip), Some(see)) };
+        Ok(Self { state, _net: sock.net().into() })
     }
 
-    fn watch(&self) -> &Watch {
+    fn state(&self) -> &TapState {
         // SAFETY: By the invariant.
-        unsafe { self.watch.as_ref() }
+        unsafe { self.state.as_ref() }
     }
 
-    pub(crate) fn sighting(&self) -> Option<Sighting> {
-        self.watch().sighting.copy()
+    pub(crate) fn capture(&self) -> Option<Capture> {
+        self.state().capture.copy()
     }
 
     /// Whether a packet of the socket has left as something else than the flow, or is leaving now.
-    pub(crate) fn has_seen_strangers(&self) -> bool {
-        self.watch().strangers.load(Ordering::Relaxed) > 0
+    pub(crate) fn has_seen_mismatch(&self) -> bool {
+        self.state().mismatches.load(Ordering::Relaxed) > 0
     }
 
     /// Whether one of those seems to have been under IPsec.
     pub(crate) fn has_seen_ipsec(&self) -> bool {
-        self.watch().has_seen_ipsec.load(Ordering::Relaxed)
+        self.state().has_seen_ipsec.load(Ordering::Relaxed)
     }
 
-    /// Whether the flow was redirected after the sighting, as by tc on a bond's member.
-    pub(crate) fn has_strayed(&self) -> bool {
-        self.watch().has_strayed.load(Ordering::Relaxed)
+    /// Whether the flow was redirected after the capture, as by tc on a bond's member.
+    pub(crate) fn was_redirected(&self) -> bool {
+        self.state().was_redirected.load(Ordering::Relaxed)
     }
 }
 
 impl Drop for Tap {
     fn drop(&mut self) {
         // SAFETY: By the invariant. It is freed after the callbacks under way, and needs no drop.
-        unsafe { bindings::sdp_tap_free(self.watch.as_ptr().cast()) };
+        unsafe { bindings::sdp_tap_free(self.state.as_ptr().cast()) };
     }
 }
 
@@ -111,7 +111,7 @@ fn is_ipsec(head: &[u8]) -> bool {
     head.get(at).is_some_and(|protocol| IPSEC_PROTOCOLS.contains(protocol))
 }
 
-impl Watch {
+impl TapState {
     /// Whether an IP packet that begins so is of the flow, with no option or extension.
     fn matches(&self, head: &[u8]) -> bool {
         let Flow { local, peer, protocol, .. } = self.flow;
@@ -161,24 +161,24 @@ impl Watch {
         // SAFETY: As above.
         let offset = unsafe { bindings::sdp_sk_buff_network_offset(packet) };
         if !(head.get_mut(..len).is_some_and(|head| read(offset, head)) && self.matches(&head)) {
-            if is_ipsec(&head) && self.strangers.load(Ordering::Relaxed) > 0 {
+            if is_ipsec(&head) && self.mismatches.load(Ordering::Relaxed) > 0 {
                 self.has_seen_ipsec.store(true, Ordering::Relaxed);
             }
             return;
         }
-        self.strangers.fetch_sub(1, Ordering::Relaxed);
+        self.mismatches.fetch_sub(1, Ordering::Relaxed);
         // A VRF shows each packet before the interface that it leaves by does.
         // SAFETY: The device is valid, here and below.
         if unsafe { bindings::sdp_net_device_is_vrf(device) } {
             return;
         }
-        if let Some(first) = self.sighting.as_ref() {
+        if let Some(first) = self.capture.as_ref() {
             // SAFETY: As above, and this runs under RCU.
             if !unsafe { bindings::sdp_net_device_is_part_of(device, first.interface) } {
-                self.has_strayed.store(true, Ordering::Relaxed);
+                self.was_redirected.store(true, Ordering::Relaxed);
             }
         } else if read(0, &mut link_address) {
-            self.sighting.populate(Sighting {
+            self.capture.populate(Capture {
                 // SAFETY: As above.
                 interface: unsafe { bindings::sdp_net_device_index(device) },
                 link_address,
@@ -193,30 +193,30 @@ impl Watch {
 ///
 /// # Safety
 ///
-/// Only the kernel calls this, under RCU, as `id_match` of a [`Watch`].
+/// Only the kernel calls this, under RCU, as `id_match` of a [`TapState`].
 unsafe extern "C" fn skip(tap: *mut bindings::packet_type, sock: *mut bindings::sock) -> bool {
-    // SAFETY: The tap begins a `Watch`, which RCU keeps.
-    let watch = unsafe { &*tap.cast::<Watch>() };
-    let is_ours = sock.addr() == watch.sock;
+    // SAFETY: The tap begins a `TapState`, which RCU keeps.
+    let state = unsafe { &*tap.cast::<TapState>() };
+    let is_ours = sock.addr() == state.sock;
     if is_ours {
-        watch.strangers.fetch_add(1, Ordering::Relaxed);
+        state.mismatches.fetch_add(1, Ordering::Relaxed);
     }
     !is_ours
 }
 
 /// # Safety
 ///
-/// Only the kernel calls this, under RCU, as `func` of a [`Watch`].
+/// Only the kernel calls this, under RCU, as `func` of a [`TapState`].
 unsafe extern "C" fn see(
     packet: *mut bindings::sk_buff,
     device: *mut bindings::net_device,
     tap: *mut bindings::packet_type,
     _: *mut bindings::net_device,
 ) -> c_int {
-    // SAFETY: The tap begins a `Watch`, which RCU keeps.
-    let watch = unsafe { &*tap.cast::<Watch>() };
+    // SAFETY: The tap begins a `TapState`, which RCU keeps.
+    let state = unsafe { &*tap.cast::<TapState>() };
     // SAFETY: These are our arguments.
-    unsafe { watch.inspect(packet, device) };
+    unsafe { state.inspect(packet, device) };
     // SAFETY: The caller has given us a reference.
     unsafe { bindings::sdp_sk_buff_consume(packet) };
     0

@@ -74,18 +74,18 @@ impl Tcp {
         pub(crate) fn keep_interval() -> i32 = sdp_sock_keep_interval;
         pub(crate) fn keep_count() -> i32 = sdp_sock_keep_count;
         pub(crate) fn user_timeout() -> i32 = sdp_sock_user_timeout;
-        pub(crate) fn unsent_limit() -> i32 = sdp_sock_notsent_lowat;
+        pub(crate) fn notsent_lowat() -> i32 = sdp_sock_notsent_lowat;
         /// The sequence numbers of the next byte to arrive, and of the next to be read.
-        pub(crate) fn next_to_arrive() -> u32 = sdp_sock_rcv_nxt;
-        pub(crate) fn next_to_read() -> u32 = sdp_sock_copied_seq;
+        pub(crate) fn rcv_nxt() -> u32 = sdp_sock_rcv_nxt;
+        pub(crate) fn copied_seq() -> u32 = sdp_sock_copied_seq;
         fn raw_socket() -> *mut bindings::socket = sdp_sock_socket;
-        fn urgent_state() -> u16 = sdp_sock_urg_data;
-        fn urgent_sequence() -> u32 = sdp_sock_urg_seq;
-        fn next_to_write() -> u32 = sdp_sock_write_seq;
-        fn first_unacknowledged() -> u32 = sdp_sock_snd_una;
+        fn urg_data() -> u16 = sdp_sock_urg_data;
+        fn urg_seq() -> u32 = sdp_sock_urg_seq;
+        fn write_seq() -> u32 = sdp_sock_write_seq;
+        fn snd_una() -> u32 = sdp_sock_snd_una;
         fn bytes_sent_once() -> u64 = sdp_sock_bytes_sent;
         /// With the SYN of a side that connected as one.
-        pub(crate) fn bytes_acknowledged() -> u64 = sdp_sock_bytes_acked;
+        pub(crate) fn bytes_acked() -> u64 = sdp_sock_bytes_acked;
         fn bytes_arrived() -> u64 = sdp_sock_bytes_received;
     }
 
@@ -130,8 +130,8 @@ impl Tcp {
         if u32::from(self.state()) == bindings::TCP_CLOSE {
             return self.bytes_sent_once();
         }
-        let unacknowledged = self.next_to_write().wrapping_sub(self.first_unacknowledged());
-        let counted = self.bytes_acknowledged().wrapping_add(unacknowledged.into());
+        let unacknowledged = self.write_seq().wrapping_sub(self.snd_una());
+        let counted = self.bytes_acked().wrapping_add(unacknowledged.into());
         counted.saturating_sub(active.into()).saturating_sub(self.is_write_shut().into())
     }
 
@@ -142,20 +142,20 @@ impl Tcp {
 
     /// The initial sequence numbers of a socket that connected: its own, and its peer's.
     pub(crate) fn initial_sequences(&self, _: &Locked<'_>) -> (u32, u32) {
-        let ours = self.first_unacknowledged().wrapping_sub(self.bytes_acknowledged() as u32);
-        (ours, self.next_to_arrive().wrapping_sub(self.bytes_arrived() as u32).wrapping_sub(1))
+        let ours = self.snd_una().wrapping_sub(self.bytes_acked() as u32);
+        (ours, self.rcv_nxt().wrapping_sub(self.bytes_arrived() as u32).wrapping_sub(1))
     }
 
     /// How many unread bytes come before the urgent one, if there is one.
     pub(crate) fn distance_to_mark(&self) -> Option<usize> {
-        let distance = self.urgent_sequence().wrapping_sub(self.next_to_read()) as i32;
-        distance.try_into().ok().filter(|_| self.urgent_state() != 0)
+        let distance = self.urg_seq().wrapping_sub(self.copied_seq()) as i32;
+        distance.try_into().ok().filter(|_| self.urg_data() != 0)
     }
 
     /// Whether the next unread byte is urgent, and so will be skipped.
     pub(crate) fn skips_next(&self) -> bool {
         self.distance_to_mark() == Some(0)
-            && self.next_to_read() != self.next_to_arrive()
+            && self.copied_seq() != self.rcv_nxt()
             && !self.flag(Flag::UrgentInline)
     }
 
@@ -171,7 +171,7 @@ impl Tcp {
 
     /// The bytes that have arrived and are not read, with FIN as one.
     pub(crate) fn unread(&self) -> usize {
-        (self.next_to_arrive().wrapping_sub(self.next_to_read()) as i32).max(0) as usize
+        (self.rcv_nxt().wrapping_sub(self.copied_seq()) as i32).max(0) as usize
     }
 
     pub(crate) fn discard_unread(&self) {

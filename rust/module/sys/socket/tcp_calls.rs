@@ -200,7 +200,7 @@ impl<'a> TcpSocket<'a> {
         result
     }
 
-    /// Gives the new socket the next connection. Its table stays ours, for `accept_upper` to settle.
+    /// Gives the new socket the next connection. Its table stays ours, for `accept_ulp` to settle.
     pub(super) fn accept(&self, accept: &mut Accept, blocking: bool) -> Result {
         let (call, new) = (self.base.accept.ok_or(EOPNOTSUPP)?, accept.new.vacant()?);
         let arguments = accept.arguments();
@@ -226,17 +226,17 @@ impl<'a> TcpSocket<'a> {
 impl Tcp {
     /// Accepts the next connection and resets it.
     pub(crate) fn discard_child(&self) -> Result {
-        let keeper = KernelSocket::new(self)?;
+        let holder = KernelSocket::new(self)?;
         let flags = bindings::O_NONBLOCK as c_int;
         let mut arguments = bindings::proto_accept_arg { flags, ..Default::default() };
         // SAFETY: The socket is TCP's, which checks under its lock that it listens.
         let raw = unsafe { bindings::sdp_sock_accept(self.raw(), &mut arguments) };
-        // SAFETY: It is a TCP socket, and its reference is ours until the keeper is dropped.
+        // SAFETY: It is a TCP socket, and its reference is ours until the holder is dropped.
         let child = unsafe { Tcp::from_raw(NonNull::new(raw).ok_or(EAGAIN)?.as_ptr()) };
         // SAFETY: It has just left the queue.
         let locked = unsafe { child.lock_accepted() };
-        // SAFETY: The keeper is empty, and takes that reference over.
-        unsafe { bindings::sdp_sock_graft(raw, keeper.0.as_ptr()) };
+        // SAFETY: The holder is empty, and takes that reference over.
+        unsafe { bindings::sdp_sock_graft(raw, holder.0.as_ptr()) };
         drop(locked);
         child.abort(ECONNRESET);
         Ok(())

@@ -16,7 +16,7 @@ use kernel::sync::{new_mutex, Mutex};
 
 /// Where UDP is to send, as the arguments of `sendmsg` say it.
 #[derive(Clone, Copy)]
-pub(crate) struct Envelope<'a> {
+pub(crate) struct SendMetadata<'a> {
     pub(crate) name: Option<&'a [u8]>,
     pub(crate) control: &'a [u8],
     pub(crate) flags: u32,
@@ -135,10 +135,10 @@ impl Udp {
     unsafe fn send_through(
         &self,
         socket: *mut bindings::socket,
-        envelope: Envelope<'_>,
+        metadata: SendMetadata<'_>,
         bytes: &[u8],
     ) -> Result {
-        let Envelope { name, control, flags } = envelope;
+        let SendMetadata { name, control, flags } = metadata;
         let mut storage = name.map(stored).transpose()?;
         let name_len = name.map_or(0, <[u8]>::len) as c_int;
         let name = storage.as_mut().map_or(ptr::null_mut(), |name| name.as_mut_ptr().cast());
@@ -195,9 +195,9 @@ impl Udp {
         if !usage.is_open || usage.calls > 0 {
             return Err(EAGAIN);
         }
-        let envelope = Envelope { name: Some(name.bytes()), control, flags };
+        let metadata = SendMetadata { name: Some(name.bytes()), control, flags };
         // SAFETY: By the invariant, it stays open while that lock is held.
-        unsafe { self.send_through(ptr::null_mut(), envelope, bytes) }
+        unsafe { self.send_through(ptr::null_mut(), metadata, bytes) }
     }
 
     /// Fails if the two are not halves of one socket.
@@ -285,9 +285,9 @@ impl<'a> UdpSocket<'a> {
     }
 
     /// Sends a datagram as UDP does: it may bind a port, and may block.
-    pub(crate) fn send(&self, envelope: Envelope<'_>, bytes: &[u8]) -> Result {
+    pub(crate) fn send(&self, metadata: SendMetadata<'_>, bytes: &[u8]) -> Result {
         // SAFETY: By the invariant; the socket is not released while it is borrowed.
-        unsafe { self.udp.send_through(self.raw(), envelope, bytes) }
+        unsafe { self.udp.send_through(self.raw(), metadata, bytes) }
     }
 
     /// Takes the next entry of the error queue.

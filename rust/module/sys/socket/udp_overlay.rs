@@ -7,8 +7,8 @@
 
 use super::super::bindings;
 use super::super::net::Net;
-use super::calls::{Adapter, Home};
-use super::{Calls, NewSocket, Sock, Socket, Udp};
+use super::proto_ops::{Adapter, StateLocation};
+use super::{NewSocket, ProtoOps, Sock, Socket, Udp};
 use crate::sys::prelude::*;
 use core::ptr;
 use core::sync::atomic::{AtomicPtr, Ordering};
@@ -16,7 +16,7 @@ use kernel::error::to_result;
 use kernel::sync::{Arc, ArcBorrow};
 
 /// The Rust half of a datagram socket.
-pub(crate) trait OverUdp: Calls {
+pub(crate) trait OverUdp: ProtoOps {
     /// The length of what precedes a program's bytes in each datagram.
     const HEADER_LEN: usize;
 
@@ -193,7 +193,7 @@ unsafe fn is_fatal(sock: *mut bindings::sock, packet: *mut bindings::sk_buff, ip
 }
 
 // SAFETY: `make_datagram` sets the user data before the table, and only `release` clears it.
-unsafe impl<D: OverUdp> Home for UserData<D> {
+unsafe impl<D: OverUdp> StateLocation for UserData<D> {
     type State = D;
 
     unsafe fn state(socket: &Socket) -> *const D {

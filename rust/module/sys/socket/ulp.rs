@@ -7,9 +7,9 @@
 //! but must never follow the pointer.
 
 use super::super::{bindings, this_module};
-use super::calls::{Adapter, Home};
+use super::proto_ops::{Adapter, StateLocation};
 use super::tcp_calls::base_table;
-use super::{Accept, Calls, KernelSocket, Socket, Tcp, TcpSocket};
+use super::{Accept, KernelSocket, ProtoOps, Socket, Tcp, TcpSocket};
 use crate::sys::prelude::*;
 use core::any::TypeId;
 use core::marker::PhantomData;
@@ -46,9 +46,9 @@ pub(crate) struct Handshake {
     pub(crate) answered: Option<NonZeroU64>,
 }
 
-/// The Rust half of a TCP socket that has our upper-layer protocol. Only one type can be registered,
-/// and no socket has a half of any other.
-pub(crate) trait Ulp: Calls {
+/// The Rust half of a TCP socket that has our upper-layer protocol. Only one type can be
+/// registered, and no socket has a half of any other.
+pub(crate) trait Ulp: ProtoOps {
     /// The program has asked for it. The socket is locked, and unconnected or listening.
     fn attach(tcp: &Tcp) -> Result<Arc<Self>>;
 
@@ -61,7 +61,7 @@ pub(crate) trait Ulp: Calls {
     /// TCP is destroying a socket that no program closed through us. It must not sleep.
     fn abandoned(this: Arc<Self>);
 
-    /// Follows [`Calls::close`]. `keep` moves the connection to a socket that
+    /// Follows [`ProtoOps::close`]. `keep` moves the connection to a socket that
     /// keeps it open. If it is not used, TCP closes it.
     fn closed(this: Arc<Self>, keep: &mut dyn FnMut(&KernelSocket));
 }
@@ -73,7 +73,7 @@ impl Tcp {
     }
 
     /// The reference that the socket holds, if that is to a `U`, or null.
-    pub(super) fn ulp_state<U: Ulp>(&self) -> *const U {
+    pub(super) fn raw_ulp_state<U: Ulp>(&self) -> *const U {
         let ours = ptr::eq(self.ulp(), TABLES.load(Ordering::Acquire).cast());
         if ours && KIND.copy() == Some(TypeId::of::<U>()) {
             self.ulp_data().map_addr(|address| address & !FLAG).cast()
@@ -93,9 +93,9 @@ impl Tcp {
     }
 
     /// The socket's Rust half, if it has our upper-layer protocol.
-    pub(crate) fn upper<U: Ulp>(&self) -> Option<Arc<U>> {
+    pub(crate) fn ulp_state<U: Ulp>(&self) -> Option<Arc<U>> {
         self.with_callbacks_locked(|| {
-            NonNull::new(self.ulp_state::<U>().cast_mut())
+            NonNull::new(self.raw_ulp_state::<U>().cast_mut())
                 // SAFETY: The socket's reference is taken away only under this lock.
                 .map(|state| unsafe { ArcBorrow::from_raw(state.as_ptr()) }.into())
         })
@@ -105,8 +105,10 @@ impl Tcp {
     /// callback, and one made just before the protocol was set would not hold the module.
     pub(crate) fn watch_state<U: Ulp>(&self) {
         self.with_callbacks_locked(|| {
-            if !self.ulp_state::<U>().is_null() && u32::from(self.state()) != bindings::TCP_LISTEN {
-                // SAFETY: It is a TCP socket, and `exchange_upper` takes the callback away again.
+            if !self.raw_ulp_state::<U>().is_null()
+                && u32::from(self.state()) != bindings::TCP_LISTEN
+            {
+                // SAFETY: It is a TCP socket, and `exchange_ulp_state` takes the callback away.
                 unsafe {
                     bindings::sdp_sock_set_on_state_change(self.raw(), Some(state_change::<U>))
                 };
@@ -130,17 +132,17 @@ impl Tcp {
     /// Has io_uring's zero-copy receive, which reads TCP's queue, fail or work again.
     pub(crate) fn bar_direct_readers<U: Ulp>(&self, barred: bool) {
         self.with_callbacks_locked(|| {
-            let barred = barred && !self.ulp_state::<U>().is_null();
-            // SAFETY: It is a TCP socket. If it gets the disguise it has our protocol, and
-            // `exchange_upper` takes that off before the socket stops holding the module.
-            unsafe { bindings::sdp_sock_set_disguised(self.raw(), barred) };
+            let barred = barred && !self.raw_ulp_state::<U>().is_null();
+            // SAFETY: It is a TCP socket. If it gets the copy of `sk_prot` it has our protocol, and
+            // `exchange_ulp_state` takes that off before the socket stops holding the module.
+            unsafe { bindings::sdp_sock_set_proto_copy(self.raw(), barred) };
         });
     }
 
     /// Sets the flag that a listener's children are made with.
-    pub(crate) fn set_upper_flag<U: Ulp>(&self, flag: bool) {
+    pub(crate) fn set_ulp_flag<U: Ulp>(&self, flag: bool) {
         self.with_callbacks_locked(|| {
-            let state = self.ulp_state::<U>().cast_mut();
+            let state = self.raw_ulp_state::<U>().cast_mut();
             if !state.is_null() {
                 // SAFETY: It is the same reference, and the lock is held.
                 unsafe {
@@ -159,7 +161,7 @@ impl Tcp {
     /// # Safety
     ///
     /// The socket has, or is getting, our upper-layer protocol, and is locked or not yet shared.
-    unsafe fn exchange_upper<U: Ulp>(&self, state: Option<Arc<U>>) -> *const U {
+    unsafe fn exchange_ulp_state<U: Ulp>(&self, state: Option<Arc<U>>) -> *const U {
         let new = state.map_or(ptr::null(), Arc::into_raw);
         self.with_callbacks_locked(|| {
             let old = self.ulp_data().map_addr(|address| address & !FLAG);
@@ -168,7 +170,7 @@ impl Tcp {
             // SAFETY: It is the callback that the socket was made with.
             unsafe { bindings::sdp_sock_set_on_state_change(self.raw(), original_state_change()) };
             // SAFETY: It is a TCP socket.
-            unsafe { bindings::sdp_sock_set_disguised(self.raw(), false) };
+            unsafe { bindings::sdp_sock_set_proto_copy(self.raw(), false) };
             old.cast_const().cast()
         })
     }
@@ -177,7 +179,7 @@ impl Tcp {
 impl TcpSocket<'_> {
     /// Accepts the next connection, and returns its Rust half. One that has none, because it came
     /// before its listener had, or memory was short, becomes a plain TCP socket.
-    pub(crate) fn accept_upper<U: Ulp>(
+    pub(crate) fn accept_ulp<U: Ulp>(
         &self,
         accept: &mut Accept,
         blocking: bool,
@@ -187,8 +189,8 @@ impl TcpSocket<'_> {
         // SAFETY: The new socket is ours alone.
         let child = unsafe { bindings::sdp_socket_sock(new) };
         // SAFETY: TCP has just given it a TCP socket.
-        let upper = unsafe { Tcp::from_raw(child) }.upper::<U>();
-        if upper.is_some() {
+        let state = unsafe { Tcp::from_raw(child) }.ulp_state::<U>();
+        if state.is_some() {
             // SAFETY: The new socket is ours alone.
             unsafe { bindings::sdp_socket_claim_options(new) };
         } else {
@@ -198,7 +200,7 @@ impl TcpSocket<'_> {
             // SAFETY: It held this module for its old table. The listener still does.
             unsafe { bindings::sdp_swap_module(this_module(), table.owner) };
         }
-        Ok(upper)
+        Ok(state)
     }
 }
 
@@ -214,7 +216,7 @@ fn original_state_change() -> Option<Callback> {
 /// Only TCP calls this, with the socket locked.
 unsafe extern "C" fn state_change<U: Ulp>(sock: *mut bindings::sock) {
     // SAFETY: Only TCP sockets are given this callback.
-    let state = unsafe { Tcp::from_raw(sock) }.upper::<U>();
+    let state = unsafe { Tcp::from_raw(sock) }.ulp_state::<U>();
     state.iter().for_each(|state| U::state_changed(state.as_arc_borrow()));
     if let Some(original) = original_state_change() {
         // SAFETY: It is the callback that the socket had.
@@ -231,7 +233,7 @@ unsafe impl<U: Ulp> Send for Registration<U> {}
 unsafe impl<U: Ulp> Sync for Registration<U> {}
 
 // SAFETY: A socket gets these tables only once it has a reference, which only `close` takes away.
-unsafe impl<U: Ulp> Home for Registration<U> {
+unsafe impl<U: Ulp> StateLocation for Registration<U> {
     type State = U;
 
     unsafe fn state(socket: &Socket) -> *const U {
@@ -253,7 +255,7 @@ impl<U: Ulp> Registration<U> {
     pub(crate) fn new() -> Result<Self> {
         KIND.populate(TypeId::of::<U>()).then_some(()).ok_or(EBUSY)?;
         // SAFETY: No socket has one yet, since this is the first registration.
-        unsafe { bindings::sdp_make_disguises() };
+        unsafe { bindings::sdp_copy_tcp_protos() };
         let calls = [false, true].map(|ipv6| {
             // The calls that are left out would reach TCP's queues behind our back.
             let table = Adapter::<Self>::table(bindings::proto_ops {
@@ -328,7 +330,7 @@ impl<U: Ulp> Registration<U> {
             }
             let state = U::attach(tcp)?;
             // SAFETY: It is getting our protocol, and is locked.
-            unsafe { tcp.exchange_upper(Some(state)) };
+            unsafe { tcp.exchange_ulp_state(Some(state)) };
             // SAFETY: The tables are registered, or this would not have been called.
             let [v4, v6] = unsafe { &(*TABLES.load(Ordering::Acquire)).calls };
             // SAFETY: Releasing the socket drops the owner of whichever table it then has.
@@ -365,7 +367,7 @@ impl<U: Ulp> Registration<U> {
         let state = held.then(|| U::inherit(tcp, flag, handshake).ok()).flatten();
         let has_state = state.is_some();
         // SAFETY: The child is not shared yet. The old pointer is its listener's, and is ignored.
-        unsafe { tcp.exchange_upper(state) };
+        unsafe { tcp.exchange_ulp_state(state) };
         tcp.watch_state::<U>();
         if !has_state {
             // SAFETY: The child is not shared yet.
@@ -382,7 +384,7 @@ impl<U: Ulp> Registration<U> {
         // SAFETY: It is a TCP socket.
         let tcp = unsafe { Tcp::from_raw(sock) };
         // SAFETY: It has our protocol, and is locked.
-        if let Some(state) = NonNull::new(unsafe { tcp.exchange_upper::<U>(None) }.cast_mut()) {
+        if let Some(state) = NonNull::new(unsafe { tcp.exchange_ulp_state::<U>(None) }.cast_mut()) {
             // SAFETY: The socket's reference is ours now.
             U::abandoned(unsafe { Arc::from_raw(state.as_ptr()) });
         }
@@ -431,7 +433,7 @@ impl<U: Ulp> Registration<U> {
         let tcp = unsafe { Tcp::from_raw(sock) };
         let locked = socket.lock();
         // SAFETY: It has our protocol, and is locked.
-        let state = unsafe { tcp.exchange_upper::<U>(None) };
+        let state = unsafe { tcp.exchange_ulp_state::<U>(None) };
         // SAFETY: As above.
         unsafe { bindings::sdp_sock_set_ulp(sock, ptr::null()) };
         drop(locked);
@@ -442,12 +444,12 @@ impl<U: Ulp> Registration<U> {
         U::close(state.clone(), socket);
 
         let mut kept = false;
-        U::closed(state, &mut |keeper| {
-            // SAFETY: The keeper is valid.
-            if !kept && unsafe { bindings::sdp_socket_sock(keeper.0.as_ptr()) }.is_null() {
+        U::closed(state, &mut |holder| {
+            // SAFETY: The holder is valid.
+            if !kept && unsafe { bindings::sdp_socket_sock(holder.0.as_ptr()) }.is_null() {
                 let _locked = socket.lock();
-                // SAFETY: The keeper is empty, and takes over the reference of the closing socket.
-                unsafe { bindings::sdp_sock_graft(sock, keeper.0.as_ptr()) };
+                // SAFETY: The holder is empty, and takes over the reference of the closing socket.
+                unsafe { bindings::sdp_sock_graft(sock, holder.0.as_ptr()) };
                 kept = true;
             }
         });

@@ -15,24 +15,24 @@ pub(crate) struct Port {
     pub(in crate::sys) device: Device,
     pub(in crate::sys) number: u32,
     /// The index of its partition key.
-    pub(in crate::sys) partition: u16,
+    pub(in crate::sys) pkey_index: u16,
     /// The index of the network interface that has the address.
     pub(crate) interface: i32,
     pub(crate) is_infiniband: bool,
 }
 
 /// A protection domain, which a queue pair and its paths share. It goes before its device.
-pub(in crate::sys) struct Domain {
+pub(in crate::sys) struct ProtectionDomain {
     pub(super) raw: Owned<bindings::ib_pd>,
     pub(super) port: Port,
 }
 
 // SAFETY: Verbs objects belong to no thread, and a domain may be used by several at once.
-unsafe impl Send for Domain {}
+unsafe impl Send for ProtectionDomain {}
 // SAFETY: As above.
-unsafe impl Sync for Domain {}
+unsafe impl Sync for ProtectionDomain {}
 
-impl Domain {
+impl ProtectionDomain {
     pub(super) fn new(port: Port) -> Result<Arc<Self>> {
         // SAFETY: The device is registered. No flags, so the domain has no remote key of its own.
         let raw = unsafe { bindings::__ib_alloc_pd(port.device.raw(), 0, c"sdp".as_char_ptr()) };
@@ -43,32 +43,32 @@ impl Domain {
 }
 
 /// The fields are dropped in this order.
-pub(super) struct Handle {
+pub(super) struct OwnedHandle {
     pub(super) raw: Owned<bindings::ib_ah>,
-    pub(super) domain: Arc<Domain>,
+    pub(super) domain: Arc<ProtectionDomain>,
 }
 
 // SAFETY: Verbs objects belong to no thread, and an address handle is only read.
-unsafe impl Send for Handle {}
+unsafe impl Send for OwnedHandle {}
 // SAFETY: As above.
-unsafe impl Sync for Handle {}
+unsafe impl Sync for OwnedHandle {}
 
 /// An address handle, which each send keeps until it completes. Dropping the last clone may sleep.
 ///
 /// It can be made only from a resolved route. Soft-RoCE would do without the peer's MAC address,
 /// but a card sends to whatever the handle holds.
 #[derive(Clone)]
-pub(crate) struct Path {
-    pub(super) handle: Arc<Handle>,
+pub(crate) struct AddressHandle {
+    pub(super) handle: Arc<OwnedHandle>,
     mtu: usize,
 }
 
-impl Path {
+impl AddressHandle {
     /// # Safety
     ///
     /// `source` is a valid GID of the domain's port, or null on InfiniBand.
     pub(in crate::sys) unsafe fn new(
-        domain: &Arc<Domain>,
+        domain: &Arc<ProtectionDomain>,
         mut record: bindings::sa_path_rec,
         source: *const bindings::ib_gid_attr,
         hop_limit: Option<u8>,
@@ -96,7 +96,10 @@ impl Path {
         unsafe { bindings::rdma_destroy_ah_attr(&mut attributes) };
         // SAFETY: Nothing is made on a handle, and sends hold it.
         let raw = unsafe { Owned::new(raw, bindings::sdp_ib_ah_destroy) }?;
-        Ok(Self { handle: Arc::new(Handle { raw, domain: domain.clone() }, GFP_MAYFAIL)?, mtu })
+        Ok(Self {
+            handle: Arc::new(OwnedHandle { raw, domain: domain.clone() }, GFP_MAYFAIL)?,
+            mtu,
+        })
     }
 
     /// The longest send.

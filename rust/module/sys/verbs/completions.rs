@@ -13,7 +13,7 @@ use kernel::sync::{Arc, ArcBorrow};
 const BATCH: usize = 4;
 
 /// Who is told of completions.
-pub(crate) trait Notify: Send + Sync + Sized + 'static {
+pub(crate) trait CompletionHandler: Send + Sync + Sized + 'static {
     /// Runs in any context, possibly under the queue's own lock: it may only record and wake.
     fn completion(this: ArcBorrow<'_, Self>);
 }
@@ -22,7 +22,7 @@ pub(crate) trait Notify: Send + Sync + Sized + 'static {
 pub(super) struct CompletionQueue {
     queue: Owned<bindings::ib_cq>,
     /// What the queue's context points to, so it is dropped after that.
-    _notified: Arc<dyn Send + Sync>,
+    _handler: Arc<dyn Send + Sync>,
     batch: [bindings::ib_wc; BATCH],
     /// The part of `batch` that has not been handed out.
     unseen: Range<usize>,
@@ -30,7 +30,11 @@ pub(super) struct CompletionQueue {
 
 impl CompletionQueue {
     /// One with room for so many completions. Successive ones take the device's vectors in turn.
-    pub(super) fn new<N: Notify>(device: &Device, room: usize, notified: Arc<N>) -> Result<Self> {
+    pub(super) fn new<N: CompletionHandler>(
+        device: &Device,
+        room: usize,
+        handler: Arc<N>,
+    ) -> Result<Self> {
         static NEXT_VECTOR: AtomicU32 = AtomicU32::new(0);
         let vector =
             NEXT_VECTOR.fetch_add(1, Ordering::Relaxed).checked_rem(device.vectors() as u32);
@@ -39,7 +43,7 @@ impl CompletionQueue {
             comp_vector: vector.unwrap_or(0),
             flags: 0,
         };
-        let (context, name) = (Arc::as_ptr(&notified).cast_mut().cast(), c"sdp".as_char_ptr());
+        let (context, name) = (Arc::as_ptr(&handler).cast_mut().cast(), c"sdp".as_char_ptr());
         // SAFETY: The context is an `N`, which is dropped after the queue, here and in `Self`.
         let queue = unsafe {
             bindings::__ib_create_cq(
@@ -53,7 +57,7 @@ impl CompletionQueue {
         };
         // SAFETY: The owner drops its queue pair first.
         let queue = unsafe { Owned::new(queue, bindings::sdp_ib_cq_destroy) }?;
-        Ok(Self { queue, _notified: notified, batch: Default::default(), unseen: 0..0 })
+        Ok(Self { queue, _handler: handler, batch: Default::default(), unseen: 0..0 })
     }
 
     pub(super) fn raw(&self) -> *mut bindings::ib_cq {
@@ -92,7 +96,7 @@ impl CompletionQueue {
 /// # Safety
 ///
 /// Only the driver calls this, for a completion queue whose context is an `N` that outlives it.
-unsafe extern "C" fn notify<N: Notify>(_: *mut bindings::ib_cq, context: *mut c_void) {
+unsafe extern "C" fn notify<N: CompletionHandler>(_: *mut bindings::ib_cq, context: *mut c_void) {
     // SAFETY: The queue's owner holds a reference until that is destroyed.
     N::completion(unsafe { ArcBorrow::from_raw(context.cast()) });
 }

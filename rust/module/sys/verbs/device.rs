@@ -101,17 +101,17 @@ pub(crate) trait Client: 'static {
 }
 
 /// Keeps a client registered.
-pub(crate) struct Registration<C>(NonNull<bindings::ib_client>, PhantomData<C>);
+pub(crate) struct ClientRegistration<C>(NonNull<bindings::ib_client>, PhantomData<C>);
 
 // SAFETY: The client is only handed to the kernel, from any thread.
-unsafe impl<C> Send for Registration<C> {}
+unsafe impl<C> Send for ClientRegistration<C> {}
 // SAFETY: It has no methods that take `&self`.
-unsafe impl<C> Sync for Registration<C> {}
+unsafe impl<C> Sync for ClientRegistration<C> {}
 
 /// The client's structure, which its callbacks need too.
 static CLIENT: AtomicPtr<bindings::ib_client> = AtomicPtr::new(ptr::null_mut());
 
-impl<C: Client> Registration<C> {
+impl<C: Client> ClientRegistration<C> {
     pub(crate) fn new() -> Result<Self> {
         static IS_MADE: Once = Once::new();
         IS_MADE.claim()?;
@@ -166,7 +166,7 @@ impl<C: Client> Registration<C> {
     }
 }
 
-impl<C> Drop for Registration<C> {
+impl<C> Drop for ClientRegistration<C> {
     fn drop(&mut self) {
         // SAFETY: `new` registered it.
         unsafe { bindings::ib_unregister_client(self.0.as_ptr()) };

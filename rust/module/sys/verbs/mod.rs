@@ -7,25 +7,27 @@
 
 mod address_handle;
 mod completions;
-mod datagram_pair;
 mod device;
 mod dma;
-mod exposing;
+mod memory_region;
 mod owned;
 mod queue_pair;
 mod queues;
 mod quiesce;
 mod quirks;
-mod window;
+mod registrations;
+mod ud_queue_pair;
 
-pub(crate) use address_handle::{Path, Port};
-pub(crate) use completions::Notify;
-pub(crate) use datagram_pair::{Arrival, DatagramPair, Fabric, Polled, MAX_PACKET, MAX_RECEIVES};
-pub(crate) use device::{Client, Device, Registration};
+pub(crate) use address_handle::{AddressHandle, Port};
+pub(crate) use completions::CompletionHandler;
+pub(crate) use device::{Client, ClientRegistration, Device};
 pub(crate) use dma::{zeroed_buffer, Buffer};
-pub(crate) use exposing::Rights;
-pub(crate) use queue_pair::{Done, QueuePair, RemoteRange, SHORT_MESSAGE};
+pub(crate) use queue_pair::{QueuePair, RemoteRange, WorkCompletion, SHORT_MESSAGE};
 pub(crate) use queues::RECEIVE_DEPTH;
+pub(crate) use registrations::RemoteAccess;
+pub(crate) use ud_queue_pair::{
+    NetworkType, Polled, UdPacket, UdQueuePair, MAX_PACKET, MAX_RECEIVES,
+};
 
 use crate::sys::prelude::*;
 

@@ -5,11 +5,11 @@
 use super::super::bindings::{self, ib_rdma_wr, ib_send_wr, ib_sge};
 use super::super::pages::Pages;
 use super::super::task::random;
-use super::completions::Notify;
+use super::completions::CompletionHandler;
 use super::dma::Mapped;
-use super::exposing::Slot;
+use super::memory_region::{Invalidation, MemoryRegion, RegisterRequest};
 use super::queues::{Queues, RECEIVE_DEPTH, SEND_DEPTH};
-use super::window::{Killer, Registration, Window};
+use super::registrations::Slot;
 use super::{slots, zeroed_buffer, Buffer, Device};
 use crate::sys::prelude::*;
 use core::ptr;
@@ -40,8 +40,8 @@ pub(crate) struct RemoteRange {
 }
 
 /// An operation that has ended, with the memory that it held.
-pub(crate) enum Done {
-    /// With the window whose key the message has killed.
+pub(crate) enum WorkCompletion {
+    /// With the region whose key the message has invalidated.
     Received(Buffer, usize, Option<u16>),
     /// With the tag that the Send was given, and the buffer of this Send or of an earlier one.
     Sent(Option<Buffer>, usize),
@@ -50,7 +50,7 @@ pub(crate) enum Done {
     ReadToPages(Pages),
     Registered,
     Written(u16, usize),
-    Revoked(u16, Pages),
+    Invalidated(u16, Pages),
     /// The queue pair is in error, for no fault of this operation.
     Flushed,
     /// The peer's device did not answer.
@@ -67,7 +67,7 @@ pub(super) enum Operation {
     ReadToPages,
     Register,
     Write { index: u16, len: usize },
-    Revoke(u16),
+    Invalidate(u16),
 }
 
 /// Things that were posted, oldest first.
@@ -106,7 +106,7 @@ impl<T> Posted<T> {
 ///
 /// # Invariants
 ///
-/// Whatever a posted request names is in `receives`, `sends`, `windows` or `sink`, and leaves only
+/// Whatever a posted request names is in `receives`, `sends`, `regions` or `sink`, and leaves only
 /// on that request's successful completion or after the queue pair is destroyed. Completions are
 /// matched by order, so after any error `broken` stops both posting and matching.
 pub(crate) struct QueuePair {
@@ -119,14 +119,14 @@ pub(crate) struct QueuePair {
     pub(super) broken: bool,
     /// How many operations have been posted, and how many have completed.
     pub(super) operations: (u64, u64),
-    /// The windows that the protocol names, and the one that we read into.
-    pub(super) windows: KVec<Slot>,
-    pub(super) sink: Option<Window>,
+    /// The regions that the protocol names, and the one that we read into.
+    pub(super) regions: KVec<Slot>,
+    pub(super) sink: Option<MemoryRegion>,
     /// Short buffers, for a device that cannot send inline.
     scratch: KVec<Buffer>,
     /// The buffer of the Send that completed last, which comes back with the next. Soft-RoCE can
     /// complete a Send on a repeated acknowledgement while it is still retransmitting from it.
-    cooling: Option<Buffer>,
+    deferred_free: Option<Buffer>,
     /// What the end of a buffer holds until a Read has filled it. Soft-RoCE can report success for
     /// a Read that it has abandoned. One into pages is followed by a request that then fails.
     unfilled: [u8; 8],
@@ -147,10 +147,11 @@ pub(super) fn with_entry(request: ib_send_wr, entry: &mut ib_sge) -> ib_send_wr 
     ib_send_wr { sg_list: entry, num_sge: 1, ..request }
 }
 
-fn send(from: &mut ib_sge, flags: c_int, kills: Option<u32>) -> ib_send_wr {
-    let opcode = if kills.is_some() { bindings::IB_WR_SEND_WITH_INV } else { bindings::IB_WR_SEND };
+fn send(from: &mut ib_sge, flags: c_int, invalidates: Option<u32>) -> ib_send_wr {
+    let opcode =
+        if invalidates.is_some() { bindings::IB_WR_SEND_WITH_INV } else { bindings::IB_WR_SEND };
     let mut send = request(opcode, SIGNALLED, flags | bindings::IB_SEND_SOLICITED);
-    send.ex.invalidate_rkey = kills.unwrap_or(0);
+    send.ex.invalidate_rkey = invalidates.unwrap_or(0);
     with_entry(send, from)
 }
 
@@ -159,19 +160,19 @@ fn read(id: u64, into: &mut ib_sge, from: RemoteRange) -> ib_rdma_wr {
     ib_rdma_wr { wr, remote_addr: from.address, rkey: from.key }
 }
 
-pub(super) fn invalidate(key: u32, id: u64, flags: c_int) -> ib_send_wr {
+pub(super) fn local_invalidate(key: u32, id: u64, flags: c_int) -> ib_send_wr {
     let mut request = request(bindings::IB_WR_LOCAL_INV, id, flags);
     request.ex.invalidate_rkey = key;
     request
 }
 
 impl QueuePair {
-    pub(crate) fn new<N: Notify>(
+    pub(crate) fn new<N: CompletionHandler>(
         device: &Device,
-        notified: Arc<N>,
+        handler: Arc<N>,
         max_inline: u32,
     ) -> Result<Self> {
-        let queues = Queues::new(device, notified, max_inline)?;
+        let queues = Queues::new(device, handler, max_inline)?;
         let mut scratch = KVec::new();
         for _ in 0..if queues.max_inline < SHORT_MESSAGE { SEND_DEPTH } else { 0 } {
             scratch.push(zeroed_buffer(SHORT_MESSAGE, GFP_MAYFAIL)?, GFP_MAYFAIL)?;
@@ -184,10 +185,10 @@ impl QueuePair {
             trailing: 0,
             broken: false,
             operations: (0, 0),
-            windows: KVec::new(),
+            regions: KVec::new(),
             sink: None,
             scratch,
-            cooling: None,
+            deferred_free: None,
             unfilled: random(),
             queues,
         })
@@ -229,7 +230,7 @@ impl QueuePair {
     /// # Safety
     ///
     /// [`Self::check`] has passed, the chain is well formed, and whatever it names is inline, in
-    /// `operation`, or in one of the windows.
+    /// `operation`, or in one of the regions.
     #[inline]
     pub(super) unsafe fn post(
         &mut self,
@@ -264,13 +265,18 @@ impl QueuePair {
     }
 
     /// Sends a message of at most [`Self::max_inline`] or [`SHORT_MESSAGE`] bytes, copying it now.
-    /// Its arrival `kills` a key of the peer's.
-    pub(crate) fn send_copy(&mut self, message: &[u8], tag: usize, kills: Option<u32>) -> Result {
+    /// Its arrival `invalidates` a key of the peer's.
+    pub(crate) fn send_copy(
+        &mut self,
+        message: &[u8],
+        tag: usize,
+        invalidates: Option<u32>,
+    ) -> Result {
         self.check(1)?;
         if message.len() > self.queues.max_inline {
             let mut buffer = self.scratch.pop().ok_or(EMSGSIZE)?;
             buffer.get_mut(..message.len()).ok_or(EMSGSIZE)?.copy_from_slice(message);
-            return self.send_mapped(buffer, message.len(), tag, (true, kills));
+            return self.send_mapped(buffer, message.len(), tag, (true, invalidates));
         }
         // An inline entry holds a CPU address, which the driver reads while it posts.
         let mut entry = ib_sge {
@@ -278,9 +284,9 @@ impl QueuePair {
             length: message.len() as u32,
             lkey: self.queues.local_key,
         };
-        // Without the invalidation, the peer kills its key itself.
-        let kills = kills.filter(|_| !self.queues.device.quirks().no_inline_invalidate);
-        let send = send(&mut entry, bindings::IB_SEND_INLINE, kills);
+        // Without the invalidation, the peer invalidates its key itself.
+        let invalidates = invalidates.filter(|_| !self.queues.device.quirks().no_inline_invalidate);
+        let send = send(&mut entry, bindings::IB_SEND_INLINE, invalidates);
         // SAFETY: There is room, and the message is inline.
         unsafe { self.post(&send, 1, Some(Operation::Inline { tag })) }
     }
@@ -296,11 +302,11 @@ impl QueuePair {
         buffer: Buffer,
         len: usize,
         tag: usize,
-        (is_scratch, kills): (bool, Option<u32>),
+        (is_scratch, invalidates): (bool, Option<u32>),
     ) -> Result {
         let memory = Mapped::new(&self.queues.device, buffer, len, bindings::DMA_TO_DEVICE)?;
         let mut entry = memory.entry(self.queues.local_key);
-        let send = send(&mut entry, 0, kills);
+        let send = send(&mut entry, 0, invalidates);
         // SAFETY: Both callers have checked for room, and the operation holds the buffer.
         unsafe { self.post(&send, 1, Some(Operation::Send { memory, tag, is_scratch })) }
     }
@@ -343,21 +349,21 @@ impl QueuePair {
 
     /// Posts a registration, which `following` more requests are chained to.
     ///
-    /// Where a retransmission would repeat it, an invalidation of the dead key goes in front, which
+    /// Where a retransmission would repeat it, an invalidation of the old key goes in front, which
     /// holds it back until all earlier requests have completed.
     ///
     /// # Safety
     ///
     /// As for [`Self::post`].
-    pub(super) unsafe fn register(
+    pub(super) unsafe fn post_registration(
         &mut self,
-        registration: &mut Registration,
+        registration: &mut RegisterRequest,
         following: usize,
         operation: Option<Operation>,
     ) -> Result {
         let first: *mut ib_send_wr = ptr::from_mut(&mut registration.request).cast();
         let barrier =
-            ib_send_wr { next: first, ..invalidate(registration.dead_key, UNSIGNALLED, 0) };
+            ib_send_wr { next: first, ..local_invalidate(registration.old_key, UNSIGNALLED, 0) };
         let (chain, own) = if self.requests > 0 && self.queues.device.quirks().repeats_registrations
         {
             (ptr::from_ref(&barrier), 2)
@@ -379,7 +385,8 @@ impl QueuePair {
         let remote =
             if self.queues.device.is_iwarp() { bindings::IB_ACCESS_REMOTE_WRITE } else { 0 };
         let access = bindings::IB_ACCESS_LOCAL_WRITE | remote;
-        let Ok(mut registration) = Window::load(&mut self.sink, &self.queues, pages, 0, access)
+        let Ok(mut registration) =
+            MemoryRegion::load(&mut self.sink, &self.queues, pages, 0, access)
         else {
             return Ok(0);
         };
@@ -391,7 +398,7 @@ impl QueuePair {
         let len = len.min(READ_SIZE.saturating_mul(count as u32));
 
         let mut invalidate =
-            invalidate(registration.request.key, SIGNALLED, bindings::IB_SEND_FENCE);
+            local_invalidate(registration.request.key, SIGNALLED, bindings::IB_SEND_FENCE);
         let mut parts = [(ib_rdma_wr::default(), ib_sge::default()); MAX_READS];
         let mut next: *mut ib_send_wr = &mut invalidate;
         for (index, (request, entry)) in parts.iter_mut().enumerate().take(count).rev() {
@@ -406,54 +413,59 @@ impl QueuePair {
         registration.request.wr.next = next;
         let (following, operation) = (count.saturating_add(1), Some(Operation::ReadToPages));
         // SAFETY: There is room, the requests outlive the call, and `sink` holds the pages.
-        unsafe { self.register(&mut registration, following, operation) }.map(|()| len)
+        unsafe { self.post_registration(&mut registration, following, operation) }.map(|()| len)
     }
 
     /// Takes the next completion. Unless `afresh`, it may overlook any that came after the last call.
     #[inline]
-    pub(crate) fn poll(&mut self, afresh: bool) -> Option<Done> {
+    pub(crate) fn poll(&mut self, afresh: bool) -> Option<WorkCompletion> {
         let completion = *self.queues.completions.poll(afresh)?;
         // SAFETY: Every request was given the integer, and any bits are a valid one.
         let id = unsafe { completion.__bindgen_anon_1.wr_id };
         let done = match (completion.status, id) {
-            (bindings::IB_WC_WR_FLUSH_ERR, _) => Done::Flushed,
+            (bindings::IB_WC_WR_FLUSH_ERR, _) => WorkCompletion::Flushed,
             (bindings::IB_WC_RETRY_EXC_ERR | bindings::IB_WC_RESP_TIMEOUT_ERR, _) => {
-                Done::Unanswered
+                WorkCompletion::Unanswered
             }
             (bindings::IB_WC_SUCCESS, RECEIVE) if !self.broken => self.received(&completion),
             (bindings::IB_WC_SUCCESS, SIGNALLED) if !self.broken => self.sent(),
             (bindings::IB_WC_SUCCESS, PROBE) if !self.broken => {
                 self.requests = self.requests.saturating_sub(1);
-                Done::Probed
+                WorkCompletion::Probed
             }
-            (status, _) => Done::Failed(status),
+            (status, _) => WorkCompletion::Failed(status),
         };
-        self.broken |= matches!(done, Done::Flushed | Done::Unanswered | Done::Failed(_));
+        self.broken |= matches!(
+            done,
+            WorkCompletion::Flushed | WorkCompletion::Unanswered | WorkCompletion::Failed(_)
+        );
         Some(done)
     }
 
     #[inline]
-    fn received(&mut self, completion: &bindings::ib_wc) -> Done {
+    fn received(&mut self, completion: &bindings::ib_wc) -> WorkCompletion {
         // SAFETY: Both members are integers of one size, and any bits are a valid one.
         let key = unsafe { completion.ex.invalidate_rkey };
-        let kills = completion.wc_flags as u32 & bindings::IB_WC_WITH_INVALIDATE != 0;
-        let killed = kills.then(|| self.invalidated(key)).flatten();
+        let invalidates = completion.wc_flags as u32 & bindings::IB_WC_WITH_INVALIDATE != 0;
+        let region = invalidates.then(|| self.remotely_invalidated(key)).flatten();
         // A Write with Immediate uses a buffer without filling it.
-        let plain = completion.opcode == bindings::IB_WC_RECV && kills == killed.is_some();
+        let plain = completion.opcode == bindings::IB_WC_RECV && invalidates == region.is_some();
         match plain.then(|| self.receives.pop()).flatten() {
-            Some(memory) => Done::Received(
+            Some(memory) => WorkCompletion::Received(
                 // SAFETY: Receives complete in order, so the device has finished with the oldest.
                 unsafe { memory.unmap(&self.queues.device) },
                 completion.byte_len as usize,
-                killed,
+                region,
             ),
-            None => Done::Failed(0),
+            None => WorkCompletion::Failed(0),
         }
     }
 
     #[inline]
-    fn sent(&mut self) -> Done {
-        let Some((operation, requests)) = self.sends.pop() else { return Done::Failed(0) };
+    fn sent(&mut self) -> WorkCompletion {
+        let Some((operation, requests)) = self.sends.pop() else {
+            return WorkCompletion::Failed(0);
+        };
         self.requests = self.requests.saturating_sub(requests);
         self.operations.1 = self.operations.1.wrapping_add(1);
         // SAFETY: Operations complete in order, since each Read is fenced or on a device that keeps
@@ -464,54 +476,56 @@ impl QueuePair {
     /// # Safety
     ///
     /// The operation has completed successfully, or the queue pair is destroyed and so are the
-    /// windows.
+    /// regions.
     #[inline(always)]
-    unsafe fn finish(&mut self, operation: Operation) -> Done {
+    unsafe fn finish(&mut self, operation: Operation) -> WorkCompletion {
         // SAFETY: The caller vouches that the device has finished.
         let unmap = |memory: Mapped| unsafe { memory.unmap(&self.queues.device) };
         match operation {
-            Operation::Inline { tag } => Done::Sent(self.cooling.take(), tag),
+            Operation::Inline { tag } => WorkCompletion::Sent(self.deferred_free.take(), tag),
             Operation::Send { memory, tag, is_scratch: false } => {
-                Done::Sent(self.cooling.replace(unmap(memory)), tag)
+                WorkCompletion::Sent(self.deferred_free.replace(unmap(memory)), tag)
             }
             Operation::Send { memory, tag, is_scratch: true } => {
                 drop(self.scratch.push_within_capacity(unmap(memory)));
-                Done::Sent(self.cooling.take(), tag)
+                WorkCompletion::Sent(self.deferred_free.take(), tag)
             }
             Operation::ReadToBuffer(memory) => {
                 let len = memory.len();
                 let buffer = unmap(memory);
                 match buffer.get(..len).and_then(<[u8]>::last_chunk) {
-                    Some(end) if *end == self.unfilled => Done::Failed(0),
-                    _ => Done::ReadToBuffer(buffer, len),
+                    Some(end) if *end == self.unfilled => WorkCompletion::Failed(0),
+                    _ => WorkCompletion::ReadToBuffer(buffer, len),
                 }
             }
             Operation::ReadToPages => {
-                // SAFETY: The operation ended by invalidating the window's key.
-                let pages = unsafe { Window::release(&mut self.sink, Killer::Us) };
-                pages.map_or(Done::Failed(0), Done::ReadToPages)
+                // SAFETY: The operation ended by invalidating the region's key.
+                let pages = unsafe { MemoryRegion::release(&mut self.sink, Invalidation::Local) };
+                pages.map_or(WorkCompletion::Failed(0), WorkCompletion::ReadToPages)
             }
-            Operation::Register => Done::Registered,
+            Operation::Register => WorkCompletion::Registered,
             Operation::Write { index, len } => {
                 self.finished_write(index);
-                Done::Written(index, len)
+                WorkCompletion::Written(index, len)
             }
-            // SAFETY: The operation invalidated the key, and nothing was posted on it afterwards.
-            Operation::Revoke(index) => match unsafe { self.vacate(index, Killer::Us) } {
-                Some(pages) => Done::Revoked(index, pages),
-                None => Done::Failed(0),
-            },
+            Operation::Invalidate(index) => {
+                // SAFETY: The operation invalidated the key, and nothing used that afterwards.
+                match unsafe { self.unregister(index, Invalidation::Local) } {
+                    Some(pages) => WorkCompletion::Invalidated(index, pages),
+                    None => WorkCompletion::Failed(0),
+                }
+            }
         }
     }
 }
 
 impl Drop for QueuePair {
-    /// The order is the point: stop the device, kill the keys, and only then give memory up.
+    /// The order is the point: stop the device, invalidate the keys, and only then give memory up.
     fn drop(&mut self) {
         self.queues.stop();
-        (self.windows, self.sink) = (KVec::new(), None);
+        (self.regions, self.sink) = (KVec::new(), None);
         while let Some((operation, _)) = self.sends.pop() {
-            // SAFETY: The queue pair and the windows are destroyed.
+            // SAFETY: The queue pair and the regions are destroyed.
             unsafe { self.finish(operation) };
         }
         while let Some(memory) = self.receives.pop() {

@@ -5,7 +5,7 @@
 //! Keys are valid throughout a domain, so sharing one would let a peer use another's key.
 
 use super::super::bindings;
-use super::completions::{CompletionQueue, Notify};
+use super::completions::{CompletionHandler, CompletionQueue};
 use super::owned::Owned;
 use super::{quiesce, Device};
 use crate::sys::prelude::*;
@@ -32,9 +32,9 @@ pub(in crate::sys) struct Queues {
 }
 
 impl Queues {
-    pub(super) fn new<N: Notify>(
+    pub(super) fn new<N: CompletionHandler>(
         device: &Device,
-        notified: Arc<N>,
+        handler: Arc<N>,
         max_inline: u32,
     ) -> Result<Self> {
         let name = c"sdp".as_char_ptr();
@@ -43,7 +43,7 @@ impl Queues {
         // SAFETY: It is dropped after the queue pair; `QueuePair` drops its regions before it.
         let domain = unsafe { Owned::new(domain, bindings::sdp_ib_pd_destroy) }?;
 
-        let completions = CompletionQueue::new(device, SEND_DEPTH + RECEIVE_DEPTH, notified)?;
+        let completions = CompletionQueue::new(device, SEND_DEPTH + RECEIVE_DEPTH, handler)?;
         let attributes = bindings::ib_qp_init_attr {
             cap: bindings::ib_qp_cap {
                 max_send_wr: SEND_DEPTH as u32,

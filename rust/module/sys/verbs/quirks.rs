@@ -39,7 +39,7 @@ pub(crate) struct Quirks {
     pub(crate) mishandles_empty_read: bool,
     /// It is iWARP over the kernel's TCP, in the namespace of the thread that connects.
     pub(crate) uses_kernel_tcp: bool,
-    /// It fails a Read into a buffer if the acknowledgement of an earlier Send arrives in its middle.
+    /// It fails a Read into a buffer if an earlier Send is acknowledged in its middle.
     pub(crate) stages_alone: bool,
     /// The most bytes of Writes that may be under way.
     pub(crate) write_burst: Option<usize>,

@@ -15,21 +15,21 @@ use kernel::page::PAGE_SIZE;
 /// # Invariants
 ///
 /// While `loaded` is set, the first `entries` of `list` describe its pages and are mapped for the
-/// device. The pages are given up only when the key is dead: by [`Window::release`], or by
-/// [`Window::destroy`].
-pub(super) struct Window {
-    region: Option<Owned<bindings::ib_mr>>,
+/// device. The pages are given up only when the key is invalid: by [`MemoryRegion::release`], or by
+/// [`MemoryRegion::destroy`].
+pub(super) struct MemoryRegion {
+    mr: Option<Owned<bindings::ib_mr>>,
     list: KVec<bindings::scatterlist>,
     loaded: Option<Loaded>,
     device: Device,
 }
 
 /// What makes loaded pages reachable.
-pub(super) struct Registration {
+pub(super) struct RegisterRequest {
     pub(super) request: bindings::ib_reg_wr,
     pub(super) range: bindings::ib_sge,
-    /// The region's previous key, which is dead.
-    pub(super) dead_key: u32,
+    /// The region's previous key, which is invalid.
+    pub(super) old_key: u32,
 }
 
 struct Loaded {
@@ -39,13 +39,13 @@ struct Loaded {
     is_reachable: bool,
 }
 
-/// Who has killed a key.
+/// How a key was invalidated.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Killer {
-    /// We, by a local invalidation.
-    Us,
-    /// The peer, by a message that came after all its other uses of the key.
-    Peer,
+pub(super) enum Invalidation {
+    /// By a request of our own.
+    Local,
+    /// By a message of the peer's that came after all its other uses of the key.
+    Remote,
 }
 
 fn direction(pages: &Pages) -> bindings::dma_data_direction {
@@ -59,26 +59,26 @@ fn direction(pages: &Pages) -> bindings::dma_data_direction {
 
 /// The program uses a mapping's pages while the device does, so nothing may stand in for them.
 fn attributes(pages: &Pages) -> usize {
-    if pages.is_lasting() {
+    if pages.is_longterm() {
         bindings::SDP_DMA_COHERENT as usize
     } else {
         0
     }
 }
 
-impl Window {
+impl MemoryRegion {
     /// Its owner drops it before the queues' protection domain, and not while a request that names
     /// it is on a live queue pair.
     fn new(queues: &Queues) -> Result<Self> {
         let pages = queues.device.registration_pages().min(MAX_PAGES);
         let list = KVec::from_elem(Default::default(), pages, GFP_MAYFAIL)?;
         // SAFETY: The domain is valid.
-        let region = unsafe {
+        let mr = unsafe {
             bindings::ib_alloc_mr(queues.domain.raw(), bindings::IB_MR_TYPE_MEM_REG, pages as u32)
         };
         // SAFETY: Nothing is made on a region.
-        let region = unsafe { Owned::new(region, bindings::sdp_ib_mr_destroy) }?;
-        Ok(Self { region: Some(region), list, loaded: None, device: queues.device.clone() })
+        let mr = unsafe { Owned::new(mr, bindings::sdp_ib_mr_destroy) }?;
+        Ok(Self { mr: Some(mr), list, loaded: None, device: queues.device.clone() })
     }
 
     pub(super) fn is_loaded(&self) -> bool {
@@ -86,27 +86,27 @@ impl Window {
     }
 
     /// Maps as much of the pages as a region holds, from so many bytes into them on, under a new key.
-    /// It makes the window if there is none, and hands the pages back if it fails.
+    /// It makes the region if there is none, and hands the pages back if it fails.
     pub(super) fn load(
-        window: &mut Option<Self>,
+        region: &mut Option<Self>,
         queues: &Queues,
         pages: Pages,
         skip: usize,
         access: u32,
-    ) -> Result<Registration, Pages> {
-        if window.is_none() {
-            *window = Self::new(queues).ok();
+    ) -> Result<RegisterRequest, Pages> {
+        if region.is_none() {
+            *region = Self::new(queues).ok();
         }
-        match window {
-            Some(window) => window.map(pages, skip, access),
+        match region {
+            Some(region) => region.map(pages, skip, access),
             None => Err(pages),
         }
     }
 
-    fn map(&mut self, pages: Pages, skip: usize, access: u32) -> Result<Registration, Pages> {
+    fn map(&mut self, pages: Pages, skip: usize, access: u32) -> Result<RegisterRequest, Pages> {
         let count = pages.parts(skip).len().min(self.list.len());
-        let region = self.region.as_ref().filter(|_| self.loaded.is_none() && count > 0);
-        let Some(region) = region.map(Owned::raw) else { return Err(pages) };
+        let mr = self.mr.as_ref().filter(|_| self.loaded.is_none() && count > 0);
+        let Some(mr) = mr.map(Owned::raw) else { return Err(pages) };
         // SAFETY: The list has at least this many entries, which is not none.
         unsafe { bindings::sg_init_table(self.list.as_mut_ptr(), count as u32) };
         for (entry, (page, offset, len)) in self.list.iter_mut().zip(pages.parts(skip)) {
@@ -129,9 +129,9 @@ impl Window {
         }
         let remote = bindings::IB_ACCESS_REMOTE_READ | bindings::IB_ACCESS_REMOTE_WRITE;
         let loaded = Loaded { pages, entries, is_reachable: access & remote != 0 };
-        // SAFETY: The region is valid and its key is dead, and so many entries are mapped.
+        // SAFETY: The region is valid and its key is invalid, and so many entries are mapped.
         if unsafe {
-            bindings::ib_map_mr_sg(region, list, mapped, core::ptr::null_mut(), PAGE_SIZE as u32)
+            bindings::ib_map_mr_sg(mr, list, mapped, core::ptr::null_mut(), PAGE_SIZE as u32)
         } <= 0
         {
             // SAFETY: They were just mapped, and no key was made valid.
@@ -139,19 +139,18 @@ impl Window {
         }
         self.loaded = Some(loaded);
         // SAFETY: The region is valid, and no request names it.
-        let dead_key = unsafe { (*region).rkey };
+        let old_key = unsafe { (*mr).rkey };
         // SAFETY: As above.
-        unsafe { bindings::sdp_ib_mr_next_key(region) };
+        unsafe { bindings::sdp_ib_mr_next_key(mr) };
         // SAFETY: As above, so it is ours alone.
-        let fields = unsafe { &mut *region };
+        let fields = unsafe { &mut *mr };
         // The address defaults to the DMA address, which a peer has no business knowing.
         fields.iova &= (PAGE_SIZE - 1) as u64;
         let range =
             bindings::ib_sge { addr: fields.iova, length: fields.length as u32, lkey: fields.lkey };
         let wr = bindings::ib_send_wr { opcode: bindings::IB_WR_REG_MR, ..Default::default() };
-        let request =
-            bindings::ib_reg_wr { wr, mr: region, key: fields.rkey, access: access as c_int };
-        Ok(Registration { request, range, dead_key })
+        let request = bindings::ib_reg_wr { wr, mr, key: fields.rkey, access: access as c_int };
+        Ok(RegisterRequest { request, range, old_key })
     }
 
     /// # Safety
@@ -176,21 +175,27 @@ impl Window {
         self.loaded.as_mut().map(|loaded| &mut loaded.pages)
     }
 
-    /// Gives up the pages of a window whose key is dead.
+    /// Gives up the pages of a region whose key is invalid.
     ///
     /// Where a local invalidation does not wait for the peer's accesses, a region that the peer
     /// could reach is destroyed too, which does.
     ///
     /// # Safety
     ///
-    /// `killer` has killed the key, and no request that names it is outstanding.
-    pub(super) unsafe fn release(window: &mut Option<Self>, killer: Killer) -> Option<Pages> {
-        let this = window.as_mut()?;
+    /// The key was invalidated as `invalidation` says, and no request that names it is outstanding.
+    pub(super) unsafe fn release(
+        region: &mut Option<Self>,
+        invalidation: Invalidation,
+    ) -> Option<Pages> {
+        let this = region.as_mut()?;
         let may_be_copying = this.device.quirks().invalidates_early;
-        if may_be_copying && killer == Killer::Us && this.loaded.as_ref()?.is_reachable {
-            return window.take()?.destroy();
+        if may_be_copying
+            && invalidation == Invalidation::Local
+            && this.loaded.as_ref()?.is_reachable
+        {
+            return region.take()?.destroy();
         }
-        // SAFETY: The key is dead, and the device has no copy under way.
+        // SAFETY: The key is invalid, and the device has no copy under way.
         unsafe { this.unload() }
     }
 
@@ -198,7 +203,7 @@ impl Window {
     ///
     /// # Safety
     ///
-    /// The key is dead, and the device has finished with them.
+    /// The key is invalid, and the device has finished with them.
     unsafe fn unload(&mut self) -> Option<Pages> {
         // SAFETY: By the invariant, and the caller's promise.
         self.loaded.take().map(|loaded| unsafe { self.unmap(loaded) })
@@ -206,19 +211,19 @@ impl Window {
 
     /// Destroys the region, and then gives the pages up.
     pub(super) fn destroy(&mut self) -> Option<Pages> {
-        self.region = None;
+        self.mr = None;
         if self.device.quirks().deregisters_early
             && self.loaded.as_ref().is_some_and(|loaded| loaded.pages.is_writable())
         {
             // SAFETY: The caller may sleep, as it must to destroy a region.
             unsafe { bindings::synchronize_rcu_expedited() };
         }
-        // SAFETY: Destroying the region has killed its key, and copies under way have ended.
+        // SAFETY: Destroying the region has invalidated its key, and copies under way have ended.
         unsafe { self.unload() }
     }
 }
 
-impl Drop for Window {
+impl Drop for MemoryRegion {
     fn drop(&mut self) {
         self.destroy();
     }

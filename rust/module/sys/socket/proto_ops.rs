@@ -36,7 +36,7 @@ impl Accept {
 }
 
 /// The calls that can be made on a socket. All may sleep.
-pub(crate) trait Calls: Sized + Send + Sync + 'static {
+pub(crate) trait ProtoOps: Sized + Send + Sync + 'static {
     fn bind(this: ArcBorrow<'_, Self>, socket: &Socket, address: &[u8]) -> Result;
     fn connect(
         this: ArcBorrow<'_, Self>,
@@ -83,8 +83,8 @@ pub(crate) trait Calls: Sized + Send + Sync + 'static {
 ///
 /// For a socket whose table was made with this type, `state` returns the pointer of an `Arc`
 /// that is held until the socket is released.
-pub(super) unsafe trait Home: 'static {
-    type State: Calls;
+pub(super) unsafe trait StateLocation: 'static {
+    type State: ProtoOps;
 
     /// # Safety
     ///
@@ -102,8 +102,8 @@ pub(super) unsafe trait Home: 'static {
 pub(super) struct Adapter<H>(PhantomData<H>);
 
 #[allow(clippy::missing_safety_doc)]
-impl<H: Home> Adapter<H> {
-    /// `rest`, with the calls of [`Calls`] in place of its own, and this module as its owner.
+impl<H: StateLocation> Adapter<H> {
+    /// `rest`, with the calls of [`ProtoOps`] in place of its own, and this module as its owner.
     pub(super) const fn table(rest: bindings::proto_ops) -> bindings::proto_ops {
         bindings::proto_ops {
             owner: this_module(),
@@ -139,7 +139,7 @@ impl<H: Home> Adapter<H> {
         let socket = unsafe { Socket::from_raw(socket) };
         // SAFETY: Its table was made with `H`.
         let state = unsafe { H::state(socket) };
-        // SAFETY: `Home` promises that the reference lasts until the socket is released.
+        // SAFETY: `StateLocation` promises that the reference lasts until the socket is released.
         (unsafe { ArcBorrow::from_raw(state) }, socket)
     }
 
@@ -157,7 +157,7 @@ impl<H: Home> Adapter<H> {
         let (this, socket) = unsafe { Self::open(socket) };
         // SAFETY: By the contract.
         let address = unsafe { Self::address(address, len) };
-        status(Calls::bind(this, socket, address))
+        status(ProtoOps::bind(this, socket, address))
     }
 
     unsafe extern "C" fn connect(
@@ -170,13 +170,13 @@ impl<H: Home> Adapter<H> {
         let (this, socket) = unsafe { Self::open(socket) };
         // SAFETY: By the contract.
         let address = unsafe { Self::address(address, len) };
-        status(Calls::connect(this, socket, address, flags as u32 & bindings::O_NONBLOCK == 0))
+        status(ProtoOps::connect(this, socket, address, flags as u32 & bindings::O_NONBLOCK == 0))
     }
 
     unsafe extern "C" fn listen(socket: *mut bindings::socket, backlog: c_int) -> c_int {
         // SAFETY: By the contract.
         let (this, socket) = unsafe { Self::open(socket) };
-        status(Calls::listen(this, socket, backlog.max(0) as usize))
+        status(ProtoOps::listen(this, socket, backlog.max(0) as usize))
     }
 
     unsafe extern "C" fn accept(
@@ -191,7 +191,7 @@ impl<H: Home> Adapter<H> {
         };
         let mut accept = Accept { new: NewSocket(new), arguments };
         // After a success the kernel makes calls on the new socket, which need its `struct sock`.
-        let result = Calls::accept(this, socket, &mut accept);
+        let result = ProtoOps::accept(this, socket, &mut accept);
         status(result.and_then(|()| accept.new.vacant().is_err().then_some(()).ok_or(EINVAL)))
     }
 
@@ -218,7 +218,7 @@ impl<H: Home> Adapter<H> {
     ) -> u32 {
         // SAFETY: By the contract.
         let (this, socket) = unsafe { Self::open(socket) };
-        Calls::poll(this, socket, &PollTable { file, table })
+        ProtoOps::poll(this, socket, &PollTable { file, table })
     }
 
     unsafe extern "C" fn ioctl(
@@ -229,9 +229,9 @@ impl<H: Home> Adapter<H> {
         // SAFETY: By the contract.
         let (this, socket) = unsafe { Self::open(socket) };
         if let Some(request) = Placement::read(command, argument) {
-            return count(request.and_then(|request| Calls::place(this, socket, &request)));
+            return count(request.and_then(|request| ProtoOps::place(this, socket, &request)));
         }
-        let Some(answer) = Calls::ioctl(this, socket, command) else {
+        let Some(answer) = ProtoOps::ioctl(this, socket, command) else {
             return H::other_ioctl(socket, command, argument);
         };
         let mut place = UserSlice::new(UserPtr::from_addr(argument), size_of::<i32>()).writer();
@@ -241,7 +241,7 @@ impl<H: Home> Adapter<H> {
     unsafe extern "C" fn shutdown(socket: *mut bindings::socket, how: c_int) -> c_int {
         // SAFETY: By the contract.
         let (this, socket) = unsafe { Self::open(socket) };
-        status(Calls::shutdown(this, socket, how))
+        status(ProtoOps::shutdown(this, socket, how))
     }
 
     unsafe extern "C" fn setsockopt(
@@ -253,7 +253,7 @@ impl<H: Home> Adapter<H> {
     ) -> c_int {
         // SAFETY: By the contract.
         let (this, socket) = unsafe { Self::open(socket) };
-        status(Calls::set_option(
+        status(ProtoOps::set_option(
             this,
             socket,
             level as u32,
@@ -284,14 +284,14 @@ impl<H: Home> Adapter<H> {
         len: usize,
     ) -> c_int {
         // SAFETY: The message is valid for the call.
-        if len == 0 && unsafe { bindings::sdp_msghdr_is_rehearsal(message) } {
+        if len == 0 && unsafe { bindings::sdp_msghdr_is_send_check(message) } {
             return 0;
         }
         // SAFETY: By the contract.
         let (this, socket) = unsafe { Self::open(socket) };
         // SAFETY: The message is the argument of this call, and a source.
         let message = unsafe { Message::new(message) };
-        count(message.and_then(|mut message| Calls::send(this, socket, &mut message)))
+        count(message.and_then(|mut message| ProtoOps::send(this, socket, &mut message)))
     }
 
     unsafe extern "C" fn recvmsg(
@@ -304,13 +304,16 @@ impl<H: Home> Adapter<H> {
         let (this, socket) = unsafe { Self::open(socket) };
         // SAFETY: The message is the argument of this call, and a destination.
         let message = unsafe { Message::new(message) };
-        count(message.and_then(|mut message| Calls::recv(this, socket, &mut message, flags as u32)))
+        count(
+            message
+                .and_then(|mut message| ProtoOps::recv(this, socket, &mut message, flags as u32)),
+        )
     }
 
     unsafe extern "C" fn splice_eof(socket: *mut bindings::socket) {
         // SAFETY: By the contract.
         let (this, socket) = unsafe { Self::open(socket) };
-        Calls::push(this, socket);
+        ProtoOps::push(this, socket);
     }
 }
 

@@ -10,7 +10,7 @@ use kernel::mm::Mm;
 use kernel::sync::aref::ARef;
 use kernel::sync::Arc;
 
-/// Names the calling task's address space. No other has that name while it has a [`Space`].
+/// Names the calling task's address space. No other has that name while it has a [`TrackedMm`].
 pub(crate) fn current_id() -> u64 {
     current!().mm().map_or(0, |space| space.as_raw().addr() as u64)
 }
@@ -21,23 +21,24 @@ pub(crate) fn current_id() -> u64 {
 /// # Invariants
 ///
 /// `counts` is a reference of ours, if there is one.
-pub(super) struct Space {
+pub(super) struct TrackedMm {
     mm: ARef<Mm>,
     /// `None` if it could not be made. Anything may then have changed at any time.
-    counts: Option<NonNull<bindings::sdp_space>>,
+    counts: Option<NonNull<bindings::sdp_mm_notifier>>,
 }
 
 // SAFETY: The counts are atomic, and any thread may give the reference up.
-unsafe impl Send for Space {}
+unsafe impl Send for TrackedMm {}
 // SAFETY: As above.
-unsafe impl Sync for Space {}
+unsafe impl Sync for TrackedMm {}
 
-impl Space {
+impl TrackedMm {
     /// The calling task's. It waits for that task's other threads.
     pub(super) fn current() -> Result<Arc<Self>> {
         let mm = ARef::from(&**current!().mm().ok_or(EFAULT)?);
         // SAFETY: The task has an address space, and may sleep.
-        let counts = from_err_ptr(unsafe { bindings::sdp_space_get() }).ok().and_then(NonNull::new);
+        let counts = unsafe { bindings::sdp_mm_notifier_get() };
+        let counts = from_err_ptr(counts).ok().and_then(NonNull::new);
         Ok(Arc::new(Self { mm, counts }, GFP_MAYFAIL)?)
     }
 
@@ -49,27 +50,27 @@ impl Space {
     pub(super) fn generation(&self) -> Option<isize> {
         let counts = self.counts?.as_ptr();
         // SAFETY: By the invariant.
-        let ended = unsafe { bindings::sdp_space_ended(counts) };
+        let ended = unsafe { bindings::sdp_mm_notifier_ended(counts) };
         // SAFETY: By the invariant.
-        (unsafe { bindings::sdp_space_begun(counts) } == ended).then_some(ended)
+        (unsafe { bindings::sdp_mm_notifier_begun(counts) } == ended).then_some(ended)
     }
 }
 
-impl Drop for Space {
+impl Drop for TrackedMm {
     fn drop(&mut self) {
         if let Some(counts) = self.counts {
             // SAFETY: By the invariant.
-            unsafe { bindings::sdp_space_put(counts.as_ptr()) };
+            unsafe { bindings::sdp_mm_notifier_put(counts.as_ptr()) };
         }
     }
 }
 
-/// Has unloading wait for the freeing of what the last [`Space`] has given up.
-pub(crate) struct Spaces;
+/// Has unloading wait for the freeing of what the last [`TrackedMm`] has given up.
+pub(crate) struct NotifierBarrier;
 
-impl Drop for Spaces {
+impl Drop for NotifierBarrier {
     fn drop(&mut self) {
         // SAFETY: It may be called in any process context.
-        unsafe { bindings::sdp_await_spaces() };
+        unsafe { bindings::sdp_mm_notifier_barrier() };
     }
 }

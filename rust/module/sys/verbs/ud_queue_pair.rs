@@ -3,12 +3,12 @@
 //! A queue pair for unreliable datagrams, and all the memory that its device may touch.
 
 use super::super::bindings;
-use super::address_handle::{Domain, Handle};
-use super::completions::{CompletionQueue, Notify};
+use super::address_handle::{OwnedHandle, ProtectionDomain};
+use super::completions::{CompletionHandler, CompletionQueue};
 use super::dma::Mapped;
 use super::owned::Owned;
 use super::queues::create_pair;
-use super::{quiesce, slots, zeroed_buffer, Buffer, Path, Port};
+use super::{quiesce, slots, zeroed_buffer, AddressHandle, Buffer, Port};
 use crate::sys::prelude::*;
 use core::ptr;
 use kernel::error::to_result;
@@ -29,7 +29,7 @@ const SEND: u64 = 1 << 32;
 
 /// What a packet came over, and so what its header holds.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Fabric {
+pub(crate) enum NetworkType {
     /// No IP address, and perhaps nothing.
     InfiniBand,
     RoceV4,
@@ -37,13 +37,13 @@ pub(crate) enum Fabric {
 }
 
 /// A packet, in its receive buffer.
-pub(crate) struct Arrival<'a> {
-    pub(crate) fabric: Fabric,
+pub(crate) struct UdPacket<'a> {
+    pub(crate) network_type: NetworkType,
     pub(crate) header: &'a [u8],
     pub(crate) bytes: &'a [u8],
 }
 
-/// What [`DatagramPair::poll`] found.
+/// What [`UdQueuePair::poll`] found.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Polled {
     Nothing,
@@ -56,7 +56,7 @@ struct Sending {
     /// `None` if it is inline.
     memory: Option<Mapped>,
     len: usize,
-    _path: Arc<Handle>,
+    _path: Arc<OwnedHandle>,
 }
 
 /// # Invariants
@@ -64,7 +64,7 @@ struct Sending {
 /// Whatever a posted request names is in the slot of `receives` or `sends` that its identifier
 /// gives, and leaves only on that request's successful completion or after the queue pair is
 /// destroyed. The completion queue has room for a completion from every slot.
-pub(crate) struct DatagramPair {
+pub(crate) struct UdQueuePair {
     /// `None` only while it is dropped.
     pair: Option<Owned<bindings::ib_qp>>,
     completions: CompletionQueue,
@@ -78,16 +78,20 @@ pub(crate) struct DatagramPair {
     number: u32,
     local_key: u32,
     max_inline: usize,
-    domain: Arc<Domain>,
+    domain: Arc<ProtectionDomain>,
 }
 
 // SAFETY: Verbs objects belong to no thread, and every method that uses them takes `&mut self`.
-unsafe impl Send for DatagramPair {}
+unsafe impl Send for UdQueuePair {}
 
-impl DatagramPair {
+impl UdQueuePair {
     /// One that is ready to send, and to be given receives.
-    pub(crate) fn new<N: Notify>(port: Port, notified: Arc<N>, max_inline: u32) -> Result<Self> {
-        let domain = Domain::new(port)?;
+    pub(crate) fn new<N: CompletionHandler>(
+        port: Port,
+        handler: Arc<N>,
+        max_inline: u32,
+    ) -> Result<Self> {
+        let domain = ProtectionDomain::new(port)?;
         let device = &domain.port.device;
         let limits = device.attributes();
         let most = (limits.max_qp_wr as usize).min(limits.max_cqe as usize / 2);
@@ -97,7 +101,7 @@ impl DatagramPair {
         }
 
         let room = receives.len().saturating_add(sends.len());
-        let completions = CompletionQueue::new(device, room, notified)?;
+        let completions = CompletionQueue::new(device, room, handler)?;
         let attributes = bindings::ib_qp_init_attr {
             cap: bindings::ib_qp_cap {
                 max_send_wr: sends.len() as u32,
@@ -123,7 +127,7 @@ impl DatagramPair {
         ] {
             let mut attributes = bindings::ib_qp_attr {
                 qp_state,
-                pkey_index: domain.port.partition,
+                pkey_index: domain.port.pkey_index,
                 port_num: domain.port.number,
                 qkey: bindings::RDMA_UDP_QKEY,
                 ..Default::default()
@@ -150,7 +154,7 @@ impl DatagramPair {
         })
     }
 
-    pub(in crate::sys) fn domain(&self) -> &Arc<Domain> {
+    pub(in crate::sys) fn domain(&self) -> &Arc<ProtectionDomain> {
         &self.domain
     }
 
@@ -182,7 +186,7 @@ impl DatagramPair {
     }
 
     /// Posts receives until there are so many, or the queue is full.
-    pub(crate) fn stock(&mut self, count: usize) -> Result {
+    pub(crate) fn refill(&mut self, count: usize) -> Result {
         for index in 0..self.receives.len() {
             if self.posted < count && matches!(self.receives.get(index), Some(None)) {
                 let buffer = |len| zeroed_buffer(len, GFP_MAYFAIL);
@@ -219,7 +223,7 @@ impl DatagramPair {
     }
 
     /// Sends all of a buffer to a queue pair at the end of a path, and wakes its owner.
-    pub(crate) fn send(&mut self, path: &Path, queue_pair: u32, buffer: Buffer) -> Result {
+    pub(crate) fn send(&mut self, path: &AddressHandle, queue_pair: u32, buffer: Buffer) -> Result {
         let (pair, len, index) = (self.pair()?, buffer.len(), self.next_send);
         if len > path.mtu() || !Arc::ptr_eq(&path.handle.domain, &self.domain) {
             return Err(EMSGSIZE);
@@ -259,7 +263,7 @@ impl DatagramPair {
     }
 
     /// Takes the next completion. A packet is shown to `take`, and its buffer is posted again.
-    pub(crate) fn poll(&mut self, take: impl FnOnce(Arrival<'_>)) -> Polled {
+    pub(crate) fn poll(&mut self, take: impl FnOnce(UdPacket<'_>)) -> Polled {
         let Some(&completion) = self.completions.poll(true).filter(|_| !self.is_broken) else {
             return Polled::Nothing;
         };
@@ -286,7 +290,7 @@ impl DatagramPair {
         &mut self,
         index: usize,
         completion: &bindings::ib_wc,
-        take: impl FnOnce(Arrival<'_>),
+        take: impl FnOnce(UdPacket<'_>),
     ) -> Option<Polled> {
         let port = &self.domain.port;
         let memory = self.receives.get_mut(index)?.take()?;
@@ -299,18 +303,18 @@ impl DatagramPair {
             // SAFETY: The buffer is from `kmalloc`, and has the size of that union.
             false => unsafe { bindings::ib_get_rdma_header_version(header.as_ptr().cast()) == 4 },
         };
-        let fabric = match port.is_infiniband {
-            true => Fabric::InfiniBand,
-            false if is_v4() => Fabric::RoceV4,
-            false => Fabric::RoceV6,
+        let network_type = match port.is_infiniband {
+            true => NetworkType::InfiniBand,
+            false if is_v4() => NetworkType::RoceV4,
+            false => NetworkType::RoceV6,
         };
         let len = (completion.byte_len as usize).saturating_sub(HEADER_ROOM);
-        take(Arrival {
-            fabric,
+        take(UdPacket {
+            network_type,
             header: if has(bindings::IB_WC_GRH) { &header } else { &[] },
             bytes: body.get(..len).unwrap_or_default(),
         });
-        // If it cannot be mapped, the queue is one short until it is next stocked.
+        // If it cannot be mapped, the queue is one short until it is next refilled.
         let _ = self.receive(index, [header, body]);
         Some(Polled::Received)
     }
@@ -321,7 +325,7 @@ impl DatagramPair {
     }
 }
 
-impl Drop for DatagramPair {
+impl Drop for UdQueuePair {
     /// The order is the point: stop the device, and only then give memory and handles up.
     fn drop(&mut self) {
         if let Some(pair) = self.pair.take() {
