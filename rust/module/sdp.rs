@@ -2,8 +2,8 @@
 
 //! The Sockets Direct Protocol: stream and datagram sockets over RDMA.
 //!
-//! A message's path from `send` to the wire is `stream/send.rs`, the protocol's
-//! `endpoint/outbound.rs`, and `link.rs`. `Documentation/architecture.md` has the rest.
+//! Each folder imports only those that are declared before it here, and `native`, `upgrade` and
+//! `datagram` never import each other. `Documentation/architecture.md` is the guide.
 
 #![deny(unsafe_code)]
 // A panic is a kernel BUG.
@@ -16,23 +16,25 @@
     clippy::unwrap_used
 )]
 
-mod cm;
-mod connection;
-mod datagram;
-mod device;
-mod link;
-mod namespace;
-mod native;
-mod owner;
-mod params;
 #[allow(unreachable_pub, dead_code, unused_imports)]
 #[path = "../protocol/src/mod.rs"]
 mod protocol;
-mod route;
-mod stats;
-mod stream;
+
 mod sys;
+
+mod base;
+
+mod rdma;
+
+mod connection;
+
+mod stream;
+
+mod datagram;
+mod native;
 mod upgrade;
+
+mod ulp;
 
 use crate::sys::prelude::*;
 
@@ -47,27 +49,33 @@ module! {
 /// The soundness of `sys` rests on this order: nothing outlives what it uses.
 struct Sdp {
     _upgrade: sys::socket::UlpRegistration<upgrade::Upgrade>,
-    _families: sys::socket::Registration<native::Native>,
-    _client: sys::verbs::ClientRegistration<device::Devices>,
-    _owners: owner::Registration,
+    _families: sys::socket::Registration<native::Native, datagram::Datagram>,
+    _client: sys::verbs::ClientRegistration<rdma::Devices>,
+    _owners: base::owner::Registration,
     _queue: sys::work::Common,
     _notifiers: sys::mm::NotifierBarrier,
     _orphans: sys::global::Owner<connection::Orphans>,
-    _namespaces: sys::pernet::Registration<namespace::Namespace>,
-    _services: sys::global::Owner<cm::Services>,
-    _devices: sys::global::Owner<device::Devices>,
+    _rendezvous: sys::pernet::Registration<upgrade::Rendezvous>,
+    _ports: sys::pernet::Registration<native::Ports>,
+    _tenures: sys::pernet::Registration<rdma::Tenure>,
+    _namespaces: sys::pernet::Registration<base::namespace::Namespace>,
+    _services: sys::global::Owner<rdma::Services>,
+    _devices: sys::global::Owner<rdma::Devices>,
 }
 
 impl kernel::Module for Sdp {
     fn init(_: &'static ThisModule) -> Result<Self> {
         Ok(Self {
-            _devices: device::Devices::init()?,
-            _services: cm::Services::init()?,
+            _devices: rdma::Devices::init()?,
+            _services: rdma::Services::init()?,
             _namespaces: sys::pernet::Registration::new()?,
+            _tenures: sys::pernet::Registration::new()?,
+            _ports: sys::pernet::Registration::new()?,
+            _rendezvous: sys::pernet::Registration::new()?,
             _orphans: connection::Orphans::init()?,
             _notifiers: sys::mm::NotifierBarrier,
             _queue: sys::work::Common::new()?,
-            _owners: owner::Registration::new()?,
+            _owners: base::owner::Registration::new()?,
             _client: sys::verbs::ClientRegistration::new()?,
             _families: sys::socket::Registration::new()?,
             _upgrade: sys::socket::UlpRegistration::new()?,

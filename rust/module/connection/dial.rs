@@ -5,17 +5,15 @@
 use super::inbox::{Note, Notes};
 use super::life::{Life, Stage};
 use super::{Connection, CONNECTIONS};
-use crate::cm::{transport_port, Caller, Rejection, UPGRADE_PORT};
-use crate::device::{Devices, Seat};
-use crate::native::Ticket;
-use crate::params;
-use crate::stats::Counter;
+use crate::base::params;
+use crate::base::stats::Counter;
+use crate::protocol::wire::Purpose;
+use crate::rdma::{scoped, transport_port, Caller, Devices, Rejection, Seat, UPGRADE_PORT};
 use crate::sys::cm::{Request, Resolver};
 use crate::sys::net::{Net, Netdev};
 use crate::sys::prelude::*;
 use crate::sys::verbs::Device;
-use crate::upgrade::Secret;
-use core::net::{IpAddr, SocketAddr, SocketAddrV6};
+use core::net::{IpAddr, SocketAddr};
 use core::sync::atomic::Ordering;
 use kernel::sync::aref::ARef;
 use kernel::sync::Arc;
@@ -73,7 +71,7 @@ pub(crate) struct Dial {
     pub(crate) traffic_class: u8,
     /// Whether the destination is this namespace.
     pub(crate) is_local: bool,
-    pub(crate) errand: Errand,
+    pub(crate) credential: Option<KBox<dyn Credential>>,
 }
 
 /// A dial that is under way.
@@ -86,36 +84,36 @@ pub(super) struct Attempt {
 impl Attempt {
     /// Whether it may begin. An upgrade waits until its socket has traced its own packets.
     pub(super) fn is_admitted(&self, notes: Notes) -> bool {
-        !matches!(self.dial.errand, Errand::Upgrade(_))
-            || self.number > 1
-            || notes.has(Note::Admitted)
+        !self.dial.is_upgrade() || self.number > 1 || notes.has(Note::Admitted)
     }
 }
 
-/// What a connection is for, with the means to prove it.
-pub(crate) enum Errand {
-    Native,
-    Local(Ticket),
-    Upgrade(Secret),
+/// What a connection is for, with the means to prove it. One from the fabric to a native listener
+/// has none.
+pub(crate) trait Credential: Send {
+    fn purpose(&self) -> Purpose;
+
+    /// The proof for our Hello or HelloAck, which is sent from this queue pair.
+    fn proof(&self, queue_pair: u32) -> [u8; 16];
+
+    /// Whether to believe a HelloAck from this queue pair.
+    fn verifies(&self, _queue_pair: u32, _proof: Option<&[u8; 16]>) -> bool {
+        true
+    }
 }
 
 impl Dial {
+    fn is_upgrade(&self) -> bool {
+        matches!(self.credential.as_ref().map(|it| it.purpose()), Some(Purpose::Upgrade(_)))
+    }
+
     /// The SDP port that the request goes to.
     pub(super) fn port(&self) -> u16 {
-        match self.errand {
-            Errand::Upgrade(_) => UPGRADE_PORT,
-            _ => self.destination.port(),
+        if self.is_upgrade() {
+            UPGRADE_PORT
+        } else {
+            self.destination.port()
         }
-    }
-}
-
-/// An address for rdma_cm, which wants a scope with link-local ones.
-fn with_scope(ip: IpAddr, port: u16, interface: i32) -> SocketAddr {
-    match ip {
-        IpAddr::V6(ip) if ip.is_unicast_link_local() => {
-            SocketAddrV6::new(ip, port, 0, interface as u32).into()
-        }
-        _ => SocketAddr::new(ip, port),
     }
 }
 
@@ -134,7 +132,7 @@ impl Connection {
         if params::INFINIBAND_ONLY.get() != 0 && !resolver.is_infiniband() {
             return Err(ENETUNREACH);
         }
-        let seat = Devices::join(resolver.device(), self)?;
+        let seat = Devices::join(resolver.device(), self.clone())?;
         if seat.device.quirks().uses_kernel_tcp && !net.is_initial() {
             return Err(ENODEV);
         }
@@ -166,8 +164,8 @@ impl Connection {
         dial: &Dial,
     ) -> Result<(Resolver<Self>, SocketAddr)> {
         let bind = |from: IpAddr, to: IpAddr, interface: i32| {
-            let resolver = Resolver::new(net, self.clone(), with_scope(from, 0, interface))?;
-            Ok((resolver, with_scope(to, transport_port(dial.port()), interface)))
+            let resolver = Resolver::new(net, self.clone(), scoped(from, 0, interface))?;
+            Ok((resolver, scoped(to, transport_port(dial.port()), interface)))
         };
         if !dial.is_local {
             return bind(dial.source.ip(), dial.destination.ip(), dial.interface);
@@ -189,11 +187,11 @@ impl Connection {
         self: &Arc<Self>,
         request: &mut Request<'_>,
         caller: &Caller,
-        secret: Option<Secret>,
+        credential: Option<KBox<dyn Credential>>,
     ) -> Result {
-        let seat = Devices::join(request.device, self)?;
+        let seat = Devices::join(request.device, self.clone())?;
         let cm_id = request.adopt(self.clone(), &seat.device)?;
-        self.start(seat, caller.netdev, Stage::Parked { cm_id, peer: caller.greeting, secret });
+        self.start(seat, caller.netdev, Stage::Parked { cm_id, peer: caller.greeting, credential });
         Ok(())
     }
 

@@ -5,17 +5,17 @@
 use super::dial::Attempt;
 use super::inbox::{Mail, Note, Notes};
 use super::life::{Stage, ANSWER_LIMIT, STALL};
-use super::{now, Connection, Endpoint, Errand, Setback};
-use crate::link::{self, Link};
-use crate::owner::{Resource, Share};
-use crate::params;
+use super::{Connection, Credential, Endpoint, Setback};
+use crate::base::now;
+use crate::base::owner::{Resource, Share};
+use crate::base::params;
+use crate::base::stats::Counter;
 use crate::protocol::wire::{service_id, Greeting, Hello, Purpose};
 use crate::protocol::{Instant, Peer};
-use crate::stats::Counter;
+use crate::rdma::link::{self, Link};
 use crate::sys::cm::{CmId, Resolver};
 use crate::sys::prelude::*;
 use crate::sys::verbs::{Device, QueuePair};
-use crate::upgrade::{Prover, Secret};
 use kernel::sync::Arc;
 
 /// A connection whose handshake is under way. The identifier is dropped before the queue pair.
@@ -35,22 +35,22 @@ impl Handshake {
         operation(&mut *self.cm_id, self.endpoint.link_mut().pair.as_mut().ok_or(ENOTCONN)?)
     }
 
-    /// Readies the endpoint for an upgrade, and returns a greeting that proves our part in it.
-    fn greet_upgrade(
+    /// Readies the endpoint for its purpose, and returns a greeting that proves our part in that.
+    fn greet(
         &mut self,
-        secret: &Secret,
-        prover: Prover,
+        credential: Option<&(dyn Credential + 'static)>,
         device: &Device,
     ) -> Result<Greeting> {
-        self.endpoint.expect_switch();
+        let Some(credential) = credential else {
+            return Ok(self.endpoint.greeting(Purpose::Native, [0; 16]));
+        };
+        if let Purpose::Upgrade(_) = credential.purpose() {
+            self.endpoint.expect_switch();
+        }
         // iWARP does not tell the peer this number.
         let queue_pair =
             self.with_pair(|_, pair| Ok(if device.is_iwarp() { 0 } else { pair.number() }))?;
-        Ok(self.greeting(Purpose::Upgrade(secret.server.port()), secret.proof(prover, queue_pair)))
-    }
-
-    fn greeting(&self, purpose: Purpose, proof: [u8; 16]) -> Greeting {
-        self.endpoint.greeting(purpose, proof)
+        Ok(self.endpoint.greeting(credential.purpose(), credential.proof(queue_pair)))
     }
 }
 
@@ -93,11 +93,14 @@ impl Connection {
                 self.request(resolver, attempt, device)?
             }
             (Stage::Requested { mut handshake, attempt }, Some((peer, queue_pair))) => {
-                if let Errand::Upgrade(secret) = &attempt.dial.errand {
-                    let genuine = peer.marker.is_some_and(|marker| {
-                        secret.verifies(Prover::Server, queue_pair, &marker.proof)
-                    });
-                    genuine.then_some(()).ok_or(Setback::Malformed)?;
+                let proof = peer.marker.as_ref().map(|marker| &marker.proof);
+                if attempt
+                    .dial
+                    .credential
+                    .as_ref()
+                    .is_some_and(|it| !it.verifies(queue_pair, proof))
+                {
+                    return Err(Setback::Malformed);
                 }
                 handshake.with_pair(|cm_id, pair| cm_id.confirm(pair))?;
                 self.open(handshake, &peer, device.is_iwarp())?
@@ -106,8 +109,8 @@ impl Connection {
             (Stage::Requested { .. }, None) if notes.has(Note::Established) => {
                 return Err(Setback::Malformed)
             }
-            (Stage::Parked { cm_id, peer, secret }, _) if notes.has(Note::Admitted) => {
-                self.accept(cm_id, peer, secret, device)?
+            (Stage::Parked { cm_id, peer, credential }, _) if notes.has(Note::Admitted) => {
+                self.accept(cm_id, peer, credential.as_deref(), device)?
             }
             (Stage::Accepted { mut handshake, peer }, _) => {
                 // On iWARP, this side may not send before it has received.
@@ -160,11 +163,7 @@ impl Connection {
         let dial = &attempt.dial;
         let cm_id = resolver.into_cm_id(device, service_id(dial.port()))?;
         let mut handshake = self.prepare(cm_id, device, true)?;
-        let greeting = match &dial.errand {
-            Errand::Native => handshake.greeting(Purpose::Native, [0; 16]),
-            Errand::Local(ticket) => handshake.greeting(Purpose::Local, ticket.proof()),
-            Errand::Upgrade(secret) => handshake.greet_upgrade(secret, Prover::Client, device)?,
-        };
+        let greeting = handshake.greet(dial.credential.as_deref(), device)?;
         let hello =
             Hello { greeting, source: dial.source, destination: dial.destination.ip() }.emit();
         // Elsewhere the connection manager tells a silent peer from one that asks us to wait.
@@ -180,15 +179,11 @@ impl Connection {
         self: &Arc<Self>,
         cm_id: KBox<dyn CmId>,
         peer: Greeting,
-        secret: Option<Secret>,
+        credential: Option<&(dyn Credential + 'static)>,
         device: &Device,
     ) -> Result<Stage> {
         let mut handshake = self.prepare(cm_id, device, false)?;
-        let greeting = match &secret {
-            Some(secret) => handshake.greet_upgrade(secret, Prover::Server, device)?,
-            None => handshake.greeting(Purpose::Native, [0; 16]),
-        };
-        let answer = greeting.emit_ack();
+        let answer = handshake.greet(credential, device)?.emit_ack();
         handshake.with_pair(|cm_id, pair| {
             pair.arm(false);
             cm_id.accept(pair, &answer)

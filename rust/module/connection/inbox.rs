@@ -4,9 +4,9 @@
 
 use super::life::{Life, Step};
 use super::{Connection, Setback};
-use crate::cm::Rejection;
+use crate::base::stats::Counter;
 use crate::protocol::wire::Greeting;
-use crate::stats::Counter;
+use crate::rdma::Rejection;
 use crate::sys::cm::{Event, Handler};
 use crate::sys::prelude::*;
 use crate::sys::verbs::CompletionHandler;

@@ -9,17 +9,17 @@
 use super::dial::Attempt;
 use super::handshake::Handshake;
 use super::inbox::{Note, Notes};
-use super::{now, Connection, Endpoint, Orphans, Setback, CONNECTIONS};
-use crate::device::Seat;
-use crate::owner::Share;
+use super::{Connection, Credential, Endpoint, Orphans, Setback, CONNECTIONS};
+use crate::base::now;
+use crate::base::owner::Share;
+use crate::base::stats::Counter;
 use crate::protocol::wire::Greeting;
 use crate::protocol::{Failure, Span};
-use crate::stats::Counter;
+use crate::rdma::Seat;
 use crate::sys::cm::{CmId, Resolver};
 use crate::sys::prelude::*;
 use crate::sys::verbs::Device;
 use crate::sys::work::{Job, Queue, Work};
-use crate::upgrade::Secret;
 use core::net::SocketAddr;
 use core::sync::atomic::Ordering;
 use kernel::sync::Arc;
@@ -55,7 +55,7 @@ pub(super) enum Stage {
     Parked {
         cm_id: KBox<dyn CmId>,
         peer: Greeting,
-        secret: Option<Secret>,
+        credential: Option<KBox<dyn Credential>>,
     },
     /// Our HelloAck is sent.
     Accepted {

@@ -19,16 +19,17 @@ mod session;
 mod state;
 mod status;
 
-pub(crate) use dial::{Dial, Errand, Setback};
+pub(crate) use dial::{Credential, Dial, Setback};
 pub(crate) use orphans::Orphans;
 pub(crate) use session::{Session, Wait, KILL_GRACE_MICROS};
 pub(crate) use state::Tuning;
 pub(crate) use status::Status;
 
-use crate::namespace::Namespace;
-use crate::owner::{Owner, Reservation};
-use crate::protocol::Instant;
-use crate::stats::Counter;
+use crate::base::namespace::Namespace;
+use crate::base::owner::{Owner, Reservation};
+use crate::base::stats::Counter;
+use crate::base::status::Paths;
+use crate::rdma::DeviceUser;
 use crate::sys::net::Netdev;
 use crate::sys::prelude::*;
 use crate::sys::socket::Sock;
@@ -40,7 +41,7 @@ use kernel::sync::{new_mutex, Arc, Mutex, SetOnce};
 use life::{Life, Step, Timer};
 use state::State;
 
-pub(crate) type Endpoint = crate::protocol::Endpoint<crate::link::Link>;
+pub(crate) type Endpoint = crate::protocol::Endpoint<crate::rdma::link::Link>;
 
 /// How long unloading waits for the last messages of closed sockets.
 const UNLOAD_GRACE_MS: u32 = 5000;
@@ -88,10 +89,6 @@ pub(crate) struct Connection {
 
 /// The connections that are not torn down.
 static CONNECTIONS: AtomicU32 = AtomicU32::new(0);
-
-fn now() -> Instant {
-    Instant(task::micros())
-}
 
 impl Connection {
     /// A connection that does nothing until it is dialled or answered. It keeps `memory`, which is
@@ -179,10 +176,9 @@ impl Connection {
         self.post(Note::Abort);
     }
 
-    pub(crate) fn device_removed(self: &Arc<Self>) {
-        self.post(Note::DeviceRemoved);
-        // The work item may be stuck in soft-iWARP's connect, and callers need not wait for it.
-        Work::<Timer>::schedule_in(self, 0);
+    /// Its bytes so far, by the path that they took.
+    pub(crate) fn paths(self: &Arc<Self>) -> Paths {
+        self.session().endpoint().map(|endpoint| endpoint.link().paths).unwrap_or_default()
     }
 
     /// Lets go of the socket, which is being closed. The connection delivers what is queued and
@@ -206,6 +202,14 @@ impl Connection {
             && session.wait(&mut wait).is_ok()
         {}
         session.orphan();
+    }
+}
+
+impl DeviceUser for Connection {
+    fn device_removed(self: Arc<Self>) {
+        self.post(Note::DeviceRemoved);
+        // The work item may be stuck in soft-iWARP's connect, and callers need not wait for it.
+        Work::<Timer>::schedule_in(&self, 0);
     }
 }
 

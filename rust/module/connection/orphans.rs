@@ -5,8 +5,8 @@
 //! Past the limit, the user who has the most of them loses its oldest.
 
 use super::Connection;
-use crate::params;
-use crate::stats::Counter;
+use crate::base::params;
+use crate::base::stats::Counter;
 use crate::sys::global::{Global, Owner};
 use crate::sys::prelude::*;
 use crate::sys::ModuleHold;

@@ -9,11 +9,12 @@
 use super::inbox::Note;
 use super::life::{Step, Timer};
 use super::state::State;
-use super::{now, Connection, Endpoint, Host, Orphans, Setback, Tuning};
-use crate::cm::Rejection;
-use crate::params;
+use super::{Connection, Endpoint, Host, Orphans, Setback, Tuning};
+use crate::base::now;
+use crate::base::params;
+use crate::base::stats::Counter;
 use crate::protocol::{Instant, MappingId, Span, Wake};
-use crate::stats::Counter;
+use crate::rdma::Rejection;
 use crate::sys::prelude::*;
 use crate::sys::task::{self, Until, WaitQueue, FOREVER};
 use crate::sys::work::Work;
@@ -107,11 +108,6 @@ impl<'a> Session<'a> {
     /// Why the handshake failed, if it has.
     pub(crate) fn setback(&mut self) -> Option<Setback> {
         self.state().setback
-    }
-
-    /// The error that the connection has failed with.
-    pub(crate) fn error(&mut self) -> Option<Error> {
-        self.state().error()
     }
 
     pub(crate) fn tuning(&mut self) -> &Tuning {

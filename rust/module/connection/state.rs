@@ -3,7 +3,8 @@
 //! What a connection's lock guards, and how its changes reach the socket.
 
 use super::{orphans, Connection, Endpoint, Host, Setback, Status};
-use crate::owner::Reservation;
+use crate::base::owner::Reservation;
+use crate::base::status::state_name;
 use crate::protocol::{Failure, Instant, News, Settings, Wake};
 use crate::sys::prelude::*;
 use crate::sys::socket::Sock;
@@ -108,12 +109,7 @@ impl State {
         let changed = Status(new.0 ^ old.0);
         if changed.has(Status::STAGE) {
             let error = self.error().filter(|_| changed.has(Status::FAILED));
-            trace::state(
-                connection.id,
-                Status::state_name(old.state()),
-                Status::state_name(new.state()),
-                error,
-            );
+            trace::state(connection.id, state_name(old.state()), state_name(new.state()), error);
             self.host.iter().for_each(|host| host.changed(connection, new, error));
         }
         connection.status.store(new.0, Ordering::Release);

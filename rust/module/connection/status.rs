@@ -4,7 +4,6 @@
 
 use super::Endpoint;
 use crate::protocol::State;
-use crate::sys::prelude::*;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Status(pub(super) u32);
@@ -115,24 +114,5 @@ impl Status {
 
     pub(crate) fn is_connecting(self) -> bool {
         matches!(self.state(), Self::SYN_SENT | Self::SYN_RECV)
-    }
-
-    /// The name that TCP gives a state.
-    pub(crate) fn state_name(state: u8) -> &'static CStr {
-        const NAMES: [&CStr; 12] = [
-            c"",
-            c"ESTABLISHED",
-            c"SYN_SENT",
-            c"SYN_RECV",
-            c"FIN_WAIT1",
-            c"FIN_WAIT2",
-            c"TIME_WAIT",
-            c"CLOSE",
-            c"CLOSE_WAIT",
-            c"LAST_ACK",
-            c"LISTEN",
-            c"CLOSING",
-        ];
-        NAMES.get(usize::from(state)).copied().unwrap_or(c"UNKNOWN")
     }
 }

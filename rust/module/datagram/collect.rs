@@ -4,11 +4,11 @@
 
 use super::exchange::{Letter, Subject};
 use super::inbox::{Inbox, Label, Queue};
-use super::route::scoped;
 use super::upkeep::{Tick, Upkeep, TICK};
 use super::{now, Datagram, Fate, State, OVER_UD, OVER_UDP};
+use crate::base::stats::Counter;
 use crate::protocol::datagram::*;
-use crate::stats::Counter;
+use crate::rdma::scoped;
 use crate::sys::prelude::*;
 use crate::sys::socket::Packet;
 use crate::sys::verbs::{NetworkType, Polled, UdPacket};

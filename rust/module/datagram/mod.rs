@@ -21,13 +21,11 @@ mod send;
 mod station;
 mod upkeep;
 
-pub(crate) use station::Watch;
-
-use crate::namespace::{DatagramRow, Listed, Namespace, Row};
-use crate::owner::Owner;
+use crate::base::namespace::{DatagramRow, Listed, Namespace, Row};
+use crate::base::now;
+use crate::base::owner::Owner;
+use crate::base::stats::Counter;
 use crate::protocol::datagram::{Destination, Slots, Table, UdpHeader, UDP_HEADER_LEN};
-use crate::protocol::Instant;
-use crate::stats::Counter;
 use crate::sys::address::{shown, wildcard};
 use crate::sys::prelude::*;
 use crate::sys::socket::{OverUdp, Sock, Udp};
@@ -45,10 +43,6 @@ use upkeep::{Errands, Tick, Upkeep};
 /// What may have arrived since it was last collected, as bits of [`Datagram::news`].
 const OVER_UDP: u32 = 1;
 const OVER_UD: u32 = 2;
-
-fn now() -> Instant {
-    Instant(task::micros())
-}
 
 impl<T> Slots<T> for KVVec<T> {
     fn try_insert(&mut self, index: usize, value: T) -> Option<()> {

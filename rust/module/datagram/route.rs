@@ -7,23 +7,14 @@
 
 use super::Datagram;
 use crate::protocol::datagram::Route;
+use crate::rdma::scoped;
 use crate::sys::abi::*;
 use crate::sys::address::{canonical, family, parse_v4, parse_v6};
 use crate::sys::prelude::*;
 use crate::sys::socket::{Flag, SendMetadata};
-use core::net::{IpAddr, SocketAddr, SocketAddrV6};
+use core::net::{IpAddr, SocketAddr};
 
 const WORD: usize = size_of::<usize>();
-
-/// An address with the scope that it needs, and with none otherwise.
-pub(super) fn scoped(ip: IpAddr, port: u16, interface: i32) -> SocketAddr {
-    match ip {
-        IpAddr::V6(ip) if ip.is_unicast_link_local() => {
-            SocketAddrV6::new(ip, port, 0, interface as u32).into()
-        }
-        _ => SocketAddr::new(ip, port),
-    }
-}
 
 pub(super) fn scope(address: SocketAddr) -> i32 {
     match address {

@@ -2,15 +2,15 @@
 
 //! A socket's queue pair for one local address.
 
-use super::route::{scope, scoped};
+use super::route::scope;
 use super::upkeep::Upkeep;
 use super::{inbox, now, Datagram, State};
-use crate::device::{Devices, Seat, Tenant};
-use crate::owner::{Need, Reservation, Resource, Share};
-use crate::params;
+use crate::base::owner::{Need, Reservation, Resource, Share};
+use crate::base::params;
+use crate::base::stats::Counter;
 use crate::protocol::datagram::Route;
 use crate::protocol::Instant;
-use crate::stats::Counter;
+use crate::rdma::{scoped, DeviceUser, Devices, Seat};
 use crate::sys::cm::{Event, Handler, Resolver};
 use crate::sys::net::Netdev;
 use crate::sys::prelude::*;
@@ -35,7 +35,7 @@ const RECEIVE_MEMORY: usize = MAX_PACKET + 64;
 const PAIR_MEMORY: usize = 64 << 10;
 
 /// Where the callbacks of a device or of a search for a path leave word for a socket's work item.
-pub(crate) struct Watch {
+pub(super) struct Watch {
     socket: Arc<Datagram>,
     notes: AtomicU32,
 }
@@ -58,8 +58,10 @@ impl Watch {
     pub(super) fn has(&self, note: u32) -> bool {
         self.notes.load(Ordering::Acquire) & note != 0
     }
+}
 
-    pub(crate) fn device_removed(&self) {
+impl DeviceUser for Watch {
+    fn device_removed(self: Arc<Self>) {
         self.post(Self::FAILED);
     }
 }
@@ -137,7 +139,7 @@ impl Station {
     ) -> Result<Self> {
         let watch = Watch::new(socket)?;
         let resolver = Resolver::new(socket.udp.net(), watch.clone(), address)?;
-        let seat = Devices::join(resolver.device(), Tenant::Datagram(watch.clone()))?;
+        let seat = Devices::join(resolver.device(), watch.clone())?;
         let port = resolver.port(&seat.device)?;
         if params::INFINIBAND_ONLY.get() != 0 && !port.is_infiniband {
             return Err(ENODEV);

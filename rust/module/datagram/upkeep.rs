@@ -4,11 +4,11 @@
 
 use super::station::{self, address_for, Station, Watch};
 use super::{now, Datagram, State, OVER_UD};
-use crate::params;
+use crate::base::params;
+use crate::base::stats::Counter;
 use crate::protocol::datagram::{Contact, Control, Cookie, Route};
 use crate::protocol::{Instant, Span};
-use crate::route::{Finding, Trace};
-use crate::stats::Counter;
+use crate::rdma::route::{Finding, Trace};
 use crate::sys::cm::Resolver;
 use crate::sys::prelude::*;
 use crate::sys::task;

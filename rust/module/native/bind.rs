@@ -5,8 +5,8 @@
 use super::listener::{Child, Heritage, Listener};
 use super::ports::{Binding, Claim};
 use super::{address, Control, Native, Role, IDLE};
-use crate::cm::Service;
 use crate::connection::{Status, Wait};
+use crate::rdma::Service;
 use crate::sys::prelude::*;
 use crate::sys::socket::{Accept, Socket};
 use crate::sys::task::FOREVER;
@@ -58,12 +58,7 @@ impl Native {
     pub(super) fn take_port(&self, control: &mut Control) -> Result<Arc<Binding>> {
         let binding = match &control.binding {
             Some(binding) => binding.clone(),
-            None => Binding::new(
-                &self.namespace,
-                self.sock.net(),
-                control.local.port(),
-                self.claim(control),
-            )?,
+            None => Binding::new(self.sock.net(), control.local.port(), self.claim(control))?,
         };
         control.local.set_port(binding.port);
         control.binding = Some(binding.clone());
@@ -100,7 +95,7 @@ impl Native {
         let binding = self.take_port(control)?;
         let listener =
             Listener::new(&self.sock, self.namespace.clone(), self.heritage(control), backlog)?;
-        let service = Service::new(self.sock.net(), binding.port)?;
+        let service = Service::new::<Self>(self.sock.net(), binding.port)?;
         binding.listen(self.claim(control), listener.clone())?;
         control.service = Some(service);
         self.sock.set_state(Status::LISTEN);

@@ -2,11 +2,12 @@
 
 //! connect and shutdown, as `inet_stream_connect` and `inet_shutdown` do them.
 
-use super::{address, Control, Native, Role, Ticket, IDLE};
-use crate::connection::{Connection, Dial, Errand, Status, Wait};
-use crate::owner::{Owner, Reservation};
-use crate::route::{self, Detour};
-use crate::stats::Counter;
+use super::ports::Ticket;
+use super::{address, Control, Native, Role, IDLE};
+use crate::base::owner::{Owner, Reservation};
+use crate::base::stats::Counter;
+use crate::connection::{Connection, Dial, Status, Wait};
+use crate::rdma::route::{self, Detour};
 use crate::sys::abi::{AF_UNSPEC, IPPROTO_TCP};
 use crate::sys::address::family;
 use crate::sys::net::{Netdev, LOOPBACK_INDEX};
@@ -115,11 +116,7 @@ impl Native {
     ) -> Result<Arc<Connection>> {
         let (net, interface) = (self.sock.net(), self.sock.bound_device());
         let arrives_on = if interface == 0 { LOOPBACK_INDEX } else { interface };
-        let errand = if is_local {
-            Errand::Local(Ticket::new(&self.namespace, arrives_on)?)
-        } else {
-            Errand::Native
-        };
+        let credential = is_local.then(|| Ticket::issue(net, arrives_on)).transpose()?;
         let tuning = control.options.tuning(&self.sock);
         let memory = Reservation::new(&Owner::of(&self.sock)?);
         let connection =
@@ -127,8 +124,14 @@ impl Native {
         let traffic_class = control.options.traffic_class(destination.is_ipv6());
         self.sock.set_error(None);
         self.sock.set_state(connection.status().state());
-        let dial =
-            Dial { source: control.local, destination, interface, traffic_class, is_local, errand };
+        let dial = Dial {
+            source: control.local,
+            destination,
+            interface,
+            traffic_class,
+            is_local,
+            credential,
+        };
         let allows =
             |netdev| self.check_lane(control, netdev, traffic_class).map_err(|_| ENETUNREACH);
         connection.dial(net, dial, allows).inspect_err(|_| self.sock.set_state(Status::CLOSE))?;

@@ -5,14 +5,14 @@
 //! TCP drops a SYN that finds the backlog full, and the client repeats it. Here such a request is
 //! parked instead, which costs no queue pair, and goes ahead as soon as there is room.
 
-use super::options::Options;
-use crate::cm::{Caller, Rejection};
+use crate::base::namespace::Namespace;
+use crate::base::owner::{Owner, Reservation};
+use crate::base::params;
+use crate::base::stats::Counter;
 use crate::connection::{Connection, Host, Status, Tuning};
-use crate::namespace::Namespace;
-use crate::owner::{Owner, Reservation};
-use crate::params;
-use crate::route;
-use crate::stats::Counter;
+use crate::rdma::route;
+use crate::rdma::{Caller, Rejection};
+use crate::stream::Options;
 use crate::sys::abi::IPPROTO_TCP;
 use crate::sys::cm::{Refusal, Request};
 use crate::sys::prelude::*;
@@ -93,7 +93,7 @@ impl Queue {
 }
 
 #[pin_data]
-pub(crate) struct Listener {
+pub(super) struct Listener {
     sock: ARef<Sock>,
     namespace: Arc<Namespace>,
     /// Who pays for its connections.
@@ -135,7 +135,7 @@ impl Listener {
     }
 
     /// Takes a request, from the connection manager's callback.
-    pub(crate) fn offer(
+    pub(super) fn offer(
         self: &Arc<Self>,
         request: &mut Request<'_>,
         caller: Caller,

@@ -10,17 +10,17 @@ mod bind;
 mod connect;
 mod hosted;
 mod listener;
-mod options;
 mod ports;
+mod request;
 mod sockopt;
 
-pub(crate) use hosted::tcp_tuning;
-pub(crate) use ports::{Ports, Ticket};
+pub(crate) use ports::Ports;
 
-use crate::cm::Service;
+use crate::base::namespace::{Listed, Namespace, Row};
+use crate::base::status::Mode;
 use crate::connection::{Connection, Host, Status};
-use crate::namespace::{Listed, Namespace, Row};
-use crate::stream::{self, Reading, Stop};
+use crate::rdma::Service;
+use crate::stream::{self, Options, Reading, Stop, DEFAULT_BUFFER};
 use crate::sys::abi::{
     AF_INET6_SDP, IPV6_RECVERR, IP_RECVERR, MSG_ERRQUEUE, MSG_FASTOPEN, MSG_OOB, SIOCATMARK,
     SIOCGIFADDR, SIOCGIFBRDADDR, SIOCGIFDSTADDR, SIOCGIFNETMASK, SOL_IP, SOL_IPV6,
@@ -30,12 +30,10 @@ use crate::sys::socket::{
     Accept, Family, Incoming, OptionIn, OptionOut, Outgoing, Placement, PollTable, ProtoOps, Sock,
     Socket,
 };
-use crate::upgrade::Mode;
 use core::net::SocketAddr;
 use kernel::sync::aref::ARef;
 use kernel::sync::{new_mutex, new_spinlock, Arc, ArcBorrow, Mutex, SpinLock};
 use listener::Listener;
-use options::{Options, DEFAULT_BUFFER};
 use ports::Binding;
 
 /// What a socket is being used for.
@@ -131,8 +129,6 @@ impl Native {
 }
 
 impl Family for Native {
-    type Datagram = crate::datagram::Datagram;
-
     const BUFFER_SIZE: i32 = DEFAULT_BUFFER as i32;
 
     fn create(sock: &Sock) -> Result<Arc<Self>> {

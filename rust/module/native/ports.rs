@@ -3,9 +3,11 @@
 //! One namespace's ports, which are a space apart from TCP's but are shared by the same rules.
 
 use super::listener::Listener;
-use crate::cm::Caller;
-use crate::namespace::Namespace;
+use crate::connection::Credential;
+use crate::protocol::wire::Purpose;
+use crate::rdma::Caller;
 use crate::sys::net::Net;
+use crate::sys::pernet::{self, PerNet};
 use crate::sys::prelude::*;
 use crate::sys::socket::Sock;
 use crate::sys::task::random;
@@ -118,9 +120,18 @@ pub(crate) struct Ports {
     table: Mutex<Table>,
 }
 
+pernet::declare_key!(Ports);
+
+impl PerNet for Ports {
+    fn new() -> Result<Arc<Self>> {
+        let table = Table { ports: RBTree::new(), next_id: 0, tickets: RBTree::new() };
+        Arc::pin_init(pin_init!(Self { table <- new_mutex!(table) }), GFP_KERNEL)
+    }
+}
+
 impl Ports {
-    pub(crate) fn new() -> impl PinInit<Self> {
-        pin_init!(Self { table <- new_mutex!(Table { ports: RBTree::new(), next_id: 0, tickets: RBTree::new() }) })
+    pub(super) fn of(net: &Net) -> Result<Arc<Self>> {
+        pernet::get(net)
     }
 
     pub(super) fn is_in_use(&self, port: u16, claim: &Claim) -> bool {
@@ -128,7 +139,7 @@ impl Ports {
     }
 
     /// The listener that fits a request best. Equals share requests by the peer's address.
-    pub(crate) fn listener(&self, caller: &Caller) -> Option<Arc<Listener>> {
+    pub(super) fn listener(&self, caller: &Caller) -> Option<Arc<Listener>> {
         let table = self.table.lock();
         let listeners = || {
             let holders = table.holders(caller.local.port()).iter();
@@ -146,27 +157,23 @@ impl Ports {
     }
 
     /// The interface of the local connection that has this proof, if one is under way.
-    pub(crate) fn ticket(&self, proof: &[u8; 16]) -> Option<i32> {
+    pub(super) fn ticket(&self, proof: &[u8; 16]) -> Option<i32> {
         self.table.lock().tickets.get(proof).copied()
     }
 }
 
 /// A hold on a port. Accepted sockets share their listener's.
 pub(super) struct Binding {
-    namespace: Arc<Namespace>,
+    ports: Arc<Ports>,
     pub(super) port: u16,
     id: u64,
 }
 
 impl Binding {
     /// Takes a port, or any free one for port 0.
-    pub(super) fn new(
-        namespace: &Arc<Namespace>,
-        net: &Net,
-        port: u16,
-        claim: Claim,
-    ) -> Result<Arc<Self>> {
-        let mut table = namespace.ports.table.lock();
+    pub(super) fn new(net: &Net, port: u16, claim: Claim) -> Result<Arc<Self>> {
+        let ports = Ports::of(net)?;
+        let mut table = ports.table.lock();
         let port = if port == 0 { table.free_port(net).ok_or(EADDRINUSE)? } else { port };
         if table.is_in_use(port, &claim) {
             return Err(EADDRINUSE);
@@ -182,23 +189,17 @@ impl Binding {
             table.ports.try_create_and_insert(port, holders, GFP_MAYFAIL)?;
         }
         drop(table);
-        Ok(Arc::new(Self { namespace: namespace.clone(), port, id }, GFP_MAYFAIL)?)
+        Ok(Arc::new(Self { ports, port, id }, GFP_MAYFAIL)?)
     }
 
     /// Follows a change in the socket's options or address.
     pub(super) fn update(&self, claim: Claim) {
-        self.namespace
-            .ports
-            .table
-            .lock()
-            .holder(self)
-            .into_iter()
-            .for_each(|holder| holder.claim = claim);
+        self.ports.table.lock().holder(self).into_iter().for_each(|holder| holder.claim = claim);
     }
 
     /// Names the peer, unless a socket that shares the port is connected between the same addresses.
     pub(super) fn connect(&self, claim: Claim) -> Result {
-        let mut table = self.namespace.ports.table.lock();
+        let mut table = self.ports.table.lock();
         let is_twin = |other: &Claim| (other.address, other.peer) == (claim.address, claim.peer);
         if table
             .holders(self.port)
@@ -213,7 +214,7 @@ impl Binding {
 
     /// Has the port's requests given to a listener, unless it conflicts with another.
     pub(super) fn listen(&self, claim: Claim, listener: Arc<Listener>) -> Result {
-        let mut table = self.namespace.ports.table.lock();
+        let mut table = self.ports.table.lock();
         if table
             .holders(self.port)
             .iter()
@@ -227,20 +228,15 @@ impl Binding {
     }
 
     pub(super) fn stop_listening(&self) {
-        let listener = self
-            .namespace
-            .ports
-            .table
-            .lock()
-            .holder(self)
-            .and_then(|holder| holder.listener.take());
+        let listener =
+            self.ports.table.lock().holder(self).and_then(|holder| holder.listener.take());
         drop(listener);
     }
 }
 
 impl Drop for Binding {
     fn drop(&mut self) {
-        let mut table = self.namespace.ports.table.lock();
+        let mut table = self.ports.table.lock();
         let Some(holders) = table.ports.get_mut(&self.port) else { return };
         holders.retain(|holder| holder.id != self.id);
         if holders.is_empty() {
@@ -251,29 +247,31 @@ impl Drop for Binding {
 
 /// The secret by which a local connection's Hello is told from one off the fabric, or from another
 /// namespace, that claims a local address.
-pub(crate) struct Ticket {
-    namespace: Arc<Namespace>,
+pub(super) struct Ticket {
+    ports: Arc<Ports>,
     proof: [u8; 16],
 }
 
 impl Ticket {
-    pub(super) fn new(namespace: &Arc<Namespace>, interface: i32) -> Result<Self> {
-        let proof = random();
-        namespace.ports.table.lock().tickets.try_create_and_insert(
-            proof,
-            interface,
-            GFP_MAYFAIL,
-        )?;
-        Ok(Self { namespace: namespace.clone(), proof })
+    pub(super) fn issue(net: &Net, interface: i32) -> Result<KBox<dyn Credential>> {
+        let (ports, proof) = (Ports::of(net)?, random());
+        ports.table.lock().tickets.try_create_and_insert(proof, interface, GFP_MAYFAIL)?;
+        Ok(KBox::new(Self { ports, proof }, GFP_MAYFAIL)?)
+    }
+}
+
+impl Credential for Ticket {
+    fn purpose(&self) -> Purpose {
+        Purpose::Local
     }
 
-    pub(crate) fn proof(&self) -> [u8; 16] {
+    fn proof(&self, _: u32) -> [u8; 16] {
         self.proof
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        self.namespace.ports.table.lock().tickets.remove(&self.proof);
+        self.ports.table.lock().tickets.remove(&self.proof);
     }
 }

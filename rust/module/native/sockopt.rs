@@ -4,7 +4,7 @@
 
 use super::{Control, Native, Role};
 use crate::connection::Status;
-use crate::route;
+use crate::rdma::route;
 use crate::stream;
 use crate::sys::abi::*;
 use crate::sys::prelude::*;

@@ -3,11 +3,13 @@
 //! The calls that move data on a connection, written once for every kind of socket that can host
 //! one. They follow `tcp_sendmsg`, `tcp_recvmsg` and `tcp_poll` in what they return and when.
 
+mod options;
 mod place;
 mod query;
 mod recv;
 mod send;
 
+pub(crate) use options::{Options, DEFAULT_BUFFER};
 pub(crate) use place::place;
 pub(crate) use query::{
     poll_mask, queue_ioctl, queue_lengths, tcp_info, POLL_ERROR, POLL_HANG_UP, POLL_IN, POLL_OUT,
@@ -16,8 +18,8 @@ pub(crate) use query::{
 pub(crate) use recv::{recv, recv_urgent, report_unread, unread_hint, Reading};
 pub(crate) use send::send;
 
+use crate::base::stats::Counter;
 use crate::connection::{Session, Wait, KILL_GRACE_MICROS};
-use crate::stats::Counter;
 use crate::sys::abi::MSG_DONTWAIT;
 use crate::sys::pages::Pages;
 use crate::sys::prelude::*;

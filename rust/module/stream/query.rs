@@ -2,11 +2,11 @@
 
 //! Asking about a connection: poll, the queue ioctls and `TCP_INFO`.
 
+use crate::base::now;
 use crate::connection::{Connection, Endpoint, Status};
-use crate::protocol::{Instant, Span};
+use crate::protocol::Span;
 use crate::sys::abi::{tcp_info, SIOCATMARK, SIOCINQ, SIOCOUTQ, SIOCOUTQNSD};
 use crate::sys::socket::Socket;
-use crate::sys::task;
 use kernel::sync::Arc;
 
 /// `EPOLLIN` and `EPOLLRDNORM`.
@@ -74,7 +74,7 @@ pub(crate) fn queue_ioctl(connection: Option<&Arc<Connection>>, command: u32) ->
 /// `TCP_INFO`. What SDP has no counterpart of, such as retransmissions, reads as zero.
 pub(crate) fn tcp_info(connection: &Arc<Connection>) -> tcp_info {
     let mut info = tcp_info::default();
-    let now = Instant(task::micros());
+    let now = now();
     let millis = |span: Span| (span.0 / 1000).try_into().unwrap_or(u32::MAX);
     if let Some(endpoint) = connection.session().endpoint() {
         let (totals, (our_window, their_window)) = (endpoint.totals(), endpoint.windows());

@@ -4,9 +4,9 @@
 
 use super::send::threshold;
 use super::{fault_in, patience, pin, wait_busy, Loan, Stop};
+use crate::base::stats::Counter;
 use crate::connection::{Connection, Session, Status, Wait};
 use crate::protocol::{Destination, Receiving, RecvOptions, Step, Urgent};
-use crate::stats::Counter;
 use crate::sys::abi::{MSG_DONTWAIT, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, SOL_TCP, TCP_INQ};
 use crate::sys::prelude::*;
 use crate::sys::socket::{Incoming, Sock, Socket};

@@ -3,11 +3,11 @@
 //! Sending.
 
 use super::{fault_in, pin, wait_busy, Loan, Stop};
+use crate::base::params;
+use crate::base::stats::Counter;
 use crate::connection::{Connection, Session, Status, Wait};
-use crate::link::LARGE_BUFFER;
-use crate::params;
 use crate::protocol::{SendOptions, Sending, Source, Step};
-use crate::stats::Counter;
+use crate::rdma::link::LARGE_BUFFER;
 use crate::sys::abi::{MSG_DONTWAIT, MSG_MORE, MSG_OOB, MSG_ZEROCOPY, SDP_ZCOPY_THRESH_MIN};
 use crate::sys::pages::Pages;
 use crate::sys::socket::{Outgoing, Socket};

@@ -63,7 +63,7 @@ pub(crate) use declare_key;
 
 /// What the module keeps for each namespace.
 pub(crate) trait PerNet: Keyed + Sized + Send + Sync + 'static {
-    const FILES: &'static [ProcFile<Self>];
+    const FILES: &'static [ProcFile<Self>] = &[];
 
     fn new() -> Result<Arc<Self>>;
 }

@@ -2,12 +2,13 @@
 
 //! What must keep a stream on TCP: its protections, its route, and readers that go past us.
 
-use super::machine::{now, Machine, Stage, PATIENCE};
-use super::{Carrier, Flag, Mode, Reason, Upgrade};
+use super::{Control, Note, Upgrade};
+use crate::base::status::{Mode, Reason};
+use crate::base::{now, params};
 use crate::connection::{Connection, Status};
-use crate::params;
+use crate::protocol::upgrade::{Machine, UPGRADE_TIMEOUT};
 use crate::protocol::Instant;
-use crate::route::{self, Detour, Finding, Trace};
+use crate::rdma::route::{self, Detour, Finding, Trace};
 use crate::sys::abi::*;
 use crate::sys::prelude::*;
 use crate::sys::socket::route::Flow;
@@ -16,7 +17,7 @@ use crate::sys::task;
 use kernel::sync::Arc;
 
 /// Whether an option would guard TCP's packets, and so nothing that goes by RDMA.
-pub(super) fn protects(level: u32, name: u32, value: &OptionIn) -> bool {
+pub(crate) fn protects(level: u32, name: u32, value: &OptionIn) -> bool {
     match (level, name) {
         (SOL_SOCKET, SO_ATTACH_FILTER | SO_ATTACH_BPF)
         | (SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF | SO_ATTACH_REUSEPORT_EBPF)
@@ -44,7 +45,7 @@ impl Upgrade {
     fn has_direct_reader(&self) -> bool {
         // In this order, bytes that arrive meanwhile do not look as if they had been read.
         let (received, unread) = (self.tcp.bytes_received(), self.tcp.unread());
-        self.tcp.is_taken() || received > unread as u64 && !self.has(Flag::HasRead)
+        self.tcp.is_taken() || received > unread as u64 && !self.has(Note::HasRead)
     }
 
     /// What forbids an upgrade, on either side.
@@ -53,7 +54,7 @@ impl Upgrade {
             Err(Reason::Disabled)
         } else if self.tcp.is_protected() {
             Err(Reason::Secured)
-        } else if self.tcp.state() != Status::ESTABLISHED || self.has(Flag::WriteShut) {
+        } else if self.tcp.state() != Status::ESTABLISHED || self.view().is_write_shut() {
             Err(Reason::Closing)
         } else if self.has_direct_reader() {
             Err(Reason::DirectReader)
@@ -63,35 +64,26 @@ impl Upgrade {
     }
 
     /// Admits the connection once TCP's packets are known to go RDMA's way, in both directions.
-    /// Returns when to look again.
-    pub(super) fn trace(
-        self: &Arc<Self>,
-        machine: &mut Machine,
-        connection: &Arc<Connection>,
-    ) -> Option<Instant> {
-        match self.look(machine, connection) {
-            Ok(Some(due)) => return Some(due),
+    pub(super) fn trace(self: &Arc<Self>, control: &mut Control, connection: &Arc<Connection>) {
+        match self.look(control.trace.get_or_insert_with(|| Trace::new(now())), connection) {
+            Ok(Some(due)) => self.tick_at(due),
             Ok(None) => {
-                machine.trace = None;
+                control.trace = None;
+                self.tell(Machine::admit);
                 connection.admit();
             }
-            Err(reason) => self.give_up(machine, connection, reason),
+            Err(reason) => self.tell(|machine| machine.give_up(reason)),
         }
-        None
     }
 
-    fn look(
-        &self,
-        machine: &mut Machine,
-        connection: &Connection,
-    ) -> Result<Option<Instant>, Reason> {
+    /// Returns when to look again.
+    fn look(&self, trace: &mut Trace, connection: &Connection) -> Result<Option<Instant>, Reason> {
         self.obstacle()?;
         if !self.is_strict() && !self.tcp.is_accepted() && self.tcp.net().filters_output() {
             // See `trace_accepted`. Accepting it runs the machine sooner.
-            return Ok(Some(now().after(PATIENCE)));
+            return Ok(Some(now().after(UPGRADE_TIMEOUT)));
         }
-        let (trace, netdev) =
-            machine.trace.as_mut().zip(connection.netdev()).ok_or(Reason::NoDevice)?;
+        let netdev = connection.netdev().ok_or(Reason::NoDevice)?;
         let (tcp, owner) = (&self.tcp, self.owner()?);
         let passage = match trace
             .look((tcp, &owner), (&self.flow(), netdev), now(), || tcp.try_acknowledge())?
@@ -101,7 +93,7 @@ impl Upgrade {
         };
         passage.check_arrival(tcp.arrival_interface())?;
         if passage.is_local() {
-            self.set(Flag::Local);
+            self.note(Note::Local);
         }
         Ok(None)
     }
@@ -109,11 +101,9 @@ impl Upgrade {
     /// Netfilter may choose a route by the socket's owner, which a child gets when it is accepted.
     /// One in auto mode has waited for that. A strict one could not, so it is traced again before
     /// its program can send, and is reset if that fails.
-    pub(super) fn trace_accepted(self: &Arc<Self>, machine: &mut Machine) {
-        if let Some(trace) = &mut machine.trace {
-            *trace = Trace::new(now());
-        }
-        let Carrier::Beside(connection) = self.carrier() else { return };
+    pub(super) fn trace_accepted(self: &Arc<Self>, control: &mut Control) {
+        control.trace = None;
+        let Some(connection) = self.connection() else { return };
         let netdev =
             connection.netdev().filter(|_| self.is_strict() && self.tcp.net().filters_output());
         let Some((netdev, owner)) = netdev.zip(self.owner().ok()) else { return };
@@ -123,58 +113,21 @@ impl Upgrade {
             {
                 Ok(Finding::Shared(_)) => return,
                 Ok(Finding::Later(due)) => task::pause(due.since(now()).0),
-                Err(detour) => return self.give_up(machine, &connection, detour.into()),
+                Err(detour) => return self.act(control, |machine| machine.give_up(detour.into())),
             }
         }
     }
 
-    /// Whether whatever carries the stream beside TCP still goes the way that was chosen for it.
-    pub(super) fn check_route(&self) -> Result<(), Detour> {
-        match self.carrier() {
-            Carrier::Beside(connection) => connection.netdev().map_or(Ok(()), |netdev| {
-                route::check(&self.tcp, &self.flow(), netdev)?
-                    .check_arrival(self.tcp.arrival_interface())
-            }),
-            Carrier::Native(native) => native.check_route(),
-            Carrier::Tcp | Carrier::Closed => Ok(()),
-        }
-    }
-
-    /// Makes way for a protection. A mode that cannot use TCP refuses it, as a native socket does.
-    pub(super) fn allow_protection(self: &Arc<Self>) -> Result {
-        if self.is_strict() || self.mode() == Mode::Native || self.substitute().is_some() {
-            return Err(ENOPROTOOPT);
-        }
-        self.keep_on_tcp(Reason::Secured)
+    /// Whether the connection beside TCP, if any, still goes the way that was chosen for the socket.
+    pub(crate) fn check_route(&self) -> Result<(), Detour> {
+        let Some(netdev) = self.connection().and_then(|it| it.netdev()) else { return Ok(()) };
+        route::check(&self.tcp, &self.flow(), netdev)?.check_arrival(self.tcp.arrival_interface())
     }
 
     /// Has the present connection stay on TCP. Fails with `EBUSY` if it is too late for that.
-    pub(super) fn keep_on_tcp(self: &Arc<Self>, reason: Reason) -> Result {
-        let machine = &mut *self.machine.lock();
-        if self.is_strict() || self.substitute().is_some() {
-            return Err(EBUSY);
-        }
-        let is_undecided =
-            matches!(machine.stage, Stage::Young(_) | Stage::Deferred | Stage::Unasked(_));
-        let carrier = self.carrier.lock();
-        let Carrier::Beside(connection) = carrier.clone() else {
-            // Under this lock, so that a claim which is under way sees it.
-            if is_undecided {
-                self.set(Flag::Settled);
-            }
-            drop(carrier);
-            if is_undecided {
-                self.stay(machine, reason);
-            }
-            return Ok(());
-        };
-        drop(carrier);
-        // A client may switch, and send, as soon as its server has admitted it.
-        let is_admitted = self.inherited.is_some() && !is_undecided && machine.trace.is_none();
-        if self.has(Flag::Committed) || is_admitted {
-            return Err(EBUSY);
-        }
-        self.give_up(machine, &connection, reason);
-        Ok(())
+    pub(crate) fn keep_on_tcp(self: &Arc<Self>, control: &mut Control, reason: Reason) -> Result {
+        let mut result = Ok(());
+        self.act(control, |machine| result = machine.keep_on_tcp(reason));
+        result.map_err(|_| EBUSY)
     }
 }

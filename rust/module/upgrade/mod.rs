@@ -3,132 +3,115 @@
 //! TCP sockets that move to RDMA.
 //!
 //! The program keeps its own TCP socket, with one file and one wait queue, so that epoll, fork,
-//! ports, firewalls and security modules stay TCP's. A connection is built beside it
-//! (`rendezvous.rs`), each direction switches at a byte count (`switch.rs`, here and in the
-//! protocol), and the calls read and write across that boundary (`transfer.rs`).
+//! ports, firewalls and security modules stay TCP's. The protocol's [`Machine`] decides which path
+//! each direction takes, `actions.rs` carries that out, and the calls read and write across the
+//! boundary (`transfer.rs`). A socket is a [`Listener`], a [`Client`] or a listener's [`Child`].
 //!
-//! Lock order: `machine`, the services, TCP's socket lock, a connection, the rendezvous, `carrier`.
+//! Lock order: `control`, the services, TCP's socket lock, a connection, the rendezvous, `state`.
 
-mod calls;
+mod actions;
+mod child;
+mod client;
 mod close;
-mod connect;
-mod follow;
 mod guard;
-mod listen;
-mod machine;
-mod offer;
+mod listener;
+mod proof;
 mod readiness;
+mod reasons;
 mod rendezvous;
 mod report;
-mod state;
-mod switch;
 mod transfer;
 
-pub(crate) use rendezvous::{claim, Prover, Rendezvous, Secret};
-pub(crate) use report::{Mode, Reason, Report, Transport};
+pub(crate) use guard::protects;
+pub(crate) use rendezvous::Rendezvous;
 
+use crate::base::namespace::Namespace;
+use crate::base::owner::{Need, Owner, Reservation};
+use crate::base::params;
+use crate::base::status::{Mode, Reason};
 use crate::connection::{Connection, Host, Status, Tuning};
-use crate::namespace::{Listed, Namespace, Row};
-use crate::native::{tcp_tuning, Native};
-use crate::owner::Owner;
-use crate::sys::address::shown;
+use crate::protocol::upgrade::{Machine, View};
+use crate::rdma::link::IDLE_MEMORY;
+use crate::rdma::route::Trace;
+use crate::rdma::Service;
+use crate::stream::Options;
 use crate::sys::prelude::*;
-use crate::sys::socket::{Handshake, KernelSocket, Sock, Socket, Tcp, TcpSocket, Ulp};
-use crate::sys::task::{self, WaitQueue};
+use crate::sys::socket::{KernelSocket, Sock, Socket, Tcp, TcpSocket};
+use crate::sys::task::WaitQueue;
 use crate::sys::work::Work;
-use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU8, AtomicUsize, Ordering};
+use actions::{Kick, Tick};
+use child::Child;
+use client::Client;
+use core::any::Any;
+use core::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, AtomicU8, Ordering};
 use kernel::alloc::Flags;
 use kernel::sync::aref::ARef;
-use kernel::sync::{
-    new_mutex, new_spinlock, Arc, ArcBorrow, Mutex, SetOnce, SpinLock, SpinLockGuard,
-};
-use machine::{Kick, Machine, Tick};
+use kernel::sync::{new_mutex, new_spinlock, Arc, Mutex, MutexGuard, SetOnce, SpinLock};
+use listener::Listener;
 
-/// What carries a socket's stream, or is about to.
-#[derive(Clone)]
-enum Carrier {
-    Tcp,
-    /// A connection beside TCP. [`Flag`]s say which directions are on it.
-    Beside(Arc<Connection>),
-    /// A native socket in TCP's place or, for a listener in mode `both`, next to it.
-    Native(Arc<Native>),
-    /// The socket is closed, and takes no connection.
-    Closed,
+/// A stream that has carried this much is not idle. It is less than what makes a client ask, since
+/// the server may not have all of that yet.
+const BUSY_BYTES: u32 = 16 << 10;
+
+/// The connection managers' callbacks and the readers change this too, so it has a spin lock.
+struct Shared {
+    machine: Machine,
+    /// Set while the machine has a link.
+    connection: Option<Arc<Connection>>,
 }
 
-/// What the calls need to know without a lock.
+/// What the actions use. Holding it is the right to carry them out.
+#[derive(Default)]
+pub(crate) struct Control {
+    /// Changes whenever the socket abandons a connection or begins another.
+    generation: u32,
+    /// Set while the connection waits to learn where TCP's packets go.
+    trace: Option<Trace>,
+    listener: Option<Listener>,
+    /// Keeps requests coming in for a child that outlives its listener.
+    service: Option<Arc<Service>>,
+    /// Keeps TCP open after the program has closed the socket, until the stream is delivered.
+    lingering: Option<KernelSocket>,
+    is_listed: bool,
+}
+
+/// What a call or a callback has seen. No decision on a path is stored here.
 #[derive(Clone, Copy)]
-enum Flag {
-    /// It is on TCP for good, so calls go straight there.
-    Settled,
-    /// The machine wants to hear of TCP's changes of state.
-    Watching,
-    /// A connection is being set up, or a request for one has been accepted.
-    Claimed,
-    /// Our direction is on the connection. Senders test it under TCP's socket lock.
-    Committed,
-    /// The peer's direction is on the connection, after `prefix_end`.
-    Switched,
-    /// Everything before that has been read.
-    Drained,
-    /// An urgent byte has come by the connection, so none that came by TCP is urgent any longer.
-    Superseded,
-    /// A strict socket may be used.
-    Ready,
-    /// Its peer is in its own network namespace.
-    Local,
-    /// A poller of a strict client was told nothing, because its local server was not ready.
-    Withheld,
+enum Note {
     /// The program has read by `recv`, and so not straight from TCP's queue.
-    HasRead,
-    /// The program has shut this direction.
-    ReadShut,
-    WriteShut,
-    /// It shut its own before the end of the peer's stream had arrived.
-    ShutFirst,
-    /// The program has closed it in a way that resets the connection.
-    Aborted,
-    /// TCP has destroyed the socket, or the program has closed it.
-    Gone,
+    HasRead = 1,
+    /// An urgent byte has come by the connection, so none that came by TCP is urgent any longer.
+    Superseded = 2,
+    /// The peer is in the socket's own network namespace.
+    Local = 4,
+    /// A poller of a strict client was told nothing, because its local server was not ready.
+    Withheld = 8,
+    /// TCP has destroyed the socket.
+    Destroyed = 16,
 }
 
-impl Flag {
-    const fn bit(self) -> u32 {
-        1 << self as u32
-    }
-}
-
-/// For how long TCP takes back a SYN cookie, in microseconds.
-const COOKIE_LIFE: u64 = 120_000_000;
-
+/// A TCP socket, and the connection that may be beside it.
 #[pin_data]
 pub(crate) struct Upgrade {
-    tcp: ARef<Tcp>,
+    pub(crate) tcp: ARef<Tcp>,
     namespace: Arc<Namespace>,
-    /// For a child of a listener, its initial sequence number and its peer's.
-    inherited: Option<(u32, u32)>,
-    /// For a child, the earliest time at which its client can have been connected.
-    born: u64,
+    client: Client,
+    child: Option<Child>,
     /// A child gets its listener's, which it cannot reach in softirq, when it first needs one.
     owner: SetOnce<Owner>,
+    mode: AtomicU32,
+    zcopy_threshold: AtomicI32,
+    /// For the layer above, as `sk_user_data` is.
+    pub(crate) user_data: SetOnce<Arc<dyn Any + Send + Sync>>,
+    /// The machine's [`View`].
+    view: AtomicU64,
+    notes: AtomicU8,
     /// How often in a row its jobs have found TCP's lock stuck.
     deferrals: AtomicU8,
-    mode: AtomicU32,
-    reason: AtomicU32,
-    flags: AtomicU32,
-    /// The sequence number after the peer's last byte on TCP.
-    prefix_end: AtomicU32,
-    /// The bytes that a young connection has moved.
-    traffic: AtomicUsize,
-    zcopy_threshold: AtomicI32,
-    /// Until this is set the carrier is TCP, which a short connection can learn without a lock.
-    carrier_may_differ: AtomicBool,
-    /// The connection managers' callbacks need it, so it is not under `machine`. It changes only
-    /// under [`Upgrade::lock_to_change_carrier`].
     #[pin]
-    carrier: SpinLock<Carrier>,
+    state: SpinLock<Shared>,
     #[pin]
-    machine: Mutex<Machine>,
+    control: Mutex<Control>,
     /// Wakes blocked calls, and not pollers, when a direction switches.
     #[pin]
     sleepers: WaitQueue,
@@ -139,29 +122,25 @@ pub(crate) struct Upgrade {
 }
 
 impl Upgrade {
-    fn new(tcp: &Tcp, handshake: Option<Handshake>, mode: Mode, flags: Flags) -> Result<Arc<Self>> {
-        let inherited = handshake.map(|handshake| handshake.initial);
-        let born = handshake.map_or(0, |handshake| {
-            handshake.answered.map_or_else(|| task::micros().saturating_sub(COOKIE_LIFE), u64::from)
-        });
-        let reason = if inherited.is_some() { Reason::Unasked } else { Reason::None };
+    fn new(tcp: &Tcp, child: Option<Child>, mode: Mode, flags: Flags) -> Result<Arc<Self>> {
+        let is_strict = mode == Mode::Strict;
+        let machine =
+            child.map_or(Machine::new(is_strict), |child| Machine::child(is_strict, child.irs));
         let namespace = Namespace::of(tcp.net())?;
         let upgrade = pin_init!(Self {
             tcp: tcp.into(),
             namespace,
-            inherited,
-            born,
+            client: Client::default(),
+            child,
             owner: SetOnce::new(),
-            deferrals: AtomicU8::new(0),
             mode: AtomicU32::new(mode as u32),
-            reason: AtomicU32::new(reason as u32),
-            flags: AtomicU32::new(0),
-            prefix_end: AtomicU32::new(0),
-            traffic: AtomicUsize::new(0),
             zcopy_threshold: AtomicI32::new(-1),
-            carrier_may_differ: AtomicBool::new(false),
-            carrier <- new_spinlock!(Carrier::Tcp),
-            machine <- new_mutex!(Machine::new(inherited.is_some())),
+            user_data: SetOnce::new(),
+            view: AtomicU64::new(machine.view().0),
+            notes: AtomicU8::new(0),
+            deferrals: AtomicU8::new(0),
+            state <- new_spinlock!(Shared { machine, connection: None }),
+            control <- new_mutex!(Control::default()),
             sleepers <- WaitQueue::new(),
             kick <- Work::new(),
             tick <- Work::new(),
@@ -169,23 +148,93 @@ impl Upgrade {
         Arc::pin_init(upgrade, flags)
     }
 
-    fn has(&self, flag: Flag) -> bool {
-        self.flags.load(Ordering::SeqCst) & flag.bit() != 0
+    /// For a socket that is unconnected or listens. It is locked here.
+    pub(crate) fn unconnected(tcp: &Tcp) -> Result<Arc<Self>> {
+        let upgrade = Self::new(tcp, None, Mode::Auto, GFP_MAYFAIL)?;
+        upgrade.owner.populate(Owner::of(tcp)?);
+        // A listener that was inherited may never call `listen`.
+        if tcp.state() == Status::LISTEN {
+            Work::<Kick>::schedule(&upgrade);
+        }
+        Ok(upgrade)
     }
 
-    /// Returns whether it was clear.
-    fn set(&self, flag: Flag) -> bool {
-        self.flags.fetch_or(flag.bit(), Ordering::SeqCst) & flag.bit() == 0
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Control> {
+        self.control.lock()
     }
 
-    fn clear(&self, flags: &[Flag]) {
-        self.flags
-            .fetch_and(!flags.iter().fold(0, |mask, &flag| mask | flag.bit()), Ordering::SeqCst);
+    #[inline(always)]
+    pub(crate) fn view(&self) -> View {
+        View(self.view.load(Ordering::SeqCst))
     }
 
-    /// Returns whether it was set.
-    fn take(&self, flag: Flag) -> bool {
-        self.flags.fetch_and(!flag.bit(), Ordering::SeqCst) & flag.bit() != 0
+    /// Changes the machine, and publishes its view.
+    fn update<T>(&self, change: impl FnOnce(&mut Shared) -> T) -> T {
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        self.view.store(state.machine.view().0, Ordering::SeqCst);
+        result
+    }
+
+    /// Tells the machine of an event. Its actions wait for [`Upgrade::act`] or for the work item.
+    fn tell<T>(&self, event: impl FnOnce(&mut Machine) -> T) -> T {
+        self.update(|state| event(&mut state.machine))
+    }
+
+    // Short connections pay for every call on their way to TCP, so such first tests are inlined.
+    #[inline(always)]
+    pub(crate) fn connection(&self) -> Option<Arc<Connection>> {
+        self.view().has_link().then(|| self.stored_connection())?
+    }
+
+    #[inline(never)]
+    fn stored_connection(&self) -> Option<Arc<Connection>> {
+        self.state.lock().connection.clone()
+    }
+
+    /// The connection, if the program's bytes go to it.
+    pub(crate) fn sending_connection(&self) -> Option<Arc<Connection>> {
+        self.view().has_switched().then(|| self.stored_connection())?
+    }
+
+    fn has(&self, note: Note) -> bool {
+        self.notes.load(Ordering::SeqCst) & note as u8 != 0
+    }
+
+    fn note(&self, note: Note) {
+        self.notes.fetch_or(note as u8, Ordering::SeqCst);
+    }
+
+    pub(crate) fn mode(&self) -> Mode {
+        Mode::from_number(self.mode.load(Ordering::Relaxed)).unwrap_or(Mode::Auto)
+    }
+
+    pub(crate) fn is_strict(&self) -> bool {
+        self.mode.load(Ordering::Relaxed) == Mode::Strict as u32
+    }
+
+    fn store_mode(&self, mode: Mode) {
+        if self.mode.swap(mode as u32, Ordering::Relaxed) != mode as u32 {
+            self.tell(|machine| machine.set_strict(mode == Mode::Strict));
+        }
+    }
+
+    /// `SDP_ZCOPY_THRESH`, or -1.
+    pub(crate) fn zcopy_threshold(&self) -> i32 {
+        self.zcopy_threshold.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn set_zcopy_threshold(&self, threshold: i32) {
+        self.zcopy_threshold.store(threshold, Ordering::Relaxed);
+    }
+
+    pub(crate) fn open<'a>(&'a self, socket: &'a Socket) -> Result<TcpSocket<'a>> {
+        TcpSocket::new(socket, &self.tcp)
+    }
+
+    /// Shows the socket in the status files.
+    pub(crate) fn list(self: &Arc<Self>, control: &mut Control) {
+        control.is_listed = control.is_listed || self.namespace.list(self.clone()).is_ok();
     }
 
     /// Who pays for it. A child that has not been told looks for its listener, and has none if that
@@ -194,86 +243,29 @@ impl Upgrade {
         if let Some(owner) = self.owner.as_ref() {
             return Ok(owner.clone());
         }
-        let (mut found, local) = (None, self.tcp.local());
-        self.namespace.rendezvous.each_listener(local.port(), |listener| {
-            let address = listener.tcp.local().ip();
-            if listener.tcp.uid() == self.tcp.uid()
-                && (address.is_unspecified() || address == local.ip())
-            {
-                found = found.take().or_else(|| listener.owner.as_ref().cloned());
-            }
-        });
-        let owner = found.ok_or(Reason::Disabled)?;
+        let owner = self.listeners_owner().ok_or(Reason::Disabled)?;
         self.owner.populate(owner.clone());
         Ok(owner)
     }
 
-    fn mode(&self) -> Mode {
-        Mode::from_number(self.mode.load(Ordering::Relaxed)).unwrap_or(Mode::Auto)
-    }
-
-    fn is_strict(&self) -> bool {
-        self.mode.load(Ordering::Relaxed) == Mode::Strict as u32
-    }
-
-    /// Whether it is strict and may not be read yet.
-    fn is_held(&self) -> bool {
-        self.is_strict() && !self.has(Flag::Ready)
-    }
-
-    /// Whether it may not be written either. As in TCP, a client is connected once it has sent the
-    /// last message that its server needs, and so before `accept` can return.
-    fn is_connecting(&self) -> bool {
-        self.is_held() && !(self.inherited.is_none() && self.has(Flag::Committed))
-    }
-
-    fn reason(&self) -> Reason {
-        Reason::from_number(self.reason.load(Ordering::Relaxed)).unwrap_or(Reason::None)
-    }
-
-    fn set_reason(&self, reason: Reason) {
-        self.reason.store(reason as u32, Ordering::Relaxed);
-    }
-
-    // Short connections pay for every call on their way to TCP, so such first tests are inlined.
-    #[inline(always)]
-    fn carrier(&self) -> Carrier {
-        if self.carrier_may_differ.load(Ordering::SeqCst) {
-            self.stored_carrier()
+    /// A strict socket cannot do without its connection. Any other must leave its program room.
+    fn new_connection(self: &Arc<Self>) -> Result<Arc<Connection>, Reason> {
+        let (owner, (sent, received)) = (self.owner()?, self.tcp_bytes());
+        let is_busy = sent.saturating_add(received)
+            >= params::UPGRADE_AFTER_BYTES.get().min(BUSY_BYTES).into();
+        let memory = if self.is_strict() {
+            Reservation::new(&owner)
         } else {
-            Carrier::Tcp
-        }
-    }
-
-    #[inline(never)]
-    fn stored_carrier(&self) -> Carrier {
-        self.carrier.lock().clone()
-    }
-
-    fn lock_to_change_carrier(&self) -> SpinLockGuard<'_, Carrier> {
-        self.carrier_may_differ.store(true, Ordering::SeqCst);
-        self.carrier.lock()
-    }
-
-    /// Returns the old one, which the caller drops outside the spin lock.
-    fn set_carrier(&self, carrier: Carrier) -> Carrier {
-        core::mem::replace(&mut self.lock_to_change_carrier(), carrier)
-    }
-
-    #[inline(always)]
-    fn connection(&self) -> Option<Arc<Connection>> {
-        match self.carrier() {
-            Carrier::Beside(connection) => Some(connection),
-            _ => None,
-        }
-    }
-
-    fn open<'a>(&'a self, socket: &'a Socket) -> Result<TcpSocket<'a>> {
-        TcpSocket::new(socket, &self.tcp)
+            owner.reserve(IDLE_MEMORY, if is_busy { Need::Busy } else { Need::Spare })?
+        };
+        let (namespace, active) = (self.namespace.clone(), self.child.is_none());
+        let host =
+            owner.charge(|| Arc::new(Hosting(self.clone()), GFP_MAYFAIL)).map_err(Error::from)?;
+        Ok(Connection::new(namespace, memory, host, self.tuning(), active)?)
     }
 
     fn tuning(&self) -> Tuning {
-        let mut tuning = tcp_tuning(&self.tcp, self.zcopy_threshold.load(Ordering::Relaxed));
+        let mut tuning = Options::of_tcp(&self.tcp, self.zcopy_threshold()).tuning(&self.tcp);
         // What is left to read from TCP counts towards the mark.
         let mark = &mut tuning.settings.low_water;
         *mark = mark.saturating_sub(self.prefix_readable().unwrap_or(0)).max(1);
@@ -281,68 +273,16 @@ impl Upgrade {
         tuning
     }
 
+    /// Passes the socket's options on to its connection.
+    pub(crate) fn retune(&self) {
+        self.connection().iter().for_each(|connection| connection.session().tune(self.tuning()));
+    }
+
     /// Tells the connection how much is left to read from TCP, if that matters to it.
     fn share_prefix(&self) {
         if self.prefix_left().is_some_and(|left| left == 0 || self.tcp.low_water() > 1) {
             self.retune();
         }
-    }
-
-    fn report(&self) -> Report {
-        let connection = match self.carrier() {
-            Carrier::Native(native) if self.tcp.state() != Status::LISTEN => {
-                return native.report()
-            }
-            Carrier::Beside(connection) => Some(connection),
-            _ => None,
-        };
-        let transport =
-            if self.has(Flag::Committed) { Transport::Upgraded } else { Transport::Tcp };
-        let mut report = Report::new(transport, connection.as_ref());
-        report.reason = self.reason();
-        if report.reason != Reason::None || connection.is_some() {
-            report.tcp =
-                (self.tcp.bytes_written(self.inherited.is_none()), self.tcp.bytes_received());
-        }
-        report
-    }
-}
-
-impl Ulp for Upgrade {
-    fn attach(tcp: &Tcp) -> Result<Arc<Self>> {
-        let upgrade = Self::new(tcp, None, Mode::Auto, GFP_MAYFAIL)?;
-        upgrade.owner.populate(Owner::of(tcp)?);
-        // A listener that was inherited may never call `listen`. The socket is locked here.
-        if tcp.state() == Status::LISTEN {
-            Work::<Kick>::schedule(&upgrade);
-        }
-        Ok(upgrade)
-    }
-
-    fn inherit(tcp: &Tcp, strict: bool, handshake: Handshake) -> Result<Arc<Self>> {
-        let mode = if strict { Mode::Strict } else { Mode::Auto };
-        // It has no cgroup until it is accepted, and must not be charged to the interrupted task's.
-        let upgrade = Self::new(tcp, Some(handshake), mode, GFP_ATOMIC | __GFP_NOWARN)?;
-        if strict {
-            // TCP's step to ESTABLISHED then starts the machine.
-            upgrade.set(Flag::Watching);
-        }
-        Ok(upgrade)
-    }
-
-    fn state_changed(this: ArcBorrow<'_, Self>) {
-        if this.has(Flag::Watching) {
-            Work::<Kick>::schedule(&this.into());
-        }
-    }
-
-    fn abandoned(this: Arc<Self>) {
-        this.set(Flag::Gone);
-        Work::<Kick>::schedule(&this);
-    }
-
-    fn closed(this: Arc<Self>, keep: &mut dyn FnMut(&KernelSocket)) {
-        this.finish(keep);
     }
 }
 
@@ -352,31 +292,11 @@ struct Hosting(Arc<Upgrade>);
 impl Host for Hosting {
     /// Until a direction is on the connection, nothing that happens to it may show.
     fn sock(&self) -> Option<&Sock> {
-        (self.0.has(Flag::Committed) || self.0.has(Flag::Switched)).then_some(&self.0.tcp)
+        let view = self.0.view();
+        (view.has_switched() || view.peer_has_switched()).then_some(&self.0.tcp)
     }
 
     fn changed(&self, _: &Connection, _: Status, _: Option<Error>) {
-        Work::<Kick>::schedule(&self.0);
-    }
-}
-
-impl Listed for Upgrade {
-    fn row(&self) -> Option<Row> {
-        if let Carrier::Native(native) = self.carrier() {
-            return native.row().map(|row| Row { mode: self.mode(), ..row });
-        }
-        let (unread, unsent) = self.queue_lengths();
-        let shown = |address| shown(address, self.tcp.is_ipv6());
-        (self.tcp.state() != Status::CLOSE).then(|| Row {
-            local: shown(self.tcp.local()),
-            peer: shown(self.tcp.peer()),
-            uid: self.tcp.shown_uid(),
-            inode: self.tcp.inode(),
-            unread,
-            unsent,
-            state: self.state(),
-            mode: self.mode(),
-            report: self.report(),
-        })
+        self.0.kick();
     }
 }

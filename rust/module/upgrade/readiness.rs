@@ -2,8 +2,8 @@
 
 //! What is there to read, on both sides of the switch: poll and the queue ioctls.
 
-use super::machine::{Kick, STUCK_JIFFIES};
-use super::{Carrier, Flag, Upgrade};
+use super::actions::STUCK_JIFFIES;
+use super::{Note, Upgrade};
 use crate::connection::{Connection, Status};
 use crate::stream::{
     self, POLL_ERROR, POLL_HANG_UP, POLL_IN, POLL_OUT, POLL_PRIORITY, POLL_READ_HANG_UP,
@@ -12,29 +12,18 @@ use crate::sys::abi::{SIOCATMARK, SIOCINQ, SIOCOUTQ};
 use crate::sys::net::LOOPBACK_INDEX;
 use crate::sys::prelude::*;
 use crate::sys::socket::{Lookup, Tcp, TcpSocket};
-use crate::sys::work::Work;
-use core::sync::atomic::Ordering;
 use kernel::sync::Arc;
 
 impl Upgrade {
-    /// How far a sequence number is from the end of the peer's bytes on TCP.
-    fn short_of_end(&self, sequence: u32) -> usize {
-        (self.prefix_end.load(Ordering::SeqCst).wrapping_sub(sequence) as i32).max(0) as usize
-    }
-
     /// The peer's bytes on TCP that have yet to be read, once it has said how many there are.
     pub(super) fn prefix_left(&self) -> Option<usize> {
-        if self.has(Flag::Drained) {
-            return Some(0);
+        let view = self.view();
+        if view.is_drained() || !view.peer_has_switched() {
+            return view.is_drained().then_some(0);
         }
-        let left = self.has(Flag::Switched).then(|| self.short_of_end(self.tcp.copied_seq()))?;
-        if left == 0 {
-            // Unless the stream has just gone back to TCP.
-            let drain =
-                |flags| (flags & Flag::Switched.bit() != 0).then_some(flags | Flag::Drained.bit());
-            self.flags.fetch_update(Ordering::SeqCst, Ordering::SeqCst, drain).ok()?;
-        }
-        Some(left)
+        let copied_seq = self.tcp.copied_seq();
+        let left = view.prefix_left(copied_seq).filter(|&left| left > 0);
+        left.or_else(|| self.tell(|machine| machine.drained(copied_seq)).then_some(0))
     }
 
     /// The same, less an urgent byte that the next read will skip.
@@ -43,22 +32,15 @@ impl Upgrade {
             .map(|left| left.saturating_sub((left > 0 && self.tcp.skips_next()).into()))
     }
 
-    /// Those of them that have yet to arrive.
-    pub(super) fn prefix_missing(&self) -> usize {
-        self.short_of_end(self.tcp.rcv_nxt())
-    }
-
-    /// Whether the peer has gone on writing to TCP after its switch.
-    pub(super) fn is_overrun(&self) -> bool {
-        let beyond = self.tcp.rcv_nxt().wrapping_sub(self.prefix_end.load(Ordering::SeqCst));
-        // A FIN counts as one.
-        self.has(Flag::Switched) && beyond as i32 > (self.tcp.state() != Status::ESTABLISHED).into()
+    /// Whether they are known, and have all arrived.
+    pub(super) fn has_prefix_arrived(&self) -> bool {
+        self.view().has_prefix_arrived(self.tcp.rcv_nxt())
     }
 
     /// The connection beside TCP, after the socket has caught up with both. FIN and RST can
     /// overtake the work item, and must not be acted on while a Switch waits in the queue.
     #[inline(always)]
-    pub(super) fn current(self: &Arc<Self>) -> Option<Arc<Connection>> {
+    pub(crate) fn current(self: &Arc<Self>) -> Option<Arc<Connection>> {
         self.reconcile(self.connection()?, true)
     }
 
@@ -68,23 +50,19 @@ impl Upgrade {
         connection: Arc<Connection>,
         may_wait: bool,
     ) -> Option<Arc<Connection>> {
-        let (status, tcp_state) = (connection.status(), self.tcp.state());
-        let behind = if self.has(Flag::Switched) {
-            // One path has failed, and the other has not been told.
-            let disagree = match tcp_state {
-                Status::CLOSE => status.state() != Status::CLOSE,
-                _ => status.has(Status::FAILED),
-            };
-            disagree || self.is_overrun() || self.is_held()
-        } else {
-            status.has(Status::PEER_SWITCHED | Status::FAILED) || tcp_state != Status::ESTABLISHED
-        };
-        let behind = behind || self.tcp.is_taken();
+        let status = connection.status();
+        let behind = self.tcp.is_taken()
+            || self.view().is_behind(
+                (self.tcp.state().into(), self.tcp.rcv_nxt()),
+                status.has(Status::PEER_SWITCHED),
+                status.has(Status::FAILED),
+                status.state() == Status::CLOSE,
+            );
         if !may_wait
             && (behind || self.has_two_marks(&connection))
             && self.tcp.is_stuck(STUCK_JIFFIES)
         {
-            Work::<Kick>::schedule(self);
+            self.kick();
             return Some(connection);
         }
         let connection = if behind {
@@ -99,7 +77,7 @@ impl Upgrade {
     }
 
     fn has_two_marks(&self, connection: &Connection) -> bool {
-        (self.has(Flag::Superseded) || connection.status().has(Status::URGENT))
+        (self.has(Note::Superseded) || connection.status().has(Status::URGENT))
             && self.tcp.distance_to_mark().is_some()
     }
 
@@ -107,9 +85,9 @@ impl Upgrade {
     fn keep_one_mark(&self, connection: &Connection) {
         if self.prefix_left().is_some_and(|left| left > 0) {
             if connection.status().has(Status::URGENT) {
-                self.set(Flag::Superseded);
+                self.note(Note::Superseded);
             }
-            if self.has(Flag::Superseded) && self.tcp.distance_to_mark().is_some() {
+            if self.has(Note::Superseded) && self.tcp.distance_to_mark().is_some() {
                 self.tcp.supersede_urgent();
                 self.share_prefix();
             }
@@ -119,7 +97,7 @@ impl Upgrade {
     /// What `TCP_INQ` reports. As in TCP, the end of the stream counts as one byte.
     pub(super) fn unread_hint(&self) -> usize {
         match (self.prefix_left(), self.connection()) {
-            (Some(left), Some(connection)) if self.prefix_missing() == 0 => {
+            (Some(left), Some(connection)) if self.has_prefix_arrived() => {
                 left.saturating_add(stream::unread_hint(&mut connection.session()))
             }
             _ => self.tcp.unread().max(self.tcp.has_ended().into()),
@@ -137,7 +115,7 @@ impl Upgrade {
                 interface.unwrap_or(LOOPBACK_INDEX),
             )
         };
-        match self.has(Flag::Local).then(find)? {
+        match self.has(Note::Local).then(find)? {
             Lookup::Socket(peer) => peer.ulp_state(),
             Lookup::Request | Lookup::Nothing => None,
         }
@@ -149,34 +127,29 @@ impl Upgrade {
     /// on that. So such a client polls writable by the very flag that its listener polls by.
     #[cold]
     fn awaits_local_server(&self) -> bool {
-        let Some(server) = self.local_peer().filter(|_| self.inherited.is_none()) else {
+        let Some(server) = self.local_peer().filter(|_| self.child.is_none()) else {
             return false;
         };
-        let is_hidden = || self.is_held() && server.is_held() && !server.has(Flag::Settled);
+        let is_hidden =
+            || self.view().is_held() && server.view().is_held() && !server.view().is_settled();
         is_hidden() && {
-            self.set(Flag::Withheld);
+            self.note(Note::Withheld);
             is_hidden()
         }
     }
 
-    /// What `poll` reports, once the poller is on the socket's queue.
-    pub(super) fn events(self: &Arc<Self>, socket: TcpSocket<'_>) -> u32 {
-        if self.tcp.state() == Status::LISTEN {
-            return self.listener_events(socket);
-        }
-        self.fall_back(socket);
-        if let Carrier::Native(native) = self.carrier() {
-            return native.events(socket.socket);
-        }
+    /// What `poll` reports for a socket that does not listen, once the poller is on its queue.
+    pub(crate) fn events(self: &Arc<Self>, socket: TcpSocket<'_>) -> u32 {
         // This comes first, so that a socket which is not connecting has its connection.
-        let is_connecting = self.is_held() && (self.is_connecting() || self.awaits_local_server());
+        let is_connecting =
+            self.view().is_held() && (self.view().is_connecting() || self.awaits_local_server());
         let connection = self.connection().and_then(|connection| self.reconcile(connection, false));
         let tcp = socket.poll(None);
         if is_connecting && self.tcp.state() != Status::CLOSE {
             return tcp & POLL_ERROR;
         }
-        let Some(connection) =
-            connection.filter(|_| self.tcp.state() != Status::CLOSE || self.has(Flag::Switched))
+        let Some(connection) = connection
+            .filter(|_| self.tcp.state() != Status::CLOSE || self.view().peer_has_switched())
         else {
             return tcp;
         };
@@ -185,8 +158,8 @@ impl Upgrade {
         let (readable, read_shut) = match self.prefix_left() {
             None => (has(POLL_IN), has(POLL_READ_HANG_UP)),
             Some(0) => (status.has(Status::READABLE), status.has(Status::READ_SHUT)),
-            Some(left) if self.prefix_missing() > 0 => {
-                (has(POLL_IN) && left > self.prefix_missing(), self.tcp.is_read_shut())
+            Some(_) if !self.has_prefix_arrived() => {
+                (has(POLL_IN) && self.tcp.unread() > 0, self.tcp.is_read_shut())
             }
             Some(left) => {
                 let left = self.prefix_readable().unwrap_or(left);
@@ -196,14 +169,15 @@ impl Upgrade {
                 (wanted == 0 || queued() >= wanted, status.has(Status::READ_SHUT))
             }
         };
-        let (writable, write_shut) = if self.has(Flag::Committed) {
+        let (writable, write_shut) = if self.view().has_switched() {
             // The bytes that TCP still holds back count against the limits too.
             let is_clogged = !has(POLL_OUT) && self.tcp_holds_bytes();
             (status.has(Status::WRITABLE) && !is_clogged, status.has(Status::WRITE_SHUT))
         } else {
             (has(POLL_OUT), self.tcp.is_write_shut())
         };
-        let urgent = has(POLL_PRIORITY) || self.has(Flag::Switched) && status.has(Status::URGENT);
+        let urgent =
+            has(POLL_PRIORITY) || self.view().peer_has_switched() && status.has(Status::URGENT);
         let merged = Status::established()
             .with(Status::READABLE, readable)
             .with(Status::READ_SHUT, read_shut || is_reset)
@@ -217,15 +191,15 @@ impl Upgrade {
     }
 
     /// Answers an ioctl about the queues, for both paths together.
-    pub(super) fn queue_ioctl(
+    pub(crate) fn queue_ioctl(
         &self,
         connection: Option<&Arc<Connection>>,
         command: u32,
     ) -> Option<Result<i32>> {
         let beside = stream::queue_ioctl(connection, command)?;
         Some(self.tcp.queue_ioctl(command).map(|tcp| match (command, self.prefix_left()) {
-            _ if self.is_connecting() => 0,
-            (SIOCINQ | SIOCATMARK, _) if self.is_held() => 0,
+            _ if self.view().is_connecting() => 0,
+            (SIOCINQ | SIOCATMARK, _) if self.view().is_held() => 0,
             (SIOCINQ | SIOCATMARK, Some(0)) => beside,
             // Bytes that are still to come, or an urgent one, stand between the two.
             (SIOCINQ, Some(left)) if tcp as usize == left => tcp.saturating_add(beside),

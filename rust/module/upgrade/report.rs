@@ -1,198 +1,105 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a socket says of its transport: its mode, and why it is on TCP.
+//! The state, the error and the counts that the program sees, made from those of both paths.
 
-use crate::cm::Rejection;
-use crate::connection::{Connection, Setback};
-use crate::link::Paths;
-use crate::route::Detour;
-use crate::sys::abi::*;
+use super::Upgrade;
+use crate::base::namespace::Row;
+use crate::base::status::{Reason, Report, Transport};
+use crate::connection::{Connection, Status};
+use crate::stream;
+use crate::sys::abi::{tcp_info, SIOCOUTQ};
+use crate::sys::address::shown;
 use crate::sys::prelude::*;
-use crate::sys::socket::OptionOut;
 use kernel::sync::Arc;
 
-/// Declares an enum whose numbers are the header's and whose names are the status files'.
-macro_rules! named {
-    ($(#[$doc:meta])* $name:ident { $($variant:ident = $number:ident $text:literal,)* }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, PartialEq, Eq)]
-        #[repr(u32)]
-        pub(crate) enum $name { $($variant = $number,)* }
+impl Upgrade {
+    /// Whether TCP has bytes of ours that it has yet to deliver. It counts a FIN as one.
+    pub(super) fn tcp_holds_bytes(&self) -> bool {
+        self.tcp.state() != Status::CLOSE
+            && self
+                .tcp
+                .queue_ioctl(SIOCOUTQ)
+                .is_ok_and(|count| count > self.tcp.is_write_shut().into())
+    }
 
-        #[allow(dead_code)]
-        impl $name {
-            pub(crate) const ALL: &[Self] = &[$(Self::$variant,)*];
+    /// The bytes that TCP has been given, and has received.
+    pub(super) fn tcp_bytes(&self) -> (u64, u64) {
+        (self.tcp.bytes_written(self.child.is_none()), self.tcp.bytes_received())
+    }
 
-            pub(crate) fn from_number(number: u32) -> Option<Self> {
-                Self::ALL.iter().copied().find(|&known| known as u32 == number)
+    /// TCP's own state stands still once the stream has left it.
+    pub(crate) fn state(&self) -> u8 {
+        let (tcp, view) = (&self.tcp, self.view());
+        match (tcp.state(), self.sending_connection().map(|connection| connection.status())) {
+            (Status::ESTABLISHED, _) if view.is_connecting() => Status::SYN_SENT,
+            (Status::CLOSE, _) => Status::CLOSE,
+            (_, Some(link)) if !link.has(Status::FAILED) => {
+                let arrived = (tcp.rcv_nxt(), tcp.has_ended());
+                self.view().state(link.state(), self.tcp_holds_bytes(), arrived) as u8
             }
-
-            pub(crate) fn name(self) -> &'static str {
-                match self { $(Self::$variant => $text,)* }
-            }
-        }
-    };
-}
-
-named! {
-    /// `SDP_MODE`.
-    Mode {
-        Auto = SDP_MODE_AUTO "auto",
-        Strict = SDP_MODE_STRICT "strict",
-        Native = SDP_MODE_NATIVE "native",
-        Both = SDP_MODE_BOTH "both",
-        Tcp = SDP_MODE_TCP "tcp",
-    }
-}
-
-named! {
-    Transport {
-        Tcp = SDP_TRANSPORT_TCP "tcp",
-        Upgraded = SDP_TRANSPORT_UPGRADED "upgraded",
-        Native = SDP_TRANSPORT_NATIVE "native",
-    }
-}
-
-named! {
-    /// Why a connection is on TCP. The header explains each.
-    Reason {
-        None = SDP_REASON_NONE "none",
-        Young = SDP_REASON_YOUNG "young",
-        Pending = SDP_REASON_PENDING "pending",
-        Unasked = SDP_REASON_UNASKED "unasked",
-        Loopback = SDP_REASON_LOOPBACK "loopback",
-        Disabled = SDP_REASON_DISABLED "disabled",
-        NoDevice = SDP_REASON_NO_DEVICE "no_device",
-        Unresolved = SDP_REASON_UNRESOLVED "unresolved",
-        PeerSilent = SDP_REASON_PEER_SILENT "peer_silent",
-        PeerWithoutSdp = SDP_REASON_PEER_WITHOUT_SDP "peer_without_sdp",
-        PeerRefused = SDP_REASON_PEER_REFUSED "peer_refused",
-        PeerRemembered = SDP_REASON_PEER_REMEMBERED "peer_remembered",
-        NoResources = SDP_REASON_NO_RESOURCES "no_resources",
-        Secured = SDP_REASON_SECURED "secured",
-        Closing = SDP_REASON_CLOSING "closing",
-        ProbeFailed = SDP_REASON_PROBE_FAILED "probe_failed",
-        Diverted = SDP_REASON_DIVERTED "diverted",
-        DirectReader = SDP_REASON_DIRECT_READER "direct_reader",
-        PortTaken = SDP_REASON_PORT_TAKEN "port_taken",
-    }
-}
-
-impl Reason {
-    /// Whether it says something about the peer that will hold for its next connection too.
-    pub(super) fn is_memorable(self) -> bool {
-        matches!(
-            self,
-            Self::Unresolved | Self::PeerSilent | Self::PeerWithoutSdp | Self::ProbeFailed
-        )
-    }
-
-    /// What a strict connect fails with.
-    pub(super) fn error(self) -> Error {
-        match self {
-            Self::NoDevice => ENODEV,
-            Self::PeerSilent => ETIMEDOUT,
-            _ => ECONNREFUSED,
+            (_, Some(_)) if view.peer_has_switched() => Status::CLOSE,
+            // With a link that has failed, it may be about to go back to TCP.
+            (state, _) => state,
         }
     }
-}
 
-impl From<Setback> for Reason {
-    fn from(setback: Setback) -> Self {
-        match setback {
-            Setback::Unresolved(_) => Self::Unresolved,
-            Setback::Refused(None) => Self::PeerWithoutSdp,
-            Setback::Refused(Some(Rejection::NoResources)) => Self::NoResources,
-            Setback::Refused(Some(Rejection::Secured)) => Self::Secured,
-            Setback::Refused(Some(Rejection::Diverted)) => Self::Diverted,
-            Setback::Refused(Some(_)) | Setback::Stale | Setback::Malformed => Self::PeerRefused,
-            Setback::Silent => Self::PeerSilent,
-            Setback::Broken(error) => error.into(),
-            Setback::Aborted => Self::Closing,
-            Setback::DeviceRemoved => Self::NoDevice,
+    pub(crate) fn tcp_info(&self) -> tcp_info {
+        let mut info = self.tcp.info();
+        if let Some(connection) = self.sending_connection() {
+            let beside = stream::tcp_info(&connection);
+            info = tcp_info {
+                tcpi_bytes_sent: info.tcpi_bytes_sent.wrapping_add(beside.tcpi_bytes_sent),
+                tcpi_bytes_acked: info.tcpi_bytes_acked.wrapping_add(beside.tcpi_bytes_acked),
+                tcpi_bytes_received: self
+                    .tcp
+                    .bytes_received()
+                    .wrapping_add(beside.tcpi_bytes_received),
+                tcpi_notsent_bytes: info.tcpi_notsent_bytes.wrapping_add(beside.tcpi_notsent_bytes),
+                ..beside
+            };
+        }
+        tcp_info { tcpi_state: self.state(), ..info }
+    }
+
+    pub(crate) fn report(&self) -> Report {
+        let state = self.state.lock();
+        let (reason, view, connection) =
+            (state.machine.reason(), state.machine.view(), state.connection.clone());
+        drop(state);
+        let is_counted = reason != Reason::None || connection.is_some();
+        Report {
+            transport: if view.has_switched() { Transport::Upgraded } else { Transport::Tcp },
+            reason,
+            tcp: if is_counted { self.tcp_bytes() } else { (0, 0) },
+            paths: connection.map(|connection| connection.paths()).unwrap_or_default(),
         }
     }
-}
 
-impl From<Detour> for Reason {
-    fn from(detour: Detour) -> Self {
-        match detour {
-            Detour::Secured => Self::Secured,
-            Detour::Diverted => Self::Diverted,
+    pub(crate) fn tcp_row(&self) -> Option<Row> {
+        let (unread, unsent) = self.queue_lengths();
+        let shown = |address| shown(address, self.tcp.is_ipv6());
+        (self.tcp.state() != Status::CLOSE).then(|| Row {
+            local: shown(self.tcp.local()),
+            peer: shown(self.tcp.peer()),
+            uid: self.tcp.shown_uid(),
+            inode: self.tcp.inode(),
+            unread,
+            unsent,
+            state: self.state(),
+            mode: self.mode(),
+            report: self.report(),
+        })
+    }
+
+    /// A reset after the peer's end of file is `EPIPE`, but TCP has not seen that end. Every call
+    /// that may report the error does this first, since the machine may not have run yet.
+    pub(super) fn rename_reset(&self, connection: &Arc<Connection>) {
+        let is_broken_pipe = self.tcp.error() == Some(ECONNRESET)
+            && !self.view().is_write_shut()
+            && connection.session().endpoint().is_some_and(|endpoint| endpoint.peer_ended())
+            && self.has_prefix_arrived();
+        if is_broken_pipe {
+            self.tcp.replace_error(ECONNRESET, EPIPE);
         }
-    }
-}
-
-/// What a client is told of the server's reason.
-impl From<Reason> for Rejection {
-    fn from(reason: Reason) -> Self {
-        match reason {
-            Reason::NoResources => Self::NoResources,
-            Reason::Secured => Self::Secured,
-            Reason::Diverted => Self::Diverted,
-            _ => Self::Unwanted,
-        }
-    }
-}
-
-impl From<Error> for Reason {
-    fn from(error: Error) -> Self {
-        match error {
-            ENODEV | EADDRNOTAVAIL | ENETUNREACH => Self::NoDevice,
-            ECONNREFUSED => Self::PeerWithoutSdp,
-            ECONNRESET => Self::PeerRefused,
-            ETIMEDOUT | EHOSTUNREACH => Self::PeerSilent,
-            _ => Self::NoResources,
-        }
-    }
-}
-
-/// `struct sdp_status`.
-#[derive(Clone, Copy)]
-pub(crate) struct Report {
-    pub(crate) transport: Transport,
-    pub(crate) reason: Reason,
-    /// The bytes that TCP has sent and received.
-    pub(super) tcp: (u64, u64),
-    paths: Paths,
-}
-
-impl Report {
-    pub(crate) fn new(transport: Transport, connection: Option<&Arc<Connection>>) -> Self {
-        let paths =
-            connection.and_then(|connection| Some(connection.session().endpoint()?.link().paths));
-        Self { transport, reason: Reason::None, tcp: (0, 0), paths: paths.unwrap_or_default() }
-    }
-
-    /// The counts, in the order of the structure.
-    pub(crate) fn bytes(&self) -> [u64; 9] {
-        let Paths {
-            buffered_out,
-            buffered_in,
-            direct_out,
-            direct_in,
-            staged_in,
-            staged_out,
-            placed_out,
-        } = self.paths;
-        [
-            self.tcp.0,
-            self.tcp.1,
-            buffered_out,
-            buffered_in,
-            direct_out,
-            direct_in,
-            staged_in,
-            staged_out,
-            placed_out,
-        ]
-    }
-
-    pub(crate) fn write(&self, out: &OptionOut) -> Result {
-        let mut words = [0u64; 10];
-        let [head, counts @ ..] = &mut words;
-        head.as_mut_bytes().copy_from_slice([self.transport as u32, self.reason as u32].as_bytes());
-        *counts = self.bytes();
-        out.write(words.as_bytes())
     }
 }

@@ -5,8 +5,10 @@
 //! While a stream may still move, no call blocks inside TCP: each takes what TCP has without
 //! waiting, and does its own sleeping, so that it can go on over the connection afterwards.
 
-use super::{Flag, Reason, Upgrade};
+use super::{Note, Upgrade};
+use crate::base::status::Reason;
 use crate::connection::{Connection, Status, Wait};
+use crate::protocol::upgrade::{SkState, View};
 use crate::stream::{self, Reading, Stop, POLL_ERROR, POLL_HANG_UP, POLL_OUT};
 use crate::sys::abi::{
     MSG_DONTWAIT, MSG_ERRQUEUE, MSG_FASTOPEN, MSG_NOSIGNAL, MSG_OOB, MSG_PEEK, MSG_TRUNC,
@@ -15,7 +17,6 @@ use crate::sys::abi::{
 use crate::sys::prelude::*;
 use crate::sys::socket::{Incoming, Outgoing, Socket, TcpSocket};
 use crate::sys::task::FOREVER;
-use core::sync::atomic::Ordering;
 use kernel::sync::Arc;
 
 /// How long to pause when TCP refuses bytes although it reports room, as it does short of memory.
@@ -26,18 +27,18 @@ fn is_unused(connection: &Connection) -> bool {
 }
 
 impl Upgrade {
-    /// Waits for TCP or for a change in the upgrade. `flags` is what the caller last acted on.
+    /// Waits for TCP or for a change in the upgrade. `seen` is what the caller last acted on.
     fn pause(
         &self,
         socket: TcpSocket<'_>,
         wait: &mut Wait,
         most: isize,
-        flags: u32,
+        seen: View,
         is_ready: impl FnOnce() -> bool,
     ) -> Result {
         wait.check()?;
         let queues = [Some(socket.socket.wait_queue()), Some(&self.sleepers)];
-        wait.sleep(queues, most, || self.flags.load(Ordering::SeqCst) != flags || is_ready());
+        wait.sleep(queues, most, || self.view() != seen || is_ready());
         Ok(())
     }
 
@@ -47,36 +48,38 @@ impl Upgrade {
         &self,
         socket: TcpSocket<'_>,
         wait: &mut Wait,
-        unfinished: fn(&Self) -> bool,
+        unfinished: fn(View) -> bool,
     ) -> Result {
-        let is_over =
-            || !unfinished(self) || [Status::CLOSE, Status::LISTEN].contains(&self.tcp.state());
+        let is_over = || {
+            !unfinished(self.view()) || [Status::CLOSE, Status::LISTEN].contains(&self.tcp.state())
+        };
         while !is_over() {
-            self.pause(socket, wait, FOREVER, self.flags.load(Ordering::SeqCst), is_over)?;
+            self.pause(socket, wait, FOREVER, self.view(), is_over)?;
         }
         Ok(())
     }
 
     /// Whether calls can go straight to TCP, and block there.
     fn is_plain(&self) -> bool {
-        self.has(Flag::Settled) && !self.is_strict()
+        self.view().is_settled() && !self.is_strict()
     }
 
     /// The connection, once the whole stream is on it and while neither path has bad news.
     #[inline(always)]
     fn sole_carrier(&self) -> Option<Arc<Connection>> {
-        const MOVED: u32 = Flag::Committed.bit() | Flag::Switched.bit() | Flag::Drained.bit();
-        let is_over = self.flags.load(Ordering::SeqCst) & MOVED == MOVED
+        let view = self.view();
+        let is_over = view.is_on_rdma()
             && self.tcp.state() == Status::ESTABLISHED
-            && !self.is_held()
-            && !self.is_overrun()
+            && !view.is_overrun(self.tcp.rcv_nxt(), SkState::Established)
             && !self.tcp.is_taken();
         let is_sound = |status: Status| status.has(Status::USED) && !status.has(Status::FAILED);
-        is_over.then(|| self.connection())?.filter(|connection| is_sound(connection.status()))
+        is_over
+            .then(|| self.stored_connection())?
+            .filter(|connection| is_sound(connection.status()))
     }
 
     /// Sends if only the connection matters. Otherwise nothing has been sent.
-    pub(super) fn send_beside(
+    pub(crate) fn send_beside(
         &self,
         socket: &Socket,
         message: &mut Outgoing,
@@ -93,7 +96,7 @@ impl Upgrade {
     }
 
     /// Receives if only the connection matters. Otherwise nothing has been received.
-    pub(super) fn recv_beside(
+    pub(crate) fn recv_beside(
         &self,
         socket: &Socket,
         message: &mut Incoming,
@@ -108,7 +111,7 @@ impl Upgrade {
         }
     }
 
-    pub(super) fn send_stream(
+    pub(crate) fn send_stream(
         self: &Arc<Self>,
         socket: TcpSocket<'_>,
         message: &mut Outgoing,
@@ -118,13 +121,13 @@ impl Upgrade {
                 return Err(EOPNOTSUPP);
             }
             // The payload in its SYN would upset the counts.
-            self.stay(&mut self.machine.lock(), Reason::Disabled);
+            self.act(&mut self.lock(), |machine| machine.stay(Reason::Disabled));
         }
         if self.is_plain() {
             return socket.send(message);
         }
         let mut wait = stream::patience(message.flags(), self.tcp.send_timeout());
-        self.await_handshake(socket, &mut wait, Self::is_connecting)?;
+        self.await_handshake(socket, &mut wait, View::is_connecting)?;
         message.notifying(&self.tcp, |message| {
             let whole = message.left();
             let stop = self.send_parts(socket, message, &mut wait);
@@ -144,8 +147,8 @@ impl Upgrade {
         let (whole, blocking) = (message.left(), message.flags() & MSG_DONTWAIT == 0);
         let mut refused = false;
         loop {
-            let (flags, has_sent) = (self.flags.load(Ordering::SeqCst), message.left() < whole);
-            if let Some(connection) = self.has(Flag::Committed).then(|| self.current()).flatten() {
+            let (seen, has_sent) = (self.view(), message.left() < whole);
+            if let Some(connection) = self.view().has_switched().then(|| self.current()).flatten() {
                 message.check_control(&self.tcp)?;
                 match stream::send(&connection, socket.socket, message, wait) {
                     (_, Stop::Error(error)) => return Err(error),
@@ -162,16 +165,16 @@ impl Upgrade {
             }
             // A strict socket gets here only without a connection, for TCP to say what is wrong.
             let allowed = || {
-                !self.has(Flag::Committed)
+                !self.view().has_switched()
                     && (!self.is_strict()
                         || self.tcp.is_write_shut()
                         || self.tcp.state() != Status::ESTABLISHED)
             };
             match socket.send_if(message, if has_sent { MSG_NOSIGNAL } else { 0 }, allowed) {
-                None if self.is_connecting() => {
-                    self.await_handshake(socket, wait, Self::is_connecting)?
+                None if self.view().is_connecting() => {
+                    self.await_handshake(socket, wait, View::is_connecting)?
                 }
-                None if self.is_strict() && !self.has(Flag::Committed) => return Err(ECONNRESET),
+                None if self.is_strict() && !self.view().has_switched() => return Err(ECONNRESET),
                 None => {}
                 Some(Ok(count)) => {
                     self.note_traffic(count);
@@ -185,7 +188,7 @@ impl Upgrade {
                         || socket.poll(None) & (POLL_OUT | POLL_ERROR | POLL_HANG_UP) != 0;
                     let in_vain = core::mem::replace(&mut refused, true) && has_room();
                     let most = if in_vain { MEMORY_PAUSE_JIFFIES } else { FOREVER };
-                    self.pause(socket, wait, most, flags, || !in_vain && has_room())?;
+                    self.pause(socket, wait, most, seen, || !in_vain && has_room())?;
                 }
                 Some(Err(error)) => return Err(error),
             }
@@ -193,12 +196,12 @@ impl Upgrade {
     }
 
     /// The connection for direct placement, whose Writes must keep their place in the stream.
-    pub(super) fn placing_connection(self: &Arc<Self>) -> Result<Arc<Connection>> {
+    pub(crate) fn placing_connection(self: &Arc<Self>) -> Result<Arc<Connection>> {
         // The program may have read bytes from behind a Switch that has yet to be answered.
-        if !self.has(Flag::Committed) && self.connection().is_some() {
+        if !self.view().has_switched() && self.view().has_link() {
             self.progress();
         }
-        match self.has(Flag::Committed).then(|| self.current()).flatten() {
+        match self.view().has_switched().then(|| self.current()).flatten() {
             Some(connection) => Ok(connection),
             None if [Status::CLOSE, Status::SYN_SENT, Status::LISTEN].contains(&self.state()) => {
                 Err(ENOTCONN)
@@ -207,7 +210,7 @@ impl Upgrade {
         }
     }
 
-    pub(super) fn recv_stream(
+    pub(crate) fn recv_stream(
         self: &Arc<Self>,
         socket: TcpSocket<'_>,
         message: &mut Incoming,
@@ -216,20 +219,20 @@ impl Upgrade {
         if self.is_plain() {
             return socket.recv(message, flags);
         }
-        if !self.has(Flag::HasRead) {
-            self.set(Flag::HasRead);
+        if !self.has(Note::HasRead) {
+            self.note(Note::HasRead);
         }
         if flags & MSG_OOB != 0 {
             return match self.current().filter(|connection| {
-                self.has(Flag::Switched) && connection.status().has(Status::URGENT)
+                self.view().peer_has_switched() && connection.status().has(Status::URGENT)
             }) {
                 Some(connection) => stream::recv_urgent(&connection, message, flags),
-                None if self.is_held() && self.tcp.state() != Status::LISTEN => Err(EINVAL),
+                None if self.view().is_held() && self.tcp.state() != Status::LISTEN => Err(EINVAL),
                 None => socket.recv(message, flags),
             };
         }
         let as_control = self.tcp.reports_unread();
-        if self.has(Flag::Drained) || !(as_control || message.wants_unread()) {
+        if self.view().is_drained() || !(as_control || message.wants_unread()) {
             return self.recv_parts(socket, message, flags);
         }
         // Each part would report what is left on its own path.
@@ -246,13 +249,13 @@ impl Upgrade {
         flags: u32,
     ) -> Result<usize> {
         let mut reading = Reading::new(&self.tcp, message, flags);
-        self.await_handshake(socket, &mut reading.wait, Self::is_held)?;
+        self.await_handshake(socket, &mut reading.wait, View::is_held)?;
         // Whatever came by TCP for a strict socket is never delivered.
-        if self.is_held() && self.tcp.bytes_received() > 0 {
+        if self.view().is_held() && self.tcp.bytes_received() > 0 {
             return self.tcp.take_error().and(Ok(0));
         }
         loop {
-            let seen = (self.flags.load(Ordering::SeqCst), self.tcp.rcv_nxt(), self.tcp.state());
+            let seen = (self.view(), self.tcp.rcv_nxt(), self.tcp.state());
             let connection = self.current();
             // A peek that was past TCP's bytes cannot go back to them.
             if flags & MSG_PEEK != 0
@@ -308,7 +311,7 @@ impl Upgrade {
         socket: TcpSocket<'_>,
         message: &mut Incoming,
         reading: &mut Reading,
-        seen: (u32, u32, u8),
+        seen: (View, u32, u8),
     ) -> Result<(), Stop> {
         let (flags, before) = (reading.flags & !MSG_WAITALL, reading.count);
         let peeks = flags & MSG_PEEK != 0;
@@ -320,7 +323,7 @@ impl Upgrade {
         }
         // Without `SO_PEEK_OFF`, each peek starts again from the first byte.
         let repeats = peeks && self.tcp.peek_offset() < 0;
-        let (room, had_switched) = (message.left(), seen.0 & Flag::Switched.bit() != 0);
+        let (room, had_switched) = (message.left(), seen.0.peer_has_switched());
         let result = if repeats {
             socket.recv_in_place(message, flags)
         } else {

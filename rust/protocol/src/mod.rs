@@ -31,6 +31,7 @@ mod rx;
 mod switch;
 mod time;
 mod tx;
+pub mod upgrade;
 pub mod wire;
 mod zcopy;
 

@@ -18,9 +18,6 @@ static PROTOCOL: AtomicPtr<bindings::proto> = AtomicPtr::new(ptr::null_mut());
 
 /// A stream socket of our families.
 pub(crate) trait Family: ProtoOps {
-    /// What `SOCK_DGRAM` makes.
-    type Datagram: OverUdp;
-
     /// `SO_SNDBUF` and `SO_RCVBUF` until the program sets them.
     const BUFFER_SIZE: i32;
 
@@ -171,19 +168,19 @@ impl NewSocket {
 }
 
 /// Keeps both families registered.
-pub(crate) struct Registration<F: Family> {
+pub(crate) struct Registration<F: Family, D: OverUdp> {
     protocol: KBox<bindings::proto>,
     /// How many of the families are registered.
     families: usize,
-    kind: PhantomData<F>,
+    kind: PhantomData<(F, D)>,
 }
 
 // SAFETY: The protocol is only handed to the kernel, from any thread.
-unsafe impl<F: Family> Send for Registration<F> {}
+unsafe impl<F: Family, D: OverUdp> Send for Registration<F, D> {}
 // SAFETY: It has no methods that take `&self`.
-unsafe impl<F: Family> Sync for Registration<F> {}
+unsafe impl<F: Family, D: OverUdp> Sync for Registration<F, D> {}
 
-impl<F: Family> Registration<F> {
+impl<F: Family, D: OverUdp> Registration<F, D> {
     const FAMILIES: &'static [bindings::net_proto_family] = &[
         bindings::net_proto_family {
             family: bindings::AF_INET_SDP as c_int,
@@ -239,7 +236,7 @@ impl<F: Family> Registration<F> {
                     socket.make(net, IPV6, for_kernel != 0, F::create)?
                 }
                 (bindings::SOCK_DGRAM, 0 | bindings::IPPROTO_UDP) if for_kernel == 0 => {
-                    socket.make_datagram::<F::Datagram>(net, IPV6)?
+                    socket.make_datagram::<D>(net, IPV6)?
                 }
                 (bindings::SOCK_STREAM | bindings::SOCK_DGRAM, _) => return Err(EPROTONOSUPPORT),
                 _ => return Err(ESOCKTNOSUPPORT),
@@ -249,7 +246,7 @@ impl<F: Family> Registration<F> {
     }
 }
 
-impl<F: Family> Drop for Registration<F> {
+impl<F: Family, D: OverUdp> Drop for Registration<F, D> {
     fn drop(&mut self) {
         for family in Self::FAMILIES.iter().take(self.families) {
             // SAFETY: `new` registered it.

@@ -2,15 +2,16 @@
 
 //! The protocol's [`Link`](protocol::Link), on a real queue pair.
 
-use crate::namespace::Namespace;
-use crate::owner::{Need, Owner, Reservation};
-use crate::params;
+use crate::base::namespace::Namespace;
+use crate::base::owner::{Need, Owner, Reservation};
+use crate::base::params;
+use crate::base::stats::{self, Counter};
+use crate::base::status::Paths;
 use crate::protocol::wire::Message;
 use crate::protocol::{
     self, Access, Completion, Config, Event, Exposure, Failure, Path, Pinned, Remote, Span, Window,
     COPY_MAX,
 };
-use crate::stats::{self, Counter};
 use crate::sys::pages::{PageListCache, PageRange, Pages};
 use crate::sys::prelude::*;
 use crate::sys::trace;
@@ -27,18 +28,6 @@ pub(crate) const LARGE_BUFFER: usize = 32768;
 /// What an idle connection takes, with its queue pair, and what that leaves for its buffers.
 pub(crate) const IDLE_MEMORY: usize = 128 << 10;
 const IDLE_BUFFERS: usize = 64 << 10;
-
-/// One connection's bytes, by the path that they took.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Paths {
-    pub(crate) buffered_out: u64,
-    pub(crate) buffered_in: u64,
-    pub(crate) direct_out: u64,
-    pub(crate) direct_in: u64,
-    pub(crate) staged_in: u64,
-    pub(crate) staged_out: u64,
-    pub(crate) placed_out: u64,
-}
 
 pub(crate) struct Link {
     /// `None` while the handshake or the teardown has it.

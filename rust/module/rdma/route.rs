@@ -7,7 +7,7 @@
 //! would choose. [`check`] asks the routing tables. Netfilter and traffic control can overrule
 //! those, so a [`Trace`] also watches a real packet leave.
 
-use crate::owner::{Owner, Resource, Share};
+use crate::base::owner::{Owner, Resource, Share};
 use crate::protocol::{Instant, Span};
 use crate::sys::abi::*;
 use crate::sys::net::{Interface, Netdev};

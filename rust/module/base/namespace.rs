@@ -1,16 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the module keeps for each network namespace.
+//! Each network namespace's counters and list of sockets.
 
-mod listing;
-
-use crate::cm::Tenure;
-use crate::native::Ports;
-use crate::stats::Stats;
+use super::stats::Stats;
+use super::status::{Mode, Report};
 use crate::sys::net::Net;
 use crate::sys::pernet::{self, PerNet, ProcFile};
 use crate::sys::prelude::*;
-use crate::upgrade::{Mode, Rendezvous, Report};
 use core::net::SocketAddr;
 use kernel::rbtree::RBTree;
 use kernel::sync::{new_mutex, Arc, Mutex};
@@ -58,14 +54,9 @@ pub(crate) trait Listed: Send + Sync {
 #[pin_data]
 pub(crate) struct Namespace {
     pub(crate) stats: Stats,
-    pub(crate) tenure: Tenure,
-    #[pin]
-    pub(crate) ports: Ports,
-    #[pin]
-    pub(crate) rendezvous: Rendezvous,
     /// The open sockets, by the addresses of their Rust halves.
     #[pin]
-    sockets: Mutex<RBTree<usize, Arc<dyn Listed>>>,
+    pub(super) sockets: Mutex<RBTree<usize, Arc<dyn Listed>>>,
 }
 
 pernet::declare_key!(Namespace);
@@ -84,9 +75,6 @@ impl PerNet for Namespace {
     fn new() -> Result<Arc<Self>> {
         let namespace = try_pin_init!(Self {
             stats: Stats::new()?,
-            tenure: Tenure::new(),
-            ports <- Ports::new(),
-            rendezvous <- Rendezvous::new(),
             sockets <- new_mutex!(RBTree::new()),
         });
         Arc::pin_init(namespace, GFP_KERNEL)

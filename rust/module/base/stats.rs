@@ -2,10 +2,10 @@
 
 //! One namespace's counters, and `/proc/net/sdpstats`.
 
+use super::status::Reason;
 use crate::protocol::wire::Message;
 use crate::sys::counters::PerCpu;
 use crate::sys::prelude::*;
-use crate::upgrade::Reason;
 use core::sync::atomic::{AtomicU64, Ordering};
 use kernel::seq_file::SeqFile;
 use kernel::seq_print;

@@ -6,7 +6,7 @@
 //! half, the next half of the rest, and so on. Root can have all that is free.
 
 use super::Owner;
-use crate::params;
+use crate::base::params;
 use crate::sys::prelude::*;
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 

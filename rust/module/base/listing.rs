@@ -2,9 +2,8 @@
 
 //! The files that list a namespace's sockets.
 
-use super::{DatagramRow, Listed, Namespace, Row};
-use crate::connection::Status;
-use crate::upgrade::Transport;
+use super::namespace::{DatagramRow, Listed, Namespace, Row};
+use super::status::{state_name, Transport};
 use core::fmt::Write;
 use core::net::{IpAddr, SocketAddr};
 use kernel::seq_file::SeqFile;
@@ -58,7 +57,7 @@ impl Namespace {
             let Row { inode, uid, unread, unsent, report, .. } = row;
             let [local, peer] =
                 [row.local, row.peer].map(|address| SocketAddr::new(address.ip(), address.port()));
-            let state = Status::state_name(row.state).to_str().unwrap_or_default();
+            let state = state_name(row.state).to_str().unwrap_or_default();
             let (mode, transport, reason) =
                 (row.mode.name(), report.transport.name(), report.reason.name());
             file.call_printf(format_args!("stream {inode} {uid} {local} {peer} {state} {mode} {transport} {reason} {unread} {unsent}"));

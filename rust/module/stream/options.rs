@@ -6,19 +6,19 @@ use crate::connection::Tuning;
 use crate::protocol::{Keepalive, Settings, Span};
 use crate::sys::abi::*;
 use crate::sys::net::Net;
-use crate::sys::socket::{Flag, Sock};
+use crate::sys::socket::{Flag, Sock, Tcp};
 use core::ops::RangeInclusive;
 
 /// `SO_SNDBUF` and `SO_RCVBUF` until the program sets them. Only what is in use takes memory.
-pub(super) const DEFAULT_BUFFER: usize = 1 << 20;
+pub(crate) const DEFAULT_BUFFER: usize = 1 << 20;
 /// The bits of the traffic class that belong to congestion notification.
 const ECN: i32 = 3;
 /// The least that TCP clamps its window to.
 const MIN_WINDOW: i32 = 1152;
 
 #[derive(Clone, Copy)]
-pub(super) struct Options {
-    pub(super) cork: i32,
+pub(crate) struct Options {
+    pub(crate) cork: i32,
     keep_idle: i32,
     keep_interval: i32,
     keep_count: i32,
@@ -28,16 +28,16 @@ pub(super) struct Options {
     zcopy_threshold: i32,
     type_of_service: i32,
     traffic_class: i32,
-    pub(super) v6_only: i32,
-    pub(super) free_bind: i32,
-    pub(super) bind_without_port: i32,
+    pub(crate) v6_only: i32,
+    pub(crate) free_bind: i32,
+    pub(crate) bind_without_port: i32,
     /// The values of options that tune what SDP does not have, or always does.
     inert: [i32; INERT.len()],
 }
 
 /// What an option takes.
 #[derive(Clone)]
-pub(super) enum Values {
+pub(crate) enum Values {
     /// Anything, kept as 0 or 1.
     Flag,
     Range(RangeInclusive<i32>),
@@ -46,7 +46,7 @@ pub(super) enum Values {
 }
 
 impl Values {
-    pub(super) fn accept(&self, value: i32) -> Option<i32> {
+    pub(crate) fn accept(&self, value: i32) -> Option<i32> {
         match self {
             Self::Flag => Some((value != 0).into()),
             Self::Range(range) => range.contains(&value).then_some(value),
@@ -91,7 +91,7 @@ const INERT: [(u32, u32, Values, i32); 18] = [
 ];
 
 impl Options {
-    pub(super) fn new(net: &Net) -> Self {
+    pub(crate) fn new(net: &Net) -> Self {
         Self {
             cork: 0,
             keep_idle: net.keepalive_idle(),
@@ -110,8 +110,29 @@ impl Options {
         }
     }
 
+    /// Those of a TCP socket.
+    pub(crate) fn of_tcp(tcp: &Tcp, zcopy_threshold: i32) -> Self {
+        let mut options = Self::new(tcp.net());
+        for (level, name, value) in [
+            (SOL_TCP, TCP_CORK, tcp.is_corked().into()),
+            (SOL_TCP, TCP_KEEPIDLE, tcp.keep_idle()),
+            (SOL_TCP, TCP_KEEPINTVL, tcp.keep_interval()),
+            (SOL_TCP, TCP_KEEPCNT, tcp.keep_count()),
+            (SOL_TCP, TCP_USER_TIMEOUT, tcp.user_timeout()),
+            (SOL_TCP, TCP_NOTSENT_LOWAT, tcp.notsent_lowat()),
+            (SOL_TCP, TCP_INQ, tcp.reports_unread().into()),
+            (SOL_TCP, SDP_ZCOPY_THRESH, zcopy_threshold),
+            (SOL_IP, IP_TOS, tcp.traffic_class(false).into()),
+            (SOL_IPV6, IPV6_TCLASS, tcp.traffic_class(true).into()),
+            (SOL_IPV6, IPV6_V6ONLY, tcp.is_v6_only().into()),
+        ] {
+            options.find(level, name).into_iter().for_each(|(place, _)| *place = value);
+        }
+        options
+    }
+
     /// Where an option is kept, and what it takes.
-    pub(super) fn find(&mut self, level: u32, name: u32) -> Option<(&mut i32, Values)> {
+    pub(crate) fn find(&mut self, level: u32, name: u32) -> Option<(&mut i32, Values)> {
         const THRESHOLDS: RangeInclusive<i32> =
             SDP_ZCOPY_THRESH_MIN as i32..=SDP_ZCOPY_THRESH_MAX as i32;
         Some(match (level, name) {
@@ -145,12 +166,12 @@ impl Options {
         })
     }
 
-    pub(super) fn traffic_class(&self, ipv6: bool) -> u8 {
+    pub(crate) fn traffic_class(&self, ipv6: bool) -> u8 {
         (if ipv6 { self.traffic_class } else { self.type_of_service }) as u8
     }
 
     /// These options and the socket's own, as a connection needs them.
-    pub(super) fn tuning(&self, sock: &Sock) -> Tuning {
+    pub(crate) fn tuning(&self, sock: &Sock) -> Tuning {
         let (send_buffer, receive_buffer) = sock.chosen_buffers();
         let seconds = |count: i32| Span::seconds(count.max(1) as u64);
         let keepalive = Keepalive {

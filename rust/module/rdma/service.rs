@@ -2,13 +2,14 @@
 
 //! Listening for a port on every device, including those that are added later.
 
-use super::request::Gate;
-use crate::namespace::Namespace;
+use super::request::{Gate, ServiceHandler};
+use crate::base::namespace::Namespace;
+use crate::base::stats::Counter;
 use crate::protocol::wire::service_id;
-use crate::stats::Counter;
 use crate::sys::cm::{IbListener, IwarpListener};
 use crate::sys::global::{Global, Owner, Ref};
 use crate::sys::net::Net;
+use crate::sys::pernet::{self, PerNet};
 use crate::sys::prelude::*;
 use crate::sys::task;
 use crate::sys::verbs::Device;
@@ -41,8 +42,8 @@ impl Tenure {
     /// Another socket has the port.
     const TAKEN: u64 = u64::MAX - 1;
 
-    pub(crate) fn new() -> Self {
-        Self(AtomicU64::new(Self::NONE))
+    pub(crate) fn of(net: &Net) -> Result<Arc<Self>> {
+        pernet::get(net)
     }
 
     /// Whether it has lasted since a time, in microseconds.
@@ -55,15 +56,26 @@ impl Tenure {
     }
 }
 
+pernet::declare_key!(Tenure);
+
+impl PerNet for Tenure {
+    fn new() -> Result<Arc<Self>> {
+        Ok(Arc::new(Self(AtomicU64::new(Self::NONE)), GFP_KERNEL)?)
+    }
+}
+
 /// A port, and the address of its namespace.
 type Key = (u16, usize);
 
 /// The listens for one port of one namespace, whatever addresses its sockets are bound to.
 struct Listens {
     net: ARef<Net>,
-    namespace: Arc<Namespace>,
+    tenure: Arc<Tenure>,
     port: u16,
     users: usize,
+    /// They make listeners whose requests go to the port's handler.
+    listen_ib: fn(&Device, u64) -> Result<IbListener>,
+    listen_iwarp: fn(&Net, SocketAddr) -> Result<IwarpListener>,
     ib: KVec<IbListener>,
     /// For IPv4 and IPv6. They take a port of rdma_cm's and of TCP's, so they are made only once
     /// there is an iWARP device.
@@ -75,7 +87,7 @@ struct Listens {
 impl Listens {
     fn set_tenure(&self, since: u64) {
         if self.port == UPGRADE_PORT {
-            self.namespace.tenure.0.store(since, Ordering::SeqCst);
+            self.tenure.0.store(since, Ordering::SeqCst);
         }
     }
 
@@ -85,7 +97,7 @@ impl Listens {
             Ok(()) if device.is_iwarp() && self.iwarp.is_some() => self.set_tenure(task::micros()),
             Err(EADDRINUSE) if device.is_iwarp() && self.port == UPGRADE_PORT => {
                 self.set_tenure(Tenure::TAKEN);
-                self.namespace.stats.count(Counter::UpgradePortTaken);
+                Namespace::of(&self.net)?.stats.count(Counter::UpgradePortTaken);
             }
             other => return other,
         }
@@ -94,7 +106,7 @@ impl Listens {
 
     /// Tries again for a port that was taken.
     fn retry(&mut self, devices: &[Device]) -> Result {
-        if self.port != UPGRADE_PORT || !self.namespace.tenure.is_taken() {
+        if self.port != UPGRADE_PORT || !self.tenure.is_taken() {
             return Ok(());
         }
         self.is_barred = false;
@@ -109,13 +121,10 @@ impl Listens {
             return if self.net.is_initial() { Err(EADDRINUSE) } else { Ok(()) };
         }
         if !device.is_iwarp() {
-            self.ib.push(IbListener::new::<Gate>(device, service_id(self.port))?, GFP_MAYFAIL)?;
+            self.ib.push((self.listen_ib)(device, service_id(self.port))?, GFP_MAYFAIL)?;
         } else if self.iwarp.is_none() && !self.is_barred {
             let listen = |any: IpAddr| {
-                IwarpListener::new::<Gate>(
-                    &self.net,
-                    SocketAddr::new(any, transport_port(self.port)),
-                )
+                (self.listen_iwarp)(&self.net, SocketAddr::new(any, transport_port(self.port)))
             };
             let v4 = listen(Ipv4Addr::UNSPECIFIED.into())?;
             let v6 = match listen(Ipv6Addr::UNSPECIFIED.into()) {
@@ -182,38 +191,43 @@ impl Services {
 }
 
 /// Keeps requests for a port coming in.
-pub(crate) struct Service(Key);
+pub(crate) struct Service {
+    key: Key,
+    pub(crate) tenure: Arc<Tenure>,
+}
 
 impl Service {
-    pub(crate) fn new(net: &Net, port: u16) -> Result<Self> {
+    /// A port has one handler: [`UPGRADE_PORT`] that of upgrades, and any other the native one.
+    pub(crate) fn new<H: ServiceHandler>(net: &Net, port: u16) -> Result<Self> {
         let key = (port, core::ptr::from_ref(net).addr());
-        let services = Services::get()?;
+        let (services, tenure) = (Services::get()?, Tenure::of(net)?);
         let table = &mut *services.table.lock();
         if let Some(listens) = table.listens.get_mut(&key) {
             listens.retry(&table.devices)?;
             listens.users = listens.users.saturating_add(1);
-            return Ok(Self(key));
+            return Ok(Self { key, tenure });
         }
         let mut listens = Listens {
             net: net.into(),
-            namespace: Namespace::of(net)?,
+            tenure: tenure.clone(),
             port,
             users: 1,
+            listen_ib: IbListener::new::<Gate<H>>,
+            listen_iwarp: IwarpListener::new::<Gate<H>>,
             ib: KVec::new(),
             iwarp: None,
             is_barred: false,
         };
         table.devices.iter().try_for_each(|device| listens.extend(device))?;
         table.listens.try_create_and_insert(key, listens, GFP_MAYFAIL)?;
-        Ok(Self(key))
+        Ok(Self { key, tenure })
     }
 
     /// Whether the port is taken, and there is no device on which that does not matter.
     pub(crate) fn is_unreachable(&self) -> bool {
-        let is_so =
-            |listens: &Listens| listens.ib.is_empty() && listens.namespace.tenure.is_taken();
+        let is_so = |listens: &Listens| listens.ib.is_empty() && listens.tenure.is_taken();
         Services::get()
-            .is_ok_and(|services| services.table.lock().listens.get(&self.0).is_some_and(is_so))
+            .is_ok_and(|services| services.table.lock().listens.get(&self.key).is_some_and(is_so))
     }
 }
 
@@ -221,10 +235,10 @@ impl Drop for Service {
     fn drop(&mut self) {
         let Ok(services) = Services::get() else { return };
         let mut table = services.table.lock();
-        let Some(listens) = table.listens.get_mut(&self.0) else { return };
+        let Some(listens) = table.listens.get_mut(&self.key) else { return };
         listens.users = listens.users.saturating_sub(1);
         if listens.users == 0 {
-            table.listens.remove(&self.0);
+            table.listens.remove(&self.key);
         }
     }
 }

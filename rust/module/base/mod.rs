@@ -1,0 +1,17 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What every layer needs: parameters, counters, owners, the clock and the status files.
+
+mod listing;
+pub(crate) mod namespace;
+pub(crate) mod owner;
+pub(crate) mod params;
+pub(crate) mod stats;
+pub(crate) mod status;
+
+use crate::protocol::Instant;
+use crate::sys::task;
+
+pub(crate) fn now() -> Instant {
+    Instant(task::micros())
+}

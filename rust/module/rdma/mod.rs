@@ -1,0 +1,13 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! RDMA below the connections: devices, listening on them, the link, and the checks of routes.
+
+mod device;
+pub(crate) mod link;
+mod request;
+pub(crate) mod route;
+mod service;
+
+pub(crate) use device::{DeviceUser, Devices, Seat};
+pub(crate) use request::{scoped, Caller, ConnectRequest, Rejection, ServiceHandler};
+pub(crate) use service::{transport_port, Service, Services, Tenure, UPGRADE_PORT};

@@ -1,0 +1,50 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The upper-layer protocol `sdp`, which overlays the calls of a program's own TCP socket.
+//!
+//! This layer gives each call to TCP, to the upgrade, or to a native socket, as the mode says.
+
+mod calls;
+mod listen;
+mod options;
+mod proxy;
+
+use crate::base::namespace::{Listed, Row};
+use crate::base::status::Mode;
+use crate::sys::prelude::*;
+use crate::sys::socket::{Handshake, KernelSocket, Tcp, Ulp};
+use crate::upgrade::Upgrade;
+use kernel::sync::{Arc, ArcBorrow};
+
+impl Ulp for Upgrade {
+    fn attach(tcp: &Tcp) -> Result<Arc<Self>> {
+        Self::unconnected(tcp)
+    }
+
+    fn inherit(tcp: &Tcp, strict: bool, handshake: Handshake) -> Result<Arc<Self>> {
+        Self::accepted(tcp, if strict { Mode::Strict } else { Mode::Auto }, handshake)
+    }
+
+    fn state_changed(this: ArcBorrow<'_, Self>) {
+        if this.view().watches_tcp() {
+            Arc::<Self>::from(this).kick();
+        }
+    }
+
+    fn abandoned(this: Arc<Self>) {
+        this.destroyed();
+    }
+
+    fn closed(this: Arc<Self>, keep: &mut dyn FnMut(&KernelSocket)) {
+        this.finish(keep);
+    }
+}
+
+impl Listed for Upgrade {
+    fn row(&self) -> Option<Row> {
+        match proxy::native(self) {
+            Some(native) => native.row().map(|row| Row { mode: self.mode(), ..row }),
+            None => self.tcp_row(),
+        }
+    }
+}

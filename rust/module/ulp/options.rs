@@ -1,0 +1,128 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! setsockopt and getsockopt. What is not named here is TCP's own.
+
+use super::listen::listen_natively;
+use super::proxy;
+use crate::base::status::{Mode, Reason};
+use crate::connection::{Endpoint, Status};
+use crate::rdma::route;
+use crate::sys::abi::*;
+use crate::sys::prelude::*;
+use crate::sys::socket::{OptionIn, OptionOut, ProtoOps, TcpSocket};
+use crate::upgrade::{protects, Upgrade};
+use kernel::sync::Arc;
+
+/// Options that would put payload on TCP, or wait for some, before an upgrade.
+const NOT_STRICT: [u32; 3] = [TCP_DEFER_ACCEPT, TCP_FASTOPEN, TCP_FASTOPEN_CONNECT];
+/// The backlog of the native half of a listener that was inherited.
+const INHERITED_BACKLOG: usize = 128;
+
+fn set_mode(this: &Arc<Upgrade>, socket: TcpSocket<'_>, mode: Mode) -> Result {
+    let (control, state) = (&mut *this.lock(), this.tcp.state());
+    if mode == this.mode() {
+        return Ok(());
+    }
+    match state {
+        Status::CLOSE if !proxy::is_in_use(this) => {}
+        Status::LISTEN if mode != Mode::Native => {}
+        Status::LISTEN => return Err(EINVAL),
+        _ => return Err(EISCONN),
+    }
+    proxy::close(this, socket.socket);
+    for option in NOT_STRICT.into_iter().filter(|_| mode == Mode::Strict) {
+        this.tcp.clear_option(option as i32);
+    }
+    this.change_mode(control, mode)?;
+    if state == Status::LISTEN {
+        listen_natively(this, control, socket, INHERITED_BACKLOG)?;
+    }
+    Ok(())
+}
+
+fn retune(this: &Upgrade) {
+    this.retune();
+    proxy::native(this).iter().for_each(|native| native.follow(&this.tcp, this.zcopy_threshold()));
+}
+
+/// Fails with `EBUSY` if the stream cannot stay on TCP.
+fn keep_on_tcp(this: &Arc<Upgrade>, reason: Reason) -> Result {
+    let control = &mut *this.lock();
+    proxy::substitute(this).map_or_else(|| this.keep_on_tcp(control, reason), |_| Err(EBUSY))
+}
+
+pub(super) fn set(
+    this: &Arc<Upgrade>,
+    socket: TcpSocket<'_>,
+    (level, name): (u32, u32),
+    value: &OptionIn,
+) -> Result {
+    match (level, name) {
+        // The switch lifts the cork for a moment.
+        (SOL_TCP, TCP_CORK) => {
+            let (on, _control) = (value.int()? != 0, this.lock());
+            this.tcp.set_cork(on);
+        }
+        (SOL_TCP, SDP_MODE) => {
+            return set_mode(this, socket, Mode::from_number(value.int()? as u32).ok_or(EINVAL)?)
+        }
+        (SOL_TCP, SDP_ZCOPY_THRESH) => match value.int()? as u32 {
+            size @ (0 | SDP_ZCOPY_THRESH_MIN..=SDP_ZCOPY_THRESH_MAX) => {
+                this.set_zcopy_threshold(size as i32)
+            }
+            _ => return Err(EINVAL),
+        },
+        (SOL_TCP, _) if this.is_strict() && NOT_STRICT.contains(&name) => {
+            return value.int().map(drop)
+        }
+        // It would put TCP's own table of calls back.
+        (SOL_IPV6, IPV6_ADDRFORM) => return Err(EBUSY),
+        _ if protects(level, name, value) => {
+            // A mode that cannot use TCP refuses it, as a native socket does.
+            if [Mode::Strict, Mode::Native].contains(&this.mode())
+                || proxy::substitute(this).is_some()
+            {
+                return Err(ENOPROTOOPT);
+            }
+            keep_on_tcp(this, Reason::Secured)?;
+            socket.set_option(level, name, value)?
+        }
+        _ if route::steers(level, name) => {
+            let set = || socket.set_option(level, name, value).map(|()| retune(this));
+            let check =
+                || proxy::native(this).map_or_else(|| this.check_route(), |it| it.check_route());
+            let result = route::steer(&this.tcp, set, check, |why| keep_on_tcp(this, why.into()));
+            return result.inspect_err(|_| retune(this));
+        }
+        _ => socket.set_option(level, name, value)?,
+    }
+    retune(this);
+    // As in TCP, this sends what is corked.
+    if (level, name) == (SOL_TCP, TCP_NODELAY) && value.int().is_ok_and(|on| on != 0) {
+        this.connection().iter().for_each(|connection| connection.session().apply(Endpoint::push));
+    }
+    Ok(())
+}
+
+pub(super) fn get(
+    this: &Upgrade,
+    socket: TcpSocket<'_>,
+    (level, name): (u32, u32),
+    out: &OptionOut,
+) -> Result {
+    match (level, name, proxy::substitute(this)) {
+        (SOL_TCP, SDP_MODE, _) => out.write_int(this.mode() as i32),
+        (SOL_TCP, SDP_ZCOPY_THRESH, _) => out.write_int(this.zcopy_threshold()),
+        (SOL_TCP, SDP_STATUS | TCP_INFO, Some(native)) => {
+            native.get_option(socket.socket, level, name, out)
+        }
+        (SOL_TCP, SDP_STATUS, None) => this.report().write(out),
+        (SOL_TCP, TCP_INFO, None) => out.write_tcp_info(&this.tcp_info()),
+        (SOL_TCP, TCP_ZEROCOPY_RECEIVE, _) => {
+            let this = this.tcp.ulp_state::<Upgrade>().ok_or(EINVAL)?;
+            keep_on_tcp(&this, Reason::DirectReader).map_err(|_| EOPNOTSUPP)?;
+            socket.get_option(level, name, out)
+        }
+        _ => socket.get_option(level, name, out),
+    }
+}

@@ -1,0 +1,298 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Running the machine: telling it how both paths stand, and carrying out its actions.
+//!
+//! A work item does that, and so does a call that finds the connection ahead of the socket.
+
+use super::reasons::strict_error;
+use super::{Control, Note, Rendezvous, Upgrade};
+use crate::base::now;
+use crate::base::owner::Owner;
+use crate::base::stats::Counter;
+use crate::base::status::Reason;
+use crate::connection::{Connection, Endpoint, Session, Setback, Status};
+use crate::protocol::upgrade::{Action, LinkFacts, Machine, TcpFacts};
+use crate::protocol::{Instant, Span};
+use crate::rdma::Rejection;
+use crate::sys::prelude::*;
+use crate::sys::socket::{Flag, KernelSocket};
+use crate::sys::task;
+use crate::sys::work::{Job, Queue, Work};
+use core::sync::atomic::Ordering;
+use kernel::sync::Arc;
+
+/// A call that keeps TCP's lock for so long may keep it for ever.
+pub(super) const STUCK_JIFFIES: isize = 2;
+/// A job that finds it so comes back after twice as long each time, up to a thousand times this.
+const DEFERRAL: Span = Span::millis(2);
+const MAX_DOUBLINGS: u8 = 10;
+
+macro_rules! job {
+    ($(#[$doc:meta])* $name:ident, $field:ident) => {
+        $(#[$doc])*
+        pub(super) struct $name;
+
+        impl Job for $name {
+            type Owner = Upgrade;
+
+            fn work(upgrade: &Upgrade) -> &Work<Self> {
+                &upgrade.$field
+            }
+
+            fn queue(upgrade: &Upgrade) -> Option<&Queue> {
+                upgrade.owner.as_ref().map(Owner::queue)
+            }
+
+            fn run(upgrade: Arc<Upgrade>) {
+                upgrade.work();
+            }
+        }
+    };
+}
+
+job! {
+    /// Runs the machine because something happened.
+    Kick, kick
+}
+job! {
+    /// Runs it because time has passed.
+    Tick, tick
+}
+
+fn link_facts(connection: &Arc<Connection>) -> LinkFacts {
+    let mut session = connection.session();
+    match session.setback() {
+        Some(Setback::Refused(Some(Rejection::TryAgain))) => LinkFacts::TryAgain,
+        Some(setback) => LinkFacts::Failed(setback.into()),
+        None => session.endpoint().map_or(LinkFacts::Connecting, |endpoint| (&*endpoint).into()),
+    }
+}
+
+impl Upgrade {
+    /// Has the work item run the machine. It may be called in any context.
+    pub(crate) fn kick(self: &Arc<Self>) {
+        Work::<Kick>::schedule(self);
+    }
+
+    pub(super) fn tick_at(self: &Arc<Self>, due: Instant) {
+        Work::<Tick>::schedule_in(self, task::jiffies(due.since(now()).0).max(1));
+    }
+
+    /// Runs the machine from a job. That needs TCP's lock, so it steps aside for a call that is
+    /// stalled with it. One that stalls just afterwards holds up its own user's queue alone.
+    fn work(self: &Arc<Self>) {
+        if self.owner.as_ref().is_none() && self.owner().is_ok() {
+            return self.kick();
+        }
+        if self.tcp.is_stuck(STUCK_JIFFIES) {
+            let doublings = self.deferrals.load(Ordering::Relaxed).min(MAX_DOUBLINGS);
+            self.deferrals.store(doublings.saturating_add(1), Ordering::Relaxed);
+            return self.tick_at(now().after(DEFERRAL.times(1 << doublings)));
+        }
+        self.deferrals.store(0, Ordering::Relaxed);
+        let control = &mut *self.lock();
+        self.act(control, Machine::refresh);
+        if self.tcp.state() == Status::LISTEN && !self.view().is_settled() {
+            let _ = self.start_service(control);
+            self.discard_failures(control);
+        }
+    }
+
+    /// Brings the machine up to date.
+    pub(super) fn progress(self: &Arc<Self>) {
+        self.act(&mut self.lock(), Machine::refresh);
+    }
+
+    /// Tells the machine of an event, and carries out all that is then due.
+    pub(super) fn act(self: &Arc<Self>, control: &mut Control, event: impl FnOnce(&mut Machine)) {
+        let mut event = Some(event);
+        loop {
+            let (action, reason, connection, is_last) = self.update(|state| {
+                let machine = &mut state.machine;
+                if let Some(event) = event.take() {
+                    event(machine);
+                }
+                let (action, connection) = (machine.poll(), state.connection.clone());
+                // The clone outlives this lock, so the connection is not freed under it.
+                state.connection.take_if(|_| !machine.has_link());
+                (action, machine.cause(), connection, !machine.has_actions())
+            });
+            let Some(action) = action else { return };
+            let is_answered = self.perform(control, action, reason, connection.as_ref());
+            if is_last && !is_answered {
+                return;
+            }
+        }
+    }
+
+    /// Returns whether it has told the machine anything.
+    fn perform(
+        self: &Arc<Self>,
+        control: &mut Control,
+        action: Action,
+        reason: Reason,
+        connection: Option<&Arc<Connection>>,
+    ) -> bool {
+        let (tcp, stats) = (&self.tcp, &self.namespace.stats);
+        match (action, connection) {
+            (Action::Observe, _) => self.observe(connection),
+            (Action::Connect, _) => self.ask().unwrap_or_else(|why| self.tell(|it| it.stay(why))),
+            (Action::Trace, Some(connection)) => self.trace(control, connection),
+            (Action::Commit, _) => self.commit(control),
+            (Action::PeerSwitched, _) => {
+                self.share_prefix();
+                self.sleepers.wake_all();
+            }
+            (Action::Ready, _) => self.announce_ready(),
+            (Action::SendSwitch, Some(connection)) => self.send_switch(connection),
+            (Action::CatchUp, Some(connection)) => self.catch_up(connection),
+            (Action::WakeReaders, _) => tcp.data_ready(),
+            (Action::WakePollers, _) => tcp.state_change(),
+            (Action::CheckLink, Some(link)) => link.session().apply(Endpoint::check_link),
+            (Action::AbortLink, Some(link)) => link.session().abort(),
+            (Action::CloseLink, Some(link)) => {
+                control.trace = None;
+                link.close(Some(0));
+            }
+            (Action::RejectLink, Some(link)) => link.session().refuse(reason.into()),
+            (Action::DropLink, Some(link)) => self.drop_link(link),
+            (Action::ResetTcp, _) => self.reset_tcp(ECONNRESET),
+            (Action::ResetTcpBroken, _) => self.reset_tcp(EPIPE),
+            (Action::ResetTcpTimedOut, _) => self.reset_tcp(ETIMEDOUT),
+            (Action::FallBack, _) => tcp.bar_direct_readers::<Self>(false),
+            (Action::SendFin, _) => tcp.shut_write(),
+            (Action::CountShortage, _) => stats.count_reason(Reason::NoResources),
+            (Action::CountReason, _) => stats.count_reason(reason),
+            (Action::RememberPeer, _) => {
+                if let (Ok(rendezvous), Some(owner)) =
+                    (Rendezvous::of(tcp.net()), self.owner.as_ref())
+                {
+                    rendezvous.note_failure((tcp.peer().ip(), owner.uid()), now());
+                }
+            }
+            (Action::Release, _) => {
+                (control.service, control.trace) = (None, None);
+                self.sleepers.wake_all();
+            }
+            (Action::FailStrict, _) => {
+                self.reset_tcp(strict_error(reason));
+                self.tell_listeners();
+            }
+            (Action::Conclude, _) => self.conclude(control, reason, connection),
+            (_, None) => {}
+        }
+        use Action::*;
+        matches!(action, Observe | Connect | Trace | Commit | DropLink)
+    }
+
+    fn observe(self: &Arc<Self>, connection: Option<&Arc<Connection>>) {
+        let tcp = &self.tcp;
+        let facts = TcpFacts {
+            state: tcp.state().into(),
+            rcv_nxt: tcp.rcv_nxt(),
+            has_connected: tcp.bytes_acked() != 0,
+            has_received: tcp.bytes_received() > 0,
+            is_busy: self.client.is_busy(),
+            is_taken: tcp.is_taken(),
+            has_low_water: tcp.low_water() > 1,
+            has_time_limit: tcp.flag(Flag::Keepalive) || tcp.user_timeout() != 0,
+            is_destroyed: self.has(Note::Destroyed),
+        };
+        let (link, now) = (connection.map(link_facts), now());
+        if let Some(due) = self.tell(|machine| machine.observe(now, &facts, link)) {
+            self.tick_at(due);
+        }
+        connection.into_iter().for_each(|connection| self.rename_reset(connection));
+    }
+
+    fn commit(&self, control: &mut Control) {
+        let outcome =
+            KernelSocket::new(&self.tcp).map_err(|_| Reason::NoResources).and_then(|it| {
+                if self.tcp.is_bypassed() {
+                    return Err(Reason::Disabled);
+                }
+                // By now a client has seen a packet of the server's.
+                self.child.map_or_else(|| self.check_route(), |_| Ok(()))?;
+                Ok(it)
+            });
+        match outcome {
+            Ok(lingering) => {
+                (control.lingering, control.service) = (Some(lingering), None);
+                self.tcp.bar_direct_readers::<Self>(true);
+                self.namespace.stats.count(Counter::Upgrades);
+                let now = now();
+                self.tell(|machine| machine.commit(now));
+            }
+            Err(reason) => self.tell(|machine| machine.give_up(reason)),
+        }
+    }
+
+    /// Moves our direction, at whatever TCP has been given by now.
+    fn send_switch(&self, connection: &Arc<Connection>) {
+        // The lock waits for a sender that has not seen the new view. An unaccepted child has none.
+        let mut count = 0;
+        if let Ok(locked) = self.tcp.lock() {
+            count = self.tcp.bytes_written(self.child.is_none());
+            drop(locked);
+            self.tcp.flush();
+        }
+        let mut session = connection.session();
+        session.tune(self.tuning());
+        session.apply(|endpoint| endpoint.switch(count));
+        self.pass_shutdown(&mut session);
+        drop(session);
+        self.sleepers.wake_all();
+        if self.child.is_none() && self.is_strict() {
+            self.tcp.state_change();
+            self.tcp.send_connected();
+            self.tcp.write_space();
+        }
+    }
+
+    pub(super) fn pass_shutdown(&self, session: &mut Session<'_>) {
+        if self.view().is_read_shut() {
+            session.apply(Endpoint::shut_read);
+        }
+        if self.view().is_write_shut() {
+            session.apply(Endpoint::shut_write);
+        }
+    }
+
+    fn catch_up(&self, connection: &Connection) {
+        let has_news = connection.status().has(Status::READABLE | Status::READ_SHUT);
+        if self.view().peer_has_switched() && has_news {
+            self.tcp.data_ready();
+        }
+        if self.tcp.is_short_of_room() {
+            self.tcp.write_space();
+        }
+    }
+
+    fn announce_ready(&self) {
+        let stop_withholding = |end: &Self| {
+            let bit = Note::Withheld as u8;
+            if end.notes.fetch_and(!bit, Ordering::SeqCst) & bit != 0 {
+                end.tcp.state_change();
+            }
+        };
+        self.sleepers.wake_all();
+        stop_withholding(self);
+        self.local_peer().iter().for_each(|client| stop_withholding(client));
+        self.tell_listeners();
+    }
+
+    fn drop_link(&self, connection: &Arc<Connection>) {
+        let mut session = connection.session();
+        session.detach();
+        session.abort();
+        let was_used = session.endpoint().is_some_and(|it| it.switch_progress().is_used);
+        drop(session);
+        connection.close(Some(0));
+        self.tell(|machine| machine.link_dropped(was_used));
+    }
+
+    fn reset_tcp(&self, error: Error) {
+        self.tcp.abort(error);
+        self.sleepers.wake_all();
+    }
+}

@@ -1,0 +1,171 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The side that a listener has made, and that is asked for the upgrade.
+
+use super::proof::Secret;
+use super::{Note, Rendezvous, Upgrade};
+use crate::base::owner::Owner;
+use crate::base::status::{Mode, Reason};
+use crate::connection::{Connection, Credential};
+use crate::protocol::upgrade::Machine;
+use crate::protocol::wire::{Marker, Purpose};
+use crate::rdma::{
+    transport_port, Caller, ConnectRequest, Rejection, ServiceHandler, Tenure, UPGRADE_PORT,
+};
+use crate::sys::cm::{Refusal, Request};
+use crate::sys::net::LOOPBACK_INDEX;
+use crate::sys::prelude::*;
+use crate::sys::socket::{Handshake, Lookup, Tcp};
+use crate::sys::task;
+use core::net::IpAddr;
+use kernel::sync::Arc;
+
+/// For how long TCP takes back a SYN cookie, in microseconds.
+const COOKIE_LIFE: u64 = 120_000_000;
+
+/// What a listener's child knows from TCP's handshake.
+#[derive(Clone, Copy)]
+pub(super) struct Child {
+    /// Its initial sequence number, and its client's.
+    iss: u32,
+    pub(super) irs: u32,
+    /// The earliest time at which its client can have been connected.
+    born: u64,
+}
+
+/// Unless a request succeeds, the TCP connection that it names is left untouched.
+impl ServiceHandler for Child {
+    fn request(request: ConnectRequest<'_, '_>) -> Result<(), Refusal> {
+        let (hello, net) = (&request.hello, request.net);
+        let Some(Marker { purpose: Purpose::Upgrade(port), proof, .. }) = hello.greeting.marker
+        else {
+            return Err(Rejection::Unwanted.into());
+        };
+        // A local connection may have come by way of any device.
+        let is_ours = |ip: IpAddr| ip.is_loopback() || net.has_address(ip);
+        let is_local =
+            request.cm.is_looped && is_ours(hello.source.ip()) && is_ours(hello.destination);
+        let service =
+            if request.cm.is_iwarp() { transport_port(UPGRADE_PORT) } else { UPGRADE_PORT };
+        if request.cm.port != service || !(is_local || request.is_plausible()) {
+            return Err(Rejection::Unwanted.into());
+        }
+        let caller = request.caller(port, request.netdev.interface, is_local);
+        let found = match Tcp::find(net, caller.peer, caller.local, caller.interface) {
+            Lookup::Nothing if is_local => {
+                Tcp::find(net, caller.peer, caller.local, LOOPBACK_INDEX)
+            }
+            found => found,
+        };
+        let upgrade: Arc<Upgrade> = match found {
+            Lookup::Socket(tcp) => tcp.ulp_state().ok_or(Rejection::Unwanted)?,
+            Lookup::Request => return Err(Rejection::TryAgain.into()),
+            Lookup::Nothing => return Err(Rejection::Unwanted.into()),
+        };
+        let Child { iss, irs, born } = upgrade.child.ok_or(Rejection::Unwanted)?;
+        let secret = Secret {
+            client: caller.peer,
+            server: caller.local,
+            initial: (irs, iss),
+            is_server: true,
+        };
+        // No proof is bound to an iWARP connection, so whoever has heard this one could repeat it.
+        let may_be_replayed =
+            request.cm.is_iwarp() && !Tenure::of(net).is_ok_and(|it| it.covers(born));
+        if may_be_replayed || !secret.verifies(request.cm.peer_queue_pair, Some(&proof)) {
+            return Err(Rejection::Unwanted.into());
+        }
+        Ok(upgrade.answer(request.cm, &caller, secret).map_err(Rejection::from)?)
+    }
+}
+
+impl Upgrade {
+    /// For a listener's new child. It runs in softirq.
+    pub(crate) fn accepted(tcp: &Tcp, mode: Mode, handshake: Handshake) -> Result<Arc<Self>> {
+        let (iss, irs) = handshake.initial;
+        let born = handshake
+            .answered
+            .map_or_else(|| task::micros().saturating_sub(COOKIE_LIFE), u64::from);
+        // It has no cgroup until it is accepted, and must not be charged to the interrupted task's.
+        Self::new(tcp, Some(Child { iss, irs, born }), mode, GFP_ATOMIC | __GFP_NOWARN)
+    }
+
+    /// TCP is destroying a socket that no program has closed. It does not sleep.
+    pub(crate) fn destroyed(self: &Arc<Self>) {
+        self.note(Note::Destroyed);
+        self.kick();
+    }
+
+    pub(super) fn listeners_owner(&self) -> Option<Owner> {
+        let (mut found, local) = (None, self.tcp.local());
+        Rendezvous::of(self.tcp.net()).ok()?.each_listener(local.port(), |listener| {
+            let address = listener.tcp.local().ip();
+            if listener.tcp.uid() == self.tcp.uid()
+                && (address.is_unspecified() || address == local.ip())
+            {
+                found = found.take().or_else(|| listener.owner.as_ref().cloned());
+            }
+        });
+        found
+    }
+
+    /// Takes the client's request, from the connection manager's callback. One claim succeeds.
+    fn answer(
+        self: &Arc<Self>,
+        request: &mut Request<'_>,
+        caller: &Caller,
+        secret: Secret,
+    ) -> Result<(), Reason> {
+        if !self.tell(Machine::claim) {
+            return Err(Reason::PeerRefused);
+        }
+        let answered = self.obstacle().and_then(|()| {
+            let connection = self.new_connection()?;
+            connection.answer(request, caller, Some(secret.boxed(&self.owner()?)?))?;
+            Ok(connection)
+        });
+        match &answered {
+            Ok(connection) => self.take_link(connection),
+            Err(reason) => self.tell(|machine| machine.claim_refused(*reason)),
+        }
+        self.kick();
+        answered.map(drop)
+    }
+
+    /// Gives the machine a claim's connection, unless the socket has closed or settled meanwhile.
+    fn take_link(&self, connection: &Arc<Connection>) {
+        self.update(|state| match state.machine.claim_accepted() {
+            true => state.connection = Some(connection.clone()),
+            false => connection.abort_later(),
+        });
+    }
+
+    /// Gives an accepted socket what it could not inherit in softirq.
+    pub(super) fn welcome(&self, child: Option<Arc<Self>>) {
+        let Some(child) = child else { return };
+        // It may outlive the listener, and still be asked.
+        let service = self.lock().listener.as_ref().and_then(|listener| listener.service.clone());
+        if let Some(owner) = self.owner.as_ref() {
+            child.owner.populate(owner.clone());
+        }
+        child.set_zcopy_threshold(self.zcopy_threshold());
+        child.store_mode(self.mode());
+        let control = &mut *child.lock();
+        child.list(control);
+        if !child.view().is_unasked() {
+            if self.zcopy_threshold() != -1 {
+                child.retune();
+            }
+            child.trace_accepted(control);
+            // A failure that came while it was in the queue could not be applied there.
+            child.kick();
+        } else if self.mode() == Mode::Tcp {
+            let _ = child.keep_on_tcp(control, Reason::Disabled);
+        } else {
+            if service.as_ref().is_some_and(|service| service.tenure.is_taken()) {
+                child.tell(Machine::port_taken);
+            }
+            control.service = service;
+        }
+    }
+}

@@ -1,0 +1,161 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The side that connects, and asks for the upgrade.
+
+use super::actions::Tick;
+use super::proof::Secret;
+use super::{Control, Rendezvous, Upgrade};
+use crate::base::status::{Mode, Reason};
+use crate::base::{now, params};
+use crate::connection::{Dial, Status, Wait};
+use crate::protocol::upgrade::{Machine, View};
+use crate::protocol::Span;
+use crate::sys::prelude::*;
+use crate::sys::socket::TcpSocket;
+use crate::sys::task;
+use crate::sys::work::Work;
+use core::sync::atomic::{AtomicUsize, Ordering};
+use kernel::sync::{Arc, MutexGuard};
+
+/// Measures a client's traffic, which earns it an upgrade before its time.
+#[derive(Default)]
+pub(super) struct Client {
+    traffic: AtomicUsize,
+}
+
+impl Client {
+    /// Returns whether it has become busy just now.
+    #[inline(always)]
+    fn count(&self, bytes: usize) -> bool {
+        let before = self.traffic.fetch_add(bytes, Ordering::Relaxed);
+        let limit = params::UPGRADE_AFTER_BYTES.get() as usize;
+        before < limit && before.saturating_add(bytes) >= limit
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        self.traffic.load(Ordering::Relaxed) >= params::UPGRADE_AFTER_BYTES.get() as usize
+    }
+}
+
+impl Upgrade {
+    #[inline(always)]
+    pub(super) fn note_traffic(self: &Arc<Self>, count: usize) {
+        if count != 0 && self.child.is_none() && self.client.count(count) {
+            self.kick();
+        }
+    }
+
+    /// Connects by TCP, and calls `began` if that is a new connection.
+    pub(crate) fn connect_tcp(
+        self: &Arc<Self>,
+        (mut control, socket): (MutexGuard<'_, Control>, TcpSocket<'_>),
+        address: &[u8],
+        blocking: bool,
+        began: impl FnOnce(),
+    ) -> Result {
+        let mut unfinished = EALREADY;
+        if self.tcp.state() == Status::CLOSE {
+            let is_done = match socket.connect(address, false) {
+                // As with `TCP_FASTOPEN_CONNECT`, whose handshake waits for the first send.
+                Ok(()) => true,
+                Err(EINPROGRESS) => false,
+                Err(error) => {
+                    // In reporting how the last connection ended, TCP has forgotten it.
+                    if !self.tcp.is_read_shut() && self.view().has_link() {
+                        self.forget(&mut control, Machine::disconnect);
+                    }
+                    return Err(error);
+                }
+            };
+            unfinished = EINPROGRESS;
+            self.begin(&mut control);
+            began();
+            if is_done && !self.is_strict() {
+                return Ok(());
+            }
+            if !blocking {
+                return Err(EINPROGRESS);
+            }
+        }
+        let generation = control.generation;
+        drop(control);
+
+        let mut wait = Wait::new(if blocking { self.tcp.send_timeout() } else { 0 });
+        let translate =
+            |error| if error == EAGAIN || error == EALREADY { unfinished } else { error };
+        // One that blocks also waits for the server's answer, so that `accept` is ready after it.
+        let stage = if blocking { View::is_held } else { View::is_connecting };
+        self.await_handshake(socket, &mut wait, stage).map_err(translate)?;
+        // Another thread has abandoned the attempt, and asking TCP would begin a new one.
+        if self.is_strict() && self.lock().generation != generation {
+            return self.tcp.take_error().and(Err(ECONNABORTED));
+        }
+        match socket.connect(address, blocking) {
+            Err(EISCONN) if unfinished == EINPROGRESS => Ok(()),
+            result => result.map_err(translate),
+        }
+    }
+
+    fn begin(self: &Arc<Self>, control: &mut Control) {
+        let millis = if self.is_strict() { 0 } else { params::UPGRADE_AFTER_MS.get() };
+        let delay = Span::millis(millis.into());
+        let due = now().after(delay);
+        self.forget(control, |machine| machine.connect(due));
+        self.tcp.watch_state::<Self>();
+        // A socket that was once accepted would be taken for the server.
+        if self.mode() == Mode::Tcp || self.tcp.defers_connect() || self.child.is_some() {
+            return self.act(control, |machine| machine.stay(Reason::Disabled));
+        }
+        Work::<Tick>::schedule_in(self, task::jiffies(delay.0));
+    }
+
+    /// Ends whatever the socket was doing beside TCP, which is about to become unconnected.
+    pub(crate) fn stop(&self, control: &mut Control) {
+        control.listener = None;
+        self.forget(control, Machine::disconnect);
+    }
+
+    /// Forgets the last connection, by an event that starts the machine afresh.
+    fn forget(&self, control: &mut Control, event: impl FnOnce(&mut Machine)) {
+        // No call may take TCP while the connection still takes bytes.
+        self.connection().iter().for_each(|connection| connection.close(Some(0)));
+        let late = self.update(|state| {
+            event(&mut state.machine);
+            state.connection.take()
+        });
+        if let Some(connection) = late {
+            connection.close(Some(0));
+            self.tcp.bar_direct_readers::<Self>(false);
+        }
+        self.notes.store(0, Ordering::SeqCst);
+        self.client.traffic.store(0, Ordering::Relaxed);
+        (control.trace, control.generation) = (None, control.generation.wrapping_add(1));
+        self.sleepers.wake_all();
+    }
+
+    /// Starts the connection by which to ask the server. It says nothing until it is admitted.
+    pub(super) fn ask(self: &Arc<Self>) -> Result<(), Reason> {
+        self.obstacle()?;
+        let (flow, owner) = (self.flow(), self.owner()?);
+        let (source, destination, interface) = (flow.local, flow.peer, flow.interface);
+        let is_local = self.tcp.source(destination.ip(), Some(source.ip()), interface)?.is_local;
+        if !self.is_strict() && is_local {
+            return Err(Reason::Loopback);
+        }
+        let peer = (destination.ip(), owner.uid());
+        if !self.is_strict() && Rendezvous::of(self.tcp.net())?.has_failed(peer, now()) {
+            return Err(Reason::PeerRemembered);
+        }
+        let initial = self.tcp.initial_sequences(&self.tcp.lock().map_err(|_| Reason::Closing)?);
+        let secret = Secret { client: source, server: destination, initial, is_server: false };
+        let (credential, traffic_class) = (Some(secret.boxed(&owner)?), flow.traffic_class);
+        let connection = self.new_connection()?;
+        let dial = Dial { source, destination, interface, traffic_class, is_local, credential };
+        connection.dial(self.tcp.net(), dial, |_| Ok(()))?;
+        self.update(|state| {
+            state.machine.connecting(initial.1);
+            state.connection = Some(connection);
+        });
+        Ok(())
+    }
+}

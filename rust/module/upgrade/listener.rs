@@ -1,0 +1,160 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Listening and accepting.
+//!
+//! A strict listener shows a connection only once it has switched, so its program never holds a
+//! socket that it could not write to yet. Those that switch overtake those that have not.
+
+use super::{Child, Control, Rendezvous, Upgrade};
+use crate::base::status::Mode;
+use crate::connection::Status;
+use crate::protocol::upgrade::Machine;
+use crate::rdma::{Service, UPGRADE_PORT};
+use crate::stream::POLL_IN;
+use crate::sys::prelude::*;
+use crate::sys::socket::{Accept, TcpSocket};
+use kernel::sync::Arc;
+
+/// A TCP listener's place in the rendezvous, and the service that brings requests for its children.
+pub(super) struct Listener {
+    rendezvous: Arc<Rendezvous>,
+    address: usize,
+    pub(super) service: Option<Arc<Service>>,
+}
+
+impl Listener {
+    fn new(socket: &Arc<Upgrade>) -> Result<Self> {
+        let rendezvous = Rendezvous::of(socket.tcp.net())?;
+        rendezvous.add_listener(socket)?;
+        Ok(Self { rendezvous, address: Arc::as_ptr(socket).addr(), service: None })
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.rendezvous.remove_listener(self.address);
+    }
+}
+
+/// Whether a strict listener's child is ready or has failed, once it is either.
+fn verdict(child: Option<&Upgrade>) -> Option<bool> {
+    match child.map(Upgrade::view) {
+        Some(view) if view.is_ready() => Some(true),
+        Some(view) if view.is_held() && !view.is_settled() => None,
+        _ => Some(false),
+    }
+}
+
+impl Upgrade {
+    pub(crate) fn listen_tcp(
+        self: &Arc<Self>,
+        control: &mut Control,
+        socket: TcpSocket<'_>,
+        backlog: usize,
+    ) -> Result {
+        let is_new = self.tcp.state() != Status::LISTEN;
+        // On iWARP only a connection that is younger than the service can be upgraded.
+        let _early = (is_new && self.is_strict())
+            .then(|| Service::new::<Child>(self.tcp.net(), UPGRADE_PORT));
+        if self.tcp.state() == Status::CLOSE {
+            // A child would be made from the disguise, and outlive it.
+            self.tcp.bar_direct_readers::<Self>(false);
+        }
+        socket.listen(backlog)?;
+        if is_new {
+            self.stop(control);
+        }
+        // A strict listener that cannot be asked for upgrades would never have a connection.
+        if let Some(error) = self.start_service(control).err().filter(|_| self.is_strict()) {
+            control.listener = None;
+            return socket.shutdown(0).and(Err(error));
+        }
+        Ok(())
+    }
+
+    /// Changes the mode of a socket that is unconnected or listens.
+    pub(crate) fn change_mode(self: &Arc<Self>, control: &mut Control, mode: Mode) -> Result {
+        self.store_mode(mode);
+        self.tcp.set_ulp_flag::<Self>(mode == Mode::Strict);
+        self.start_service(control)
+            .or_else(|error| if self.is_strict() { Err(error) } else { Ok(()) })
+    }
+
+    /// Makes a TCP listener reachable for upgrades. If that fails, its connections stay on TCP.
+    pub(super) fn start_service(self: &Arc<Self>, control: &mut Control) -> Result {
+        if self.tcp.state() != Status::LISTEN
+            || self.child.is_some()
+            || control.listener.is_some()
+            || self.mode() == Mode::Tcp
+        {
+            return Ok(());
+        }
+        self.list(control);
+        let listener = control.listener.insert(Listener::new(self)?);
+        let service = Service::new::<Child>(self.tcp.net(), UPGRADE_PORT)?;
+        let (is_unreachable, is_taken) = (service.is_unreachable(), service.tenure.is_taken());
+        listener.service = Some(Arc::new(service, GFP_MAYFAIL)?);
+        if is_taken {
+            self.tell(Machine::port_taken);
+        }
+        (!is_unreachable).then_some(()).ok_or(EADDRINUSE)
+    }
+
+    /// Says that a strict child is ready, or is to be thrown away.
+    pub(super) fn tell_listeners(&self) {
+        if let Some(Ok(rendezvous)) = self.child.map(|_| Rendezvous::of(self.tcp.net())) {
+            rendezvous.each_listener(self.tcp.local().port(), |listener| {
+                if self.view().is_ready() {
+                    listener.tcp.data_ready();
+                } else {
+                    listener.kick();
+                }
+            });
+        }
+    }
+
+    /// Resets a strict listener's children that have failed, whether or not it is accepting.
+    pub(super) fn discard_failures(&self, _: &mut Control) {
+        let has_failed = |child: Option<&Self>| verdict(child).filter(|&ready| !ready);
+        while self.is_strict()
+            && self.tcp.find_child(true, has_failed).is_some()
+            && self.tcp.discard_child().is_ok()
+        {}
+    }
+
+    /// Returns whether a child that is ready is now first.
+    fn sort_children(&self, control: &mut Control) -> bool {
+        self.discard_failures(control);
+        self.tcp.find_child(true, |child| verdict(child).filter(|&ready| ready)).is_some()
+    }
+
+    pub(crate) fn has_child(&self, socket: TcpSocket<'_>) -> bool {
+        if self.is_strict() {
+            self.tcp.find_child(false, verdict).is_some()
+        } else {
+            socket.poll(None) & POLL_IN != 0
+        }
+    }
+
+    /// Whether `poll` reports a TCP listener readable.
+    pub(crate) fn is_acceptable(&self, socket: TcpSocket<'_>) -> bool {
+        self.has_child(socket) && (!self.is_strict() || self.sort_children(&mut self.lock()))
+    }
+
+    /// Accepts from TCP. Unless it `may_block`, which a strict listener must not, it does not wait.
+    pub(crate) fn accept_tcp(
+        &self,
+        socket: TcpSocket<'_>,
+        accept: &mut Accept,
+        may_block: bool,
+    ) -> Result {
+        let child = if self.is_strict() && self.tcp.state() == Status::LISTEN && !may_block {
+            let control = &mut *self.lock();
+            self.sort_children(control).then_some(()).ok_or(EAGAIN)?;
+            socket.accept_ulp(accept, false)
+        } else {
+            socket.accept_ulp(accept, may_block)
+        };
+        child.map(|child| self.welcome(child))
+    }
+}

@@ -1,0 +1,117 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! What the machine is told of the two paths.
+
+use super::super::{Endpoint, Failure, Link, Progress};
+use super::Reason;
+
+/// The states of TCP that matter here.
+#[allow(missing_docs)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum SkState {
+    #[default]
+    Established,
+    SynSent,
+    SynRecv,
+    CloseWait,
+    Close,
+    /// It listens, or has sent its FIN.
+    Other,
+}
+
+impl From<u8> for SkState {
+    /// From Linux's number.
+    #[inline(always)]
+    fn from(state: u8) -> Self {
+        match state {
+            1 => Self::Established,
+            2 => Self::SynSent,
+            3 => Self::SynRecv,
+            7 => Self::Close,
+            8 => Self::CloseWait,
+            _ => Self::Other,
+        }
+    }
+}
+
+/// How the TCP socket stands. Read it before the link, so that a FIN or a reset is never seen
+/// without a message that came before it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TcpFacts {
+    /// `sk_state`.
+    pub state: SkState,
+    /// The sequence number of the next byte to arrive.
+    pub rcv_nxt: u32,
+    /// Whether its handshake was ever completed.
+    pub has_connected: bool,
+    /// Whether any payload has arrived.
+    pub has_received: bool,
+    /// Whether it has carried enough to be worth an upgrade at once.
+    pub is_busy: bool,
+    /// Whether something in the kernel reads TCP's queue, past the socket's calls.
+    pub is_taken: bool,
+    /// Whether `SO_RCVLOWAT` is above one.
+    pub has_low_water: bool,
+    /// Whether the program has set `SO_KEEPALIVE` or `TCP_USER_TIMEOUT`.
+    pub has_time_limit: bool,
+    /// Whether TCP has destroyed the socket, which no program had closed.
+    pub is_destroyed: bool,
+}
+
+/// How the link stands.
+#[derive(Clone, Copy, Debug)]
+pub enum LinkFacts {
+    /// Its handshake is under way.
+    Connecting,
+    /// The server has yet to complete TCP's handshake, and asks to be asked again.
+    TryAgain,
+    /// Its handshake has failed.
+    Failed(Reason),
+    /// Its handshake was completed, whatever has happened since.
+    Open(EndpointFacts),
+}
+
+/// What an [`Endpoint`] says of itself, at one instant.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct EndpointFacts {
+    pub(super) progress: Progress,
+    pub(super) failure: Option<Failure>,
+    pub(super) is_finished: bool,
+    pub(super) read_shut: bool,
+    /// Whether both streams have ended.
+    pub(super) is_complete: bool,
+    /// Whether any payload has passed, in either direction.
+    pub(super) has_carried: bool,
+}
+
+impl<L: Link> From<&Endpoint<L>> for LinkFacts {
+    fn from(endpoint: &Endpoint<L>) -> Self {
+        let (readiness, totals) = (endpoint.readiness(), endpoint.totals());
+        Self::Open(EndpointFacts {
+            progress: endpoint.switch_progress(),
+            failure: endpoint.failure(),
+            is_finished: endpoint.is_finished(),
+            read_shut: readiness.read_shut,
+            is_complete: readiness.write_shut && endpoint.peer_ended(),
+            has_carried: totals.bytes_in != 0 || totals.bytes_out != 0,
+        })
+    }
+}
+
+/// How a socket stands that is closed while it sends on the link.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CloseFacts {
+    /// Whether bytes that came by TCP, or are still to come by it, are unread.
+    pub has_unread: bool,
+    /// Whether `SO_LINGER` is zero.
+    pub has_zero_linger: bool,
+    /// Whether both streams have ended, and both paths have delivered everything.
+    pub is_complete: bool,
+}
+
+impl CloseFacts {
+    /// As in TCP, unread data makes the close a reset, unless there is nothing left to reset.
+    pub fn resets(self) -> bool {
+        (self.has_unread || self.has_zero_linger) && !self.is_complete
+    }
+}

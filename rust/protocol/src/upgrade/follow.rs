@@ -1,0 +1,209 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! What follows from how the two paths stand.
+
+use super::super::{Failure, Instant, Span};
+use super::machine::{Phase, Rx, Tx};
+use super::{Action, EndpointFacts, LinkFacts, Machine, Reason, SkState, TcpFacts};
+
+/// How long a strict listener's child may wait to be asked, and a probe or a Switch to be answered.
+pub const UPGRADE_TIMEOUT: Span = Span::seconds(10);
+/// How often to look for what TCP gives no notice of.
+pub const POLL_INTERVAL: Span = Span::millis(20);
+/// A probe that is unanswered for this long has failed, however its link then ends.
+const SLOW_PROBE: Span = Span::seconds(3);
+
+/// When a wait that began at `since` runs out, unless it has.
+fn deadline(since: Instant, now: Instant) -> Option<Instant> {
+    Some(since.after(UPGRADE_TIMEOUT)).filter(|&due| now < due)
+}
+
+impl Machine {
+    /// Looks at both paths. Returns when to do so again, if nothing happens before.
+    pub fn observe(
+        &mut self,
+        now: Instant,
+        tcp: &TcpFacts,
+        link: Option<LinkFacts>,
+    ) -> Option<Instant> {
+        if tcp.is_destroyed {
+            self.shutdown.close.get_or_insert(false);
+        }
+        match self.phase {
+            // Without facts, the link has come just now, and is observed next.
+            Phase::Tracing | Phase::Admitted(_) => return self.follow(now, tcp, link?),
+            Phase::Leaving(_) => {}
+            _ if self.is_closed() => self.conclude(),
+            Phase::Young { due, is_watched: true } => return self.consider(now, due, tcp),
+            Phase::Young { due, is_watched: false } => {
+                // TCP's state may change before it is watched.
+                self.phase = Phase::Young { due, is_watched: true };
+                self.actions.push(Action::Observe);
+            }
+            Phase::Deferred if tcp.is_busy => self.ask(tcp),
+            Phase::Unasked { since, is_claimed } if self.is_strict => {
+                let since = since.unwrap_or(now);
+                self.phase = Phase::Unasked { since: Some(since), is_claimed };
+                let is_open = matches!(tcp.state, SkState::Established | SkState::SynRecv);
+                if is_open && !tcp.has_received && deadline(since, now).is_some() {
+                    return Some(now.after(POLL_INTERVAL));
+                }
+                self.stay(self.reason);
+            }
+            _ => {}
+        }
+        None
+    }
+
+    /// Decides for a socket that has a link.
+    fn follow(&mut self, now: Instant, tcp: &TcpFacts, link: LinkFacts) -> Option<Instant> {
+        let refusal = match link {
+            LinkFacts::Connecting => return self.prepare(now, tcp, None),
+            LinkFacts::Open(endpoint) => return self.follow_open(now, tcp, &endpoint),
+            LinkFacts::TryAgain => match self.policy.retry(now) {
+                Some(due) if !self.is_closed() => {
+                    self.phase = Phase::Young { due, is_watched: true };
+                    self.actions.push(Action::CloseLink);
+                    return Some(due);
+                }
+                _ => Reason::PeerRefused,
+            },
+            LinkFacts::Failed(reason) => reason,
+        };
+        // A server that has just closed its last socket looks like one without the module.
+        self.give_up(if tcp.state == SkState::Established { refusal } else { Reason::Closing });
+        None
+    }
+
+    fn follow_open(
+        &mut self,
+        now: Instant,
+        tcp: &TcpFacts,
+        link: &EndpointFacts,
+    ) -> Option<Instant> {
+        if let (Rx::Tcp(first), Some(count)) = (self.rx, link.progress.peer_count) {
+            self.rx = Rx::TcpUntil(first.wrapping_add(count as u32));
+            self.actions.push(Action::PeerSwitched);
+        }
+        match (link.failure, self.tx) {
+            _ if self.is_strict && link.progress.peer_count > Some(0) => {
+                self.give_up(Reason::PeerRefused)
+            }
+            (Some(failure), tx) if !link.progress.is_used && !self.is_ready => {
+                // The peer's timeout may run out first, and it then only disconnects.
+                let is_slow = matches!((self.phase, tx), (Phase::Admitted(Some(since)), Tx::Tcp)
+                    if now.since(since) > SLOW_PROBE);
+                let has_failed = failure == Failure::TimedOut || is_slow;
+                self.give_up(match tcp.state {
+                    SkState::Established if has_failed => Reason::ProbeFailed,
+                    _ => Reason::Closing,
+                });
+            }
+            (Some(_), Tx::Tcp) if self.is_closed() => self.conclude(),
+            (Some(failure), _) => self.fail(tcp, link, failure),
+            (None, Tx::Tcp) => return self.prepare(now, tcp, Some(link)),
+            (None, _) if tcp.is_taken && !self.is_closed() => self.give_up(Reason::DirectReader),
+            (None, Tx::Rdma { since, is_checked }) => {
+                return self.watch(now, tcp, link, (since, is_checked))
+            }
+        }
+        None
+    }
+
+    /// Works towards the switch of our direction.
+    fn prepare(
+        &mut self,
+        now: Instant,
+        tcp: &TcpFacts,
+        link: Option<&EndpointFacts>,
+    ) -> Option<Instant> {
+        let may_switch = link.is_some_and(|link| link.progress.may_switch);
+        match (self.phase, tcp.state) {
+            _ if self.is_closed() => self.conclude(),
+            (Phase::Tracing, _) => self.actions.push(Action::Trace),
+            _ if tcp.is_taken => self.give_up(Reason::DirectReader),
+            _ if may_switch && self.is_strict && tcp.has_received => {
+                self.give_up(Reason::PeerRefused)
+            }
+            (_, SkState::Close) => self.give_up(Reason::Closing),
+            // A server that has shut its side must go through with it: the client may have sent.
+            (_, state) if may_switch && (self.is_server || state == SkState::Established) => {
+                self.actions.push(Action::Commit)
+            }
+            _ if may_switch => self.give_up(Reason::Closing),
+            (Phase::Admitted(since), _) => {
+                let since = since.or(link.map(|_| now))?;
+                self.phase = Phase::Admitted(Some(since));
+                if let Some(due) = deadline(since, now) {
+                    return Some(due);
+                }
+                self.give_up(Reason::ProbeFailed);
+            }
+            _ => {}
+        }
+        None
+    }
+
+    /// Looks after a stream that has switched.
+    fn watch(
+        &mut self,
+        now: Instant,
+        tcp: &TcpFacts,
+        link: &EndpointFacts,
+        (since, is_checked): (Instant, bool),
+    ) -> Option<Instant> {
+        if self.become_ready() {
+            self.actions.push(Action::CatchUp);
+        }
+        let view = self.view();
+        // A peer that took nothing from the link goes back to TCP when that fails. After its
+        // DisConn that looks like an orderly close, and only FIN can tell it of our end of file.
+        let owes_fin = link.is_finished
+            && self.shutdown.write
+            && !link.has_carried
+            && matches!(tcp.state, SkState::Established | SkState::CloseWait);
+        let peer_uses_tcp =
+            tcp.state != SkState::Established || view.is_overrun(tcp.rcv_nxt, tcp.state);
+        if self.is_closed() && link.is_finished {
+            self.conclude();
+        } else if tcp.state == SkState::Close && !link.is_complete && !link.is_finished {
+            self.actions.push(Action::AbortLink);
+        } else if owes_fin {
+            self.actions.push(Action::SendFin);
+        } else if view.is_held() {
+            let due = deadline(since, now);
+            self.actions.push_if(due.is_none(), Action::AbortLink);
+            return due;
+        } else if peer_uses_tcp && !link.read_shut && !is_checked {
+            // A peer that went back to TCP says so by a disconnect, which may have been lost.
+            self.tx = Tx::Rdma { since, is_checked: true };
+            self.actions.push(Action::CheckLink);
+        } else if matches!(self.rx, Rx::TcpUntil(_)) && tcp.has_low_water {
+            if !view.has_prefix_arrived(tcp.rcv_nxt) && tcp.state != SkState::Close {
+                return Some(now.after(POLL_INTERVAL));
+            }
+            self.actions.push(Action::WakeReaders);
+        }
+        None
+    }
+
+    /// The stream depended on a link that has failed, so it is reset.
+    fn fail(&mut self, tcp: &TcpFacts, link: &EndpointFacts, failure: Failure) {
+        // What was sent before a reset of our own is given its moment to arrive.
+        if self.is_closed() && !link.is_finished {
+            return;
+        }
+        self.actions.push(match failure {
+            // DisConn overtakes the bytes that are on TCP, and ends nothing until they have arrived.
+            Failure::BrokenPipe if self.view().has_prefix_arrived(tcp.rcv_nxt) => {
+                Action::ResetTcpBroken
+            }
+            // TCP's own path may be sound, so only a program that set a limit hears of a timeout.
+            Failure::TimedOut if tcp.has_time_limit => Action::ResetTcpTimedOut,
+            _ => Action::ResetTcp,
+        });
+        if self.is_closed() {
+            self.conclude();
+        }
+    }
+}
