@@ -14,6 +14,7 @@
 //! DisConn is answered if payload is still unacknowledged, and nobody leaves before that has arrived.
 
 use super::error::Failure;
+use super::stream::Shutdown;
 use super::time::Instant;
 use super::wire::Sequence;
 
@@ -36,17 +37,6 @@ pub enum State {
     Closing = 11,
 }
 
-/// Our direction of the stream.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub(super) enum Sending {
-    #[default]
-    Open,
-    /// DisConn follows whatever is queued.
-    Shut,
-    /// DisConn was sent with this number.
-    Ended(Sequence),
-}
-
 /// What is to become of the link.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) enum Fate {
@@ -58,18 +48,17 @@ pub(super) enum Fate {
     Down,
 }
 
+/// How far one link has got in carrying out the stream's [`Shutdown`].
 #[derive(Default, Hash)]
 pub(super) struct Close {
-    pub(super) sending: Sending,
+    /// The number of our DisConn, once it is sent.
+    pub(super) disconn: Option<Sequence>,
     /// Whether our DisConn, and all before it, is known to have arrived.
     pub(super) delivered: bool,
-    pub(super) peer_ended: bool,
+    /// Whether the peer's DisConn has arrived on this link.
+    pub(super) heard_disconn: bool,
     /// Whether the peer's DisConn acknowledged ours.
     pub(super) answered: bool,
-    pub(super) shut_first: bool,
-    pub(super) read_shut: bool,
-    /// Whether the socket is closed.
-    pub(super) orphan: bool,
     /// Whether the peer must still be told that its DisConn or its last payload arrived.
     pub(super) owes_acknowledgement: bool,
     /// Whether payload has arrived since we last sent.
@@ -83,26 +72,24 @@ pub(super) struct Close {
 
 impl Close {
     /// Whether no step towards the end has been taken.
-    pub(super) fn is_open(&self) -> bool {
-        self.fate == Fate::Up
-            && self.failure.is_none()
-            && !(self.is_write_shut() || self.peer_ended || self.read_shut || self.orphan)
+    pub(super) fn is_open(&self, shutdown: &Shutdown) -> bool {
+        self.fate == Fate::Up && self.failure.is_none() && shutdown.is_open()
     }
 
-    pub(super) fn is_write_shut(&self) -> bool {
-        self.sending != Sending::Open
+    pub(super) fn has_sent_disconn(&self) -> bool {
+        self.disconn.is_some()
     }
 
-    pub(super) fn state(&self) -> State {
+    pub(super) fn state(&self, shutdown: &Shutdown) -> State {
         let delivered = self.delivered || self.fate == Fate::Down;
-        match (self.is_write_shut(), self.peer_ended) {
+        match (shutdown.write, shutdown.peer) {
             _ if self.failure.is_some() => State::Close,
             (false, false) => State::Established,
             (false, true) => State::CloseWait,
             (true, false) if delivered => State::FinWait2,
             (true, false) => State::FinWait1,
             (true, true) if delivered => State::Close,
-            (true, true) if self.shut_first => State::Closing,
+            (true, true) if shutdown.first => State::Closing,
             (true, true) => State::LastAck,
         }
     }

@@ -3,40 +3,13 @@
 //! What the protocol needs of a queue pair and of memory.
 
 use super::error::Failure;
-use super::wire::{Header, Message};
+use super::wire::{Header, Message, Remote};
 use core::ops::DerefMut;
 
 /// The longest message that every link takes in [`Link::post_copy`].
 pub const COPY_MIN: usize = 64;
 /// The longest message that is ever given to [`Link::post_copy`].
 pub const COPY_MAX: usize = 256;
-
-/// A range of memory as a peer names it in an RDMA Read or Write.
-#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
-pub struct Remote {
-    /// The R_Key.
-    pub key: u32,
-    /// The first byte.
-    pub address: u64,
-    /// The number of bytes.
-    pub len: u32,
-}
-
-impl Remote {
-    /// What follows so many bytes.
-    pub const fn after(self, count: u32) -> Self {
-        Self {
-            key: self.key,
-            address: self.address.wrapping_add(count as u64),
-            len: self.len.saturating_sub(count),
-        }
-    }
-
-    /// At most so many of the first bytes.
-    pub fn first(self, count: usize) -> Self {
-        Self { len: self.len.min(count.try_into().unwrap_or(u32::MAX)), ..self }
-    }
-}
 
 /// Names pages that the link has registered under a key. It may be used again once it is revoked.
 pub type Window = u16;

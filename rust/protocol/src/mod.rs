@@ -27,25 +27,23 @@ mod placement;
 mod pool;
 mod resize;
 mod ring;
-mod rx;
+mod stream;
 mod switch;
 mod time;
-mod tx;
 pub mod upgrade;
 pub mod wire;
 mod zcopy;
 
-pub use call::{
-    Destination, Placing, Receiving, RecvOptions, SendOptions, Sending, Source, Step, Urgent,
-};
+pub use call::{Placing, Receiving, RecvOptions, SendOptions, Sending, Step};
 pub use close::State;
 pub use config::{Config, Keepalive, Peer, Settings, QUEUE_SLOTS};
 pub use endpoint::{Endpoint, News, Readiness, Totals};
 pub use error::{Failure, Violation};
 pub use link::{
-    Access, Completion, Event, Exposure, Link, Path, Pinned, Remote, Wake, Window, COPY_MAX,
-    COPY_MIN,
+    Access, Completion, Event, Exposure, Link, Path, Pinned, Wake, Window, COPY_MAX, COPY_MIN,
 };
 pub use placement::{Buffer, MappingId, Reach, Refusal, MAX_MAPPINGS};
+pub use stream::{Destination, Source, Stream, Urgent};
 pub use switch::Progress;
 pub use time::{Instant, Span};
+pub use wire::Remote;

@@ -32,5 +32,6 @@ mod windows;
 
 pub use nic::{Device, Tally};
 pub use random::Chance;
-pub use run::{run, Pairing};
+pub use run::run;
+pub use scenario::Pairing;
 pub use stream::{Pages, URGENT};

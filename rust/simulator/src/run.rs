@@ -8,7 +8,7 @@ use crate::legacy::LegacyProgram;
 use crate::nic::{Device, Nic, Tally};
 use crate::program::{Plan, Program};
 use crate::random::{delay, Chance};
-use crate::scenario::{Mishap, Scenario, KEEPALIVE};
+use crate::scenario::{Mishap, Pairing, Scenario, KEEPALIVE};
 use crate::scheduler::{self, now, sleep, spawn, trace};
 use sdp_protocol::wire::{Greeting, Purpose};
 use sdp_protocol::{Endpoint, Failure, Instant, Peer, Span};
@@ -25,17 +25,6 @@ const STALL_LIMIT: Span = Span::seconds(20);
 const RECOVERY_LIMIT: Span = Span::seconds(400);
 /// How many steps may pass without a byte moving.
 const CHATTER_LIMIT: usize = 20_000;
-
-/// Whom our endpoint talks to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pairing {
-    /// Another of ours.
-    Ours,
-    /// A model of OFED, which may be sent SrcAvail.
-    Ofed,
-    /// A model of FreeBSD.
-    FreeBsd,
-}
 
 struct World {
     scenario: Scenario,

@@ -9,6 +9,17 @@ use sdp_protocol::wire::HEADER_LEN;
 use sdp_protocol::{Config, Keepalive, Settings, Span};
 use std::cell::Cell;
 
+/// Whom our endpoint talks to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pairing {
+    /// Another of ours.
+    Ours,
+    /// A model of OFED, which may be sent SrcAvail.
+    Ofed,
+    /// A model of FreeBSD.
+    FreeBsd,
+}
+
 /// A host: its device, its kernel and its socket.
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {

@@ -100,13 +100,28 @@ pub struct Script {
 }
 
 impl Script {
-    pub fn new(Setup { config, settings, peer, device, upgrade }: Setup) -> Self {
+    pub fn new(setup: Setup) -> Self {
+        Self::start(setup, None)
+    }
+
+    /// Destroys the link, and moves the stream to the endpoint of a new one.
+    pub fn relink(self, setup: Setup) -> Self {
+        let (stream, link) = self.endpoint.into_stream();
+        link.0.destroy();
+        let script = Self::start(setup, Some(stream.expect("a whole stream")));
+        Self { outgoing: self.outgoing, incoming: self.incoming, ..script }
+    }
+
+    fn start(setup: Setup, mut stream: Option<sdp_protocol::Stream<SimLink>>) -> Self {
+        let Setup { config, settings, peer, device, upgrade } = setup;
         let (nic, now) = (Nic::new("script", device, Rc::default()), Instant(0));
         let endpoint = Endpoint::new(SimLink(nic.clone()), config, settings, now);
         let mut endpoint = endpoint.expect("an endpoint");
         if upgrade {
             endpoint.expect_switch();
         }
+        endpoint.adopt(&mut stream);
+        assert!(stream.is_none(), "the stream is refused");
         endpoint.establish(peer, now);
         let base = Sequence(config.sequence_base);
         let last = Header { sequence: base, acknowledged: base, ..Header::default() };
@@ -186,6 +201,16 @@ impl Script {
             Work::ReadToBuffer(_, from) => Posted::ReadStaged(from.len),
         };
         fresh.map(show).collect()
+    }
+
+    /// The payload of the messages that are posted and have not completed.
+    pub fn payload(&self) -> Vec<u8> {
+        let sends = self.nic.sends.borrow();
+        let parts = sends.iter().filter_map(|work| match work {
+            Work::Send { message, payload, .. } => Some(&message[message.len() - payload..]),
+            _ => None,
+        });
+        parts.flatten().copied().collect()
     }
 
     /// Completes up to `count` of the operations that have been shown.

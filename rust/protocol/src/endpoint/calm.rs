@@ -24,7 +24,7 @@ impl<L: Link> Endpoint<L> {
             && self.sink.is_at_rest()
             && self.pipeline.is_at_rest()
             && self.invitation.is_at_rest()
-            && self.close.is_open()
+            && self.close.is_open(&self.stream.shutdown)
             && self.switch.is_over()
             && self.established
             && self.peer.marked
@@ -42,14 +42,14 @@ impl<L: Link> Endpoint<L> {
         if !self.is_calm {
             return self.drive();
         }
-        let is_idle = self.tx.is_empty()
+        let is_idle = self.stream.tx.is_empty()
             && self.posted.is_full()
             && self.clocks.short_of_memory.is_none()
             && !self.credits.owes_update(self.posted.count(), false);
         if is_idle {
             self.pushing = false;
             self.clocks.queue_emptied();
-        } else if self.tx.has_full_segment() {
+        } else if self.stream.tx.has_full_segment() {
             // Bulk may call for another mode.
             return self.drive();
         } else if let Err(failure) = self.transmit_calmly() {
@@ -63,7 +63,7 @@ impl<L: Link> Endpoint<L> {
     fn transmit_calmly(&mut self) -> Result<(), Failure> {
         self.replenish()?;
         // There is one segment at most, and it carries credits too.
-        if self.link.has_room() && (self.tx.is_empty() || !self.send_data()?) {
+        if self.link.has_room() && (self.stream.tx.is_empty() || !self.send_data()?) {
             self.send_update()?;
         }
         self.watch_queue();
@@ -72,7 +72,7 @@ impl<L: Link> Endpoint<L> {
 
     /// Whether a short write may be able to join a message that is waiting.
     pub fn is_gathering(&self) -> bool {
-        !self.tx.is_empty()
+        !self.stream.tx.is_empty()
     }
 
     /// Adds a whole write of `len` bytes to the message that is waiting, if it still has to wait
@@ -84,8 +84,8 @@ impl<L: Link> Endpoint<L> {
             && self.send_turn == Turn::Free
             && more == self.more
             && (1..=self.peer_buffers.size() / 2).contains(&len)
-            && self.tx.is_writable(&self.settings, len);
-        let joined = is_unnoticed && self.tx.join(len, copy);
+            && self.stream.tx.is_writable(&self.settings, len);
+        let joined = is_unnoticed && self.stream.tx.join(len, copy);
         if joined {
             self.lender.copied(len);
         }
@@ -101,8 +101,8 @@ impl<L: Link> Endpoint<L> {
             && self.recv_turn == Turn::Free
             && len > 0
             && !self.invitation.is_wished()
-            && self.rx.available() >= len.saturating_add(self.settings.low_water);
-        let skimmed = is_unnoticed && self.rx.skim(len, copy);
+            && self.stream.rx.available() >= len.saturating_add(self.settings.low_water);
+        let skimmed = is_unnoticed && self.stream.rx.skim(len, copy);
         if skimmed {
             self.sink.observe_reader(len, &self.config);
         }

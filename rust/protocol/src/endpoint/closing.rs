@@ -2,7 +2,7 @@
 
 //! Shutdown, close and failure. The rules are in `close.rs`.
 
-use super::super::close::{Fate, Sending, State};
+use super::super::close::{Fate, State};
 use super::super::error::Failure;
 use super::super::link::{Event, Link};
 use super::super::wire::Message;
@@ -11,16 +11,16 @@ use super::Endpoint;
 impl<L: Link> Endpoint<L> {
     /// Makes receive calls return instead of waiting. As in TCP, data still arrives.
     pub fn shut_read(&mut self) {
-        self.close.read_shut = true;
+        self.stream.shutdown.read = true;
         self.invitation.wish(false);
         self.drive();
     }
 
     /// Ends the stream after the data that is queued.
     pub fn shut_write(&mut self) {
-        if !self.close.is_write_shut() {
-            self.close.sending = Sending::Shut;
-            self.close.shut_first = !self.close.peer_ended;
+        if !self.stream.shutdown.write {
+            self.stream.shutdown.write = true;
+            self.stream.shutdown.first = !self.stream.shutdown.peer;
             self.close.since = self.now;
             self.lender.withdraw(self.now);
             self.decline_if_ending();
@@ -30,7 +30,7 @@ impl<L: Link> Endpoint<L> {
 
     /// Once OFED has read our DisConn it sends no updates, so we could not report our Reads.
     pub(super) fn decline_if_ending(&mut self) {
-        if !self.peer.marked && self.close.is_write_shut() {
+        if !self.peer.marked && self.stream.shutdown.write {
             self.sink.decline();
             self.reveal();
         }
@@ -39,17 +39,18 @@ impl<L: Link> Endpoint<L> {
     /// Lets the connection finish by itself, because its socket is closed. As in TCP, unread data
     /// makes that a reset.
     pub fn close(&mut self) {
-        if !self.rx.is_empty() || self.sink.has_unread() {
+        if !self.stream.rx.is_empty() || self.sink.has_unread() {
             self.abort();
         }
-        self.rx.clear();
+        self.stream.rx.clear();
         self.mappings.end(None, self.now);
-        if matches!(self.close.sending, Sending::Ended(_)) {
+        if self.close.has_sent_disconn() {
             // The DisConn is too old to tell the peer that its latest bytes were read.
             self.close.owes_acknowledgement |= self.credits.has_heard_news();
             self.unconfirmed = !self.config.sends_are_acknowledged;
         }
-        (self.close.orphan, self.close.read_shut, self.close.since) = (true, true, self.now);
+        (self.stream.shutdown.orphan, self.stream.shutdown.read) = (true, true);
+        self.close.since = self.now;
         self.shut_write();
         self.drive();
     }
@@ -70,7 +71,7 @@ impl<L: Link> Endpoint<L> {
         if self.close.fate == Fate::Up {
             self.close.fate = Fate::Aborting;
             // After DisConn, a disconnect alone would look orderly.
-            self.close.owes_abort = matches!(self.close.sending, Sending::Ended(_));
+            self.close.owes_abort = self.close.has_sent_disconn();
         }
         self.record(failure);
         self.approach_end();
@@ -84,7 +85,7 @@ impl<L: Link> Endpoint<L> {
 
     fn record(&mut self, failure: Failure) {
         self.is_calm = false;
-        let (peer_ended, write_shut) = (self.close.peer_ended, self.close.is_write_shut());
+        let (peer_ended, write_shut) = (self.stream.shutdown.peer, self.stream.shutdown.write);
         // Once both streams are complete there is nothing left to go wrong.
         if self.close.failure.is_some() || peer_ended && self.close.delivered {
             return;
@@ -96,8 +97,8 @@ impl<L: Link> Endpoint<L> {
         self.close.failure = Some(failure);
         self.close.since = self.now;
         self.link.note(Event::Failed(failure));
-        self.tx.clear();
-        self.rx.hide(0);
+        self.stream.tx.clear();
+        self.stream.rx.hide(0);
         self.lender.fail(self.now);
     }
 
@@ -125,13 +126,13 @@ impl<L: Link> Endpoint<L> {
         if self.close.fate == Fate::Down {
             return;
         }
-        let has_ended = matches!(self.close.sending, Sending::Ended(_));
+        let has_ended = self.close.has_sent_disconn();
         let orderly = has_ended || self.peer.marked && self.has_all_arrived();
-        if self.close.peer_ended && orderly && !self.is_in_doubt() {
+        if self.stream.shutdown.peer && orderly && !self.is_in_doubt() {
             // The disconnect may overtake the completion of our DisConn.
             self.close.delivered |= has_ended;
             self.close.fate = Fate::Down;
-            self.tx.clear();
+            self.stream.tx.clear();
         } else {
             self.break_link(Failure::Reset);
         }
@@ -139,16 +140,16 @@ impl<L: Link> Endpoint<L> {
 
     /// Takes the next step towards the end, if one is due.
     pub(super) fn approach_end(&mut self) {
-        match (self.close.fate, self.close.sending) {
-            (Fate::Up, Sending::Ended(disconn)) => {
+        match (self.close.fate, self.close.disconn) {
+            (Fate::Up, Some(disconn)) => {
                 let acknowledged = self.credits.is_acknowledged(disconn);
                 let flushed = self.outstanding == 0 && !self.unconfirmed;
                 self.close.delivered |= (acknowledged || flushed) && !self.is_in_doubt();
                 let settled = flushed && !self.close.owes_acknowledgement && !self.sink.is_open();
-                let finished = match (self.close.peer_ended, self.switch.is_upgrade()) {
+                let finished = match (self.close.heard_disconn, self.switch.is_upgrade()) {
                     (true, false) => self.close.answered || acknowledged && self.peer.marked,
                     (true, true) => acknowledged && settled,
-                    (false, _) => self.close.orphan && self.peer.marked && settled,
+                    (false, _) => self.stream.shutdown.orphan && self.peer.marked && settled,
                 };
                 if finished && self.close.delivered {
                     self.close.fate = Fate::Down;
@@ -159,7 +160,7 @@ impl<L: Link> Endpoint<L> {
                 // No timer is left to free the buffers that the reader empties.
                 self.pool.clear();
                 // The peer has closed and gone, and this write is the one that learns it.
-                if !self.tx.is_empty() {
+                if !self.stream.tx.is_empty() {
                     self.record(Failure::Reset);
                 }
             }
@@ -195,7 +196,7 @@ impl<L: Link> Endpoint<L> {
         self.abandon_placement();
         self.sink.abandon();
         self.pool.clear();
-        self.link.hold(self.rx.memory());
+        self.link.hold(self.stream.rx.memory());
         self.outstanding = 0;
     }
 

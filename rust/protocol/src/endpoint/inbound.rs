@@ -2,7 +2,7 @@
 
 //! Completions and the peer's messages, and the buffers that they arrive in.
 
-use super::super::close::{Fate, Sending};
+use super::super::close::Fate;
 use super::super::credit::PAYLOAD_CREDITS;
 use super::super::error::{Failure, Violation};
 use super::super::link::{Completion, Event, Link, Path, Window};
@@ -28,7 +28,7 @@ impl<L: Link> Endpoint<L> {
             Completion::Failed(failure) => self.break_link(failure),
             Completion::Sent(buffer, payload) => {
                 self.retire(self.config.sends_are_acknowledged);
-                self.tx.completed(payload);
+                self.stream.tx.completed(payload);
                 if let Some(buffer) = buffer {
                     self.pool.put(buffer);
                 }
@@ -36,7 +36,7 @@ impl<L: Link> Endpoint<L> {
             Completion::Probed => self.retire(!self.needs_pings()),
             Completion::Written(window, count) => {
                 self.retire(self.config.sends_are_acknowledged);
-                self.tx.completed(count);
+                self.stream.tx.completed(count);
                 if !self.lender.finished_write(window, self.now) {
                     self.placement_written(count);
                 }
@@ -69,7 +69,7 @@ impl<L: Link> Endpoint<L> {
 
     /// Whether there is payload that neither the peer nor its device has acknowledged.
     fn has_payload_under_way(&self) -> bool {
-        self.tx.in_flight() > 0 && self.last_payload.is_some()
+        self.stream.tx.in_flight() > 0 && self.last_payload.is_some()
     }
 
     /// Accounts for an operation of the send queue, whose completion may prove the peer `alive`.
@@ -153,11 +153,6 @@ impl<L: Link> Endpoint<L> {
         agreed.then_some(()).ok_or(Violation::Type)
     }
 
-    /// As in TCP, data for a socket that is shut both ways resets the connection.
-    fn refuses_payload(&self) -> bool {
-        self.close.read_shut && self.close.is_write_shut()
-    }
-
     /// Returns the buffer if the payload was copied out of it.
     #[inline(always)]
     fn take_payload(
@@ -165,14 +160,18 @@ impl<L: Link> Endpoint<L> {
         message: Message,
         buffer: L::Buffer,
     ) -> Result<Option<L::Buffer>, Failure> {
-        if self.close.peer_ended || self.sink.is_open() {
+        if self.stream.shutdown.peer || self.sink.is_open() {
             return Err(Violation::OutOfTurn.into());
         }
         let part = message.header_len()..message.wire_len();
         let keeps = self.settings.urgent_inline || self.settings.reader_is_behind;
-        if self.refuses_payload() {
+        if self.stream.shutdown.refuses_payload() {
             if matches!(message, Message::Data { urgent: true, .. }) {
-                self.rx.mark_dropped(buffer.get(part).unwrap_or_default(), keeps, &mut self.pool);
+                self.stream.rx.mark_dropped(
+                    buffer.get(part).unwrap_or_default(),
+                    keeps,
+                    &mut self.pool,
+                );
             }
             return Err(Failure::Reset);
         }
@@ -184,14 +183,14 @@ impl<L: Link> Endpoint<L> {
         let spare = self.enqueue(buffer, part, Path::Buffered)?;
         match message {
             Message::Data { urgent: true, .. } => {
-                self.rx.mark_urgent(keeps, &mut self.pool);
+                self.stream.rx.mark_urgent(keeps, &mut self.pool);
             }
             Message::SrcAvail { buffer, payload } => {
                 self.sink.offered(buffer, payload, false)?;
                 self.decline_if_ending();
                 // A reader that cannot wait is not woken for the first few bytes alone.
                 if self.sink.next_staged().is_some() {
-                    self.rx.hide(payload);
+                    self.stream.rx.hide(payload);
                 }
             }
             _ => {}
@@ -209,10 +208,12 @@ impl<L: Link> Endpoint<L> {
                     self.lender.declined(header.acknowledged, self.peer.marked, self.now)?;
                 self.pipeline.declined(unasked);
             }
-            Message::SrcAvail { .. } if self.close.peer_ended => {
+            Message::SrcAvail { .. } if self.stream.shutdown.peer => {
                 return Err(Violation::OutOfTurn.into())
             }
-            Message::SrcAvail { .. } | Message::RdmaWrCompl(_) if self.refuses_payload() => {
+            Message::SrcAvail { .. } | Message::RdmaWrCompl(_)
+                if self.stream.shutdown.refuses_payload() =>
+            {
                 return Err(Failure::Reset)
             }
             Message::SrcAvail { buffer, .. } => {
@@ -265,13 +266,13 @@ impl<L: Link> Endpoint<L> {
     }
 
     fn take_disconn(&mut self) -> Result<(), Violation> {
-        if self.close.peer_ended || self.sink.is_open() {
+        if self.close.heard_disconn || self.sink.is_open() {
             return Err(Violation::OutOfTurn);
         }
-        self.close.peer_ended = true;
+        (self.close.heard_disconn, self.stream.shutdown.peer) = (true, true);
         self.invitation.void();
         self.close.since = self.now;
-        if let Sending::Ended(ours) = self.close.sending {
+        if let Some(ours) = self.close.disconn {
             self.close.answered = self.credits.is_acknowledged(ours);
             // When two DisConns cross, neither acknowledges the other.
             self.close.owes_acknowledgement = !self.close.answered;
@@ -292,16 +293,16 @@ impl<L: Link> Endpoint<L> {
         part: Range<usize>,
         path: Path,
     ) -> Result<Option<L::Buffer>, Violation> {
-        let pressure = self.rx.memory() >= self.settings.receive_buffer / 4;
+        let pressure = self.stream.rx.memory() >= self.settings.receive_buffer / 4;
         self.count_in(path, part.len());
         self.news.readable = true;
-        self.rx.push(buffer, part, pressure)
+        self.stream.rx.push(buffer, part, pressure)
     }
 
     /// Shows the reader the first bytes of an advertisement whose rest will not be staged.
     pub(super) fn reveal(&mut self) {
-        self.news.readable |= self.rx.is_hiding();
-        self.rx.hide(0);
+        self.news.readable |= self.stream.rx.is_hiding();
+        self.stream.rx.hide(0);
     }
 
     /// Reposts a buffer if control messages need it, so that they never wait for an allocation.
@@ -325,9 +326,9 @@ impl<L: Link> Endpoint<L> {
     }
 
     pub(super) fn buffers_wanted(&self) -> u16 {
-        let slots = self.rx.free_slots().saturating_sub(self.sink.staging());
+        let slots = self.stream.rx.free_slots().saturating_sub(self.sink.staging());
         // Memory that no reader will come to free must not keep the window shut.
-        let held = if self.rx.is_dry() { 0 } else { self.rx.memory() };
+        let held = if self.stream.rx.is_dry() { 0 } else { self.stream.rx.memory() };
         self.posted.wanted(&self.config, self.settings.receive_buffer, held, slots)
     }
 

@@ -3,14 +3,14 @@
 //! Which way the stream's next bytes go: by Write, by SrcAvail or as Data.
 
 use super::super::error::Failure;
-use super::super::link::{Access, Link, Path, Remote, Window, COPY_MAX};
-use super::super::wire::{Message, Mode, HEADER_LEN, SRC_AVAIL_LEN};
+use super::super::link::{Access, Link, Path, Window, COPY_MAX};
+use super::super::wire::{Message, Mode, Remote, HEADER_LEN, SRC_AVAIL_LEN};
 use super::Endpoint;
 
 impl<L: Link> Endpoint<L> {
     /// Whether any bytes of the stream have yet to leave, or to be reported as written.
     pub(super) fn has_unsent(&self) -> bool {
-        !self.tx.is_empty() || self.lender.is_offering() || self.pipeline.is_writing()
+        !self.stream.tx.is_empty() || self.lender.is_offering() || self.pipeline.is_writing()
     }
 
     pub(super) fn send_payload(&mut self) -> Result<bool, Failure> {
@@ -23,10 +23,13 @@ impl<L: Link> Endpoint<L> {
         if self.pipeline.is_writing() {
             return Ok(false);
         }
-        match self.lender.next(self.tx.position()) {
+        match self.lender.next(self.stream.tx.position()) {
             Some(loan) if self.must_copy(loan) => self.copy_loan(loan),
             Some(loan) => self.advertise(loan),
-            None if self.pipeline.awaits_target() && self.tx.has_bulk(&self.config) => Ok(false),
+            None if self.pipeline.awaits_target() && self.stream.tx.has_bulk(&self.config) => {
+                Ok(false)
+            }
+            None if self.stream.tx.exceeds(self.peer_buffers.size()) => self.send_part(),
             None => self.send_data(),
         }
     }
@@ -34,8 +37,8 @@ impl<L: Link> Endpoint<L> {
     /// Whether more is to be written to the peer's reader, once earlier Writes have completed.
     fn is_pacing(&self) -> bool {
         self.pipeline.room().is_some()
-            && self.tx.in_flight() >= self.config.write_burst
-            && (!self.tx.is_empty() || self.lender.is_offering())
+            && self.stream.tx.in_flight() >= self.config.write_burst
+            && (!self.stream.tx.is_empty() || self.lender.is_offering())
     }
 
     fn must_copy(&self, loan: usize) -> bool {
@@ -47,9 +50,9 @@ impl<L: Link> Endpoint<L> {
 
     /// Whether the next bytes are many, and not advertised.
     pub(super) fn has_bulk(&self) -> bool {
-        match self.lender.next(self.tx.position()) {
+        match self.lender.next(self.stream.tx.position()) {
             Some(loan) => !self.lender.is_advertising() && !self.must_copy(loan),
-            None => self.tx.has_bulk(&self.config),
+            None => self.stream.tx.has_bulk(&self.config),
         }
     }
 
@@ -81,7 +84,7 @@ impl<L: Link> Endpoint<L> {
         let payload = self.lender.peek(loan, buffer.get_mut(HEADER_LEN..limit).unwrap_or_default());
         self.lender.pass(loan, payload, true);
         self.lender.copied(payload);
-        if self.lender.next(self.tx.position()) == Some(loan) {
+        if self.lender.next(self.stream.tx.position()) == Some(loan) {
             self.peer_buffers.grow(&self.config, &self.peer);
         }
         self.post_data(buffer, payload, false).map(|()| true)
@@ -122,7 +125,7 @@ impl<L: Link> Endpoint<L> {
     /// Writes the next bytes to the peer's reader, if they can go that way.
     fn write(&mut self) -> Result<bool, Failure> {
         let Some(room) = self.pipeline.room() else { return Ok(false) };
-        match self.lender.next(self.tx.position()) {
+        match self.lender.next(self.stream.tx.position()) {
             Some(loan) if self.must_copy(loan) => Ok(false),
             Some(loan) => self.write_loan(loan, room),
             None => self.write_segment(room),
@@ -141,10 +144,10 @@ impl<L: Link> Endpoint<L> {
     /// A segment is never split: one that does not fit waits for the next SinkAvail, or goes as Data.
     fn write_segment(&mut self, room: Remote) -> Result<bool, Failure> {
         let joins = self.pipeline.is_writing() && !self.filling && !self.is_corked();
-        if !(joins || self.is_ripe()) || !self.tx.fits(room.len as usize) {
+        if !(joins || self.is_ripe()) || !self.stream.tx.fits(room.len as usize) {
             return Ok(false);
         }
-        let Some(segment) = self.tx.pop() else { return Ok(false) };
+        let Some(segment) = self.stream.tx.pop() else { return Ok(false) };
         let to = room.first(segment.payload());
         self.count_write(Path::Staged, to.len);
         self.link.write_buffer(segment.buffer, HEADER_LEN, to).map(|()| true)
@@ -153,14 +156,15 @@ impl<L: Link> Endpoint<L> {
     fn count_write(&mut self, path: Path, count: u32) {
         self.pipeline.wrote(count);
         self.begin_operation();
-        self.tx.posted(count as usize);
+        self.stream.tx.posted(count as usize);
         self.count_out(path, count as usize);
         self.queue_moved();
     }
 
     /// Sends RdmaWrCompl, unless a call is just copying more for the same buffer.
     fn report_writes(&mut self) -> Result<bool, Failure> {
-        let more = self.filling && !self.tx.has_full_segment() && self.pipeline.room().is_some();
+        let more =
+            self.filling && !self.stream.tx.has_full_segment() && self.pipeline.room().is_some();
         if more || !self.allows_control() {
             return Ok(false);
         }

@@ -4,6 +4,7 @@
 
 mod calm;
 mod closing;
+mod handover;
 mod inbound;
 mod lending;
 mod memory;
@@ -24,10 +25,9 @@ use super::link::Link;
 use super::placement::{Extents, Mappings};
 use super::pool::Pool;
 use super::resize::{PeerBuffers, Posted};
-use super::rx::ReceiveQueue;
+use super::stream::Stream;
 use super::switch::{Progress, Switch};
 use super::time::{Instant, Span};
-use super::tx::SendQueue;
 use super::wire::{Capabilities, Greeting, Marker, Purpose, Sequence};
 use super::zcopy::{Invitation, Lender, Pipeline, Sink};
 use core::hash::{Hash, Hasher};
@@ -37,7 +37,8 @@ use timers::Clocks;
 /// The most completions that one [`Endpoint::advance`] takes, so that a flood cannot hold a CPU.
 const COMPLETION_BUDGET: usize = 256;
 
-/// One end of a connection.
+/// One end of a connection: a [`Stream`], and the credits, modes and zero copy of the link that
+/// carries it.
 ///
 /// 1. [`new`](Self::new) posts the first buffers, and [`greeting`](Self::greeting) describes them.
 /// 2. [`establish`](Self::establish) takes what the peer answered.
@@ -48,6 +49,8 @@ const COMPLETION_BUDGET: usize = 256;
 ///    [`wake`](Self::wake) and [`deadline`](Self::deadline).
 /// 4. Once [`is_finished`](Self::is_finished), the owner disconnects, destroys the queue pair, and
 ///    says so with [`link_destroyed`](Self::link_destroyed). Unread data can still be read.
+///
+/// [`into_stream`](Self::into_stream) and [`adopt`](Self::adopt) move the stream to another link.
 pub struct Endpoint<L: Link> {
     link: L,
     config: Config,
@@ -60,6 +63,7 @@ pub struct Endpoint<L: Link> {
     is_calm: bool,
     now: Instant,
 
+    stream: Stream<L>,
     credits: Credits,
     pool: Pool<L>,
     close: Close,
@@ -75,7 +79,6 @@ pub struct Endpoint<L: Link> {
     owes_ping: bool,
     owes_update: bool,
 
-    tx: SendQueue<L>,
     peer_buffers: PeerBuffers,
     lender: Lender<L>,
     pipeline: Pipeline,
@@ -89,7 +92,6 @@ pub struct Endpoint<L: Link> {
     /// Our latest message with payload, until the peer acknowledges it.
     last_payload: Option<Sequence>,
 
-    rx: ReceiveQueue<L>,
     posted: Posted,
     sink: Sink,
     invitation: Invitation,
@@ -110,8 +112,7 @@ impl<L: Link> Endpoint<L> {
         let base = Sequence(config.sequence_base);
         let mut endpoint = Self {
             pool: Pool::new(&mut link, config)?,
-            tx: SendQueue::new(&mut link)?,
-            rx: ReceiveQueue::new(&mut link)?,
+            stream: Stream::new(&mut link)?,
             lender: Lender::new(&mut link, &config)?,
             link,
             config,
@@ -317,7 +318,7 @@ impl<L: Link<Buffer: Hash, Pages: Hash> + Hash> Hash for Endpoint<L> {
             owes_probe,
             owes_ping,
             owes_update,
-            tx,
+            stream,
             peer_buffers,
             lender,
             pipeline,
@@ -326,7 +327,6 @@ impl<L: Link<Buffer: Hash, Pages: Hash> + Hash> Hash for Endpoint<L> {
             pushing,
             more,
             last_payload,
-            rx,
             posted,
             sink,
             invitation,
@@ -339,8 +339,8 @@ impl<L: Link<Buffer: Hash, Pages: Hash> + Hash> Hash for Endpoint<L> {
             has_placed,
         } = self;
         (link, established, now, credits, close, switch, clocks, outstanding).hash(state);
-        (unconfirmed, owes_probe, owes_ping, owes_update, tx, peer_buffers, lender).hash(state);
-        (pipeline, send_turn, filling, pushing, more, last_payload, rx, posted).hash(state);
+        (unconfirmed, owes_probe, owes_ping, owes_update, stream, peer_buffers, lender).hash(state);
+        (pipeline, send_turn, filling, pushing, more, last_payload, posted).hash(state);
         (sink, invitation, recv_turn, mappings, extents, flight, has_placed).hash(state);
         (landing, allowance).hash(state);
     }

@@ -2,11 +2,10 @@
 
 //! What to post next, and when.
 
-use super::super::close::Sending;
 use super::super::error::Failure;
-use super::super::link::{Event, Link, Path, Remote, COPY_MIN};
+use super::super::link::{Event, Link, Path, COPY_MIN};
 use super::super::pool::Size;
-use super::super::wire::{Capabilities, Header, Message, HEADER_LEN};
+use super::super::wire::{Capabilities, Header, Message, Remote, HEADER_LEN};
 use super::Endpoint;
 
 impl<L: Link> Endpoint<L> {
@@ -38,7 +37,7 @@ impl<L: Link> Endpoint<L> {
     /// Starts and stops the clocks of payload that waits.
     #[inline(always)]
     pub(super) fn watch_queue(&mut self) {
-        let waiting = !self.tx.is_empty();
+        let waiting = !self.stream.tx.is_empty();
         self.pushing &= waiting;
         if !waiting && self.lender.is_empty() {
             return self.clocks.queue_emptied();
@@ -52,7 +51,8 @@ impl<L: Link> Endpoint<L> {
         let corked = waiting && self.is_corked() && !self.pushing;
         self.clocks.corked = corked.then(|| self.clocks.corked.unwrap_or(self.now));
         // The peer's reader cannot come again before what was written to it has arrived.
-        let held = self.pipeline.awaits_target() && self.tx.in_flight() == 0 && self.has_bulk();
+        let held =
+            self.pipeline.awaits_target() && self.stream.tx.in_flight() == 0 && self.has_bulk();
         self.clocks.held = held.then(|| self.clocks.held.unwrap_or(self.now));
     }
 
@@ -88,14 +88,14 @@ impl<L: Link> Endpoint<L> {
         self.begin_operation();
         if message.payload() > 0 {
             self.pipeline.sent_payload();
-            self.tx.posted(message.payload());
+            self.stream.tx.posted(message.payload());
             self.count_out(Path::Buffered, message.payload());
         }
         let delivers = message.payload() > 0 || matches!(message, Message::RdmaWrCompl(_));
         if delivers {
             self.last_payload = Some(header.sequence);
         }
-        let last_word = self.close.orphan && !matches!(message, Message::Ping)
+        let last_word = self.stream.shutdown.orphan && !matches!(message, Message::Ping)
             || awaited && self.switch.is_upgrade()
             || matches!(message, Message::DisConn | Message::AbortConn);
         if delivers || last_word {
@@ -157,14 +157,16 @@ impl<L: Link> Endpoint<L> {
 
     /// The first small write goes at once. Later ones gather behind it until it completes.
     pub(super) fn is_ripe(&self) -> bool {
-        self.tx.has_full_segment() || self.pushing || !self.is_corked() && self.tx.in_flight() == 0
+        self.stream.tx.has_full_segment()
+            || self.pushing
+            || !self.is_corked() && self.stream.tx.in_flight() == 0
     }
 
     pub(super) fn send_data(&mut self) -> Result<bool, Failure> {
         if !self.is_ripe() || !self.credits.allows_payload() {
             return Ok(false);
         }
-        let Some(segment) = self.tx.pop() else { return Ok(false) };
+        let Some(segment) = self.stream.tx.pop() else { return Ok(false) };
         let payload = segment.payload();
         self.post_data(segment.buffer, payload, segment.urgent).map(|()| true)
     }
@@ -208,10 +210,10 @@ impl<L: Link> Endpoint<L> {
         let bytes = size.bytes(&self.config);
         let staging = self.sink.staging();
         let memory =
-            self.rx.memory().saturating_add(bytes.saturating_mul(staging.saturating_add(1)));
-        let reader_is_dry = staging == 0 && self.rx.is_dry();
+            self.stream.rx.memory().saturating_add(bytes.saturating_mul(staging.saturating_add(1)));
+        let reader_is_dry = staging == 0 && self.stream.rx.is_dry();
         let promised = staging.saturating_add(self.posted.count().into());
-        if self.rx.free_slots() <= promised
+        if self.stream.rx.free_slots() <= promised
             || memory > self.settings.receive_buffer && !reader_is_dry
         {
             return Ok(false);
@@ -231,16 +233,17 @@ impl<L: Link> Endpoint<L> {
         Ok(true)
     }
 
+    /// Whether DisConn is to follow whatever is queued.
+    pub(super) fn owes_disconn(&self) -> bool {
+        self.stream.shutdown.write && !self.close.has_sent_disconn()
+    }
+
     fn send_disconn(&mut self) -> Result<bool, Failure> {
         let reporting = !self.peer.marked && self.sink.is_open();
-        if self.close.sending != Sending::Shut
-            || self.has_unsent()
-            || reporting
-            || !self.allows_control()
-        {
+        if !self.owes_disconn() || self.has_unsent() || reporting || !self.allows_control() {
             return Ok(false);
         }
-        self.close.sending = Sending::Ended(self.post_control(Message::DisConn)?.sequence);
+        self.close.disconn = Some(self.post_control(Message::DisConn)?.sequence);
         self.pipeline.end();
         self.close.since = self.now;
         Ok(true)
@@ -253,7 +256,7 @@ impl<L: Link> Endpoint<L> {
             || self.close.owes_acknowledgement
             || self.invitation.is_misleading()
                 && self.sink.is_pipelined()
-                && !self.close.peer_ended
+                && !self.stream.shutdown.peer
             || self.credits.owes_update(self.posted.count(), awaited);
         let due = owed && self.allows_control()
             || self.credits.allows_payload() && self.peer_buffers.take_filler();
@@ -264,8 +267,7 @@ impl<L: Link> Endpoint<L> {
     }
 
     pub(super) fn probe(&mut self) -> Result<bool, Failure> {
-        let ending =
-            matches!(self.close.sending, Sending::Ended(_)) || self.close.failure.is_some();
+        let ending = self.close.has_sent_disconn() || self.close.failure.is_some();
         if !(self.owes_probe || self.unconfirmed && ending) {
             return Ok(false);
         }

@@ -2,13 +2,14 @@
 
 //! The calls of direct placement. The exchange is described in `placement/mod.rs`.
 
-use super::super::call::{Loan, Placing, Source, Step, Turn};
+use super::super::call::{Loan, Placing, Step, Turn};
 use super::super::close::Fate;
 use super::super::error::Failure;
-use super::super::link::{Access, Event, Link, Path, Remote, Window};
+use super::super::link::{Access, Event, Link, Path, Window};
 use super::super::placement::{Buffer, MappingId, Reach, Refusal};
 use super::super::pool::Size;
-use super::super::wire::{Capabilities, Message};
+use super::super::stream::Source;
+use super::super::wire::{Capabilities, Message, Remote};
 use super::Endpoint;
 
 /// The Write that a call waits for, since it goes from the program's own pages.
@@ -212,7 +213,7 @@ impl<L: Link> Endpoint<L> {
 
     fn count_placed(&mut self, path: Path, count: usize) {
         self.begin_operation();
-        self.tx.posted(count);
+        self.stream.tx.posted(count);
         self.clocks.sent = self.now;
         self.link.note(Event::BytesOut(path, count));
     }

@@ -2,12 +2,13 @@
 
 //! The receive call.
 
-use super::super::call::{Destination, Loan, Receiving, Step, Turn, Urgent};
+use super::super::call::{Loan, Receiving, Step, Turn};
 use super::super::close::Fate;
 use super::super::error::Failure;
-use super::super::link::{Access, Link, Pinned, Remote};
+use super::super::link::{Access, Link, Pinned};
 use super::super::pool::Size;
-use super::super::wire::Message;
+use super::super::stream::{Destination, Urgent};
+use super::super::wire::{Message, Remote};
 use super::Endpoint;
 
 impl<L: Link> Endpoint<L> {
@@ -26,7 +27,7 @@ impl<L: Link> Endpoint<L> {
             self.observe_reader(direct);
             if first {
                 let large = call.options.invite_above.is_some_and(|above| direct > above);
-                self.invitation.wish(large && self.has_modes() && !self.close.read_shut);
+                self.invitation.wish(large && self.has_modes() && !self.stream.shutdown.read);
                 call.may_invite = self.invitation.is_wished();
             }
         }
@@ -41,10 +42,10 @@ impl<L: Link> Endpoint<L> {
         call.has_turn = self.recv_turn != Turn::Free;
         // A reader that is about to wait may be waiting for the answer to gathered writes.
         self.pushing |= step == Step::Blocked && call.options.blocking && !self.is_corked();
-        let hiding = self.rx.is_hiding();
+        let hiding = self.stream.rx.is_hiding();
         self.drive_calmly();
         // Posting may have failed or declined the advertisement, and nothing else would say so.
-        let changed = hiding && !self.rx.is_hiding() || self.close.failure.is_some();
+        let changed = hiding && !self.stream.rx.is_hiding() || self.close.failure.is_some();
         if step == Step::Blocked && changed || step == Step::Lent && self.invitation.is_returned() {
             return self.recv(call, to);
         }
@@ -64,7 +65,7 @@ impl<L: Link> Endpoint<L> {
         if self.settings.urgent_inline {
             return Urgent::None;
         }
-        self.rx.urgent(peek)
+        self.stream.rx.urgent(peek)
     }
 
     /// Stages advertised bytes from now on, because the program polls or asks how many have arrived.
@@ -80,13 +81,13 @@ impl<L: Link> Endpoint<L> {
     fn observe_reader(&mut self, direct: usize) {
         self.sink.observe_reader(direct, &self.config);
         if !self.sink.prefers_staging() && !self.sink.is_reading() {
-            self.rx.hide(0);
+            self.stream.rx.hide(0);
         }
     }
 
     fn drain(&mut self, call: &mut Receiving<L::Pages>, to: &mut impl Destination) -> Step {
         if matches!(call.loan, Loan::Lent) {
-            if call.interrupted || self.close.read_shut {
+            if call.interrupted || self.stream.shutdown.read {
                 self.invitation.withdraw(self.now);
             }
             let Some(landed) = self.sink.collect().or_else(|| self.invitation.collect()) else {
@@ -99,7 +100,7 @@ impl<L: Link> Endpoint<L> {
         }
         let has_pages = matches!(call.loan, Loan::Pinned(_));
         let is_fresh = call.received == 0 && call.options.peek.is_none();
-        if self.is_calm && self.rx.is_empty() && is_fresh && !has_pages {
+        if self.is_calm && self.stream.rx.is_empty() && is_fresh && !has_pages {
             return Step::Blocked;
         }
         let before = call.received;
@@ -111,7 +112,8 @@ impl<L: Link> Endpoint<L> {
         if let Some(step) = stopped.or_else(|| self.use_pages(call, to)) {
             return step;
         }
-        let over = self.close.peer_ended || self.close.read_shut || self.close.failure.is_some();
+        let over =
+            self.stream.shutdown.peer || self.stream.shutdown.read || self.close.failure.is_some();
         if over {
             Step::Closed
         } else {
@@ -129,7 +131,7 @@ impl<L: Link> Endpoint<L> {
         }
         if self.requeue(&pages, count).is_none() {
             // What follows the gap must not be read.
-            self.rx.clear();
+            self.stream.rx.clear();
             self.fail(Failure::Aborted);
         }
         0
@@ -139,12 +141,12 @@ impl<L: Link> Endpoint<L> {
     fn requeue(&mut self, pages: &L::Pages, count: usize) -> Option<()> {
         let size = self.config.large_buffer;
         let starts = (0..count).step_by(size);
-        self.rx.widen(&mut self.link, starts.len())?;
+        self.stream.rx.widen(&mut self.link, starts.len())?;
         for start in starts.rev() {
             let (mut buffer, len) =
                 (self.take_buffer(Size::Large)?, size.min(count.saturating_sub(start)));
             pages.copy(start, buffer.get_mut(..len)?);
-            self.rx.push_front(buffer, len)?;
+            self.stream.rx.push_front(buffer, len)?;
         }
         Some(())
     }
@@ -157,14 +159,15 @@ impl<L: Link> Endpoint<L> {
         to: &mut impl Destination,
     ) -> Option<Step> {
         loop {
-            let head = self.rx.position();
+            let head = self.stream.rx.position();
             let position = match call.options.peek {
                 Some(offset) => {
                     (*call.position.get_or_insert(head.saturating_add(offset as u64))).max(head)
                 }
                 None => head,
             };
-            let (bytes, mark) = (self.rx.bytes_at(position), self.rx.distance_to_mark(position));
+            let (bytes, mark) =
+                (self.stream.rx.bytes_at(position), self.stream.rx.distance_to_mark(position));
             if call.received > 0 && (to.left() == 0 || mark == Some(0)) {
                 return Some(Step::Done);
             }
@@ -191,7 +194,7 @@ impl<L: Link> Endpoint<L> {
             };
             match call.options.peek {
                 Some(_) => call.position = Some(position.saturating_add(passed as u64)),
-                None => self.rx.consume(passed, &mut self.pool),
+                None => self.stream.rx.consume(passed, &mut self.pool),
             }
             if !whole {
                 return Some(Step::Fault);
@@ -219,8 +222,8 @@ impl<L: Link> Endpoint<L> {
             && matches!(call.loan, Loan::Possible)
             && self.invitation.is_wished()
             && !self.sink.is_open()
-            && self.rx.is_empty()
-            && !self.close.peer_ended
+            && self.stream.rx.is_empty()
+            && !self.stream.shutdown.peer
             && self.link.has_room()
             && self.allows_control()
     }

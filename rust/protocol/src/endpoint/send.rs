@@ -2,9 +2,10 @@
 
 //! The send call.
 
-use super::super::call::{Loan, Sending, Source, Step, Turn};
+use super::super::call::{Loan, Sending, Step, Turn};
 use super::super::close::Fate;
 use super::super::link::{Link, Pinned};
+use super::super::stream::Source;
 use super::super::wire::Capabilities;
 use super::Endpoint;
 
@@ -44,11 +45,11 @@ impl<L: Link> Endpoint<L> {
 
     /// How many more bytes the socket's buffer takes.
     pub(super) fn send_room(&self) -> usize {
-        self.tx.room(&self.settings, self.lender.detached())
+        self.stream.tx.room(&self.settings, self.lender.detached())
     }
 
     pub(super) fn can_send(&self) -> bool {
-        self.close.failure.is_none() && !self.close.is_write_shut()
+        self.close.failure.is_none() && !self.stream.shutdown.write
     }
 
     fn fill(&mut self, call: &mut Sending<L::Pages>, source: &mut impl Source) -> Step {
@@ -127,8 +128,8 @@ impl<L: Link> Endpoint<L> {
         let (len, detach) = (pages.size(), call.options.detach);
         self.is_calm = false;
         self.switch.mark_used();
-        self.tx.seal(false);
-        self.lender.lend(pages, self.tx.end(), detach, self.now);
+        self.stream.tx.seal(false);
+        self.lender.lend(pages, self.stream.tx.end(), detach, self.now);
         if !detach {
             call.loan = Loan::Lent;
             return Some(Step::Lent);
@@ -145,12 +146,12 @@ impl<L: Link> Endpoint<L> {
         if room == 0 {
             return Some(Step::Blocked);
         }
-        if !self.tx.has_open_segment() {
+        if !self.stream.tx.has_open_segment() {
             let Some(buffer) = self.take_send_buffer() else { return Some(Step::NoMemory) };
-            self.tx.open(buffer, self.peer_buffers.size());
+            self.stream.tx.open(buffer, self.peer_buffers.size());
         }
         self.switch.mark_used();
-        let (copied, whole) = self.tx.append(source, room);
+        let (copied, whole) = self.stream.tx.append(source, room);
         call.sent = call.sent.saturating_add(copied);
         self.lender.copied(copied);
         self.clocks.sent = self.now;
@@ -158,7 +159,7 @@ impl<L: Link> Endpoint<L> {
             return Some(Step::Fault);
         }
         // As in TCP, a write to a peer that has closed and gone is taken whole before it fails.
-        if source.left() > 0 && !self.tx.has_open_segment() && self.close.fate == Fate::Up {
+        if source.left() > 0 && !self.stream.tx.has_open_segment() && self.close.fate == Fate::Up {
             // The device works on this message while the next is copied.
             self.peer_buffers.grow(&self.config, &self.peer);
             self.filling = true;
@@ -174,7 +175,7 @@ impl<L: Link> Endpoint<L> {
             return;
         }
         if call.options.urgent {
-            self.tx.seal(true);
+            self.stream.tx.seal(true);
         }
         self.more = call.options.more;
         // The tail of a large write gains little by gathering, and its reader waits for it.

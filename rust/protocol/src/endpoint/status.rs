@@ -57,14 +57,14 @@ pub struct Totals {
 
 impl<L: Link> Endpoint<L> {
     pub(super) fn count_out(&mut self, path: Path, count: usize) {
-        self.totals.bytes_out = self.totals.bytes_out.wrapping_add(count as u64);
+        self.stream.sent(count);
         self.clocks.sent = self.now;
         self.pipeline.passed(count);
         self.link.note(Event::BytesOut(path, count));
     }
 
     pub(super) fn count_in(&mut self, path: Path, count: usize) {
-        self.totals.bytes_in = self.totals.bytes_in.wrapping_add(count as u64);
+        self.stream.received(count);
         self.clocks.received = self.now;
         self.invitation.passed(count);
         self.link.note(Event::BytesIn(path, count));
@@ -79,8 +79,8 @@ impl<L: Link> Endpoint<L> {
     #[inline]
     pub fn readiness(&self) -> Readiness {
         let failed = self.close.failure.is_some();
-        let skipped = usize::from(self.rx.is_at_mark() && !self.settings.urgent_inline);
-        let available = self.rx.available().saturating_sub(skipped);
+        let skipped = usize::from(self.stream.rx.is_at_mark() && !self.settings.urgent_inline);
+        let available = self.stream.rx.available().saturating_sub(skipped);
         // A low-water mark that the buffer cannot reach must not hold the reader for ever.
         let full = || self.posted.count().max(self.buffers_wanted()) < PAYLOAD_CREDITS;
         let enough = available >= self.settings.low_water.max(1)
@@ -88,17 +88,17 @@ impl<L: Link> Endpoint<L> {
         Readiness {
             readable: enough && self.recv_turn != Turn::Remote,
             writable: self.is_writable() && self.send_turn != Turn::Remote,
-            urgent: self.rx.has_urgent(),
-            read_shut: self.close.read_shut || self.close.peer_ended || failed,
-            write_shut: self.close.is_write_shut() || failed,
+            urgent: self.stream.rx.has_urgent(),
+            read_shut: self.stream.shutdown.read || self.stream.shutdown.peer || failed,
+            write_shut: self.stream.shutdown.write || failed,
         }
     }
 
     #[inline(always)]
     fn is_writable(&self) -> bool {
-        let is_drained = self.is_calm && self.tx.is_drained();
+        let is_drained = self.is_calm && self.stream.tx.is_drained();
         (is_drained
-            || self.tx.is_writable(&self.settings, self.lender.detached())
+            || self.stream.tx.is_writable(&self.settings, self.lender.detached())
                 && self.lender.is_writable())
             && !(self.has_placed && self.is_congested())
     }
@@ -114,15 +114,16 @@ impl<L: Link> Endpoint<L> {
     }
 
     fn awaits_device(&self) -> bool {
-        let data = !self.tx.is_empty() || !self.is_writable() || !self.link.has_room();
+        let data = !self.stream.tx.is_empty() || !self.is_writable() || !self.link.has_room();
         let other = || {
             self.invitation.awaits_device()
                 || self.placement_awaits_device()
                 || self.lender.awaits_device()
                 || self.sink.is_reading()
                 || self.sink.next_staged().is_some()
-                || self.close.is_write_shut() && (!self.close.delivered || self.close.peer_ended)
-                || self.close.orphan
+                || self.stream.shutdown.write
+                    && (!self.close.delivered || self.stream.shutdown.peer)
+                || self.stream.shutdown.orphan
                 || self.close.fate != Fate::Up
         };
         debug_assert!(!self.is_calm || !other());
@@ -131,7 +132,7 @@ impl<L: Link> Endpoint<L> {
 
     /// The state, as TCP would name it.
     pub fn state(&self) -> State {
-        self.close.state()
+        self.close.state(&self.stream.shutdown)
     }
 
     /// Whether the peer has advertised bytes, or may hold some back, that only a receive call or
@@ -148,7 +149,7 @@ impl<L: Link> Endpoint<L> {
 
     /// Whether the peer ended its stream in good order, whatever happened afterwards.
     pub fn peer_ended(&self) -> bool {
-        self.close.peer_ended
+        self.stream.shutdown.peer
     }
 
     /// What the handshake revealed.
@@ -158,33 +159,41 @@ impl<L: Link> Endpoint<L> {
 
     /// The connection's traffic so far.
     pub fn totals(&self) -> Totals {
-        Totals { last_out: self.clocks.sent, last_in: self.clocks.received, ..self.totals }
+        Totals {
+            bytes_out: self.stream.snd_nxt(),
+            bytes_in: self.stream.rcv_nxt(),
+            last_out: self.clocks.sent,
+            last_in: self.clocks.received,
+            ..self.totals
+        }
     }
 
     /// `SIOCINQ`: the bytes that one receive call would return.
     pub fn unread(&self) -> usize {
-        let mark = self.rx.distance_to_mark(self.rx.position());
-        mark.filter(|_| !self.settings.urgent_inline).unwrap_or(usize::MAX).min(self.rx.available())
+        let mark = self.stream.rx.distance_to_mark(self.stream.rx.position());
+        mark.filter(|_| !self.settings.urgent_inline)
+            .unwrap_or(usize::MAX)
+            .min(self.stream.rx.available())
     }
 
     /// All the bytes that wait to be read, even behind an urgent one.
     pub fn queued(&self) -> usize {
-        self.rx.available()
+        self.stream.rx.available()
     }
 
     /// `SIOCATMARK`.
     pub fn is_at_mark(&self) -> bool {
-        self.rx.is_at_mark()
+        self.stream.rx.is_at_mark()
     }
 
     /// `SIOCOUTQNSD`: the bytes that have not been posted.
     pub fn unsent(&self) -> usize {
-        self.tx.unsent().saturating_add(self.lender.detached())
+        self.stream.tx.unsent().saturating_add(self.lender.detached())
     }
 
     /// The bytes that are posted and not known to have arrived.
     pub fn in_flight(&self) -> usize {
-        self.tx.in_flight()
+        self.stream.tx.in_flight()
     }
 
     /// The most payload that one of our messages carries.

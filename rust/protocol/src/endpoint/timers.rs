@@ -2,7 +2,7 @@
 
 //! Everything that happens because time has passed. An idle connection has no deadline.
 
-use super::super::close::{Fate, Sending};
+use super::super::close::Fate;
 use super::super::error::Failure;
 use super::super::link::{Event, Link};
 use super::super::time::{Instant, Span};
@@ -204,10 +204,8 @@ impl<L: Link> Endpoint<L> {
             // After DisConn, the wait for the acknowledgement has a limit of its own.
             Timer::Verify => {
                 let waiting = clocks.unverified && self.last_payload.is_some();
-                (waiting
-                    && self.outstanding == 0
-                    && !matches!(self.close.sending, Sending::Ended(_)))
-                .then(|| clocks.completed.after(PROBE_INTERVAL))
+                (waiting && self.outstanding == 0 && !self.close.has_sent_disconn())
+                    .then(|| clocks.completed.after(PROBE_INTERVAL))
             }
             Timer::Nudge => {
                 let (since, count) = clocks.announced.filter(|&(_, count)| count < NUDGES)?;
@@ -215,11 +213,12 @@ impl<L: Link> Endpoint<L> {
             }
             Timer::GiveUp => self.give_up_due(),
             Timer::Orphan => {
-                let since = self.close.orphan.then(|| self.stalled_since())??;
+                let since = self.stream.shutdown.orphan.then(|| self.stalled_since())??;
                 Some(since.max(clocks.reprieved).after(ORPHAN_STALL_LIMIT))
             }
             Timer::Close => {
-                let waiting = self.close.delivered && (self.close.orphan || self.close.peer_ended);
+                let waiting = self.close.delivered
+                    && (self.stream.shutdown.orphan || self.stream.shutdown.peer);
                 waiting.then(|| self.close.since.after(CLOSE_LIMIT))
             }
             Timer::Shrink => {
@@ -234,7 +233,7 @@ impl<L: Link> Endpoint<L> {
 
     /// As in TCP, keepalive is for a connection with no data in flight.
     fn keepalive(&self) -> Option<super::super::config::Keepalive> {
-        self.settings.keepalive.filter(|_| self.tx.in_flight() == 0)
+        self.settings.keepalive.filter(|_| self.stream.tx.in_flight() == 0)
     }
 
     fn probe_due(&self) -> Option<Instant> {
@@ -242,7 +241,7 @@ impl<L: Link> Endpoint<L> {
         earliest([
             self.keepalive().map(|keepalive| clocks.heard.after(keepalive.idle)),
             clocks.starved.map(|since| since.max(clocks.heard).after(PROBE_INTERVAL)),
-            (clocks.suspected && !self.close.peer_ended)
+            (clocks.suspected && !self.stream.shutdown.peer)
                 .then(|| clocks.heard.after(PROBE_INTERVAL)),
         ])
         .filter(|_| clocks.probed.is_none())
@@ -270,14 +269,14 @@ impl<L: Link> Endpoint<L> {
     /// Since when the peer has had no room for our payload or our DisConn.
     fn stalled_since(&self) -> Option<Instant> {
         // Payload that waits for the switch, not for credits, does not count as starved.
-        let unsent_end = self.close.sending == Sending::Shut
-            && (self.tx.is_empty() || !self.switch.is_announced());
+        let unsent_end =
+            self.owes_disconn() && (self.stream.tx.is_empty() || !self.switch.is_announced());
         self.clocks.starved.or(unsent_end.then(|| self.close.since.max(self.clocks.sent)))
     }
 
     fn give_up_due(&self) -> Option<Instant> {
         let (clocks, limit) = (&self.clocks, self.settings.user_timeout);
-        let doubting = matches!(self.close.sending, Sending::Ended(_)) && self.is_in_doubt();
+        let doubting = self.close.has_sent_disconn() && self.is_in_doubt();
         earliest([
             self.silence_due(),
             self.mappings.deadline(),

@@ -3,8 +3,8 @@
 //! What the peer has mapped.
 
 use super::super::error::Violation;
-use super::super::link::{Link, Remote};
-use super::super::wire::Extent;
+use super::super::link::Link;
+use super::super::wire::{Extent, Remote};
 use super::table::Table;
 use super::Refusal;
 
@@ -38,6 +38,10 @@ impl<L: Link> Extents<L> {
         self.table
             .remove(|extent| extent.offset.checked_sub(offset).is_some_and(|into| into < len));
         self.owed = self.owed.saturating_add(1);
+    }
+
+    pub(in super::super) fn is_empty(&self) -> bool {
+        self.table.iter().next().is_none()
     }
 
     /// Whether no message is due.

@@ -3,9 +3,9 @@
 //! What we have mapped. A window holds only so much, so a mapping is one or more *regions*.
 
 use super::super::error::Violation;
-use super::super::link::{Access, Link, Remote, Window};
+use super::super::link::{Access, Link, Window};
 use super::super::time::Instant;
-use super::super::wire::{Extent, Message};
+use super::super::wire::{Extent, Message, Remote};
 use super::super::zcopy::CANCEL_LIMIT;
 use super::table::Table;
 use super::Refusal;
@@ -103,6 +103,10 @@ impl<L: Link> Mappings<L> {
 
     pub(in super::super) fn contains(&self, id: MappingId) -> bool {
         self.mappings.iter().any(|mapping| mapping.id == id)
+    }
+
+    pub(in super::super) fn is_empty(&self) -> bool {
+        self.mappings.iter().next().is_none()
     }
 
     /// Whether no message or revocation is due, or awaited.

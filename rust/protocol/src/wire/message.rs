@@ -3,8 +3,8 @@
 //! The messages of an established connection. One Send carries one.
 
 use super::super::error::Violation;
-use super::super::link::Remote;
 use super::cursor::{Reader, Writer};
+use super::remote::Remote;
 
 /// The length of the header that begins every message, the BSDH.
 pub const HEADER_LEN: usize = 16;

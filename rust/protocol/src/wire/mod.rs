@@ -5,11 +5,13 @@
 pub(super) mod cursor;
 mod hello;
 mod message;
+mod remote;
 
 pub use hello::{Capabilities, Greeting, Hello, Marker, Purpose, HELLO_ACK_LEN, HELLO_LEN};
 pub use message::{
     Extent, Header, Message, Mode, Sequence, HEADER_LEN, MAX_ADVERTS, SRC_AVAIL_LEN,
 };
+pub use remote::Remote;
 
 /// The connection manager's service ID for an SDP port.
 pub const fn service_id(port: u16) -> u64 {

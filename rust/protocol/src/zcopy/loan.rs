@@ -2,8 +2,8 @@
 
 //! One range of pages that is to be sent, and who has them.
 
-use super::super::link::{Access, Remote, Window};
-use super::super::wire::Sequence;
+use super::super::link::{Access, Window};
+use super::super::wire::{Remote, Sequence};
 
 #[derive(Clone, Copy, Hash, PartialEq, Eq)]
 pub(super) enum Kind {

@@ -9,8 +9,7 @@
 
 use super::super::config::Config;
 use super::super::error::Violation;
-use super::super::link::Remote;
-use super::super::wire::{Header, Mode, Sequence};
+use super::super::wire::{Header, Mode, Remote, Sequence};
 use super::pacing::Backoff;
 
 /// The buffer of a SinkAvail.

@@ -9,8 +9,7 @@
 
 use super::super::config::Config;
 use super::super::error::Violation;
-use super::super::link::Remote;
-use super::super::wire::{Message, Mode, Sequence, MAX_ADVERTS};
+use super::super::wire::{Message, Mode, Remote, Sequence, MAX_ADVERTS};
 
 /// So many small reads in a row make a small reader. Fewer may be headers, or ends of records.
 const SMALL_READS: u8 = 4;

@@ -8,10 +8,10 @@
 
 use super::super::config::Config;
 use super::super::error::{Failure, Violation};
-use super::super::link::{Access, Link, Pinned, Remote, Window};
+use super::super::link::{Access, Link, Pinned, Window};
 use super::super::ring::Ring;
 use super::super::time::{Instant, Span};
-use super::super::wire::{Sequence, MAX_ADVERTS};
+use super::super::wire::{Remote, Sequence, MAX_ADVERTS};
 use super::loan::{Exposed, Hold, Kind, Loan};
 use super::pacing::{Backoff, Expiry, Patience, CANCEL_LIMIT};
 use super::Cancel;

@@ -4,6 +4,7 @@
 
 mod closing;
 mod credits;
+mod handover;
 mod memory;
 mod pipelined;
 mod resizing;

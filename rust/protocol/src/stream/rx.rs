@@ -2,12 +2,12 @@
 
 //! Payload that has arrived and not been read, in the buffers that it arrived in.
 
-use super::call::Urgent;
-use super::config::QUEUE_SLOTS;
-use super::error::Violation;
-use super::link::Link;
-use super::pool::Pool;
-use super::ring::Ring;
+use super::super::config::QUEUE_SLOTS;
+use super::super::error::Violation;
+use super::super::link::Link;
+use super::super::pool::Pool;
+use super::super::ring::Ring;
+use super::user::Urgent;
 use core::ops::Range;
 
 /// Payload up to this size is worth copying, to free its buffer for the next message.
@@ -44,12 +44,13 @@ struct Mark {
 }
 
 #[derive(Hash)]
-pub(super) struct ReceiveQueue<L: Link> {
+pub(in super::super) struct ReceiveQueue<L: Link> {
     segments: Ring<L, Segment<L::Buffer>>,
-    /// The stream position of the first unread byte.
-    read: u64,
+    /// The position of the first unread byte. Positions count the bytes that have passed through this
+    /// queue, so unlike the stream's offsets they leave out zero copy.
+    head: u64,
     /// The position after the last byte.
-    arrived: u64,
+    tail: u64,
     /// How many of the last bytes the program is not shown yet.
     hidden: usize,
     /// The size of the segments' buffers.
@@ -58,40 +59,49 @@ pub(super) struct ReceiveQueue<L: Link> {
 }
 
 impl<L: Link> ReceiveQueue<L> {
-    pub(super) fn new(link: &mut L) -> Option<Self> {
+    pub(in super::super) fn new(link: &mut L) -> Option<Self> {
         let segments = Ring::new(link, QUEUE_SLOTS)?;
-        Some(Self { segments, read: 0, arrived: 0, hidden: 0, memory: 0, mark: None })
+        Some(Self { segments, head: 0, tail: 0, hidden: 0, memory: 0, mark: None })
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(in super::super) fn is_empty(&self) -> bool {
         self.segments.is_empty()
     }
 
-    pub(super) fn memory(&self) -> usize {
+    pub(in super::super) fn memory(&self) -> usize {
         self.memory
     }
 
-    pub(super) fn free_slots(&self) -> usize {
+    pub(in super::super) fn free_slots(&self) -> usize {
         QUEUE_SLOTS.saturating_sub(self.segments.len())
     }
 
-    pub(super) fn position(&self) -> u64 {
-        self.read
+    pub(in super::super) fn position(&self) -> u64 {
+        self.head
+    }
+
+    /// All the bytes, hidden ones included.
+    pub(super) fn len(&self) -> u64 {
+        self.tail.wrapping_sub(self.head)
+    }
+
+    pub(super) fn buffer_sizes(&self) -> impl Iterator<Item = usize> + '_ {
+        self.segments.iter().map(|segment| segment.buffer.len())
     }
 
     /// The bytes that can be read, an urgent one included.
-    pub(super) fn available(&self) -> usize {
-        (self.arrived.wrapping_sub(self.read) as usize).saturating_sub(self.hidden)
+    pub(in super::super) fn available(&self) -> usize {
+        (self.len() as usize).saturating_sub(self.hidden)
     }
 
     /// Whether a reader has no reason to come: there is nothing for it but an urgent byte.
-    pub(super) fn is_dry(&self) -> bool {
+    pub(in super::super) fn is_dry(&self) -> bool {
         self.available() <= self.is_at_mark().into()
     }
 
     /// Queues part of a buffer. Little of it, or any under `pressure`, is copied behind the last
     /// segment if it fits there, and the buffer is handed back.
-    pub(super) fn push(
+    pub(in super::super) fn push(
         &mut self,
         buffer: L::Buffer,
         part: Range<usize>,
@@ -108,22 +118,22 @@ impl<L: Link> ReceiveQueue<L> {
             self.memory = self.memory.saturating_add(size);
             None
         };
-        self.arrived = self.arrived.wrapping_add(len as u64);
+        self.tail = self.tail.wrapping_add(len as u64);
         self.hidden = 0;
         Ok(spare)
     }
 
     /// Makes room for so many calls of [`Self::push_front`], beyond the slots that are promised.
-    pub(super) fn widen(&mut self, link: &mut L, count: usize) -> Option<()> {
+    pub(in super::super) fn widen(&mut self, link: &mut L, count: usize) -> Option<()> {
         self.segments.resize(link, QUEUE_SLOTS.saturating_add(count))
     }
 
     /// Puts the first bytes of a buffer ahead of all others.
-    pub(super) fn push_front(&mut self, buffer: L::Buffer, len: usize) -> Option<()> {
+    pub(in super::super) fn push_front(&mut self, buffer: L::Buffer, len: usize) -> Option<()> {
         let size = buffer.len();
         self.segments.push_front(Segment { buffer, start: 0, end: len.try_into().ok()? }).ok()?;
         self.memory = self.memory.saturating_add(size);
-        self.arrived = self.arrived.wrapping_add(len as u64);
+        self.tail = self.tail.wrapping_add(len as u64);
         if let Some(mark) = &mut self.mark {
             mark.position = mark.position.wrapping_add(len as u64);
         }
@@ -131,17 +141,17 @@ impl<L: Link> ReceiveQueue<L> {
     }
 
     /// Hides the last `count` bytes, until more arrive or this is called with 0.
-    pub(super) fn hide(&mut self, count: usize) {
+    pub(in super::super) fn hide(&mut self, count: usize) {
         self.hidden = count;
     }
 
-    pub(super) fn is_hiding(&self) -> bool {
+    pub(in super::super) fn is_hiding(&self) -> bool {
         self.hidden > 0
     }
 
     /// The bytes from a position on that lie in one buffer.
-    pub(super) fn bytes_at(&self, position: u64) -> &[u8] {
-        let mut offset = position.wrapping_sub(self.read) as usize;
+    pub(in super::super) fn bytes_at(&self, position: u64) -> &[u8] {
+        let mut offset = position.wrapping_sub(self.head) as usize;
         let visible = self.available().saturating_sub(offset);
         for unread in self.segments.iter().map(Segment::unread) {
             match unread.get(offset..) {
@@ -154,22 +164,22 @@ impl<L: Link> ReceiveQueue<L> {
 
     /// Removes bytes of the first segment.
     #[inline(always)]
-    pub(super) fn consume(&mut self, count: usize, pool: &mut Pool<L>) {
+    pub(in super::super) fn consume(&mut self, count: usize, pool: &mut Pool<L>) {
         let Some(first) = self.segments.front_mut() else { return };
         let count = count.min(first.unread().len());
         first.start = first.start.saturating_add(count as u16);
-        self.read = self.read.wrapping_add(count as u64);
+        self.head = self.head.wrapping_add(count as u64);
         if first.start == first.end {
             self.memory = self.memory.saturating_sub(first.buffer.len());
             if let Some(emptied) = self.segments.pop_front() {
                 pool.put(emptied.buffer);
             }
         }
-        self.mark = self.mark.filter(|mark| mark.position >= self.read);
+        self.mark = self.mark.filter(|mark| mark.position >= self.head);
     }
 
     /// Removes `len` bytes, if the first segment has more, none is urgent and `copy` succeeds.
-    pub(super) fn skim(&mut self, len: usize, copy: impl FnOnce(&[u8]) -> bool) -> bool {
+    pub(in super::super) fn skim(&mut self, len: usize, copy: impl FnOnce(&[u8]) -> bool) -> bool {
         let Some(first) = self.segments.front_mut().filter(|_| self.mark.is_none()) else {
             return false;
         };
@@ -177,20 +187,20 @@ impl<L: Link> ReceiveQueue<L> {
             matches!(first.unread().split_at_checked(len), Some((bytes, [_, ..])) if copy(bytes));
         if skimmed {
             first.start = first.start.wrapping_add(len as u16);
-            self.read = self.read.wrapping_add(len as u64);
+            self.head = self.head.wrapping_add(len as u64);
         }
         skimmed
     }
 
     /// Makes the last byte the urgent one. As in TCP, a reader that stands at the previous one
     /// skips it, unless it `keeps` it.
-    pub(super) fn mark_urgent(&mut self, keeps: bool, pool: &mut Pool<L>) {
+    pub(in super::super) fn mark_urgent(&mut self, keeps: bool, pool: &mut Pool<L>) {
         let byte = self.segments.back().and_then(|last| last.unread().last()).copied();
         self.move_mark(0, byte, keeps, pool);
     }
 
     /// The same for the last of some bytes that are being dropped, which TCP too takes note of.
-    pub(super) fn mark_dropped(&mut self, bytes: &[u8], keeps: bool, pool: &mut Pool<L>) {
+    pub(in super::super) fn mark_dropped(&mut self, bytes: &[u8], keeps: bool, pool: &mut Pool<L>) {
         self.move_mark(bytes.len(), bytes.last().copied(), keeps, pool);
     }
 
@@ -198,31 +208,31 @@ impl<L: Link> ReceiveQueue<L> {
         if self.is_at_mark() && !keeps {
             self.consume(1, pool);
         }
-        let position = self.arrived.wrapping_add(beyond as u64).wrapping_sub(1);
+        let position = self.tail.wrapping_add(beyond as u64).wrapping_sub(1);
         self.mark = Some(Mark { position, byte });
     }
 
     /// How many bytes lie between a position and the urgent byte, if that is ahead.
-    pub(super) fn distance_to_mark(&self, position: u64) -> Option<usize> {
+    pub(in super::super) fn distance_to_mark(&self, position: u64) -> Option<usize> {
         self.mark?.position.checked_sub(position).map(|distance| distance as usize)
     }
 
-    pub(super) fn is_at_mark(&self) -> bool {
-        self.distance_to_mark(self.read) == Some(0)
+    pub(in super::super) fn is_at_mark(&self) -> bool {
+        self.distance_to_mark(self.head) == Some(0)
     }
 
-    pub(super) fn has_urgent(&self) -> bool {
+    pub(in super::super) fn has_urgent(&self) -> bool {
         self.mark.is_some_and(|mark| mark.byte.is_some())
     }
 
-    pub(super) fn urgent(&mut self, peek: bool) -> Urgent {
+    pub(in super::super) fn urgent(&mut self, peek: bool) -> Urgent {
         let byte =
             self.mark.as_mut().and_then(|mark| if peek { mark.byte } else { mark.byte.take() });
         byte.map_or(Urgent::None, Urgent::Byte)
     }
 
-    pub(super) fn clear(&mut self) {
+    pub(in super::super) fn clear(&mut self) {
         self.segments.clear();
-        (self.read, self.hidden, self.memory, self.mark) = (self.arrived, 0, 0, None);
+        (self.head, self.hidden, self.memory, self.mark) = (self.tail, 0, 0, None);
     }
 }

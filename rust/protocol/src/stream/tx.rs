@@ -2,27 +2,27 @@
 
 //! Payload that waits to be sent, already cut into messages.
 
-use super::call::Source;
-use super::config::{Config, Settings, QUEUE_SLOTS};
-use super::link::Link;
-use super::ring::Ring;
-use super::wire::HEADER_LEN;
+use super::super::config::{Config, Settings, QUEUE_SLOTS};
+use super::super::link::Link;
+use super::super::ring::Ring;
+use super::super::wire::HEADER_LEN;
+use super::user::Source;
 
 /// One Data message in the making. Its header is written when it is sent.
 #[derive(Hash)]
-pub(super) struct Segment<B> {
-    pub(super) buffer: B,
+pub(in super::super) struct Segment<B> {
+    pub(in super::super) buffer: B,
     /// The message's length so far.
-    pub(super) len: u16,
+    pub(in super::super) len: u16,
     /// The length at which it is full.
     limit: u16,
     /// Whether it takes no more, because a loan follows or it ends with an `urgent` byte.
     sealed: bool,
-    pub(super) urgent: bool,
+    pub(in super::super) urgent: bool,
 }
 
 impl<B> Segment<B> {
-    pub(super) fn payload(&self) -> usize {
+    pub(in super::super) fn payload(&self) -> usize {
         usize::from(self.len).saturating_sub(HEADER_LEN)
     }
 
@@ -36,7 +36,7 @@ impl<B> Segment<B> {
 }
 
 #[derive(Hash)]
-pub(super) struct SendQueue<L: Link> {
+pub(in super::super) struct SendQueue<L: Link> {
     segments: Ring<L, Segment<L::Buffer>>,
     /// Payload in the segments.
     unsent: usize,
@@ -49,7 +49,7 @@ pub(super) struct SendQueue<L: Link> {
 }
 
 impl<L: Link> SendQueue<L> {
-    pub(super) fn new(link: &mut L) -> Option<Self> {
+    pub(in super::super) fn new(link: &mut L) -> Option<Self> {
         Some(Self {
             segments: Ring::new(link, QUEUE_SLOTS)?,
             unsent: 0,
@@ -59,24 +59,28 @@ impl<L: Link> SendQueue<L> {
         })
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(in super::super) fn is_empty(&self) -> bool {
         self.segments.is_empty()
     }
 
-    pub(super) fn unsent(&self) -> usize {
+    pub(in super::super) fn unsent(&self) -> usize {
         self.unsent
     }
 
-    pub(super) fn in_flight(&self) -> usize {
+    pub(in super::super) fn in_flight(&self) -> usize {
         self.in_flight
     }
 
-    pub(super) fn position(&self) -> u32 {
+    pub(in super::super) fn position(&self) -> u32 {
         self.position
     }
 
+    pub(super) fn buffer_sizes(&self) -> impl Iterator<Item = usize> + '_ {
+        self.segments.iter().map(|segment| segment.buffer.len())
+    }
+
     /// The position once all the segments have left.
-    pub(super) fn end(&self) -> u32 {
+    pub(in super::super) fn end(&self) -> u32 {
         self.position.wrapping_add(self.segments.len() as u32)
     }
 
@@ -85,7 +89,7 @@ impl<L: Link> SendQueue<L> {
     }
 
     /// How many more bytes the socket's buffer takes, beside so many that are `lent`.
-    pub(super) fn room(&self, settings: &Settings, lent: usize) -> usize {
+    pub(in super::super) fn room(&self, settings: &Settings, lent: usize) -> usize {
         let at_limit = self.unsent.saturating_add(lent) >= settings.unsent_limit.max(1);
         if !self.has_open_segment() && (self.segments.room() == 0 || at_limit) {
             return 0;
@@ -96,40 +100,40 @@ impl<L: Link> SendQueue<L> {
     /// As in TCP, a socket is writable while a third of its buffer is free. So many `more` bytes
     /// count as unsent. No sum can wrap, since each term is bounded by a socket's buffer.
     #[inline(always)]
-    pub(super) fn is_writable(&self, settings: &Settings, more: usize) -> bool {
+    pub(in super::super) fn is_writable(&self, settings: &Settings, more: usize) -> bool {
         self.used(more).wrapping_mul(3) <= settings.send_buffer.wrapping_mul(2)
             && self.segments.len() <= QUEUE_SLOTS - QUEUE_SLOTS / 3
             && self.unsent.wrapping_add(more).wrapping_mul(2) < settings.unsent_limit.max(1)
     }
 
     /// Whether all the payload has left, and has completed.
-    pub(super) fn is_drained(&self) -> bool {
+    pub(in super::super) fn is_drained(&self) -> bool {
         self.is_empty() && self.in_flight == 0
     }
 
     /// Whether the first segment is a large one that was filled.
-    pub(super) fn has_bulk(&self, config: &Config) -> bool {
+    pub(in super::super) fn has_bulk(&self, config: &Config) -> bool {
         self.segments
             .get(0)
             .is_some_and(|first| usize::from(first.len) == config.large_buffer && !first.urgent)
     }
 
     /// Whether the first segment could be written to so much room.
-    pub(super) fn fits(&self, room: usize) -> bool {
+    pub(in super::super) fn fits(&self, room: usize) -> bool {
         self.segments.get(0).is_some_and(|first| first.payload() <= room && !first.urgent)
     }
 
-    pub(super) fn has_open_segment(&self) -> bool {
+    pub(in super::super) fn has_open_segment(&self) -> bool {
         self.segments.back().is_some_and(|last| last.room() > 0)
     }
 
     /// Whether the first segment is complete, so that waiting could not add to it.
-    pub(super) fn has_full_segment(&self) -> bool {
+    pub(in super::super) fn has_full_segment(&self) -> bool {
         self.segments.get(0).is_some_and(|first| first.room() == 0)
     }
 
     /// Starts a message of at most `limit` bytes. There must be [`Self::room`].
-    pub(super) fn open(&mut self, buffer: L::Buffer, limit: usize) {
+    pub(in super::super) fn open(&mut self, buffer: L::Buffer, limit: usize) {
         let limit = limit.min(buffer.len()).try_into().unwrap_or(u16::MAX);
         drop(self.segments.push(Segment {
             buffer,
@@ -142,7 +146,11 @@ impl<L: Link> SendQueue<L> {
 
     /// Copies up to `most` bytes to the open segment. Returns how many, and whether that is all
     /// that were tried.
-    pub(super) fn append(&mut self, source: &mut impl Source, most: usize) -> (usize, bool) {
+    pub(in super::super) fn append(
+        &mut self,
+        source: &mut impl Source,
+        most: usize,
+    ) -> (usize, bool) {
         let Some(last) = self.segments.back_mut() else { return (0, true) };
         let (start, wanted) = (usize::from(last.len), last.room().min(most).min(source.left()));
         let place = last.buffer.get_mut(start..start.saturating_add(wanted)).unwrap_or_default();
@@ -156,7 +164,11 @@ impl<L: Link> SendQueue<L> {
     }
 
     /// Adds `len` bytes to the open segment, if it stays open and `copy` succeeds.
-    pub(super) fn join(&mut self, len: usize, copy: impl FnOnce(&mut [u8]) -> bool) -> bool {
+    pub(in super::super) fn join(
+        &mut self,
+        len: usize,
+        copy: impl FnOnce(&mut [u8]) -> bool,
+    ) -> bool {
         let Some(last) = self.segments.back_mut().filter(|last| last.room() > len) else {
             return false;
         };
@@ -170,14 +182,14 @@ impl<L: Link> SendQueue<L> {
     }
 
     /// Closes the last segment, whose last byte may be `urgent`.
-    pub(super) fn seal(&mut self, urgent: bool) {
+    pub(in super::super) fn seal(&mut self, urgent: bool) {
         if let Some(last) = self.segments.back_mut() {
             self.wasted = self.wasted.saturating_add(last.room());
             (last.sealed, last.urgent) = (true, last.urgent || urgent);
         }
     }
 
-    pub(super) fn pop(&mut self) -> Option<Segment<L::Buffer>> {
+    pub(in super::super) fn pop(&mut self) -> Option<Segment<L::Buffer>> {
         let segment = self.segments.pop_front()?;
         self.unsent = self.unsent.saturating_sub(segment.payload());
         self.position = self.position.wrapping_add(1);
@@ -188,15 +200,38 @@ impl<L: Link> SendQueue<L> {
         Some(segment)
     }
 
-    pub(super) fn posted(&mut self, payload: usize) {
+    /// Whether the first segment is longer than `limit`, having been cut for an earlier link.
+    pub(in super::super) fn exceeds(&self, limit: usize) -> bool {
+        self.segments.get(0).is_some_and(|first| usize::from(first.len) > limit)
+    }
+
+    /// Fills `place` from the front of the first segment, which must have more payload than that.
+    pub(in super::super) fn split_off(&mut self, place: &mut [u8]) -> Option<()> {
+        let first = self.segments.front_mut().filter(|first| first.payload() > place.len())?;
+        let count = u16::try_from(place.len()).ok()?;
+        let (len, limit) = (first.len.checked_sub(count)?, first.limit.checked_sub(count)?);
+        self.unsent = self.unsent.checked_sub(place.len())?;
+        let payload = first.buffer.get_mut(HEADER_LEN..first.len.into())?;
+        place.copy_from_slice(payload.get(..place.len())?);
+        payload.copy_within(place.len().., 0);
+        (first.len, first.limit) = (len, limit);
+        Some(())
+    }
+
+    /// Forgets what was posted, because its link will complete nothing more.
+    pub(in super::super) fn forget_in_flight(&mut self) {
+        self.in_flight = 0;
+    }
+
+    pub(in super::super) fn posted(&mut self, payload: usize) {
         self.in_flight = self.in_flight.saturating_add(payload);
     }
 
-    pub(super) fn completed(&mut self, payload: usize) {
+    pub(in super::super) fn completed(&mut self, payload: usize) {
         self.in_flight = self.in_flight.saturating_sub(payload);
     }
 
-    pub(super) fn clear(&mut self) {
+    pub(in super::super) fn clear(&mut self) {
         self.segments.clear();
         (self.unsent, self.wasted, self.in_flight) = (0, 0, 0);
     }
