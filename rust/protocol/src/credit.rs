@@ -14,7 +14,8 @@
 //! credit. Towards OFED, which always answers, we take that second role, except while it needs its
 //! second credit to answer a cancel.
 
-use super::error::Violation;
+use super::error::{Failure, Violation};
+use super::invariant::invariant;
 use super::wire::{Header, Message, Sequence};
 
 /// The credits that must be in hand to send payload.
@@ -95,7 +96,7 @@ impl Credits {
         self.received = header.sequence;
         self.acknowledged = header.acknowledged;
         self.available = header.credits.saturating_sub(unseen.try_into().unwrap_or(u16::MAX));
-        self.granted = self.granted.saturating_sub(1);
+        self.granted = self.granted.wrapping_sub(1);
         self.heard_news |= !matches!(*message, Message::UPDATE);
         Ok(())
     }
@@ -125,19 +126,25 @@ impl Credits {
     ///
     /// `withheld` names a message that must not be acknowledged yet. The buffers used since then
     /// are added to Bufs, because the peer will subtract them.
-    pub(super) fn spend(&mut self, posted: u16, withheld: Option<Sequence>) -> Header {
+    #[inline(always)]
+    pub(super) fn spend(
+        &mut self,
+        posted: u16,
+        withheld: Option<Sequence>,
+    ) -> Result<Header, Failure> {
+        invariant!(self.available > 0)?;
         let acknowledged = withheld.map_or(self.received, Sequence::previous);
         let hidden = self.received.since(acknowledged).try_into().unwrap_or(u16::MAX);
         self.sent = self.sent.next();
-        self.available = self.available.saturating_sub(1);
+        self.available = self.available.wrapping_sub(1);
         self.granted = posted;
         self.heard_news = false;
-        Header {
+        Ok(Header {
             credits: posted.saturating_add(hidden),
             sequence: self.sent,
             acknowledged,
             urgent_pending: false,
             requests_pipeline: false,
-        }
+        })
     }
 }

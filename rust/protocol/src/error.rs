@@ -15,7 +15,7 @@ pub enum Failure {
     Protocol(Violation),
     /// The RDMA device is going away.
     DeviceRemoved,
-    /// This side gave the connection up.
+    /// This side gave the connection up, or found one of its own invariants broken.
     Aborted,
 }
 

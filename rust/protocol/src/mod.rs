@@ -22,6 +22,7 @@ mod credit;
 pub mod datagram;
 mod endpoint;
 mod error;
+pub(crate) mod invariant;
 mod link;
 mod placement;
 mod pool;

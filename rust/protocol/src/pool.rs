@@ -3,6 +3,8 @@
 //! Spare buffers, so that a busy connection allocates nothing.
 
 use super::config::Config;
+use super::error::Failure;
+use super::invariant::invariant;
 use super::link::Link;
 use super::ring::Ring;
 
@@ -41,12 +43,14 @@ pub(super) struct Pool<L: Link> {
     large: Ring<L, L::Buffer>,
     /// The bytes of the buffers that it has allocated and not freed, wherever they are now.
     owned: usize,
+    /// Set if that count went wrong. The timers act on it, so that `put` need not return it.
+    failure: Option<Failure>,
 }
 
 impl<L: Link> Pool<L> {
     pub(super) fn new(link: &mut L, config: Config) -> Option<Self> {
         let (small, large) = (Ring::new(link, SMALL_SPARES)?, Ring::new(link, LARGE_SPARES)?);
-        Some(Self { config, small, large, owned: 0 })
+        Some(Self { config, small, large, owned: 0, failure: None })
     }
 
     fn spares(&mut self, size: Size) -> &mut Ring<L, L::Buffer> {
@@ -85,7 +89,14 @@ impl<L: Link> Pool<L> {
     }
 
     pub(super) fn free(&mut self, buffer: L::Buffer) {
-        self.owned = self.owned.saturating_sub(buffer.len());
+        match invariant!(buffer.len() <= self.owned) {
+            Ok(()) => self.owned = self.owned.wrapping_sub(buffer.len()),
+            Err(failure) => self.failure = Some(failure),
+        }
+    }
+
+    pub(super) fn take_failure(&mut self) -> Option<Failure> {
+        self.failure.take()
     }
 
     pub(super) fn is_empty(&self) -> bool {

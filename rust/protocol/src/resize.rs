@@ -7,7 +7,8 @@
 //! until the large ones are used up.
 
 use super::config::{Config, Peer};
-use super::error::Violation;
+use super::error::{Failure, Violation};
+use super::invariant::invariant;
 use super::pool::Size;
 use super::wire::{Message, HEADER_LEN};
 
@@ -68,8 +69,11 @@ impl Posted {
         *self.tally(size) = self.tally(size).saturating_add(1);
     }
 
-    pub(super) fn remove(&mut self, size: Size) {
-        *self.tally(size) = self.tally(size).saturating_sub(1);
+    pub(super) fn remove(&mut self, size: Size) -> Result<(), Failure> {
+        let count = self.tally(size);
+        invariant!(*count > 0)?;
+        *count = count.wrapping_sub(1);
+        Ok(())
     }
 
     /// Notes that the peer has used all the credits that it may for payload.

@@ -2,6 +2,7 @@
 
 //! Shutdown, close and failure. The rules are in `close.rs`.
 
+use super::super::call::Step;
 use super::super::close::{Fate, State};
 use super::super::error::Failure;
 use super::super::link::{Event, Link};
@@ -75,6 +76,13 @@ impl<L: Link> Endpoint<L> {
         }
         self.record(failure);
         self.approach_end();
+    }
+
+    /// The same in the middle of a call, whose next step it returns.
+    #[cold]
+    pub(super) fn fail_call(&mut self, failure: Failure) -> Step {
+        self.fail(failure);
+        Step::Closed
     }
 
     /// Ends a connection whose link can carry nothing more.

@@ -8,6 +8,7 @@
 
 use super::super::call::Turn;
 use super::super::error::Failure;
+use super::super::invariant::invariant;
 use super::super::link::Link;
 use super::super::stream::Stream;
 use super::super::wire::HEADER_LEN;
@@ -75,7 +76,8 @@ impl<L: Link> Endpoint<L> {
         let limit = self.peer_buffers.size().min(buffer.len());
         let place = buffer.get_mut(HEADER_LEN..limit).unwrap_or_default();
         let payload = place.len();
-        self.stream.tx.split_off(place).ok_or(Failure::Aborted)?;
+        let split = self.stream.tx.split_off(place);
+        invariant!(split.is_some())?;
         self.peer_buffers.grow(&self.config, &self.peer);
         self.post_data(buffer, payload, false).map(|()| true)
     }

@@ -5,6 +5,7 @@
 use super::super::close::Fate;
 use super::super::credit::PAYLOAD_CREDITS;
 use super::super::error::{Failure, Violation};
+use super::super::invariant::invariant;
 use super::super::link::{Completion, Event, Link, Path, Window};
 use super::super::pool::Size;
 use super::super::resize::CONTROL_BUFFERS;
@@ -27,34 +28,34 @@ impl<L: Link> Endpoint<L> {
             }
             Completion::Failed(failure) => self.break_link(failure),
             Completion::Sent(buffer, payload) => {
-                self.retire(self.config.sends_are_acknowledged);
-                self.stream.tx.completed(payload);
+                self.retire(self.config.sends_are_acknowledged)?;
+                self.stream.tx.completed(payload, self.close.failure.is_some())?;
                 if let Some(buffer) = buffer {
                     self.pool.put(buffer);
                 }
             }
-            Completion::Probed => self.retire(!self.needs_pings()),
+            Completion::Probed => self.retire(!self.needs_pings())?,
             Completion::Written(window, count) => {
-                self.retire(self.config.sends_are_acknowledged);
-                self.stream.tx.completed(count);
-                if !self.lender.finished_write(window, self.now) {
+                self.retire(self.config.sends_are_acknowledged)?;
+                self.stream.tx.completed(count, self.close.failure.is_some())?;
+                if !self.lender.finished_write(window, self.now)? {
                     self.placement_written(count);
                 }
             }
-            Completion::Registered => self.retire(false),
+            Completion::Registered => self.retire(false)?,
             Completion::Revoked(window, pages) => {
-                self.retire(false);
+                self.retire(false)?;
                 self.revoked(window, pages);
             }
             Completion::Read(pages) => {
                 self.landing = Some(pages);
-                self.retire(true);
-                let count = self.sink.finished_direct();
+                self.retire(true)?;
+                let count = self.sink.finished_direct()?;
                 self.count_in(Path::Direct, count as usize);
             }
             Completion::Staged(buffer, len) => {
-                self.retire(true);
-                self.sink.finished_staging(len as u32);
+                self.retire(true)?;
+                self.sink.finished_staging(len as u32)?;
                 // Nothing arrives after a failure, which the reader may have been told already.
                 if self.close.fate != Fate::Up {
                     return Ok(());
@@ -73,12 +74,15 @@ impl<L: Link> Endpoint<L> {
     }
 
     /// Accounts for an operation of the send queue, whose completion may prove the peer `alive`.
-    fn retire(&mut self, alive: bool) {
-        self.outstanding = self.outstanding.saturating_sub(1);
+    #[inline(always)]
+    fn retire(&mut self, alive: bool) -> Result<(), Failure> {
+        invariant!(self.outstanding > 0)?;
+        self.outstanding = self.outstanding.wrapping_sub(1);
         self.clocks.completed = self.now;
         if alive {
             self.clocks.hear(self.now);
         }
+        Ok(())
     }
 
     fn receive(
@@ -87,7 +91,7 @@ impl<L: Link> Endpoint<L> {
         len: usize,
         killed: Option<Window>,
     ) -> Result<(), Failure> {
-        self.posted.remove(Size::fitting(buffer.len(), &self.config));
+        self.posted.remove(Size::fitting(buffer.len(), &self.config))?;
         if self.close.fate != Fate::Up {
             return Ok(());
         }
@@ -171,7 +175,7 @@ impl<L: Link> Endpoint<L> {
                     buffer.get(part).unwrap_or_default(),
                     keeps,
                     &mut self.pool,
-                );
+                )?;
             }
             return Err(Failure::Reset);
         }
@@ -183,7 +187,7 @@ impl<L: Link> Endpoint<L> {
         let spare = self.enqueue(buffer, part, Path::Buffered)?;
         match message {
             Message::Data { urgent: true, .. } => {
-                self.stream.rx.mark_urgent(keeps, &mut self.pool);
+                self.stream.rx.mark_urgent(keeps, &mut self.pool)?;
             }
             Message::SrcAvail { buffer, payload } => {
                 self.sink.offered(buffer, payload, false)?;

@@ -82,7 +82,7 @@ impl<L: Link> Endpoint<L> {
         };
         let limit = self.peer_buffers.size().min(buffer.len());
         let payload = self.lender.peek(loan, buffer.get_mut(HEADER_LEN..limit).unwrap_or_default());
-        self.lender.pass(loan, payload, true);
+        self.lender.pass(loan, payload, true)?;
         self.lender.copied(payload);
         if self.lender.next(self.stream.tx.position()) == Some(loan) {
             self.peer_buffers.grow(&self.config, &self.peer);
@@ -111,8 +111,8 @@ impl<L: Link> Endpoint<L> {
         };
         let payload = head.min(buffer.len as usize);
         let message = Message::SrcAvail { buffer, payload };
-        let header = self.stamp(message, &mut bytes);
-        self.lender.advertised(loan, header.sequence, payload, self.now);
+        let header = self.stamp(message, &mut bytes)?;
+        self.lender.advertised(loan, header.sequence, payload, self.now)?;
         self.link.post_copy(bytes.get(..message.wire_len()).unwrap_or_default(), payload, None)?;
         Ok(true)
     }
@@ -136,7 +136,7 @@ impl<L: Link> Endpoint<L> {
         let exposing = self.expose(loan, Access::Local)?;
         let Some((window, from)) = self.lender.window(loan) else { return Ok(exposing) };
         let to = room.first(from.len as usize).first(self.config.write_burst);
-        self.lender.began_write(loan, to.len);
+        self.lender.began_write(loan, to.len)?;
         self.count_write(Path::Written, to.len);
         self.link.write_window(window, from.address, to).map(|()| true)
     }
@@ -147,7 +147,7 @@ impl<L: Link> Endpoint<L> {
         if !(joins || self.is_ripe()) || !self.stream.tx.fits(room.len as usize) {
             return Ok(false);
         }
-        let Some(segment) = self.stream.tx.pop() else { return Ok(false) };
+        let Some(segment) = self.stream.tx.pop()? else { return Ok(false) };
         let to = room.first(segment.payload());
         self.count_write(Path::Staged, to.len);
         self.link.write_buffer(segment.buffer, HEADER_LEN, to).map(|()| true)

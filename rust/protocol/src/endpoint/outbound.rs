@@ -76,8 +76,8 @@ impl<L: Link> Endpoint<L> {
 
     /// Numbers a message that is about to be posted, and writes its headers.
     #[inline(always)]
-    pub(super) fn stamp(&mut self, message: Message, bytes: &mut [u8]) -> Header {
-        let mut header = self.credits.spend(self.posted.count(), self.sink.withheld());
+    pub(super) fn stamp(&mut self, message: Message, bytes: &mut [u8]) -> Result<Header, Failure> {
+        let mut header = self.credits.spend(self.posted.count(), self.sink.withheld())?;
         header.urgent_pending = matches!(message, Message::Data { urgent: true, .. });
         header.requests_pipeline = self.invitation.tell();
         message.emit(&header, bytes);
@@ -101,7 +101,7 @@ impl<L: Link> Endpoint<L> {
         if delivers || last_word {
             self.unconfirmed = !self.config.sends_are_acknowledged;
         }
-        header
+        Ok(header)
     }
 
     /// Sends a message that has no payload.
@@ -116,7 +116,7 @@ impl<L: Link> Endpoint<L> {
         spent: Option<u32>,
     ) -> Result<Header, Failure> {
         let mut bytes = [0; COPY_MIN];
-        let header = self.stamp(message, &mut bytes);
+        let header = self.stamp(message, &mut bytes)?;
         let kills =
             spent.filter(|_| self.config.can_register && self.peer.has(Capabilities::INVALIDATES));
         self.link.post_copy(bytes.get(..message.wire_len()).unwrap_or_default(), 0, kills)?;
@@ -151,7 +151,7 @@ impl<L: Link> Endpoint<L> {
         }
         let mut buffer = self.take_buffer(Size::Small).ok_or(Failure::Aborted)?;
         let len = buffer.len().min(self.peer_buffers.size());
-        self.stamp(Message::PathProbe(len.saturating_sub(HEADER_LEN)), &mut buffer);
+        self.stamp(Message::PathProbe(len.saturating_sub(HEADER_LEN)), &mut buffer)?;
         self.link.post_buffer(buffer, len, 0).map(|()| true)
     }
 
@@ -166,7 +166,7 @@ impl<L: Link> Endpoint<L> {
         if !self.is_ripe() || !self.credits.allows_payload() {
             return Ok(false);
         }
-        let Some(segment) = self.stream.tx.pop() else { return Ok(false) };
+        let Some(segment) = self.stream.tx.pop()? else { return Ok(false) };
         let payload = segment.payload();
         self.post_data(segment.buffer, payload, segment.urgent).map(|()| true)
     }
@@ -179,7 +179,7 @@ impl<L: Link> Endpoint<L> {
         urgent: bool,
     ) -> Result<(), Failure> {
         let message = Message::Data { payload, urgent };
-        self.stamp(message, &mut buffer);
+        self.stamp(message, &mut buffer)?;
         self.queue_moved();
         let len = message.wire_len();
         if len > self.config.copy_limit {

@@ -194,7 +194,13 @@ impl<L: Link> Endpoint<L> {
             };
             match call.options.peek {
                 Some(_) => call.position = Some(position.saturating_add(passed as u64)),
-                None => self.stream.rx.consume(passed, &mut self.pool),
+                None => {
+                    if let Err(failure) = self.stream.rx.consume(passed, &mut self.pool) {
+                        // The bytes that were just copied must not be read again.
+                        self.stream.rx.clear();
+                        return Some(self.fail_call(failure));
+                    }
+                }
             }
             if !whole {
                 return Some(Step::Fault);

@@ -129,7 +129,9 @@ impl<L: Link> Endpoint<L> {
         self.is_calm = false;
         self.switch.mark_used();
         self.stream.tx.seal(false);
-        self.lender.lend(pages, self.stream.tx.end(), detach, self.now);
+        if let Err(failure) = self.lender.lend(pages, self.stream.tx.end(), detach, self.now) {
+            return Some(self.fail_call(failure));
+        }
         if !detach {
             call.loan = Loan::Lent;
             return Some(Step::Lent);
@@ -148,7 +150,9 @@ impl<L: Link> Endpoint<L> {
         }
         if !self.stream.tx.has_open_segment() {
             let Some(buffer) = self.take_send_buffer() else { return Some(Step::NoMemory) };
-            self.stream.tx.open(buffer, self.peer_buffers.size());
+            if let Err(failure) = self.stream.tx.open(buffer, self.peer_buffers.size()) {
+                return Some(self.fail_call(failure));
+            }
         }
         self.switch.mark_used();
         let (copied, whole) = self.stream.tx.append(source, room);

@@ -173,6 +173,9 @@ impl<L: Link> Endpoint<L> {
 
     /// Runs the timers that are due. [`Self::advance`] must have come first.
     pub fn expire(&mut self) {
+        if let Some(failure) = self.pool.take_failure() {
+            self.fail(failure);
+        }
         for timer in TIMERS {
             let running = self.established && self.close.fate == Fate::Up;
             if running && self.due(timer).is_some_and(|due| due <= self.now) {

@@ -3,7 +3,8 @@
 //! Payload that has arrived and not been read, in the buffers that it arrived in.
 
 use super::super::config::QUEUE_SLOTS;
-use super::super::error::Violation;
+use super::super::error::{Failure, Violation};
+use super::super::invariant::invariant;
 use super::super::link::Link;
 use super::super::pool::Pool;
 use super::super::ring::Ring;
@@ -164,18 +165,24 @@ impl<L: Link> ReceiveQueue<L> {
 
     /// Removes bytes of the first segment.
     #[inline(always)]
-    pub(in super::super) fn consume(&mut self, count: usize, pool: &mut Pool<L>) {
-        let Some(first) = self.segments.front_mut() else { return };
+    pub(in super::super) fn consume(
+        &mut self,
+        count: usize,
+        pool: &mut Pool<L>,
+    ) -> Result<(), Failure> {
+        let Some(first) = self.segments.front_mut() else { return Ok(()) };
         let count = count.min(first.unread().len());
-        first.start = first.start.saturating_add(count as u16);
+        first.start = first.start.wrapping_add(count as u16);
         self.head = self.head.wrapping_add(count as u64);
         if first.start == first.end {
-            self.memory = self.memory.saturating_sub(first.buffer.len());
+            invariant!(first.buffer.len() <= self.memory)?;
+            self.memory = self.memory.wrapping_sub(first.buffer.len());
             if let Some(emptied) = self.segments.pop_front() {
                 pool.put(emptied.buffer);
             }
         }
         self.mark = self.mark.filter(|mark| mark.position >= self.head);
+        Ok(())
     }
 
     /// Removes `len` bytes, if the first segment has more, none is urgent and `copy` succeeds.
@@ -194,22 +201,38 @@ impl<L: Link> ReceiveQueue<L> {
 
     /// Makes the last byte the urgent one. As in TCP, a reader that stands at the previous one
     /// skips it, unless it `keeps` it.
-    pub(in super::super) fn mark_urgent(&mut self, keeps: bool, pool: &mut Pool<L>) {
+    pub(in super::super) fn mark_urgent(
+        &mut self,
+        keeps: bool,
+        pool: &mut Pool<L>,
+    ) -> Result<(), Failure> {
         let byte = self.segments.back().and_then(|last| last.unread().last()).copied();
-        self.move_mark(0, byte, keeps, pool);
+        self.move_mark(0, byte, keeps, pool)
     }
 
     /// The same for the last of some bytes that are being dropped, which TCP too takes note of.
-    pub(in super::super) fn mark_dropped(&mut self, bytes: &[u8], keeps: bool, pool: &mut Pool<L>) {
-        self.move_mark(bytes.len(), bytes.last().copied(), keeps, pool);
+    pub(in super::super) fn mark_dropped(
+        &mut self,
+        bytes: &[u8],
+        keeps: bool,
+        pool: &mut Pool<L>,
+    ) -> Result<(), Failure> {
+        self.move_mark(bytes.len(), bytes.last().copied(), keeps, pool)
     }
 
-    fn move_mark(&mut self, beyond: usize, byte: Option<u8>, keeps: bool, pool: &mut Pool<L>) {
+    fn move_mark(
+        &mut self,
+        beyond: usize,
+        byte: Option<u8>,
+        keeps: bool,
+        pool: &mut Pool<L>,
+    ) -> Result<(), Failure> {
         if self.is_at_mark() && !keeps {
-            self.consume(1, pool);
+            self.consume(1, pool)?;
         }
         let position = self.tail.wrapping_add(beyond as u64).wrapping_sub(1);
         self.mark = Some(Mark { position, byte });
+        Ok(())
     }
 
     /// How many bytes lie between a position and the urgent byte, if that is ahead.

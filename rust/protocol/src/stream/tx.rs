@@ -3,6 +3,8 @@
 //! Payload that waits to be sent, already cut into messages.
 
 use super::super::config::{Config, Settings, QUEUE_SLOTS};
+use super::super::error::Failure;
+use super::super::invariant::invariant;
 use super::super::link::Link;
 use super::super::ring::Ring;
 use super::super::wire::HEADER_LEN;
@@ -133,15 +135,20 @@ impl<L: Link> SendQueue<L> {
     }
 
     /// Starts a message of at most `limit` bytes. There must be [`Self::room`].
-    pub(in super::super) fn open(&mut self, buffer: L::Buffer, limit: usize) {
+    pub(in super::super) fn open(
+        &mut self,
+        buffer: L::Buffer,
+        limit: usize,
+    ) -> Result<(), Failure> {
         let limit = limit.min(buffer.len()).try_into().unwrap_or(u16::MAX);
-        drop(self.segments.push(Segment {
+        let pushed = self.segments.push(Segment {
             buffer,
             len: HEADER_LEN as u16,
             limit,
             sealed: false,
             urgent: false,
-        }));
+        });
+        invariant!(pushed.is_ok())
     }
 
     /// Copies up to `most` bytes to the open segment. Returns how many, and whether that is all
@@ -189,15 +196,18 @@ impl<L: Link> SendQueue<L> {
         }
     }
 
-    pub(in super::super) fn pop(&mut self) -> Option<Segment<L::Buffer>> {
-        let segment = self.segments.pop_front()?;
-        self.unsent = self.unsent.saturating_sub(segment.payload());
+    #[inline(always)]
+    pub(in super::super) fn pop(&mut self) -> Result<Option<Segment<L::Buffer>>, Failure> {
+        let Some(segment) = self.segments.pop_front() else { return Ok(None) };
+        invariant!(segment.payload() <= self.unsent)?;
+        self.unsent = self.unsent.wrapping_sub(segment.payload());
         self.position = self.position.wrapping_add(1);
         if segment.sealed {
-            self.wasted =
-                self.wasted.saturating_sub(segment.limit.saturating_sub(segment.len).into());
+            let unused = usize::from(segment.limit.wrapping_sub(segment.len));
+            invariant!(unused <= self.wasted)?;
+            self.wasted = self.wasted.wrapping_sub(unused);
         }
-        Some(segment)
+        Ok(Some(segment))
     }
 
     /// Whether the first segment is longer than `limit`, having been cut for an earlier link.
@@ -227,8 +237,17 @@ impl<L: Link> SendQueue<L> {
         self.in_flight = self.in_flight.saturating_add(payload);
     }
 
-    pub(in super::super) fn completed(&mut self, payload: usize) {
-        self.in_flight = self.in_flight.saturating_sub(payload);
+    /// Notes that payload is no longer in flight. If the queue `was_cleared`, it has forgotten some.
+    pub(in super::super) fn completed(
+        &mut self,
+        payload: usize,
+        was_cleared: bool,
+    ) -> Result<(), Failure> {
+        match self.in_flight.checked_sub(payload) {
+            Some(left) => self.in_flight = left,
+            None => invariant!(was_cleared)?,
+        }
+        Ok(())
     }
 
     pub(in super::super) fn clear(&mut self) {

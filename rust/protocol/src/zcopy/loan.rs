@@ -2,6 +2,8 @@
 
 //! One range of pages that is to be sent, and who has them.
 
+use super::super::error::Failure;
+use super::super::invariant::invariant;
 use super::super::link::{Access, Window};
 use super::super::wire::{Remote, Sequence};
 
@@ -63,18 +65,15 @@ impl<P> Loan<P> {
     }
 
     /// Moves on over bytes that have gone, and returns how many of them a detached loan had.
-    pub(super) fn pass(&mut self, count: usize, copied: bool) -> usize {
-        self.left = self.left.saturating_sub(count);
+    pub(super) fn pass(&mut self, count: usize, copied: bool) -> Result<usize, Failure> {
+        invariant!(count <= self.left)?;
+        self.left = self.left.wrapping_sub(count);
         self.taken = self.taken.saturating_add(count);
         self.uncopied = self.uncopied.saturating_add(if copied { 0 } else { count });
         if let Some(exposed) = self.exposed() {
             exposed.rest = exposed.rest.after(count as u32);
             exposed.advert = exposed.advert.filter(|_| exposed.rest.len > 0);
         }
-        if self.kind == Kind::Detached {
-            count
-        } else {
-            0
-        }
+        Ok(if self.kind == Kind::Detached { count } else { 0 })
     }
 }

@@ -8,7 +8,8 @@
 //! the socket has is judged by its latest calls.
 
 use super::super::config::Config;
-use super::super::error::Violation;
+use super::super::error::{Failure, Violation};
+use super::super::invariant::invariant;
 use super::super::wire::{Message, Mode, Remote, Sequence, MAX_ADVERTS};
 
 /// So many small reads in a row make a small reader. Fewer may be headers, or ends of records.
@@ -185,11 +186,13 @@ impl Sink {
         }
     }
 
-    fn finished(&mut self, count: u32) {
+    fn finished(&mut self, count: u32) -> Result<(), Failure> {
         if let Some(offer) = self.find(|offer| offer.coming > 0) {
-            offer.coming = offer.coming.saturating_sub(count);
+            invariant!(count <= offer.coming)?;
+            offer.coming = offer.coming.wrapping_sub(count);
             offer.unreported = offer.unreported.saturating_add(count);
         }
+        Ok(())
     }
 
     pub(in super::super) fn began_direct(&mut self, count: u32) {
@@ -203,16 +206,16 @@ impl Sink {
     }
 
     /// Returns the length of the Read.
-    pub(in super::super) fn finished_direct(&mut self) -> u32 {
+    pub(in super::super) fn finished_direct(&mut self) -> Result<u32, Failure> {
         self.landed = self.direct.take();
         let count = self.landed.unwrap_or(0);
-        self.finished(count);
-        count
+        self.finished(count).map(|()| count)
     }
 
-    pub(in super::super) fn finished_staging(&mut self, count: u32) {
-        self.staging = self.staging.saturating_sub(1);
-        self.finished(count);
+    pub(in super::super) fn finished_staging(&mut self, count: u32) -> Result<(), Failure> {
+        invariant!(self.staging > 0)?;
+        self.staging = self.staging.wrapping_sub(1);
+        self.finished(count)
     }
 
     /// The bytes that landed in a call's pages, once those are released.

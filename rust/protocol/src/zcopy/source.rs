@@ -8,6 +8,7 @@
 
 use super::super::config::Config;
 use super::super::error::{Failure, Violation};
+use super::super::invariant::invariant;
 use super::super::link::{Access, Link, Pinned, Window};
 use super::super::ring::Ring;
 use super::super::time::{Instant, Span};
@@ -123,7 +124,13 @@ impl<L: Link> Lender<L> {
     }
 
     /// Queues pages at a position of the send queue. There must be [`Self::has_room`].
-    pub(in super::super) fn lend(&mut self, pages: L::Pages, at: u32, detach: bool, now: Instant) {
+    pub(in super::super) fn lend(
+        &mut self,
+        pages: L::Pages,
+        at: u32,
+        detach: bool,
+        now: Instant,
+    ) -> Result<(), Failure> {
         let (len, mut pages) = (pages.size(), Some(pages));
         self.queue_moved(now);
         if detach {
@@ -138,8 +145,10 @@ impl<L: Link> Lender<L> {
         let kind = if detach { Kind::Detached } else { Kind::Awaited };
         if let Some(hold) = pages.map(Hold::Pages) {
             let loan = Loan { kind, hold, position: at, left: len, taken: 0, uncopied: 0 };
-            drop(self.loans.push(loan));
+            let pushed = self.loans.push(loan);
+            invariant!(pushed.is_ok())?;
         }
+        Ok(())
     }
 
     /// Asks for the awaited loan back.
@@ -315,16 +324,25 @@ impl<L: Link> Lender<L> {
     }
 
     /// Moves on over bytes of a loan that have gone.
-    pub(in super::super) fn pass(&mut self, index: usize, count: usize, copied: bool) {
-        let Some(loan) = self.loans.get_mut(index) else { return };
+    pub(in super::super) fn pass(
+        &mut self,
+        index: usize,
+        count: usize,
+        copied: bool,
+    ) -> Result<(), Failure> {
+        let Some(loan) = self.loans.get_mut(index) else { return Ok(()) };
         let was_advertised = loan.is_advertised();
-        self.detached = self.detached.saturating_sub(loan.pass(count, copied));
+        let detached = loan.pass(count, copied)?;
+        invariant!(detached <= self.detached)?;
+        self.detached = self.detached.wrapping_sub(detached);
         if was_advertised && !loan.is_advertised() {
-            self.adverts = self.adverts.saturating_sub(1);
+            invariant!(self.adverts > 0)?;
+            self.adverts = self.adverts.wrapping_sub(1);
             if self.adverts == 0 {
                 self.cancel = Cancel::No;
             }
         }
+        Ok(())
     }
 
     /// Notes a SrcAvail, with so many bytes of payload.
@@ -334,7 +352,7 @@ impl<L: Link> Lender<L> {
         sequence: Sequence,
         payload: usize,
         now: Instant,
-    ) {
+    ) -> Result<(), Failure> {
         if self.adverts == 0 {
             (self.started, self.progressed) = (now, now);
         }
@@ -343,16 +361,20 @@ impl<L: Link> Lender<L> {
             self.adverts = self.adverts.saturating_add(1);
         }
         self.has_advertised = true;
-        self.pass(index, payload, true);
+        self.pass(index, payload, true)
     }
 
     /// Notes a Write of so many of a loan's bytes.
-    pub(in super::super) fn began_write(&mut self, index: usize, count: u32) {
+    pub(in super::super) fn began_write(
+        &mut self,
+        index: usize,
+        count: u32,
+    ) -> Result<(), Failure> {
         if let Some(exposed) = self.loans.get_mut(index).and_then(Loan::exposed) {
             exposed.writes = exposed.writes.saturating_add(1);
         }
         self.backoff.hit();
-        self.pass(index, count as usize, false);
+        self.pass(index, count as usize, false)
     }
 
     fn in_window(&mut self, window: Window) -> Option<&mut Exposed> {
@@ -364,11 +386,16 @@ impl<L: Link> Lender<L> {
     }
 
     /// Returns whether the window was a loan's.
-    pub(in super::super) fn finished_write(&mut self, window: Window, now: Instant) -> bool {
+    pub(in super::super) fn finished_write(
+        &mut self,
+        window: Window,
+        now: Instant,
+    ) -> Result<bool, Failure> {
         self.queue_moved(now);
-        self.in_window(window)
-            .map(|exposed| exposed.writes = exposed.writes.saturating_sub(1))
-            .is_some()
+        let Some(exposed) = self.in_window(window) else { return Ok(false) };
+        invariant!(exposed.writes > 0)?;
+        exposed.writes = exposed.writes.wrapping_sub(1);
+        Ok(true)
     }
 
     /// Whether the window is a loan's, and has nothing left in it.
@@ -394,14 +421,14 @@ impl<L: Link> Lender<L> {
         count: u32,
         acknowledged: Sequence,
         now: Instant,
-    ) -> Result<(), Violation> {
+    ) -> Result<(), Failure> {
         let (index, left) = self.oldest_advert(acknowledged).ok_or(Violation::OutOfTurn)?;
         let left = left.checked_sub(count).ok_or(Violation::Overrun)?;
         if left == 0 {
             self.backoff.hit();
             self.patience.measure(now.since(core::mem::replace(&mut self.started, now)));
         }
-        self.pass(index, count as usize, false);
+        self.pass(index, count as usize, false)?;
         // Once it is cancelled, a trickle of reports must not hold a call for ever.
         if count > 0 && self.cancel == Cancel::No {
             self.progressed = now;
