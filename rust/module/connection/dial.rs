@@ -191,7 +191,7 @@ impl Connection {
     ) -> Result {
         let seat = Devices::join(request.device, self.clone())?;
         let cm_id = request.adopt(self.clone(), &seat.device)?;
-        self.start(seat, caller.netdev, Stage::Parked { cm_id, peer: caller.greeting, credential });
+        self.start(seat, caller.netdev, Stage::Parked { cm_id, peer: caller.params, credential });
         Ok(())
     }
 

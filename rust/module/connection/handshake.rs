@@ -10,7 +10,7 @@ use crate::base::now;
 use crate::base::owner::{Resource, Share};
 use crate::base::params;
 use crate::base::stats::Counter;
-use crate::protocol::wire::{service_id, Greeting, Hello, Purpose};
+use crate::protocol::wire::{service_id, Hello, HelloParams, Purpose};
 use crate::protocol::{Instant, Peer};
 use crate::rdma::link::{self, Link};
 use crate::sys::cm::{CmId, Resolver};
@@ -40,9 +40,9 @@ impl Handshake {
         &mut self,
         credential: Option<&(dyn Credential + 'static)>,
         device: &Device,
-    ) -> Result<Greeting> {
+    ) -> Result<HelloParams> {
         let Some(credential) = credential else {
-            return Ok(self.endpoint.greeting(Purpose::Native, [0; 16]));
+            return Ok(self.endpoint.hello_params(Purpose::Native, [0; 16]));
         };
         if let Purpose::Upgrade(_) = credential.purpose() {
             self.endpoint.expect_switch();
@@ -50,7 +50,7 @@ impl Handshake {
         // iWARP does not tell the peer this number.
         let queue_pair =
             self.with_pair(|_, pair| Ok(if device.is_iwarp() { 0 } else { pair.number() }))?;
-        Ok(self.endpoint.greeting(credential.purpose(), credential.proof(queue_pair)))
+        Ok(self.endpoint.hello_params(credential.purpose(), credential.proof(queue_pair)))
     }
 }
 
@@ -163,9 +163,9 @@ impl Connection {
         let dial = &attempt.dial;
         let cm_id = resolver.into_cm_id(device, service_id(dial.port()))?;
         let mut handshake = self.prepare(cm_id, device, true)?;
-        let greeting = handshake.greet(dial.credential.as_deref(), device)?;
+        let params = handshake.greet(dial.credential.as_deref(), device)?;
         let hello =
-            Hello { greeting, source: dial.source, destination: dial.destination.ip() }.emit();
+            Hello { params, source: dial.source, destination: dial.destination.ip() }.emit();
         // Elsewhere the connection manager tells a silent peer from one that asks us to wait.
         if device.is_iwarp() {
             self.set_patience(ANSWER_LIMIT);
@@ -178,7 +178,7 @@ impl Connection {
     fn accept(
         self: &Arc<Self>,
         cm_id: KBox<dyn CmId>,
-        peer: Greeting,
+        peer: HelloParams,
         credential: Option<&(dyn Credential + 'static)>,
         device: &Device,
     ) -> Result<Stage> {
@@ -199,7 +199,7 @@ impl Connection {
     fn open(
         self: &Arc<Self>,
         handshake: Handshake,
-        peer: &Greeting,
+        peer: &HelloParams,
         speak_first: bool,
     ) -> Result<Stage, Setback> {
         let peer = Peer::new(peer, params::OFED_PEERS.get() != 0, now().since(handshake.began));

@@ -5,7 +5,7 @@
 use super::life::{Life, Step};
 use super::{Connection, Setback};
 use crate::base::stats::Counter;
-use crate::protocol::wire::Greeting;
+use crate::protocol::wire::HelloParams;
 use crate::rdma::Rejection;
 use crate::sys::cm::{Event, Handler};
 use crate::sys::prelude::*;
@@ -51,7 +51,7 @@ pub(super) struct Mail {
     /// The beginning of the connection's life, from the thread that dialled or answered.
     pub(super) start: Option<Life>,
     /// The HelloAck, and the number of the queue pair that it came with.
-    pub(super) answer: Option<(Greeting, u32)>,
+    pub(super) answer: Option<(HelloParams, u32)>,
     pub(super) setback: Option<Setback>,
 }
 
@@ -123,10 +123,8 @@ impl Handler for Connection {
             Event::Established => return this.post(Note::Established),
             Event::Disconnected => return this.post(Note::Disconnected),
             Event::DeviceRemoved => return this.post(Note::DeviceRemoved),
-            Event::Accepted(private, queue_pair) => match Greeting::parse_ack(private) {
-                Ok(greeting) => {
-                    return this.mail(|mail| mail.answer = Some((greeting, queue_pair)))
-                }
+            Event::Accepted(private, queue_pair) => match HelloParams::parse_ack(private) {
+                Ok(params) => return this.mail(|mail| mail.answer = Some((params, queue_pair))),
                 Err(_) => Setback::Malformed,
             },
             Event::Unresolved(error) => Setback::Unresolved(error),

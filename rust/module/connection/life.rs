@@ -13,7 +13,7 @@ use super::{Connection, Credential, Endpoint, Orphans, Setback, CONNECTIONS};
 use crate::base::now;
 use crate::base::owner::Share;
 use crate::base::stats::Counter;
-use crate::protocol::wire::Greeting;
+use crate::protocol::wire::HelloParams;
 use crate::protocol::{Failure, Span};
 use crate::rdma::Seat;
 use crate::sys::cm::{CmId, Resolver};
@@ -54,13 +54,13 @@ pub(super) enum Stage {
     /// The peer's Hello waits for room in the backlog.
     Parked {
         cm_id: KBox<dyn CmId>,
-        peer: Greeting,
+        peer: HelloParams,
         credential: Option<KBox<dyn Credential>>,
     },
     /// Our HelloAck is sent.
     Accepted {
         handshake: Handshake,
-        peer: Greeting,
+        peer: HelloParams,
     },
     Open {
         cm_id: KBox<dyn CmId>,

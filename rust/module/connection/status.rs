@@ -3,7 +3,7 @@
 //! A connection's state and readiness, in one word that can be read without its lock.
 
 use super::Endpoint;
-use crate::protocol::State;
+use crate::protocol::TcpState;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Status(pub(super) u32);
@@ -11,11 +11,11 @@ pub(crate) struct Status(pub(super) u32);
 impl Status {
     /// The low byte is the state, by TCP's numbers.
     const STATE: u32 = 0xff;
-    pub(crate) const ESTABLISHED: u8 = State::Established as u8;
+    pub(crate) const ESTABLISHED: u8 = TcpState::Established as u8;
     pub(crate) const SYN_SENT: u8 = 2;
     pub(crate) const SYN_RECV: u8 = 3;
-    pub(crate) const CLOSE: u8 = State::Close as u8;
-    pub(crate) const CLOSE_WAIT: u8 = State::CloseWait as u8;
+    pub(crate) const CLOSE: u8 = TcpState::Close as u8;
+    pub(crate) const CLOSE_WAIT: u8 = TcpState::CloseWait as u8;
     pub(crate) const LISTEN: u8 = 10;
 
     pub(crate) const READABLE: u32 = 1 << 8;
@@ -84,8 +84,8 @@ impl Status {
             .with(Self::WRITABLE, readiness.writable)
             .with(Self::URGENT, readiness.urgent)
             .with(Self::UNFETCHED, endpoint.has_unfetched())
-            .with(Self::GATHERING, endpoint.is_gathering());
-        if endpoint.is_calm() {
+            .with(Self::GATHERING, endpoint.is_coalescing());
+        if endpoint.on_fast_path() {
             return Self(flow.0 | u32::from(Self::ESTABLISHED) | Self::PEER_SWITCHED | Self::USED);
         }
         let switch = endpoint.switch_progress();

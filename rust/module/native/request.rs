@@ -11,7 +11,7 @@ impl ServiceHandler for Native {
     fn request(request: ConnectRequest<'_, '_>) -> Result<(), Refusal> {
         let ports = Ports::of(request.net).map_err(|_| Rejection::Unwanted)?;
         let port = request.cm.port;
-        let caller = match request.hello.greeting.marker {
+        let caller = match request.hello.params.marker {
             Some(Marker { purpose: Purpose::Local, proof, .. }) => {
                 let interface = ports.ticket(&proof).filter(|_| request.cm.is_looped);
                 interface.map(|interface| request.caller(port, interface, true))

@@ -9,8 +9,8 @@ use crate::base::stats::{self, Counter};
 use crate::base::status::Paths;
 use crate::protocol::wire::Message;
 use crate::protocol::{
-    self, Access, Completion, Config, Event, Exposure, Failure, Path, Pinned, Remote, Span, Window,
-    COPY_MAX,
+    self, Access, Completion, Config, Event, Failure, MrId, MrRegistration, Path, Pinned, Remote,
+    Span, COPY_MAX,
 };
 use crate::sys::pages::{PageListCache, PageRange, Pages};
 use crate::sys::prelude::*;
@@ -56,7 +56,7 @@ pub(crate) fn config(device: &Device, pair: &QueuePair, active: bool) -> Config 
         copy_limit: pair.max_inline().clamp(SHORT_MESSAGE, COPY_MAX),
         can_register: is_safe && device.registration_pages() > 0 && params::REGISTRATIONS.get() > 0,
         pipelines: params::PIPELINED.get() != 0,
-        patience: Span::millis(params::PATIENCE_MS.get().max(1).into()),
+        min_advert_timeout: Span::millis(params::PATIENCE_MS.get().max(1).into()),
         write_burst: quirks.write_burst.unwrap_or(usize::MAX),
         can_stage: !device.is_iwarp(),
         stages_alone: quirks.stages_alone,
@@ -212,7 +212,7 @@ impl protocol::Link for Link {
             WorkCompletion::ReadToBuffer(buffer, len) => Completion::Staged(buffer, len),
             WorkCompletion::ReadToPages(pages) => Completion::Read(pages),
             WorkCompletion::Written(window, len) => Completion::Written(window, len),
-            WorkCompletion::Invalidated(window, pages) => Completion::Revoked(window, pages),
+            WorkCompletion::Invalidated(window, pages) => Completion::Invalidated(window, pages),
             WorkCompletion::Flushed => Completion::Flushed,
             WorkCompletion::Unanswered => Completion::Failed(Failure::TimedOut),
             WorkCompletion::Failed(status) => {
@@ -252,13 +252,13 @@ impl protocol::Link for Link {
         self.ring(QueuePair::probe)
     }
 
-    fn expose(
+    fn register_mr(
         &mut self,
         pages: Pages,
         offset: usize,
         access: Access,
         alone: bool,
-    ) -> Result<Exposure<Pages>, Failure> {
+    ) -> Result<MrRegistration<Pages>, Failure> {
         let rights = match access {
             Access::Local => RemoteAccess::None,
             Access::Read => RemoteAccess::Read,
@@ -270,13 +270,13 @@ impl protocol::Link for Link {
         }))
     }
 
-    fn revoke(&mut self, window: Window) -> Result<Option<Pages>, Failure> {
+    fn invalidate_mr(&mut self, window: MrId) -> Result<Option<Pages>, Failure> {
         let pages = self.post(|pair| pair.invalidate(window))?;
         self.namespace.stats.add(Counter::Doorbells, pages.is_none().into());
         Ok(pages)
     }
 
-    fn write_window(&mut self, window: Window, from: u64, to: Remote) -> Result<(), Failure> {
+    fn write_from_mr(&mut self, window: MrId, from: u64, to: Remote) -> Result<(), Failure> {
         self.ring(|pair| pair.write_region(window, from, range(to)))
     }
 
@@ -306,7 +306,7 @@ impl protocol::Link for Link {
         is_in_place
     }
 
-    fn window_is_in_place(&mut self, window: Window) -> bool {
+    fn mr_is_in_place(&mut self, window: MrId) -> bool {
         let is_in_place = self.pair.as_mut().is_some_and(|pair| pair.is_in_place(window));
         self.namespace.stats.add(Counter::Remaps, (!is_in_place).into());
         is_in_place

@@ -5,7 +5,7 @@
 
 use crate::base::namespace::Namespace;
 use crate::base::stats::Counter;
-use crate::protocol::wire::{Greeting, Hello};
+use crate::protocol::wire::{Hello, HelloParams};
 use crate::sys::cm::{Refusal, Request, RequestHandler};
 use crate::sys::net::{Net, Netdev};
 use core::marker::PhantomData;
@@ -53,7 +53,7 @@ impl From<Rejection> for Refusal {
 
 /// A request's sender, once it is believed.
 pub(crate) struct Caller {
-    pub(crate) greeting: Greeting,
+    pub(crate) params: HelloParams,
     pub(crate) local: SocketAddr,
     pub(crate) peer: SocketAddr,
     /// The index of the interface that the request counts as having come in on.
@@ -129,10 +129,10 @@ impl ConnectRequest<'_, '_> {
 
     /// Its sender, as one who calls `port` and counts as having come in on `interface`.
     pub(crate) fn caller(&self, port: u16, interface: i32, is_local: bool) -> Caller {
-        let Hello { greeting, source, destination } = self.hello;
+        let Hello { params, source, destination } = self.hello;
         let (local, peer) =
             (scoped(destination, port, interface), scoped(source.ip(), source.port(), interface));
-        Caller { greeting, local, peer, interface, netdev: self.netdev, is_local }
+        Caller { params, local, peer, interface, netdev: self.netdev, is_local }
     }
 }
 

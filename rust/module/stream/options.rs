@@ -176,7 +176,7 @@ impl Options {
         let seconds = |count: i32| Span::seconds(count.max(1) as u64);
         let keepalive = Keepalive {
             idle: seconds(self.keep_idle),
-            patience: seconds(self.keep_interval.saturating_mul(self.keep_count)),
+            timeout: seconds(self.keep_interval.saturating_mul(self.keep_count)),
         };
         Tuning {
             settings: Settings {

@@ -106,8 +106,8 @@ fn write(
     session.endpoint().ok_or(ENOTCONN)?;
     request.with_message(socket, |message| {
         let (sock, flags) = (socket.sock(), message.flags());
-        let lend_above = send::threshold(session).filter(|_| flags & MSG_DONTWAIT == 0);
-        let mut call = Placing::new(buffer, offset, lend_above);
+        let zcopy_above = send::threshold(session).filter(|_| flags & MSG_DONTWAIT == 0);
+        let mut call = Placing::new(buffer, offset, zcopy_above);
         let (mut progress, mut wait) = (Progress::default(), patience(flags, sock.send_timeout()));
         let stop = loop {
             let step = session

@@ -94,7 +94,7 @@ fn skim(connection: &Connection, message: &mut Incoming, flags: u32) -> Option<u
     let len = message.left();
     let copy = |bytes: &[u8]| message.copy_whole_from(bytes);
     connection
-        .briefly(|endpoint, tuning| !tuning.report_unread && endpoint.skim(len, copy))
+        .briefly(|endpoint, tuning| !tuning.report_unread && endpoint.recv_fast(len, copy))
         .then_some(len)
 }
 
@@ -108,7 +108,7 @@ fn recv_in_steps(
     let peek = reading.flags & MSG_PEEK != 0;
     let mut call = Receiving::new(RecvOptions {
         blocking: reading.flags & MSG_DONTWAIT == 0,
-        invite_above: (reading.target == 1 && reading.count == 0)
+        sink_avail_above: (reading.target == 1 && reading.count == 0)
             .then(|| threshold(session))
             .flatten(),
         peek: peek.then_some(reading.peek_offset),
@@ -125,10 +125,10 @@ fn recv_in_steps(
             None if failed => (Step::Closed, false),
             None => (Step::Blocked, false),
         };
-        if call.count() != before || loan.is_some() && step != Step::Lent {
+        if call.count() != before || loan.is_some() && step != Step::ZeroCopy {
             session.touch();
         }
-        if step != Step::Lent {
+        if step != Step::ZeroCopy {
             loan = None;
         }
         let outcome = match step {
@@ -146,7 +146,7 @@ fn recv_in_steps(
                 call.pinned(pin(session, message, len));
                 Ok(())
             }
-            Step::Lent => {
+            Step::ZeroCopy => {
                 if loan.get_or_insert_with(Loan::new).wait(session, &mut reading.wait) {
                     call.interrupt();
                 }

@@ -45,7 +45,7 @@ fn options(session: &mut Session<'_>, message: &Outgoing) -> SendOptions {
     let (flags, detach) = (message.flags(), message.is_detachable());
     SendOptions {
         // A detached loan makes nobody wait, and a splice never has more than 64 KiB at once.
-        lend_above: match threshold(session) {
+        zcopy_above: match threshold(session) {
             Some(above) if detach => Some(above.min(LARGE_BUFFER - 1)),
             above => above.filter(|_| flags & MSG_DONTWAIT == 0),
         },
@@ -76,7 +76,7 @@ impl Progress {
         wait: &mut Wait,
     ) -> Result<(), Stop> {
         let moved = core::mem::replace(&mut self.count, call.count()) != call.count();
-        if self.loan.take_if(|_| step != Step::Lent).is_some() || moved {
+        if self.loan.take_if(|_| step != Step::ZeroCopy).is_some() || moved {
             session.touch();
         }
         match step {
@@ -97,7 +97,7 @@ impl Progress {
                 call.pinned(pin(session, message, len));
                 Ok(())
             }
-            Step::Lent => {
+            Step::ZeroCopy => {
                 if self.loan.get_or_insert_with(Loan::new).wait(session, wait) {
                     call.interrupt();
                 }
@@ -130,7 +130,8 @@ fn gather(connection: &Connection, message: &mut Outgoing) -> Option<usize> {
     let is_plain = flags & (MSG_OOB | MSG_ZEROCOPY) == 0 && len <= SDP_ZCOPY_THRESH_MIN as usize;
     let copy = |place: &mut [u8]| message.copy_whole_to(place);
     let more = flags & MSG_MORE != 0;
-    (is_plain && connection.briefly(|endpoint, _| endpoint.gather(len, more, copy))).then_some(len)
+    (is_plain && connection.briefly(|endpoint, _| endpoint.coalesce(len, more, copy)))
+        .then_some(len)
 }
 
 #[inline(never)]

@@ -37,7 +37,7 @@ pub(super) struct Child {
 impl ServiceHandler for Child {
     fn request(request: ConnectRequest<'_, '_>) -> Result<(), Refusal> {
         let (hello, net) = (&request.hello, request.net);
-        let Some(Marker { purpose: Purpose::Upgrade(port), proof, .. }) = hello.greeting.marker
+        let Some(Marker { purpose: Purpose::Upgrade(port), proof, .. }) = hello.params.marker
         else {
             return Err(Rejection::Unwanted.into());
         };

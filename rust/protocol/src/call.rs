@@ -22,16 +22,16 @@ pub enum Step {
     Fault,
     /// Pin up to this many of the next bytes, without moving on, and hand the result to `pinned`.
     Pin(usize),
-    /// The device has the pages. The call must not return: wait for a change and try again, after
-    /// `interrupt` if it should end soon.
-    Lent,
+    /// A zero-copy transfer has the pages. The call must not return: wait for a change and try
+    /// again, after `interrupt` if it should end soon.
+    ZeroCopy,
     /// Another call is faulting or pinning in mid-transfer. Wait, as for a lock, and try again.
     Busy,
 }
 
 /// What a call is doing with its pages.
 #[derive(Hash)]
-pub(super) enum Loan<P> {
+pub(super) enum CallPages<P> {
     /// Nothing, though it may yet.
     Possible,
     /// Nothing, for the rest of the call.
@@ -39,10 +39,10 @@ pub(super) enum Loan<P> {
     /// They are pinned, and the endpoint has not taken them.
     Pinned(P),
     /// The endpoint has them.
-    Lent,
+    Taken,
 }
 
-impl<P> Loan<P> {
+impl<P> CallPages<P> {
     fn new(pages: Option<P>) -> Self {
         pages.map_or(Self::Refused, Self::Pinned)
     }
@@ -59,7 +59,7 @@ impl<P> Loan<P> {
     }
 }
 
-/// Keeps the bytes of one call together while it is away from the lock for its own reasons. As in
+/// Keeps the bytes of one call together while it has let go of the lock for its own reasons. As in
 /// TCP, another call gets in only while this one waits for room or data.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) enum Turn {
@@ -85,7 +85,7 @@ impl Turn {
     pub(super) fn during(step: Step) -> Self {
         match step {
             Step::Fault | Step::Pin(_) => Self::Local,
-            Step::Lent => Self::Remote,
+            Step::ZeroCopy => Self::Remote,
             _ => Self::Free,
         }
     }
@@ -94,9 +94,9 @@ impl Turn {
 /// How to send.
 #[derive(Clone, Copy, Debug, Default, Hash)]
 pub struct SendOptions {
-    /// Lend ranges longer than this to the peer. Only a call that may block or `detach` can.
-    pub lend_above: Option<usize>,
-    /// Whether lent pages may stay with the connection after the call, which then need not block.
+    /// Send ranges longer than this without a copy. Only a call that may block or `detach` can.
+    pub zcopy_above: Option<usize>,
+    /// Whether pinned pages may stay with the connection after the call, which then need not block.
     pub detach: bool,
     /// Whether the program is told when they are let go, which must be in the order of its calls.
     pub notified: bool,
@@ -111,7 +111,7 @@ pub struct SendOptions {
 pub struct Sending<P> {
     pub(super) options: SendOptions,
     pub(super) sent: usize,
-    pub(super) loan: Loan<P>,
+    pub(super) pages: CallPages<P>,
     pub(super) has_turn: bool,
     pub(super) interrupted: bool,
 }
@@ -119,7 +119,7 @@ pub struct Sending<P> {
 impl<P> Sending<P> {
     /// Begins a call, which must be ended by `Endpoint::end_send`.
     pub fn new(options: SendOptions) -> Self {
-        Self { options, sent: 0, loan: Loan::Possible, has_turn: false, interrupted: false }
+        Self { options, sent: 0, pages: CallPages::Possible, has_turn: false, interrupted: false }
     }
 
     /// The bytes that the connection has taken.
@@ -129,7 +129,7 @@ impl<P> Sending<P> {
 
     /// Answers [`Step::Pin`].
     pub fn pinned(&mut self, pages: Option<P>) {
-        self.loan = Loan::new(pages);
+        self.pages = CallPages::new(pages);
     }
 
     /// Asks for the pages back, because of a signal or a timeout.
@@ -151,9 +151,9 @@ pub struct Placing<P> {
 
 impl<P> Placing<P> {
     /// Begins a call, which must be ended by `Endpoint::end_place`. One that may block has
-    /// `lend_above`, and copies neither longer ranges nor most of those that are mapped.
-    pub fn new(source: Buffer, offset: u64, lend_above: Option<usize>) -> Self {
-        let send = Sending::new(SendOptions { lend_above, ..SendOptions::default() });
+    /// `zcopy_above`, and copies neither longer ranges nor most of those that are mapped.
+    pub fn new(source: Buffer, offset: u64, zcopy_above: Option<usize>) -> Self {
+        let send = Sending::new(SendOptions { zcopy_above, ..SendOptions::default() });
         Self { send, offset, owner: source.owner, address: source.address }
     }
 }
@@ -164,7 +164,7 @@ pub struct RecvOptions {
     /// Whether the call may wait for an RDMA Read into its own pages.
     pub blocking: bool,
     /// Advertise room of more than this to the peer. Only a call that any one byte satisfies can.
-    pub invite_above: Option<usize>,
+    pub sink_avail_above: Option<usize>,
     /// `MSG_PEEK`, with the number of bytes to pass over first.
     pub peek: Option<usize>,
     /// `MSG_TRUNC`.
@@ -178,11 +178,11 @@ pub struct Receiving<P> {
     pub(super) received: usize,
     /// The stream position that a peek has reached.
     pub(super) position: Option<u64>,
-    pub(super) loan: Loan<P>,
+    pub(super) pages: CallPages<P>,
     pub(super) has_turn: bool,
     pub(super) started: bool,
     /// Whether it may yet advertise its pages, which it does once.
-    pub(super) may_invite: bool,
+    pub(super) may_advertise: bool,
     pub(super) interrupted: bool,
 }
 
@@ -194,10 +194,10 @@ impl<P> Receiving<P> {
             options,
             received: 0,
             position: None,
-            loan: if direct { Loan::Possible } else { Loan::Refused },
+            pages: if direct { CallPages::Possible } else { CallPages::Refused },
             has_turn: false,
             started: false,
-            may_invite: false,
+            may_advertise: false,
             interrupted: false,
         }
     }
@@ -209,7 +209,7 @@ impl<P> Receiving<P> {
 
     /// Answers [`Step::Pin`].
     pub fn pinned(&mut self, pages: Option<P>) {
-        self.loan = Loan::new(pages);
+        self.pages = CallPages::new(pages);
     }
 
     /// Asks for the pages back, because of a signal or a timeout. A Read under way cannot be stopped.

@@ -20,7 +20,7 @@ use super::wire::Sequence;
 
 /// A connection's state, by the name and number that TCP would give it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum TcpState {
     /// Both directions are open.
     Established = 1,
     /// We have finished sending, and the peer may not know.
@@ -39,7 +39,7 @@ pub enum State {
 
 /// What is to become of the link.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub(super) enum Fate {
+pub(super) enum LinkState {
     #[default]
     Up,
     /// The connection has failed, and what was sent before has a moment to arrive.
@@ -65,7 +65,7 @@ pub(super) struct Close {
     pub(super) heard_payload: bool,
     pub(super) owes_abort: bool,
     pub(super) failure: Option<Failure>,
-    pub(super) fate: Fate,
+    pub(super) link_state: LinkState,
     /// When the latest step towards the end was taken.
     pub(super) since: Instant,
 }
@@ -73,24 +73,24 @@ pub(super) struct Close {
 impl Close {
     /// Whether no step towards the end has been taken.
     pub(super) fn is_open(&self, shutdown: &Shutdown) -> bool {
-        self.fate == Fate::Up && self.failure.is_none() && shutdown.is_open()
+        self.link_state == LinkState::Up && self.failure.is_none() && shutdown.is_open()
     }
 
     pub(super) fn has_sent_disconn(&self) -> bool {
         self.disconn.is_some()
     }
 
-    pub(super) fn state(&self, shutdown: &Shutdown) -> State {
-        let delivered = self.delivered || self.fate == Fate::Down;
+    pub(super) fn state(&self, shutdown: &Shutdown) -> TcpState {
+        let delivered = self.delivered || self.link_state == LinkState::Down;
         match (shutdown.write, shutdown.peer) {
-            _ if self.failure.is_some() => State::Close,
-            (false, false) => State::Established,
-            (false, true) => State::CloseWait,
-            (true, false) if delivered => State::FinWait2,
-            (true, false) => State::FinWait1,
-            (true, true) if delivered => State::Close,
-            (true, true) if shutdown.first => State::Closing,
-            (true, true) => State::LastAck,
+            _ if self.failure.is_some() => TcpState::Close,
+            (false, false) => TcpState::Established,
+            (false, true) => TcpState::CloseWait,
+            (true, false) if delivered => TcpState::FinWait2,
+            (true, false) => TcpState::FinWait1,
+            (true, true) if delivered => TcpState::Close,
+            (true, true) if shutdown.first => TcpState::Closing,
+            (true, true) => TcpState::LastAck,
         }
     }
 }

@@ -4,7 +4,7 @@
 
 use super::link::COPY_MIN;
 use super::time::Span;
-use super::wire::{Capabilities, Greeting};
+use super::wire::{Capabilities, HelloParams};
 
 /// The most buffers that wait in one direction, whatever the socket's buffer size.
 pub const QUEUE_SLOTS: usize = 128;
@@ -31,7 +31,7 @@ pub struct Config {
     /// Whether to offer and use the modes other than Combined.
     pub pipelines: bool,
     /// The least time for which an advertisement waits.
-    pub patience: Span,
+    pub min_advert_timeout: Span,
     /// The most bytes of RDMA Writes to have under way; at least a large buffer.
     pub write_burst: usize,
     /// Whether an RDMA Read may land in unregistered memory, which iWARP forbids.
@@ -74,15 +74,15 @@ pub struct Peer {
 
 impl Peer {
     /// Describes the sender of a Hello or HelloAck. `ofed` vouches for unmarked peers.
-    pub fn new(greeting: &Greeting, ofed: bool, round_trip: Span) -> Self {
-        let marker = greeting.marker.as_ref();
+    pub fn new(params: &HelloParams, ofed: bool, round_trip: Span) -> Self {
+        let marker = params.marker.as_ref();
         // Its buffers must hold the longest of the messages.
-        let roomy = greeting.buffer_size as usize >= COPY_MIN;
+        let roomy = params.buffer_size as usize >= COPY_MIN;
         let announced = marker.map(|marker| marker.capabilities);
         let capabilities = announced.unwrap_or(Capabilities(0).with(Capabilities::READS, ofed));
         Self {
-            credits: greeting.credits,
-            buffer_size: greeting.buffer_size as usize,
+            credits: params.credits,
+            buffer_size: params.buffer_size as usize,
             marked: marker.is_some(),
             capabilities: capabilities
                 .with(Capabilities::PLACES, roomy && capabilities.has(Capabilities::PLACES)),
@@ -102,7 +102,7 @@ pub struct Keepalive {
     /// Silence before a probe.
     pub idle: Span,
     /// Time for its answer. The device retransmits, so one probe does the work of TCP's several.
-    pub patience: Span,
+    pub timeout: Span,
 }
 
 /// The socket options that reach the protocol. They may change at any time.

@@ -11,10 +11,11 @@ pub const COPY_MIN: usize = 64;
 /// The longest message that is ever given to [`Link::post_copy`].
 pub const COPY_MAX: usize = 256;
 
-/// Names pages that the link has registered under a key. It may be used again once it is revoked.
-pub type Window = u16;
+/// Names a memory region: pages that the link has registered under a key. The name may be used
+/// again once that key is invalidated.
+pub type MrId = u16;
 
-/// What the peer may do with a window. We may write from any.
+/// What the peer may do with a region. We may write from any.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 pub enum Access {
     /// Nothing.
@@ -25,8 +26,9 @@ pub enum Access {
     Write,
 }
 
-/// A window and its range, or the pages back if they cannot be registered.
-pub type Exposure<P> = Result<(Window, Remote), P>;
+/// A memory region and the addresses that it covers, or the pages back if they cannot be
+/// registered.
+pub type MrRegistration<P> = Result<(MrId, Remote), P>;
 
 /// A range of memory that is held in place. Dropping it lets it go.
 pub trait Pinned: Sized {
@@ -36,30 +38,31 @@ pub trait Pinned: Sized {
     /// Copies the bytes from an offset on, which are enough to fill `place`.
     fn copy(&self, offset: usize, place: &mut [u8]);
 
-    /// Appends `more` if one window could hold both, and hands it back if not.
+    /// Appends `more` if one region could hold both, and hands it back if not.
     fn join(&mut self, more: Self) -> Option<Self>;
 }
 
 /// The end of an operation. All but receives complete in the order in which they were posted.
 #[derive(Debug, Hash)]
 pub enum Completion<B, P> {
-    /// A message of this length is in the oldest posted buffer. It may have killed a window's key.
-    Received(B, usize, Option<Window>),
+    /// A message of this length is in the oldest posted buffer. It may have invalidated a region's
+    /// key.
+    Received(B, usize, Option<MrId>),
     /// A Send or [`Link::write_buffer`] is done, with this many bytes of payload. Its buffer comes
     /// back now, or with a later one.
     Sent(Option<B>, usize),
-    /// [`Link::write_window`] is done, with this many bytes.
-    Written(Window, usize),
+    /// [`Link::write_from_mr`] is done, with this many bytes.
+    Written(MrId, usize),
     /// The peer's device answered [`Link::post_probe`].
     Probed,
     /// [`Link::read_to_buffer`] has filled this many bytes of the buffer.
     Staged(B, usize),
     /// [`Link::read_to_pages`] is done, and these are its pages.
     Read(P),
-    /// [`Link::expose`] is done, if it was alone.
+    /// [`Link::register_mr`] is done, if it was alone.
     Registered,
-    /// The window's key is dead, and these are its pages.
-    Revoked(Window, P),
+    /// The region's key is invalidated, and these are its pages.
+    Invalidated(MrId, P),
     /// The queue pair was closed under an operation, as iWARP does when the peer disconnects.
     Flushed,
     /// An operation failed, and so will all others.
@@ -144,12 +147,12 @@ pub trait Link {
     /// Whether the send queue can take any one of the operations below, and then a Send.
     fn has_room(&self) -> bool;
 
-    /// Sends a short message, copying it at once. Its arrival `kills` a key of the peer's.
+    /// Sends a short message, copying it at once. Its arrival `invalidates` a key of the peer's.
     fn post_copy(
         &mut self,
         message: &[u8],
         payload: usize,
-        kills: Option<u32>,
+        invalidates: Option<u32>,
     ) -> Result<(), Failure>;
 
     /// Sends the first `len` bytes of a buffer.
@@ -168,19 +171,20 @@ pub trait Link {
     ///
     /// Its room in the send queue is freed with the operation that follows. If none need follow, it
     /// must be `alone`, and is an operation itself.
-    fn expose(
+    fn register_mr(
         &mut self,
         pages: Self::Pages,
         offset: usize,
         access: Access,
         alone: bool,
-    ) -> Result<Exposure<Self::Pages>, Failure>;
+    ) -> Result<MrRegistration<Self::Pages>, Failure>;
 
-    /// Kills a window's key. If the peer has, it may post nothing and return the pages at once.
-    fn revoke(&mut self, window: Window) -> Result<Option<Self::Pages>, Failure>;
+    /// Invalidates a region's key. If the peer has, it may post nothing and return the pages at
+    /// once.
+    fn invalidate_mr(&mut self, mr: MrId) -> Result<Option<Self::Pages>, Failure>;
 
-    /// Fills `to` from an address within a window's range.
-    fn write_window(&mut self, window: Window, from: u64, to: Remote) -> Result<(), Failure>;
+    /// Fills `to` from an address within a region's range.
+    fn write_from_mr(&mut self, mr: MrId, from: u64, to: Remote) -> Result<(), Failure>;
 
     /// Fills `to` from an offset in a buffer.
     fn write_buffer(
@@ -203,8 +207,8 @@ pub trait Link {
     /// Whether the program still has these pages at the addresses that they were pinned from. Only
     /// a call in its address space asks.
     fn is_in_place(&mut self, pages: &mut Self::Pages) -> bool;
-    /// The same for a window's pages.
-    fn window_is_in_place(&mut self, window: Window) -> bool;
+    /// The same for a region's pages.
+    fn mr_is_in_place(&mut self, mr: MrId) -> bool;
 
     /// Frees whatever is kept only to make the next transfer faster.
     fn trim(&mut self);

@@ -36,12 +36,12 @@ pub mod wire;
 mod zcopy;
 
 pub use call::{Placing, Receiving, RecvOptions, SendOptions, Sending, Step};
-pub use close::State;
+pub use close::TcpState;
 pub use config::{Config, Keepalive, Peer, Settings, QUEUE_SLOTS};
 pub use endpoint::{Endpoint, News, Readiness, Totals};
 pub use error::{Failure, Violation};
 pub use link::{
-    Access, Completion, Event, Exposure, Link, Path, Pinned, Wake, Window, COPY_MAX, COPY_MIN,
+    Access, Completion, Event, Link, MrId, MrRegistration, Path, Pinned, Wake, COPY_MAX, COPY_MIN,
 };
 pub use placement::{Buffer, MappingId, Reach, Refusal, MAX_MAPPINGS};
 pub use stream::{Destination, Source, Stream, Urgent};

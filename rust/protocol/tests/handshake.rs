@@ -5,23 +5,23 @@
 mod common;
 
 use common::{hex, with};
-use sdp_protocol::wire::{Capabilities, Greeting, Hello, Marker, Purpose};
+use sdp_protocol::wire::{Capabilities, Hello, HelloParams, Marker, Purpose};
 use sdp_protocol::{Peer, Span, Violation};
 
-const GREETING: Greeting = Greeting { credits: 64, buffer_size: 32784, marker: None };
+const PARAMS: HelloParams = HelloParams { credits: 64, buffer_size: 32784, marker: None };
 const MARKER: Marker = Marker {
     purpose: Purpose::Local,
     capabilities: Capabilities::READS,
     proof: *b"0123456789abcdef",
 };
-const MARKED: Greeting = Greeting { marker: Some(MARKER), ..GREETING };
+const MARKED: HelloParams = HelloParams { marker: Some(MARKER), ..PARAMS };
 
-fn hello(greeting: Greeting, source: &str, destination: &str) -> Hello {
-    Hello { greeting, source: source.parse().unwrap(), destination: destination.parse().unwrap() }
+fn hello(params: HelloParams, source: &str, destination: &str) -> Hello {
+    Hello { params, source: source.parse().unwrap(), destination: destination.parse().unwrap() }
 }
 
-fn example(greeting: Greeting) -> Hello {
-    hello(greeting, "192.0.2.1:40000", "192.0.2.2")
+fn example(params: HelloParams) -> Hello {
+    hello(params, "192.0.2.1:40000", "192.0.2.2")
 }
 
 fn hello_bytes() -> Vec<u8> {
@@ -43,23 +43,23 @@ fn marked(message: &[u8]) -> Vec<u8> {
 }
 
 /// Changes the same field of a marked Hello and HelloAck, which must then be judged alike.
-fn both_with(offset: usize, field: &[u8]) -> Result<Greeting, Violation> {
+fn both_with(offset: usize, field: &[u8]) -> Result<HelloParams, Violation> {
     let hello = Hello::parse(&with(&marked(&hello_bytes()), offset, field));
-    let ack = Greeting::parse_ack(&with(&marked(&ack_bytes()), offset, field));
-    assert_eq!(hello.map(|hello| hello.greeting), ack);
+    let ack = HelloParams::parse_ack(&with(&marked(&ack_bytes()), offset, field));
+    assert_eq!(hello.map(|hello| hello.params), ack);
     ack
 }
 
 #[test]
 fn hello_example() {
-    assert_eq!(example(GREETING).emit()[..], hello_bytes());
-    assert_eq!(Hello::parse(&hello_bytes()), Ok(example(GREETING)));
+    assert_eq!(example(PARAMS).emit()[..], hello_bytes());
+    assert_eq!(Hello::parse(&hello_bytes()), Ok(example(PARAMS)));
 }
 
 #[test]
 fn hello_ack_example() {
-    assert_eq!(GREETING.emit_ack()[..], ack_bytes());
-    assert_eq!(Greeting::parse_ack(&ack_bytes()), Ok(GREETING));
+    assert_eq!(PARAMS.emit_ack()[..], ack_bytes());
+    assert_eq!(HelloParams::parse_ack(&ack_bytes()), Ok(PARAMS));
 }
 
 #[test]
@@ -67,7 +67,7 @@ fn ipv6_hello() {
     let addresses = "20 01 0d b8 00 00 00 00  00 00 00 00 00 00 00 01
                      20 01 0d b8 00 00 00 00  00 00 00 00 00 00 00 02";
     let bytes = with(&with(&hello_bytes(), 17, &[0x60]), 32, &hex(addresses));
-    let hello = hello(GREETING, "[2001:db8::1]:40000", "2001:db8::2");
+    let hello = hello(PARAMS, "[2001:db8::1]:40000", "2001:db8::2");
     assert_eq!(hello.emit()[..], bytes);
     assert_eq!(Hello::parse(&bytes), Ok(hello));
 }
@@ -91,9 +91,9 @@ fn marker_layout() {
 
 #[test]
 fn half_a_marker_is_none() {
-    assert_eq!(both_with(64, b"rs"), Ok(GREETING));
-    assert_eq!(both_with(74, b"DP"), Ok(GREETING));
-    assert_eq!(both_with(68, &[0]), Ok(GREETING));
+    assert_eq!(both_with(64, b"rs"), Ok(PARAMS));
+    assert_eq!(both_with(74, b"DP"), Ok(PARAMS));
+    assert_eq!(both_with(68, &[0]), Ok(PARAMS));
 }
 
 #[test]
@@ -110,10 +110,10 @@ fn an_unknown_purpose_is_refused() {
 
 #[test]
 fn only_known_peers_are_sent_src_avail() {
-    let reads = |greeting, ofed| Peer::new(&greeting, ofed, Span(0)).has(Capabilities::READS);
+    let reads = |params, ofed| Peer::new(&params, ofed, Span(0)).has(Capabilities::READS);
     let unable = both_with(70, &[0, 0]).unwrap();
-    assert!(reads(MARKED, false) && reads(GREETING, true));
-    assert!(!reads(GREETING, false) && !reads(unable, true));
+    assert!(reads(MARKED, false) && reads(PARAMS, true));
+    assert!(!reads(PARAMS, false) && !reads(unable, true));
 }
 
 #[test]
@@ -128,42 +128,42 @@ fn versions() {
 #[test]
 fn early_ofed_is_accepted() {
     assert_eq!(both_with(4, &[0; 4]), Ok(MARKED));
-    assert_eq!(Greeting::parse_ack(&with(&ack_bytes(), 19, &[0])), Ok(GREETING));
+    assert_eq!(HelloParams::parse_ack(&with(&ack_bytes(), 19, &[0])), Ok(PARAMS));
 }
 
 #[test]
 fn hints_and_padding_are_ignored() {
     let hinted = with(&with(&hello_bytes(), 17, &[0x43]), 20, &[0; 4]);
-    assert_eq!(Hello::parse(&[hinted, vec![0xff; 100]].concat()), Ok(example(GREETING)));
+    assert_eq!(Hello::parse(&[hinted, vec![0xff; 100]].concat()), Ok(example(PARAMS)));
 }
 
 #[test]
 fn each_is_refused_as_the_other() {
     assert_eq!(Hello::parse(&ack_bytes()), Err(Violation::Type));
-    assert_eq!(Greeting::parse_ack(&hello_bytes()), Err(Violation::Type));
+    assert_eq!(HelloParams::parse_ack(&hello_bytes()), Err(Violation::Type));
 }
 
 #[test]
 fn truncation_is_refused() {
     for len in 0..hello_bytes().len() {
         assert_eq!(Hello::parse(&hello_bytes()[..len]), Err(Violation::Length));
-        assert_eq!(Greeting::parse_ack(&ack_bytes()[..len]), Err(Violation::Length));
+        assert_eq!(HelloParams::parse_ack(&ack_bytes()[..len]), Err(Violation::Length));
     }
 }
 
 #[test]
 fn too_few_credits_are_refused() {
     assert_eq!(both_with(2, &[0, 2]), Err(Violation::Field));
-    assert_eq!(both_with(2, &[0, 3]), Ok(Greeting { credits: 3, ..MARKED }));
+    assert_eq!(both_with(2, &[0, 3]), Ok(HelloParams { credits: 3, ..MARKED }));
 }
 
 #[test]
 fn too_small_buffers_are_refused() {
     for (buffer_size, expected) in [(36, Err(Violation::Field)), (37, Ok(37))] {
-        let greeting = Greeting { buffer_size, ..GREETING };
-        let hello = Hello::parse(&example(greeting).emit());
-        assert_eq!(hello.map(|hello| hello.greeting.buffer_size), expected);
-        assert_eq!(Greeting::parse_ack(&greeting.emit_ack()).map(|ack| ack.buffer_size), expected);
+        let params = HelloParams { buffer_size, ..PARAMS };
+        let hello = Hello::parse(&example(params).emit());
+        assert_eq!(hello.map(|hello| hello.params.buffer_size), expected);
+        assert_eq!(HelloParams::parse_ack(&params.emit_ack()).map(|ack| ack.buffer_size), expected);
     }
 }
 
@@ -183,9 +183,6 @@ fn other_ip_versions_are_refused() {
 fn ipv4_in_ipv6_is_refused() {
     for (source, destination) in [("[::ffff:192.0.2.1]:1", "::1"), ("[::1]:1", "::ffff:192.0.2.2")]
     {
-        assert_eq!(
-            Hello::parse(&hello(GREETING, source, destination).emit()),
-            Err(Violation::Field)
-        );
+        assert_eq!(Hello::parse(&hello(PARAMS, source, destination).emit()), Err(Violation::Field));
     }
 }

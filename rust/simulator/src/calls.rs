@@ -53,11 +53,11 @@ impl Call {
 }
 
 fn waits(step: Step) -> bool {
-    matches!(step, Step::Blocked | Step::Busy | Step::Lent)
+    matches!(step, Step::Blocked | Step::Busy | Step::ZeroCopy)
 }
 
 fn holds_turn(step: Step) -> bool {
-    matches!(step, Step::Fault | Step::Pin(_) | Step::Lent)
+    matches!(step, Step::Fault | Step::Pin(_) | Step::ZeroCopy)
 }
 
 impl Host {
@@ -70,10 +70,10 @@ impl Host {
     ) -> (usize, Step) {
         trace!("{} calls send, {options:?}", self.nic.name);
         let len = Source::left(&from);
-        let is_copied = !options.detach && options.lend_above.is_none_or(|above| len <= above);
+        let is_copied = !options.detach && options.zcopy_above.is_none_or(|above| len <= above);
         let copy = |place: &mut [u8]| from.wholly(|from| Source::copy(from, place));
-        if is_copied && !options.urgent && self.briefly(|it| it.gather(len, options.more, copy)) {
-            trace!("{} gathers {len}", self.nic.name);
+        if is_copied && !options.urgent && self.briefly(|it| it.coalesce(len, options.more, copy)) {
+            trace!("{} coalesces {len}", self.nic.name);
             return (len, Step::Done);
         }
         self.call(Call::Send(Sending::new(options)), from, enough).await
@@ -89,8 +89,9 @@ impl Host {
         trace!("{} calls recv for {enough}, {options:?}", self.nic.name);
         let len = Destination::left(&to);
         let copy = |bytes: &[u8]| to.wholly(|to| Destination::copy(to, bytes));
-        if options.peek.is_none() && !options.discard && self.briefly(|it| it.skim(len, copy)) {
-            trace!("{} skims {len}", self.nic.name);
+        if options.peek.is_none() && !options.discard && self.briefly(|it| it.recv_fast(len, copy))
+        {
+            trace!("{} fast-receives {len}", self.nic.name);
             return (len, Step::Done);
         }
         self.call(Call::Recv(Receiving::new(options)), to, enough).await
@@ -101,11 +102,11 @@ impl Host {
         &self,
         from: UserBuffer,
         source: Buffer,
-        lend_above: Option<usize>,
+        zcopy_above: Option<usize>,
     ) -> (usize, Result<Step, Refusal>) {
         trace!("{} places {source:?}", self.nic.name);
-        let (call, refusal) = (Placing::new(source, source.address, lend_above), Rc::default());
-        let enough = lend_above.map_or(0, |_| source.len as usize);
+        let (call, refusal) = (Placing::new(source, source.address, zcopy_above), Rc::default());
+        let enough = zcopy_above.map_or(0, |_| source.len as usize);
         let (count, step) = self.call(Call::Place(call, Rc::clone(&refusal)), from, enough).await;
         (count, refusal.get().map_or(Ok(step), Err))
     }
@@ -126,7 +127,7 @@ impl Host {
                 Step::Blocked | Step::NoMemory if interrupted || call.count() >= enough => {
                     break step
                 }
-                Step::Blocked | Step::Busy | Step::Lent => {
+                Step::Blocked | Step::Busy | Step::ZeroCopy => {
                     uncalled = self.block(signal.filter(|_| !interrupted)).await;
                 }
                 Step::NoMemory => sleep(MEMORY_PAUSE).await,
@@ -177,7 +178,8 @@ impl Host {
         let kind = if matches!(call, Call::Recv(_)) { "recv" } else { "send" };
         trace!("{name} {kind}: {step:?} after {}", call.count());
         let moved = call.count() != before;
-        // A loan that could not be copied for want of memory may be at any time, which makes room.
+        // A pinned range that could not be copied for want of memory may be at any time, which
+        // makes room.
         let uncalled = uncalled && (kind == "recv" || !was_short);
         assert!(!uncalled || !moved && last == Some(step), "{name} missed a wake-up in {last:?}");
         if moved || !waits(step) || last.is_some_and(holds_turn) && last != Some(step) {

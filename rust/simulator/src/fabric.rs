@@ -20,7 +20,7 @@ pub struct Fabric {
     /// Whether Sends and Writes complete before they arrive, and a disconnect flushes the peer's queues.
     pub iwarp: bool,
     /// Whether devices retry for ever.
-    pub patient: bool,
+    pub retries_forever: bool,
     /// Whether it has stopped carrying anything.
     pub cut: Cell<bool>,
 }
@@ -110,8 +110,8 @@ impl Carrier {
     fn launch(&mut self) {
         for work in self.from.sends.borrow().iter().skip(self.outcomes.len()) {
             let (request, answered) = match work {
-                Work::Send { message, kills, .. } => {
-                    (Some(Request::Send(message.clone(), *kills)), !self.fabric.iwarp)
+                Work::Send { message, invalidates, .. } => {
+                    (Some(Request::Send(message.clone(), *invalidates)), !self.fabric.iwarp)
                 }
                 Work::Write { bytes, to, .. } => {
                     (Some(Request::Write(bytes.clone(), *to)), !self.fabric.iwarp)
@@ -120,7 +120,7 @@ impl Carrier {
                 Work::ReadToPages(_, from) | Work::ReadToBuffer(_, from) => {
                     (Some(Request::Read(*from)), true)
                 }
-                Work::Register | Work::Revoke(_) => (None, false),
+                Work::Register | Work::LocalInvalidate(_) => (None, false),
             };
             if let Some(request) = request {
                 let work = answered.then_some(self.finished + self.outcomes.len());
@@ -135,7 +135,7 @@ impl Carrier {
             let packet = self.packets.pop_front().expect("a packet");
             let outcome = if self.fabric.cut.get() || self.to.down.get() {
                 let reported =
-                    !self.fabric.patient && (self.fabric.cut.get() || !self.fabric.iwarp);
+                    !self.fabric.retries_forever && (self.fabric.cut.get() || !self.fabric.iwarp);
                 reported.then(|| (self.soon().after(delay(RETRY_LIMIT)), Outcome::Lost))
             } else {
                 Some((self.soon(), self.execute(packet.request)))
@@ -148,10 +148,12 @@ impl Carrier {
 
     fn execute(&self, request: Request) -> Outcome {
         match request {
-            Request::Send(message, kills) => self.to.deliver(&message, self.solicits, kills),
+            Request::Send(message, invalidates) => {
+                self.to.deliver(&message, self.solicits, invalidates)
+            }
             Request::Write(bytes, to) => self.to.land(&bytes, to),
             Request::Read(range) => {
-                let position = self.to.resolve(range).expect("a Read of exposed memory");
+                let position = self.to.resolve(range).expect("a Read of registered memory");
                 return Outcome::Read(range, position);
             }
             Request::Probe => {}
@@ -166,7 +168,7 @@ impl Carrier {
                 Outcome::Done => self.from.finish_work(0),
                 Outcome::Read(range, position) => {
                     let live = self.to.resolve(range).is_some() || self.to.down.get();
-                    assert!(live, "a key was revoked under a Read");
+                    assert!(live, "a key was invalidated under a Read");
                     self.from.finish_work(position);
                 }
                 Outcome::Lost => {

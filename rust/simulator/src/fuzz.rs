@@ -10,7 +10,7 @@ use crate::scenario::memory_limit;
 use crate::script::{Call, Script, Setup};
 use crate::stream::{Pages, UserBuffer};
 use sdp_protocol::wire::{
-    Capabilities, Extent, Greeting, Hello, Message, Mode, Sequence, HEADER_LEN,
+    Capabilities, Extent, Hello, HelloParams, Message, Mode, Sequence, HEADER_LEN,
 };
 use sdp_protocol::{
     Buffer, Failure, Keepalive, Placing, Reach, Receiving, RecvOptions, Remote, SendOptions,
@@ -43,8 +43,8 @@ pub fn decode(bytes: &[u8]) {
     if let Ok(hello) = Hello::parse(bytes) {
         assert_eq!(Hello::parse(&hello.emit()), Ok(hello));
     }
-    if let Ok(greeting) = Greeting::parse_ack(bytes) {
-        assert_eq!(Greeting::parse_ack(&greeting.emit_ack()), Ok(greeting));
+    if let Ok(params) = HelloParams::parse_ack(bytes) {
+        assert_eq!(HelloParams::parse_ack(&params.emit_ack()), Ok(params));
     }
 }
 
@@ -57,15 +57,15 @@ pub fn endpoint(bytes: &[u8]) {
     let mut input = Input(bytes);
     let setup = input.setup();
     let (sends, recvs) = Default::default();
-    let mut session = Session { script: Script::new(setup), setup, input, sends, recvs };
+    let mut player = Player { script: Script::new(setup), setup, input, sends, recvs };
     for _ in 0..MAX_ACTIONS {
-        if session.input.0.is_empty() {
+        if player.input.0.is_empty() {
             break;
         }
-        session.act();
-        session.check();
+        player.act();
+        player.check();
     }
-    session.end();
+    player.end();
 }
 
 /// What is left of the input. Past its end it reads as zeros.
@@ -125,7 +125,7 @@ impl Input<'_> {
     }
 }
 
-struct Session<'a> {
+struct Player<'a> {
     script: Script,
     setup: Setup,
     input: Input<'a>,
@@ -133,7 +133,7 @@ struct Session<'a> {
     recvs: [Option<Call<Receiving<Pages>>>; THREADS],
 }
 
-impl Session<'_> {
+impl Player<'_> {
     fn act(&mut self) {
         let (script, input) = (&mut self.script, &mut self.input);
         match input.byte() % 16 {
@@ -183,7 +183,7 @@ impl Session<'_> {
         let Some(room) = script.nic.receives.borrow().front().map(|buffer| buffer.len()) else {
             return;
         };
-        let [urgent, pending, grants, lags, damaged, pipes, kills, _] = input.flags();
+        let [urgent, pending, grants, lags, damaged, pipes, invalidates, _] = input.flags();
         let payload = input.size().min(room - 32);
         let message = match input.byte() % 24 {
             14 | 15 => Message::ModeChange {
@@ -228,21 +228,21 @@ impl Session<'_> {
             bytes.truncate(bytes.len().saturating_sub(input.size()));
         }
         // The device refuses a key that is not live.
-        let key = kills.then(|| u32::from(input.byte() % 8));
+        let key = invalidates.then(|| u32::from(input.byte() % 8));
         script.nic.deliver(
             &bytes,
             true,
-            key.filter(|&key| script.nic.windows.borrow().is_live(key)),
+            key.filter(|&key| script.nic.regions.borrow().is_live(key)),
         );
         script.endpoint.advance(script.now);
     }
 
-    /// Begins or continues a send call. A thread may be away at any step.
+    /// Begins or continues a send call. A thread may be unlocked at any step.
     fn send(&mut self) {
-        let [second, lends, more, urgent, interrupted, unpinnable, returns, detach] =
+        let [second, is_zcopy, more, urgent, interrupted, unpinnable, returns, detach] =
             self.input.flags();
         let options = SendOptions {
-            lend_above: lends.then_some(0),
+            zcopy_above: is_zcopy.then_some(0),
             detach,
             notified: detach && second,
             more,
@@ -268,13 +268,13 @@ impl Session<'_> {
 
     /// The same for a receive call. What a hostile peer's bytes should be is not known.
     fn recv(&mut self) {
-        let [second, blocking, peeks, discard, interrupted, unpinnable, returns, invites] =
+        let [second, blocking, peeks, discard, interrupted, unpinnable, returns, advertises] =
             self.input.flags();
         let slot = &mut self.recvs[usize::from(second)];
         let Call(mut call, buffer) = slot.take().unwrap_or_else(|| {
             let options = RecvOptions {
                 blocking,
-                invite_above: invites.then_some(0),
+                sink_avail_above: advertises.then_some(0),
                 peek: peeks.then(|| self.input.size()),
                 discard,
             };
@@ -312,7 +312,7 @@ impl Session<'_> {
         let mut call = Placing::new(Buffer { owner: 0, address: 0, len: len as u64 }, offset, None);
         let outcome =
             self.script.endpoint.place(&mut call, &mut UserBuffer::new(&Rc::default(), len));
-        assert!(outcome != Ok(Step::Lent) && self.script.endpoint.end_place(call) <= len);
+        assert!(outcome != Ok(Step::ZeroCopy) && self.script.endpoint.end_place(call) <= len);
     }
 
     fn configure(&mut self) {
@@ -320,8 +320,8 @@ impl Session<'_> {
             self.input.flags();
         let (mut settings, size) = (self.setup.settings, self.input.size());
         (settings.cork, settings.urgent_inline) = (cork, urgent_inline);
-        let (idle, patience) = (Span::seconds(size as u64 % 8 + 1), Span::seconds(3));
-        settings.keepalive = keepalive.then_some(Keepalive { idle, patience });
+        let idle = Span::seconds(size as u64 % 8 + 1);
+        settings.keepalive = keepalive.then_some(Keepalive { idle, timeout: Span::seconds(3) });
         settings.user_timeout = timeout.then_some(Span::millis(size as u64 % 100_000 + 1));
         for (chosen, setting) in [
             (small_send, &mut settings.send_buffer),
@@ -364,10 +364,10 @@ impl Session<'_> {
                     self.recv();
                 }
             }
-            let lent =
+            let is_waiting =
                 self.sends.iter().any(Option::is_some) || self.recvs.iter().any(Option::is_some);
-            assert!(!(lent && is_last_chance), "a killed call never returns");
-            self.script.wait(if lent { LONGEST_END } else { Span(0) });
+            assert!(!(is_waiting && is_last_chance), "a killed call never returns");
+            self.script.wait(if is_waiting { LONGEST_END } else { Span(0) });
             self.check();
         }
         self.script.endpoint.close();
@@ -378,5 +378,5 @@ impl Session<'_> {
 }
 
 fn is_last(step: Step, returns: bool) -> bool {
-    matches!(step, Step::Done | Step::Closed) || returns && step != Step::Lent
+    matches!(step, Step::Done | Step::Closed) || returns && step != Step::ZeroCopy
 }

@@ -87,7 +87,7 @@ impl Host {
         result
     }
 
-    /// Tries one of the endpoint's short ways, which must leave nothing to be done.
+    /// Tries the endpoint's fast path, which must leave nothing to be done.
     pub fn briefly(&self, action: impl FnOnce(&mut Endpoint<SimLink>) -> bool) -> bool {
         let endpoint = &mut *self.endpoint.borrow_mut();
         let observe = |endpoint: &Endpoint<SimLink>| {
@@ -95,7 +95,7 @@ impl Host {
         };
         let before = observe(endpoint);
         let served = action(endpoint);
-        assert_eq!(observe(endpoint), before, "a short way of {} was noticed", self.nic.name);
+        assert_eq!(observe(endpoint), before, "the fast path of {} was noticed", self.nic.name);
         served
     }
 
@@ -217,8 +217,8 @@ impl Host {
         sleep(delay(self.machine.latency)).await;
         fabric.disconnect(&self.nic, &peer);
         sleep(delay(self.machine.latency)).await;
-        let invited = self.nic.destroy();
-        self.change("destroys its link", |endpoint| endpoint.link_destroyed(invited));
+        let sink_pages = self.nic.destroy();
+        self.change("destroys its link", |endpoint| endpoint.link_destroyed(sink_pages));
         self.destroyed.set(true);
     }
 }

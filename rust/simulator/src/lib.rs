@@ -21,6 +21,7 @@ mod nic;
 mod placement;
 mod program;
 mod random;
+mod regions;
 mod run;
 mod scenario;
 mod scheduler;
@@ -28,7 +29,6 @@ pub mod script;
 mod stream;
 pub mod switch;
 mod watch;
-mod windows;
 
 pub use nic::{Device, Tally};
 pub use random::Chance;

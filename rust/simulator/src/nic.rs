@@ -5,11 +5,13 @@
 //! It only keeps queues, and insists on the rules of `Link`. The fabric or a script moves them.
 
 use crate::random::Chance;
+use crate::regions::Regions;
 use crate::scheduler::{trace, Bell};
 use crate::stream::{self, Pages};
 use crate::watch::Watch;
-use crate::windows::Windows;
-use sdp_protocol::{Access, Event, Exposure, Failure, Link, Remote, Span, Wake, Window, COPY_MAX};
+use sdp_protocol::{
+    Access, Event, Failure, Link, MrId, MrRegistration, Remote, Span, Wake, COPY_MAX,
+};
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::hash::{Hash, Hasher};
@@ -55,11 +57,11 @@ impl Drop for Buffer {
 /// An entry of the send queue.
 #[derive(Debug, Hash)]
 pub enum Work {
-    Send { message: Vec<u8>, buffer: Option<Buffer>, payload: usize, kills: Option<u32> },
-    Write { bytes: Vec<u8>, from: Result<Window, Buffer>, to: Remote },
+    Send { message: Vec<u8>, buffer: Option<Buffer>, payload: usize, invalidates: Option<u32> },
+    Write { bytes: Vec<u8>, from: Result<MrId, Buffer>, to: Remote },
     Probe,
     Register,
-    Revoke(Window),
+    LocalInvalidate(MrId),
     ReadToPages(Pages, Remote),
     ReadToBuffer(Buffer, Remote),
 }
@@ -131,7 +133,7 @@ pub struct Nic {
     completions: RefCell<VecDeque<Completion>>,
     /// Entries of the send queue whose completion has not been polled.
     occupied: Cell<usize>,
-    pub windows: RefCell<Windows>,
+    pub regions: RefCell<Regions>,
     /// The stream position after the last detached pages that were let go.
     released: Cell<usize>,
     /// The SrcAvails that are open, and what is known of a SinkAvail, as far as messages show.
@@ -166,7 +168,7 @@ impl Nic {
             sends: RefCell::default(),
             completions: RefCell::default(),
             occupied: Cell::new(0),
-            windows: RefCell::default(),
+            regions: RefCell::default(),
             released: Cell::new(0),
             watch: RefCell::default(),
             down: Cell::new(false),
@@ -192,11 +194,11 @@ impl Nic {
         }
     }
 
-    /// Puts a message from the peer in the oldest posted buffer. It may kill a key.
-    pub fn deliver(&self, message: &[u8], solicited: bool, kills: Option<u32>) {
-        let killed =
-            kills.map(|key| self.windows.borrow_mut().invalidate(key).expect("a live key"));
-        if killed.is_some() {
+    /// Puts a message from the peer in the oldest posted buffer. It may invalidate a key.
+    pub fn deliver(&self, message: &[u8], solicited: bool, invalidates: Option<u32>) {
+        let invalidated =
+            invalidates.map(|key| self.regions.borrow_mut().invalidate(key).expect("a live key"));
+        if invalidated.is_some() {
             *self.tally.borrow_mut().events.entry("Send with Invalidate").or_default() += 1;
         }
         let buffer = self.receives.borrow_mut().pop_front();
@@ -204,7 +206,7 @@ impl Nic {
             buffer.unwrap_or_else(|| panic!("a Send finds no buffer at {}", self.name));
         assert!(message.len() <= buffer.len(), "a Send finds too small a buffer at {}", self.name);
         buffer[..message.len()].copy_from_slice(message);
-        self.complete(Completion::Received(buffer, message.len(), killed), solicited);
+        self.complete(Completion::Received(buffer, message.len(), invalidated), solicited);
     }
 
     /// Completes the oldest entry of the send queue. A Read brings the bytes at `position`.
@@ -214,12 +216,12 @@ impl Nic {
             Work::Send { buffer, payload, .. } => Completion::Sent(buffer, payload),
             Work::Register => Completion::Registered,
             Work::Probe => Completion::Probed,
-            Work::Write { bytes, from: Ok(window), .. } => Completion::Written(window, bytes.len()),
+            Work::Write { bytes, from: Ok(mr), .. } => Completion::Written(mr, bytes.len()),
             Work::Write { bytes, from: Err(buffer), .. } => {
                 Completion::Sent(Some(buffer), bytes.len())
             }
-            // The window stays in use until this is polled.
-            Work::Revoke(window) => Completion::Revoked(window, Pages::mapped(0, 0)),
+            // The region stays in use until this is polled.
+            Work::LocalInvalidate(mr) => Completion::Invalidated(mr, Pages::mapped(0, 0)),
             Work::ReadToPages(pages, from) => {
                 pages.land(0, &stream::bytes(position, from.len as usize));
                 Completion::Read(pages)
@@ -234,7 +236,7 @@ impl Nic {
 
     /// The stream position of the bytes that the peer's Read names, if it may read them.
     pub fn resolve(&self, read: Remote) -> Option<usize> {
-        self.windows
+        self.regions
             .borrow()
             .resolve(read, Some(Access::Read))
             .map(|(pages, offset)| pages.position + offset)
@@ -242,9 +244,9 @@ impl Nic {
 
     /// Takes the peer's Write.
     pub fn land(&self, bytes: &[u8], to: Remote) {
-        let windows = self.windows.borrow();
+        let regions = self.regions.borrow();
         let (pages, offset) =
-            windows.resolve(to, Some(Access::Write)).expect("a Write to exposed memory");
+            regions.resolve(to, Some(Access::Write)).expect("a Write to registered memory");
         pages.land(offset, bytes);
     }
 
@@ -254,7 +256,7 @@ impl Nic {
         self.receives.take();
         self.sends.take();
         self.completions.take();
-        self.windows.take().into_invited()
+        self.regions.take().into_sink_pages()
     }
 
     fn post(&self, work: Work) -> Result<(), Failure> {
@@ -296,7 +298,7 @@ pub struct SimLink(pub Rc<Nic>);
 impl Hash for SimLink {
     fn hash<H: Hasher>(&self, state: &mut H) {
         let nic = &self.0;
-        (&*nic.receives.borrow(), &*nic.sends.borrow(), &*nic.windows.borrow(), nic.down.get())
+        (&*nic.receives.borrow(), &*nic.sends.borrow(), &*nic.regions.borrow(), nic.down.get())
             .hash(state);
     }
 }
@@ -332,18 +334,18 @@ impl Link for SimLink {
         !self.0.strikes(self.0.device.get().remaps, "receive buffer remapped")
     }
 
-    fn window_is_in_place(&mut self, _: Window) -> bool {
+    fn mr_is_in_place(&mut self, _: MrId) -> bool {
         !self.0.strikes(self.0.device.get().remaps, "mapped source remapped")
     }
 
     fn poll(&mut self, _: bool) -> Option<Completion> {
-        use sdp_protocol::Completion::{Failed, Flushed, Received, Revoked};
+        use sdp_protocol::Completion::{Failed, Flushed, Invalidated, Received};
         let mut completion = self.0.completions.borrow_mut().pop_front()?;
         if !matches!(completion, Received(..) | Flushed | Failed(_)) {
             self.0.occupied.set(self.0.occupied.get() - 1);
         }
-        if let Revoked(window, pages) = &mut completion {
-            *pages = self.0.windows.borrow_mut().close(*window);
+        if let Invalidated(mr, pages) = &mut completion {
+            *pages = self.0.regions.borrow_mut().close(*mr);
         }
         Some(completion)
     }
@@ -361,10 +363,10 @@ impl Link for SimLink {
         &mut self,
         message: &[u8],
         payload: usize,
-        kills: Option<u32>,
+        invalidates: Option<u32>,
     ) -> Result<(), Failure> {
         assert!(message.len() <= COPY_MAX);
-        self.0.post(Work::Send { message: message.to_vec(), buffer: None, payload, kills })
+        self.0.post(Work::Send { message: message.to_vec(), buffer: None, payload, invalidates })
     }
 
     fn post_buffer(&mut self, buffer: Buffer, len: usize, payload: usize) -> Result<(), Failure> {
@@ -372,7 +374,7 @@ impl Link for SimLink {
             message: buffer[..len].to_vec(),
             buffer: Some(buffer),
             payload,
-            kills: None,
+            invalidates: None,
         })
     }
 
@@ -381,42 +383,42 @@ impl Link for SimLink {
         self.0.post(Work::Probe)
     }
 
-    fn expose(
+    fn register_mr(
         &mut self,
         pages: Pages,
         offset: usize,
         access: Access,
         alone: bool,
-    ) -> Result<Exposure<Pages>, Failure> {
+    ) -> Result<MrRegistration<Pages>, Failure> {
         assert!(self.has_room() && offset < pages.len);
         let Some(len) = self.0.register(pages.len - offset) else { return Ok(Err(pages)) };
-        let window = self.0.windows.borrow_mut().open(pages, offset, len, access);
+        let mr = self.0.regions.borrow_mut().open(pages, offset, len, access);
         if alone {
             self.0.post(Work::Register)?;
         }
-        Ok(Ok(window))
+        Ok(Ok(mr))
     }
 
-    fn revoke(&mut self, window: Window) -> Result<Option<Pages>, Failure> {
+    fn invalidate_mr(&mut self, mr: MrId) -> Result<Option<Pages>, Failure> {
         let is_its =
-            |work: &Work| matches!(work, Work::Write { from: Ok(from), .. } if *from == window);
-        assert!(!self.0.sends.borrow().iter().any(is_its), "a key is revoked under a Write");
-        let mut windows = self.0.windows.borrow_mut();
+            |work: &Work| matches!(work, Work::Write { from: Ok(from), .. } if *from == mr);
+        assert!(!self.0.sends.borrow().iter().any(is_its), "a key is invalidated under a Write");
+        let mut regions = self.0.regions.borrow_mut();
         // Some devices cannot trust the peer's invalidation.
-        if windows.kill(window) || self.0.device.get().send_depth == 5 {
-            return self.0.post(Work::Revoke(window)).map(|()| None);
+        if regions.invalidate_mr(mr) || self.0.device.get().send_depth == 5 {
+            return self.0.post(Work::LocalInvalidate(mr)).map(|()| None);
         }
-        Ok(Some(windows.close(window)))
+        Ok(Some(regions.close(mr)))
     }
 
-    fn write_window(&mut self, window: Window, from: u64, to: Remote) -> Result<(), Failure> {
+    fn write_from_mr(&mut self, mr: MrId, from: u64, to: Remote) -> Result<(), Failure> {
         trace!("{} writes {} directly", self.0.name, to.len);
-        let mut windows = self.0.windows.borrow_mut();
-        let range = Remote { key: windows.key(window), address: from, len: to.len };
-        let position = windows.resolve(range, None).map(|(pages, offset)| pages.position + offset);
-        // A hostile peer may have killed the key, and the device then fails.
+        let mut regions = self.0.regions.borrow_mut();
+        let range = Remote { key: regions.key(mr), address: from, len: to.len };
+        let position = regions.resolve(range, None).map(|(pages, offset)| pages.position + offset);
+        // A hostile peer may have invalidated the key, and the device then fails.
         let bytes = stream::bytes(position.ok_or(Failure::Reset)?, to.len as usize);
-        self.0.post(Work::Write { bytes, from: Ok(window), to })
+        self.0.post(Work::Write { bytes, from: Ok(mr), to })
     }
 
     fn write_buffer(&mut self, buffer: Buffer, from: usize, to: Remote) -> Result<(), Failure> {

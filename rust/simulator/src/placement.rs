@@ -87,7 +87,7 @@ impl Memory {
     }
 
     /// Has the other `host` write to one of the mappings, having `read` so much of their side's stream.
-    pub async fn write(&self, host: &Host, lend_above: Option<usize>, read: usize) {
+    pub async fn write(&self, host: &Host, zcopy_above: Option<usize>, read: usize) {
         let Some(mapping) = self.any() else { return };
         let Buffer { address, len, .. } = mapping.buffer;
         let (start, overruns) = (fastrand::u64(..len), one_in(8));
@@ -97,7 +97,7 @@ impl Memory {
         let bytes =
             Rc::new(Stream { written: Cell::new(source.address as usize), ..Stream::default() });
         let from = UserBuffer::new(&bytes, count).scattered(usize::MAX, host.machine.page_faults);
-        let (placed, outcome) = host.place(from, source, lend_above).await;
+        let (placed, outcome) = host.place(from, source, zcopy_above).await;
         if overruns || !mapping.is_writable {
             assert!(
                 placed == 0 && outcome != Ok(Step::Done),

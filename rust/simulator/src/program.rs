@@ -185,11 +185,11 @@ impl Program {
             }
             2 => own.memory.unmap(host).await,
             _ => {
-                let lend_above =
-                    self.habits.lend_above.filter(|_| threads.style == Style::Blocking);
+                let zcopy_above =
+                    self.habits.zcopy_above.filter(|_| threads.style == Style::Blocking);
                 self.incoming()
                     .memory
-                    .write(host, lend_above, self.incoming().stream.read.get())
+                    .write(host, zcopy_above, self.incoming().stream.read.get())
                     .await
             }
         }
@@ -209,10 +209,10 @@ impl Program {
         let len = ordinary + usize::from(urgent);
         let blocking = matches!(habits.writers.style, Style::Blocking | Style::PollThenBlock);
         let detach = habits.detaches.happens();
-        let (lend_above, notified) =
-            (habits.lend_above.filter(|_| blocking || detach), detach && one_in(2));
+        let (zcopy_above, notified) =
+            (habits.zcopy_above.filter(|_| blocking || detach), detach && one_in(2));
         let options =
-            SendOptions { lend_above, detach, notified, more: habits.more.happens(), urgent };
+            SendOptions { zcopy_above, detach, notified, more: habits.more.happens(), urgent };
         let from = self.buffer(flow, len).sending(options);
         let (count, step) = self.host.send(from, options, if blocking { len } else { 0 }).await;
         assert!(step != Step::Done || count == len, "a send is done after {count} of {len}");
@@ -258,7 +258,7 @@ impl Program {
         let blocking = matches!(habits.readers.style, Style::Blocking | Style::PollThenBlock);
         RecvOptions {
             blocking: blocking && peek.unwrap_or(0) == 0,
-            invite_above: habits.invite_above,
+            sink_avail_above: habits.sink_avail_above,
             peek,
             discard: plain && peek.is_none() && habits.discards.happens(),
         }
@@ -278,7 +278,7 @@ impl Program {
         let all = options.peek.is_none() && habits.waits_for_all.happens();
         let enough = usize::from(options.blocking) * if all { len } else { 1 };
         let options =
-            RecvOptions { invite_above: options.invite_above.filter(|_| !all), ..options };
+            RecvOptions { sink_avail_above: options.sink_avail_above.filter(|_| !all), ..options };
         host.recv(self.buffer(flow, len).reading(options.peek, options.discard), options, enough)
             .await
     }

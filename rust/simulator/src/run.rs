@@ -10,7 +10,7 @@ use crate::program::{Plan, Program};
 use crate::random::{delay, Chance};
 use crate::scenario::{Mishap, Pairing, Scenario, KEEPALIVE};
 use crate::scheduler::{self, now, sleep, spawn, trace};
-use sdp_protocol::wire::{Greeting, Purpose};
+use sdp_protocol::wire::{HelloParams, Purpose};
 use sdp_protocol::{Endpoint, Failure, Instant, Peer, Span};
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -62,14 +62,14 @@ impl World {
             Program::new(host, scenario.habits[side], plan.clone(), side)
         });
         let programs: Vec<_> = programs.collect();
-        let mut greetings: Vec<_> = (programs.iter())
-            .map(|program| program.host.endpoint.borrow().greeting(Purpose::Native, [0; 16]))
+        let mut hello_params: Vec<_> = (programs.iter())
+            .map(|program| program.host.endpoint.borrow().hello_params(Purpose::Native, [0; 16]))
             .collect();
         let legacy = (!ours).then(|| {
             let (character, nic) = ((scenario.machines[1], scenario.habits[1]), nics[1].clone());
-            let (legacy, greeting) =
-                LegacyProgram::new(pairing, character, nic, plan.clone(), &greetings[0]);
-            greetings.push(greeting);
+            let (legacy, params) =
+                LegacyProgram::new(pairing, character, nic, plan.clone(), &hello_params[0]);
+            hello_params.push(params);
             spawn(legacy.clone().run(fabric.clone(), nics[0].clone()));
             legacy
         });
@@ -79,20 +79,20 @@ impl World {
         let world =
             Rc::new(Self { scenario, pairing, fabric, plan, programs, legacy, established });
         for side in 0..world.programs.len() {
-            spawn(world.clone().start(side, greetings[1 - side], nics[1 - side].clone()));
+            spawn(world.clone().start(side, hello_params[1 - side], nics[1 - side].clone()));
         }
         world
     }
 
     /// Either side may start first, so that data can overtake the end of the handshake.
-    async fn start(self: Rc<Self>, side: usize, greeting: Greeting, peer: Rc<Nic>) {
+    async fn start(self: Rc<Self>, side: usize, params: HelloParams, peer: Rc<Nic>) {
         sleep(delay(self.fabric.latency)).await;
         let (program, round_trip) = (&self.programs[side], delay(self.fabric.latency));
         let host = &program.host;
         host.nic.interrupted.set(true);
         host.change("is established", |endpoint| {
             endpoint
-                .establish(Peer::new(&greeting, self.pairing == Pairing::Ofed, round_trip), now());
+                .establish(Peer::new(&params, self.pairing == Pairing::Ofed, round_trip), now());
             if self.fabric.iwarp && host.machine.config.active {
                 endpoint.announce();
             }

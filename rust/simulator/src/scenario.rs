@@ -73,10 +73,10 @@ pub struct Threads {
 pub struct Habits {
     pub writers: Threads,
     pub readers: Threads,
-    pub lend_above: Option<usize>,
+    pub zcopy_above: Option<usize>,
     /// How often a send leaves its pages with the connection.
     pub detaches: Chance,
-    pub invite_above: Option<usize>,
+    pub sink_avail_above: Option<usize>,
     /// How often something of direct placement comes before a write.
     pub placements: Chance,
     pub urgent: Chance,
@@ -129,7 +129,7 @@ impl Scenario {
         let fabric = Fabric {
             latency: Span(pick(&[0, 10, 100, 2_000, 30_000])),
             iwarp: ours && one_in(4),
-            patient: one_in(3),
+            retries_forever: one_in(3),
             cut: Cell::new(false),
         };
         let base = if ours && one_in(2) { u32::MAX - up_to(200) as u32 } else { 0 };
@@ -148,7 +148,7 @@ impl Scenario {
                 copy_limit: pick(&[64, 100, 256]),
                 can_register: !one_in(10),
                 pipelines: !one_in(8),
-                patience: Span::millis(pick(&[10, 10, 1000])),
+                min_advert_timeout: Span::millis(pick(&[10, 10, 1000])),
                 write_burst: pick(&[large_buffer, 8 * large_buffer, usize::MAX]),
                 can_stage: !fabric.iwarp || one_in(4),
                 stages_alone: initial_posted == 8,
@@ -178,8 +178,8 @@ fn buffer_sizes() -> (usize, usize) {
     pick(&[(64, 65), (64, 256), (100, 1000), (512, 4096), (4096, 32768), (4096, 32768)])
 }
 
-/// Keepalive that is quick enough to run beside traffic, and patient enough for any fabric here.
-pub const KEEPALIVE: Keepalive = Keepalive { idle: Span::seconds(1), patience: Span::seconds(9) };
+/// Keepalive that is quick enough to run beside traffic, and slow enough for any fabric here.
+pub const KEEPALIVE: Keepalive = Keepalive { idle: Span::seconds(1), timeout: Span::seconds(9) };
 
 impl Machine {
     fn random(config: Config) -> Self {
@@ -273,9 +273,9 @@ impl Habits {
         Self {
             writers: Threads::random(volume),
             readers: Threads::random(volume),
-            lend_above: pick(&[None, Some(0), Some(volume / 100), Some(volume / 16)]),
+            zcopy_above: pick(&[None, Some(0), Some(volume / 100), Some(volume / 16)]),
             detaches: Chance(pick(&[0, 0, 30, 100])),
-            invite_above: pick(&[None, Some(0), Some(0), Some(volume / 100)]),
+            sink_avail_above: pick(&[None, Some(0), Some(0), Some(volume / 100)]),
             placements: Chance::sometimes(40),
             urgent: Chance::sometimes(40),
             more: Chance::sometimes(60),

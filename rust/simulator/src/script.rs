@@ -22,14 +22,14 @@ pub enum Posted {
     /// A SrcAvail, with its length and that of its payload.
     Advertise(u32, usize),
     /// A SinkAvail, with its length and NonDiscards.
-    Invite(u32, u32),
-    /// A message that kills one of the peer's keys.
-    Invalidate(Message),
+    SinkAvail(u32, u32),
+    /// A message that invalidates one of the peer's keys.
+    SendWithInvalidate(Message),
     WriteDirect(u32),
     WriteStaged(u32),
     Probe,
     Register,
-    Revoke,
+    LocalInvalidate,
     ReadDirect(u32),
     ReadStaged(u32),
 }
@@ -58,7 +58,7 @@ impl Default for Setup {
                 copy_limit: 256,
                 can_register: true,
                 pipelines: true,
-                patience: Span::millis(10),
+                min_advert_timeout: Span::millis(10),
                 write_burst: usize::MAX,
                 can_stage: true,
                 stages_alone: false,
@@ -94,7 +94,7 @@ pub struct Script {
     /// How many entries of the send queue have been shown.
     shown: usize,
     /// The buffer of the latest SinkAvail that was.
-    invited: Option<Remote>,
+    sink_buffer: Option<Remote>,
     outgoing: Rc<Stream>,
     incoming: Rc<Stream>,
 }
@@ -127,7 +127,7 @@ impl Script {
         let last = Header { sequence: base, acknowledged: base, ..Header::default() };
         let next = Header { credits: peer.credits, sequence: base.next(), ..last };
         let (outgoing, incoming) = Default::default();
-        Self { endpoint, nic, now, next, last, shown: 0, invited: None, outgoing, incoming }
+        Self { endpoint, nic, now, next, last, shown: 0, sink_buffer: None, outgoing, incoming }
     }
 
     /// Encodes the peer's next message, with the next bytes of its stream as payload.
@@ -158,8 +158,8 @@ impl Script {
 
     /// Has the peer write its next bytes to the latest SinkAvail and report them, perhaps by Send
     /// with Invalidate.
-    pub fn fill_invitation(&mut self, count: u32, invalidates: bool) {
-        let (to, written) = (self.invited.take().expect("a SinkAvail"), &self.incoming.written);
+    pub fn fill_sink_avail(&mut self, count: u32, invalidates: bool) {
+        let (to, written) = (self.sink_buffer.take().expect("a SinkAvail"), &self.incoming.written);
         let position = written.replace(written.get() + count as usize);
         self.nic.land(&stream::bytes(position, count as usize), to.first(count as usize));
         let report = self.encode(Message::RdmaWrCompl(count));
@@ -178,17 +178,17 @@ impl Script {
         let sends = self.nic.sends.borrow();
         let fresh = sends.iter().skip(std::mem::replace(&mut self.shown, sends.len()));
         let show = |work: &Work| match work {
-            Work::Send { message, kills, .. } => {
+            Work::Send { message, invalidates, .. } => {
                 let (header, message) = Message::parse(message).expect("a well-formed message");
                 assert_eq!(header.sequence, self.last.sequence.next());
                 (self.last, self.next.acknowledged) = (header, header.sequence);
                 match message {
                     Message::SrcAvail { buffer, payload } => Posted::Advertise(buffer.len, payload),
                     Message::SinkAvail { buffer, non_discards } => {
-                        self.invited = Some(buffer);
-                        Posted::Invite(buffer.len, non_discards)
+                        self.sink_buffer = Some(buffer);
+                        Posted::SinkAvail(buffer.len, non_discards)
                     }
-                    other if kills.is_some() => Posted::Invalidate(other),
+                    other if invalidates.is_some() => Posted::SendWithInvalidate(other),
                     other => Posted::Send(other),
                 }
             }
@@ -196,7 +196,7 @@ impl Script {
             Work::Write { from: Err(_), to, .. } => Posted::WriteStaged(to.len),
             Work::Register => Posted::Register,
             Work::Probe => Posted::Probe,
-            Work::Revoke(_) => Posted::Revoke,
+            Work::LocalInvalidate(_) => Posted::LocalInvalidate,
             Work::ReadToPages(_, from) => Posted::ReadDirect(from.len),
             Work::ReadToBuffer(_, from) => Posted::ReadStaged(from.len),
         };
@@ -270,9 +270,9 @@ impl Script {
     /// Destroys the link, as its owner does once the endpoint is finished.
     pub fn tear_down(&mut self) {
         assert!(self.endpoint.is_finished());
-        let invited = self.nic.destroy();
+        let sink_buffer = self.nic.destroy();
         self.shown = 0;
-        self.endpoint.link_destroyed(invited);
+        self.endpoint.link_destroyed(sink_buffer);
     }
 
     pub fn begin_send(&self, len: usize, options: SendOptions) -> Call<Sending<Pages>> {

@@ -246,7 +246,7 @@ impl UserBuffer {
 
     /// Passes over bytes that the device moved, which must be those that were pinned.
     fn pass_pinned(&mut self, count: usize) {
-        assert!(!self.is_pinned(), "bytes are counted while their pages are lent");
+        assert!(!self.is_pinned(), "bytes are counted while their pages are pinned");
         let pinned_at = self.pinned_at.replace(0);
         assert!(count == 0 || [0, self.left].contains(&pinned_at), "the wrong pages were pinned");
         self.left -= count;

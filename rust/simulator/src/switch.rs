@@ -216,7 +216,7 @@ impl World {
         sleep(delay(self.programs[0].pace)).await;
         let greetings = sockets
             .each_ref()
-            .map(|socket| socket.host.endpoint.borrow().greeting(Purpose::Native, [0; 16]));
+            .map(|socket| socket.host.endpoint.borrow().hello_params(Purpose::Native, [0; 16]));
         for side in [0, 1] {
             let (socket, fabric) = (sockets[side].clone(), self.fabric.clone());
             let (greeting, peer) = (greetings[1 - side], sockets[1 - side].host.nic.clone());

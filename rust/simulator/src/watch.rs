@@ -9,7 +9,7 @@ use sdp_protocol::Event;
 #[derive(Default)]
 pub struct Watch {
     /// Whether our SinkAvail is open, and whether it is cancelled.
-    invitation: Option<bool>,
+    sink_avail: Option<bool>,
     /// Whether the last that we heard of the peer's sending was a SrcAvail, still unanswered.
     is_offered: bool,
 }
@@ -19,9 +19,9 @@ impl Watch {
         use Message::*;
         match *event {
             Event::Sent(_, SinkAvail { .. }) => {
-                (self.invitation, self.is_offered) = (Some(false), false)
+                (self.sink_avail, self.is_offered) = (Some(false), false)
             }
-            Event::Sent(_, SinkAvailCancel) => self.invitation = Some(true),
+            Event::Sent(_, SinkAvailCancel) => self.sink_avail = Some(true),
             Event::Sent(_, RdmaRdCompl(_) | SendSm) => self.is_offered = false,
             Event::Sent(_, ModeChange { mode, from_sink }) => {
                 return Some(match (mode, from_sink) {
@@ -32,7 +32,7 @@ impl Watch {
                 })
             }
             Event::Received(_, SrcAvail { payload: 0, .. }) => {
-                return match self.invitation {
+                return match self.sink_avail {
                     Some(_) => Some("SrcAvail crosses SinkAvail"),
                     None => {
                         std::mem::replace(&mut self.is_offered, true).then_some("several SrcAvails")
@@ -40,7 +40,7 @@ impl Watch {
                 }
             }
             Event::Received(_, message) => {
-                let ending = match (message, self.invitation?) {
+                let ending = match (message, self.sink_avail?) {
                     (Data { payload: 1.., .. }, false) => "Data retires SinkAvail",
                     (Data { payload: 1.., .. }, true) => "Data crosses SinkAvailCancel",
                     (RdmaWrCompl(_), false) => "RdmaWrCompl",
@@ -51,7 +51,7 @@ impl Watch {
                     (SrcAvailCancel, _) => return Some("SrcAvailCancel crosses SinkAvail"),
                     _ => return None,
                 };
-                self.invitation = None;
+                self.sink_avail = None;
                 return Some(ending);
             }
             _ => {}

@@ -24,11 +24,12 @@ fn search(case: Case, events: &[&str]) {
     assert!(missing.is_empty(), "no interleaving has {missing:?}");
 }
 
-const BLOCKING: &[(usize, &[Op])] = &[(0, &[Lend(200), Lend(200), Shutdown]), (1, &[Invite(ALL)])];
+const BLOCKING: &[(usize, &[Op])] =
+    &[(0, &[ZeroCopy(200), ZeroCopy(200), Shutdown]), (1, &[SinkAvail(ALL)])];
 const DETACHED: &[(usize, &[Op])] =
-    &[(0, &[Detach(100), Detach(100), Detach(100), Shutdown]), (1, &[Read(100), Invite(ALL)])];
+    &[(0, &[Detach(100), Detach(100), Detach(100), Shutdown]), (1, &[Read(100), SinkAvail(ALL)])];
 const COPIED: &[(usize, &[Op])] =
-    &[(0, &[Lend(200), Copy(120), Copy(5), Shutdown]), (1, &[Invite(ALL)])];
+    &[(0, &[ZeroCopy(200), Copy(120), Copy(5), Shutdown]), (1, &[SinkAvail(ALL)])];
 
 #[test]
 fn a_blocking_sender_and_a_timeout() {
@@ -68,8 +69,8 @@ fn a_reader_that_declines() {
 }
 
 #[test]
-fn both_sides_lend_before_they_read() {
-    search(case(&[(0, &[Lend(100), Read(100)]), (1, &[Lend(100), Poll(100)])], 0, 0), &[]);
+fn both_sides_advertise_before_they_read() {
+    search(case(&[(0, &[ZeroCopy(100), Read(100)]), (1, &[ZeroCopy(100), Poll(100)])], 0, 0), &[]);
 }
 
 #[test]

@@ -53,7 +53,7 @@ pub struct Destination<P> {
     /// Whether a request awaits its offer. Any other offer is ignored.
     asked: bool,
     next_request: Instant,
-    patience: Span,
+    retry_interval: Span,
     /// When we last sent on it, and when either side last did anything.
     sent: Option<Instant>,
     used: Instant,
@@ -70,7 +70,7 @@ impl<P> Destination<P> {
             proven: None,
             asked: false,
             next_request: now,
-            patience: RETRY,
+            retry_interval: RETRY,
             sent: None,
             used: now,
         }
@@ -106,9 +106,9 @@ impl<P> Destination<P> {
         {
             return false;
         }
-        (self.asked, self.next_request) = (true, now.after(self.patience));
+        (self.asked, self.next_request) = (true, now.after(self.retry_interval));
         if !self.is_younger(LEASE, now) {
-            self.patience = self.patience.times(2).min(MAX_RETRY);
+            self.retry_interval = self.retry_interval.times(2).min(MAX_RETRY);
         }
         true
     }
@@ -165,7 +165,7 @@ impl<P> Destination<P> {
     /// A receipt has come, and the caller has checked that it holds our own cookie.
     pub fn received(&mut self, contact: Contact) {
         if let Some(probed) = self.probed.take_if(|_| self.contact == Some(contact)) {
-            (self.leased, self.proven, self.patience) = (Some(contact), Some(probed), RETRY);
+            (self.leased, self.proven, self.retry_interval) = (Some(contact), Some(probed), RETRY);
             self.next_request = self.next_request.min(probed.after(RENEWAL));
         }
     }

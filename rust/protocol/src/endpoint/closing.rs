@@ -3,7 +3,7 @@
 //! Shutdown, close and failure. The rules are in `close.rs`.
 
 use super::super::call::Step;
-use super::super::close::{Fate, State};
+use super::super::close::{LinkState, TcpState};
 use super::super::error::Failure;
 use super::super::link::{Event, Link};
 use super::super::wire::Message;
@@ -13,7 +13,7 @@ impl<L: Link> Endpoint<L> {
     /// Makes receive calls return instead of waiting. As in TCP, data still arrives.
     pub fn shut_read(&mut self) {
         self.stream.shutdown.read = true;
-        self.invitation.wish(false);
+        self.sink_avail.request_pipeline(false);
         self.drive();
     }
 
@@ -23,7 +23,7 @@ impl<L: Link> Endpoint<L> {
             self.stream.shutdown.write = true;
             self.stream.shutdown.first = !self.stream.shutdown.peer;
             self.close.since = self.now;
-            self.lender.withdraw(self.now);
+            self.zcopy_send.withdraw(self.now);
             self.decline_if_ending();
             self.push();
         }
@@ -59,7 +59,7 @@ impl<L: Link> Endpoint<L> {
     /// Resets the connection, after sending what the peer has room for.
     pub fn abort(&mut self) {
         self.pipeline.leave(true);
-        self.lender.back_off(self.now);
+        self.zcopy_send.back_off(self.now);
         self.push();
         self.fail(Failure::Aborted);
     }
@@ -69,8 +69,8 @@ impl<L: Link> Endpoint<L> {
         if matches!(failure, Failure::TimedOut | Failure::DeviceRemoved) || !self.established {
             return self.break_link(failure);
         }
-        if self.close.fate == Fate::Up {
-            self.close.fate = Fate::Aborting;
+        if self.close.link_state == LinkState::Up {
+            self.close.link_state = LinkState::Aborting;
             // After DisConn, a disconnect alone would look orderly.
             self.close.owes_abort = self.close.has_sent_disconn();
         }
@@ -87,12 +87,12 @@ impl<L: Link> Endpoint<L> {
 
     /// Ends a connection whose link can carry nothing more.
     pub(super) fn break_link(&mut self, failure: Failure) {
-        self.close.fate = Fate::Down;
+        self.close.link_state = LinkState::Down;
         self.record(failure);
     }
 
     fn record(&mut self, failure: Failure) {
-        self.is_calm = false;
+        self.on_fast_path = false;
         let (peer_ended, write_shut) = (self.stream.shutdown.peer, self.stream.shutdown.write);
         // Once both streams are complete there is nothing left to go wrong.
         if self.close.failure.is_some() || peer_ended && self.close.delivered {
@@ -107,7 +107,7 @@ impl<L: Link> Endpoint<L> {
         self.link.note(Event::Failed(failure));
         self.stream.tx.clear();
         self.stream.rx.hide(0);
-        self.lender.fail(self.now);
+        self.zcopy_send.fail(self.now);
     }
 
     /// Takes the news that the peer has disconnected. [`Self::advance`] must have come first, for
@@ -131,7 +131,7 @@ impl<L: Link> Endpoint<L> {
     }
 
     pub(super) fn link_closed(&mut self) {
-        if self.close.fate == Fate::Down {
+        if self.close.link_state == LinkState::Down {
             return;
         }
         let has_ended = self.close.has_sent_disconn();
@@ -139,7 +139,7 @@ impl<L: Link> Endpoint<L> {
         if self.stream.shutdown.peer && orderly && !self.is_in_doubt() {
             // The disconnect may overtake the completion of our DisConn.
             self.close.delivered |= has_ended;
-            self.close.fate = Fate::Down;
+            self.close.link_state = LinkState::Down;
             self.stream.tx.clear();
         } else {
             self.break_link(Failure::Reset);
@@ -148,8 +148,8 @@ impl<L: Link> Endpoint<L> {
 
     /// Takes the next step towards the end, if one is due.
     pub(super) fn approach_end(&mut self) {
-        match (self.close.fate, self.close.disconn) {
-            (Fate::Up, Some(disconn)) => {
+        match (self.close.link_state, self.close.disconn) {
+            (LinkState::Up, Some(disconn)) => {
                 let acknowledged = self.credits.is_acknowledged(disconn);
                 let flushed = self.outstanding == 0 && !self.unconfirmed;
                 self.close.delivered |= (acknowledged || flushed) && !self.is_in_doubt();
@@ -160,11 +160,13 @@ impl<L: Link> Endpoint<L> {
                     (false, _) => self.stream.shutdown.orphan && self.peer.marked && settled,
                 };
                 if finished && self.close.delivered {
-                    self.close.fate = Fate::Down;
+                    self.close.link_state = LinkState::Down;
                 }
             }
-            (Fate::Aborting, _) if self.flush_abort() != Ok(false) => self.close.fate = Fate::Down,
-            (Fate::Down, _) => {
+            (LinkState::Aborting, _) if self.flush_abort() != Ok(false) => {
+                self.close.link_state = LinkState::Down
+            }
+            (LinkState::Down, _) => {
                 // No timer is left to free the buffers that the reader empties.
                 self.pool.clear();
                 // The peer has closed and gone, and this write is the one that learns it.
@@ -190,17 +192,17 @@ impl<L: Link> Endpoint<L> {
 
     /// Whether the link has no further use.
     pub fn is_finished(&self) -> bool {
-        self.close.fate == Fate::Down
+        self.close.link_state == LinkState::Down
     }
 
     /// Takes the news that the queue pair is destroyed, and with it every key. The link has let go of
-    /// all its pages but `invited`, which are those of our SinkAvail.
-    pub fn link_destroyed(&mut self, invited: Option<L::Pages>) {
-        if invited.is_some() && !self.invitation.is_at_rest() {
-            self.landing = invited;
+    /// all its pages but `sink_pages`, which are those of our SinkAvail.
+    pub fn link_destroyed(&mut self, sink_pages: Option<L::Pages>) {
+        if sink_pages.is_some() && !self.sink_avail.is_at_rest() {
+            self.landing = sink_pages;
         }
-        self.lender.abandon();
-        self.invitation.released();
+        self.zcopy_send.abandon();
+        self.sink_avail.released();
         self.abandon_placement();
         self.sink.abandon();
         self.pool.clear();
@@ -210,6 +212,6 @@ impl<L: Link> Endpoint<L> {
 
     /// Whether a lingering close has anything to wait for.
     pub fn is_flushing(&self) -> bool {
-        matches!(self.state(), State::FinWait1 | State::Closing | State::LastAck)
+        matches!(self.state(), TcpState::FinWait1 | TcpState::Closing | TcpState::LastAck)
     }
 }

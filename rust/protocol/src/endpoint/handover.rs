@@ -21,9 +21,9 @@ impl<L: Link> Endpoint<L> {
     pub fn can_release_stream(&self) -> bool {
         self.close.failure.is_none()
             && (self.send_turn, self.recv_turn) == (Turn::Free, Turn::Free)
-            && self.lender.is_empty()
+            && self.zcopy_send.is_empty()
             && !(self.pipeline.is_writing() || self.sink.is_open() || self.sink.is_reading())
-            && self.invitation.is_at_rest()
+            && self.sink_avail.is_at_rest()
             && self.mappings.is_empty()
             && self.extents.is_empty()
     }

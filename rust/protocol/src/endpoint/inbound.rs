@@ -2,11 +2,11 @@
 
 //! Completions and the peer's messages, and the buffers that they arrive in.
 
-use super::super::close::Fate;
+use super::super::close::LinkState;
 use super::super::credit::PAYLOAD_CREDITS;
 use super::super::error::{Failure, Violation};
 use super::super::invariant::invariant;
-use super::super::link::{Completion, Event, Link, Path, Window};
+use super::super::link::{Completion, Event, Link, MrId, Path};
 use super::super::pool::Size;
 use super::super::resize::CONTROL_BUFFERS;
 use super::super::wire::{Capabilities, Header, Message, Mode};
@@ -18,9 +18,11 @@ impl<L: Link> Endpoint<L> {
         &mut self,
         completion: Completion<L::Buffer, L::Pages>,
     ) -> Result<(), Failure> {
-        self.is_calm &= matches!(completion, Completion::Received(..) | Completion::Sent(..));
+        self.on_fast_path &= matches!(completion, Completion::Received(..) | Completion::Sent(..));
         match completion {
-            Completion::Received(buffer, len, killed) => return self.receive(buffer, len, killed),
+            Completion::Received(buffer, len, invalidated) => {
+                return self.receive(buffer, len, invalidated)
+            }
             Completion::Flushed => self.link_closed(),
             // An update for a peer that has closed and gone can fail before its disconnect is here.
             Completion::Failed(Failure::Reset) if !self.has_payload_under_way() => {
@@ -35,17 +37,17 @@ impl<L: Link> Endpoint<L> {
                 }
             }
             Completion::Probed => self.retire(!self.needs_pings())?,
-            Completion::Written(window, count) => {
+            Completion::Written(mr, count) => {
                 self.retire(self.config.sends_are_acknowledged)?;
                 self.stream.tx.completed(count, self.close.failure.is_some())?;
-                if !self.lender.finished_write(window, self.now)? {
+                if !self.zcopy_send.finished_write(mr, self.now)? {
                     self.placement_written(count);
                 }
             }
             Completion::Registered => self.retire(false)?,
-            Completion::Revoked(window, pages) => {
+            Completion::Invalidated(mr, pages) => {
                 self.retire(false)?;
-                self.revoked(window, pages);
+                self.mr_invalidated(mr, pages);
             }
             Completion::Read(pages) => {
                 self.landing = Some(pages);
@@ -57,7 +59,7 @@ impl<L: Link> Endpoint<L> {
                 self.retire(true)?;
                 self.sink.finished_staging(len as u32)?;
                 // Nothing arrives after a failure, which the reader may have been told already.
-                if self.close.fate != Fate::Up {
+                if self.close.link_state != LinkState::Up {
                     return Ok(());
                 }
                 if let Some(spare) = self.enqueue(buffer, 0..len, Path::Staged)? {
@@ -89,21 +91,21 @@ impl<L: Link> Endpoint<L> {
         &mut self,
         buffer: L::Buffer,
         len: usize,
-        killed: Option<Window>,
+        invalidated: Option<MrId>,
     ) -> Result<(), Failure> {
         self.posted.remove(Size::fitting(buffer.len(), &self.config))?;
-        if self.close.fate != Fate::Up {
+        if self.close.link_state != LinkState::Up {
             return Ok(());
         }
         let (header, message) = Message::parse(buffer.get(..len).ok_or(Violation::Length)?)?;
         match message {
             // The compiler makes a copy for Data alone, with every other case left out.
             Message::Data { payload, urgent } => {
-                self.take(header, Message::Data { payload, urgent }, buffer, killed)
+                self.take(header, Message::Data { payload, urgent }, buffer, invalidated)
             }
             _ => {
-                self.is_calm = false;
-                self.take(header, message, buffer, killed)
+                self.on_fast_path = false;
+                self.take(header, message, buffer, invalidated)
             }
         }
     }
@@ -114,7 +116,7 @@ impl<L: Link> Endpoint<L> {
         header: Header,
         message: Message,
         buffer: L::Buffer,
-        killed: Option<Window>,
+        invalidated: Option<MrId>,
     ) -> Result<(), Failure> {
         self.link.note(Event::Received(header, message));
         self.totals.messages_in = self.totals.messages_in.wrapping_add(1);
@@ -131,10 +133,10 @@ impl<L: Link> Endpoint<L> {
             self.take_control(&header, message)?;
             Some(buffer)
         };
-        // Only the report that ends an advertisement may kill its key.
-        if killed.is_some_and(|window| {
-            !self.lender.is_spent(window) && !self.invitation.is_spent(window)
-        }) {
+        // Only the report that ends an advertisement may invalidate its key.
+        if invalidated
+            .is_some_and(|mr| !self.zcopy_send.is_spent(mr) && !self.sink_avail.is_spent(mr))
+        {
             return Err(Violation::Field.into());
         }
         match spare {
@@ -180,7 +182,7 @@ impl<L: Link> Endpoint<L> {
             return Err(Failure::Reset);
         }
         self.close.heard_payload = true;
-        self.invitation.heard_payload(message.wire_len() == self.config.large_buffer);
+        self.sink_avail.heard_payload(message.wire_len() == self.config.large_buffer);
         if self.credits.granted() < PAYLOAD_CREDITS {
             self.posted.ran_out(&self.config);
         }
@@ -209,7 +211,7 @@ impl<L: Link> Endpoint<L> {
             Message::AbortConn => self.break_link(Failure::Reset),
             Message::SendSm => {
                 let unasked =
-                    self.lender.declined(header.acknowledged, self.peer.marked, self.now)?;
+                    self.zcopy_send.declined(header.acknowledged, self.peer.marked, self.now)?;
                 self.pipeline.declined(unasked);
             }
             Message::SrcAvail { .. } if self.stream.shutdown.peer => {
@@ -221,7 +223,7 @@ impl<L: Link> Endpoint<L> {
                 return Err(Failure::Reset)
             }
             Message::SrcAvail { buffer, .. } => {
-                self.sink.offered(buffer, 0, self.invitation.is_open())?
+                self.sink.offered(buffer, 0, self.sink_avail.is_open())?
             }
             Message::ModeChange { mode, from_sink } => self.take_mode(mode, from_sink)?,
             Message::SinkAvail { buffer, non_discards } => {
@@ -230,22 +232,22 @@ impl<L: Link> Endpoint<L> {
                         .held
                         .take()
                         .into_iter()
-                        .for_each(|since| self.lender.measure(self.now.since(since)));
-                    self.lender.void(self.now);
+                        .for_each(|since| self.zcopy_send.measure(self.now.since(since)));
+                    self.zcopy_send.void(self.now);
                 }
             }
             Message::RdmaWrCompl(count) => {
-                self.invitation.written(count, self.now)?;
+                self.sink_avail.written(count, self.now)?;
                 self.close.heard_payload = true;
                 self.count_in(Path::Written, count as usize);
             }
             Message::SinkAvailCancel => self.pipeline.cancelled(),
-            Message::SinkCancelAck => self.invitation.acknowledged()?,
+            Message::SinkCancelAck => self.sink_avail.acknowledged()?,
             Message::Map(extent) => self.extents.mapped(&mut self.link, extent)?,
             Message::Unmap { offset, len } => self.extents.unmapped(offset, len),
             Message::UnmapAck => self.mappings.acknowledged()?,
             Message::RdmaRdCompl(count) => {
-                self.lender.read(count, header.acknowledged, self.now)?;
+                self.zcopy_send.read(count, header.acknowledged, self.now)?;
                 self.count_out(Path::Direct, count as usize);
             }
             Message::SrcAvailCancel => {
@@ -265,7 +267,7 @@ impl<L: Link> Endpoint<L> {
         if from_sink {
             return self.pipeline.asked_for(mode);
         }
-        self.invitation.void();
+        self.sink_avail.void();
         self.sink.change_mode(mode)
     }
 
@@ -274,7 +276,7 @@ impl<L: Link> Endpoint<L> {
             return Err(Violation::OutOfTurn);
         }
         (self.close.heard_disconn, self.stream.shutdown.peer) = (true, true);
-        self.invitation.void();
+        self.sink_avail.void();
         self.close.since = self.now;
         if let Some(ours) = self.close.disconn {
             self.close.answered = self.credits.is_acknowledged(ours);
@@ -311,7 +313,7 @@ impl<L: Link> Endpoint<L> {
 
     /// Reposts a buffer if control messages need it, so that they never wait for an allocation.
     fn reuse(&mut self, buffer: L::Buffer) -> Result<(), Failure> {
-        if self.posted.count() >= CONTROL_BUFFERS || self.close.fate != Fate::Up {
+        if self.posted.count() >= CONTROL_BUFFERS || self.close.link_state != LinkState::Up {
             self.pool.put(buffer);
             return Ok(());
         }

@@ -2,11 +2,10 @@
 
 //! One end of a connection: the state that its parts share, and the order in which they run.
 
-mod calm;
 mod closing;
+mod fast_path;
 mod handover;
 mod inbound;
-mod lending;
 mod memory;
 mod outbound;
 mod placing;
@@ -14,11 +13,12 @@ mod recv;
 mod send;
 mod status;
 mod timers;
+mod zero_copy;
 
 pub use status::{News, Readiness, Totals};
 
 use super::call::Turn;
-use super::close::{Close, Fate};
+use super::close::{Close, LinkState};
 use super::config::{Config, Peer, Settings};
 use super::credit::Credits;
 use super::link::Link;
@@ -28,8 +28,8 @@ use super::resize::{PeerBuffers, Posted};
 use super::stream::Stream;
 use super::switch::{Progress, Switch};
 use super::time::{Instant, Span};
-use super::wire::{Capabilities, Greeting, Marker, Purpose, Sequence};
-use super::zcopy::{Invitation, Lender, Pipeline, Sink};
+use super::wire::{Capabilities, HelloParams, Marker, Purpose, Sequence};
+use super::zcopy::{Pipeline, Sink, SinkAvail, ZcopySend};
 use core::hash::{Hash, Hasher};
 use placing::Flight;
 use timers::Clocks;
@@ -40,7 +40,8 @@ const COMPLETION_BUDGET: usize = 256;
 /// One end of a connection: a [`Stream`], and the credits, modes and zero copy of the link that
 /// carries it.
 ///
-/// 1. [`new`](Self::new) posts the first buffers, and [`greeting`](Self::greeting) describes them.
+/// 1. [`new`](Self::new) posts the first buffers, and [`hello_params`](Self::hello_params)
+///    describes them.
 /// 2. [`establish`](Self::establish) takes what the peer answered.
 /// 3. From then on, whoever takes the connection's lock begins with [`advance`](Self::advance),
 ///    which also tells the time. It may then make calls, or pass on what has happened:
@@ -59,8 +60,8 @@ pub struct Endpoint<L: Link> {
     allowance: memory::Allowance,
     peer: Peer,
     established: bool,
-    /// See `calm.rs`.
-    is_calm: bool,
+    /// See `fast_path.rs`.
+    on_fast_path: bool,
     now: Instant,
 
     stream: Stream<L>,
@@ -80,7 +81,7 @@ pub struct Endpoint<L: Link> {
     owes_update: bool,
 
     peer_buffers: PeerBuffers,
-    lender: Lender<L>,
+    zcopy_send: ZcopySend<L>,
     pipeline: Pipeline,
     send_turn: Turn,
     /// Whether a send call is in the middle of copying.
@@ -94,9 +95,9 @@ pub struct Endpoint<L: Link> {
 
     posted: Posted,
     sink: Sink,
-    invitation: Invitation,
+    sink_avail: SinkAvail,
     recv_turn: Turn,
-    /// The pages that the device has filled, until the call that lent them comes for them.
+    /// The pages that the device has filled, until the call that pinned them comes for them.
     landing: Option<L::Pages>,
 
     mappings: Mappings<L>,
@@ -113,7 +114,7 @@ impl<L: Link> Endpoint<L> {
         let mut endpoint = Self {
             pool: Pool::new(&mut link, config)?,
             stream: Stream::new(&mut link)?,
-            lender: Lender::new(&mut link, &config)?,
+            zcopy_send: ZcopySend::new(&mut link, &config)?,
             link,
             config,
             settings,
@@ -130,7 +131,7 @@ impl<L: Link> Endpoint<L> {
                 round_trip: Span(0),
             },
             established: false,
-            is_calm: false,
+            on_fast_path: false,
             now,
             credits: Credits::new(base, 0),
             close: Close::default(),
@@ -152,7 +153,7 @@ impl<L: Link> Endpoint<L> {
             last_payload: None,
             posted: Posted::new(&config, settings.receive_buffer),
             sink: Sink::default(),
-            invitation: Invitation::new(&config),
+            sink_avail: SinkAvail::new(&config),
             recv_turn: Turn::Free,
             landing: None,
             mappings: Mappings::new(),
@@ -166,10 +167,10 @@ impl<L: Link> Endpoint<L> {
     }
 
     /// Our half of the handshake.
-    pub fn greeting(&self, purpose: Purpose, proof: [u8; 16]) -> Greeting {
+    pub fn hello_params(&self, purpose: Purpose, proof: [u8; 16]) -> HelloParams {
         let marker = Some(Marker { purpose, capabilities: self.config.capabilities(), proof });
         let buffer_size = self.posted.size().bytes(&self.config) as u32;
-        Greeting { credits: self.posted.count(), buffer_size, marker }
+        HelloParams { credits: self.posted.count(), buffer_size, marker }
     }
 
     /// Starts the connection, once the queue pair can send.
@@ -179,8 +180,8 @@ impl<L: Link> Endpoint<L> {
         self.credits.open(peer.credits, peer.marked, self.config.active);
         self.peer_buffers = PeerBuffers::new(peer.buffer_size, &self.config);
         self.pipeline = Pipeline::new(&self.config, self.has_modes());
-        self.lender.measure(peer.round_trip);
-        self.invitation.measure(peer.round_trip);
+        self.zcopy_send.measure(peer.round_trip);
+        self.sink_avail.measure(peer.round_trip);
         self.advance(now);
         self.drive();
     }
@@ -228,7 +229,7 @@ impl<L: Link> Endpoint<L> {
         }
         self.news.backlog = count == COMPLETION_BUDGET;
         if count > 0 {
-            self.drive_calmly();
+            self.drive_fast();
         }
         count
     }
@@ -237,7 +238,7 @@ impl<L: Link> Endpoint<L> {
     /// Returns false if there may be completions all the same.
     pub fn tell_time(&mut self, now: Instant) -> bool {
         self.now = now;
-        self.is_calm && self.outstanding == 0
+        self.on_fast_path && self.outstanding == 0
     }
 
     /// Whether both sides announced the modes other than Combined.
@@ -246,18 +247,18 @@ impl<L: Link> Endpoint<L> {
     }
 
     fn is_running(&self) -> bool {
-        self.established && self.close.fate != Fate::Down
+        self.established && self.close.link_state != LinkState::Down
     }
 
     /// Posts whatever is due. Every change of state ends here.
     fn drive(&mut self) {
-        if self.established && self.close.fate == Fate::Up {
+        if self.established && self.close.link_state == LinkState::Up {
             if let Err(failure) = self.replenish().and_then(|()| self.transmit()) {
                 self.fail(failure);
             }
         }
         self.approach_end();
-        self.is_calm = self.judge_calm();
+        self.on_fast_path = self.allows_fast_path();
     }
 
     /// Applies changed socket options.
@@ -305,7 +306,7 @@ impl<L: Link<Buffer: Hash, Pages: Hash> + Hash> Hash for Endpoint<L> {
             pool: _,
             news: _,
             totals: _,
-            is_calm: _,
+            on_fast_path: _,
             link,
             established,
             now,
@@ -320,7 +321,7 @@ impl<L: Link<Buffer: Hash, Pages: Hash> + Hash> Hash for Endpoint<L> {
             owes_update,
             stream,
             peer_buffers,
-            lender,
+            zcopy_send,
             pipeline,
             send_turn,
             filling,
@@ -329,7 +330,7 @@ impl<L: Link<Buffer: Hash, Pages: Hash> + Hash> Hash for Endpoint<L> {
             last_payload,
             posted,
             sink,
-            invitation,
+            sink_avail,
             recv_turn,
             landing,
             allowance,
@@ -339,9 +340,10 @@ impl<L: Link<Buffer: Hash, Pages: Hash> + Hash> Hash for Endpoint<L> {
             has_placed,
         } = self;
         (link, established, now, credits, close, switch, clocks, outstanding).hash(state);
-        (unconfirmed, owes_probe, owes_ping, owes_update, stream, peer_buffers, lender).hash(state);
+        (unconfirmed, owes_probe, owes_ping, owes_update, stream, peer_buffers, zcopy_send)
+            .hash(state);
         (pipeline, send_turn, filling, pushing, more, last_payload, posted).hash(state);
-        (sink, invitation, recv_turn, mappings, extents, flight, has_placed).hash(state);
+        (sink, sink_avail, recv_turn, mappings, extents, flight, has_placed).hash(state);
         (landing, allowance).hash(state);
     }
 }

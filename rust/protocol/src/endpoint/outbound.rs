@@ -12,7 +12,7 @@ impl<L: Link> Endpoint<L> {
     /// Posts until nothing is due or the send queue is full.
     pub(super) fn transmit(&mut self) -> Result<(), Failure> {
         while self.link.has_room() && self.post_next()? {}
-        self.lender.release(&mut self.link);
+        self.zcopy_send.release(&mut self.link);
         self.watch_queue();
         Ok(())
     }
@@ -21,7 +21,7 @@ impl<L: Link> Endpoint<L> {
     /// credits too.
     #[inline(always)]
     pub(super) fn post_next(&mut self) -> Result<bool, Failure> {
-        Ok(self.revoke()?
+        Ok(self.invalidate_next()?
             || self.stage()?
             || self.send_control()?
             || self.send_path_probe()?
@@ -39,10 +39,10 @@ impl<L: Link> Endpoint<L> {
     pub(super) fn watch_queue(&mut self) {
         let waiting = !self.stream.tx.is_empty();
         self.pushing &= waiting;
-        if !waiting && self.lender.is_empty() {
+        if !waiting && self.zcopy_send.is_empty() {
             return self.clocks.queue_emptied();
         }
-        if !waiting && self.lender.detached() == 0 || self.credits.allows_payload() {
+        if !waiting && self.zcopy_send.detached() == 0 || self.credits.allows_payload() {
             self.clocks.starved = None;
         } else if self.clocks.starved.is_none() {
             self.clocks.starved = Some(self.now);
@@ -58,7 +58,7 @@ impl<L: Link> Endpoint<L> {
 
     /// Notes that payload has left.
     pub(super) fn queue_moved(&mut self) {
-        self.lender.queue_moved(self.now);
+        self.zcopy_send.queue_moved(self.now);
         (self.clocks.starved, self.clocks.corked) = (None, None);
     }
 
@@ -79,7 +79,7 @@ impl<L: Link> Endpoint<L> {
     pub(super) fn stamp(&mut self, message: Message, bytes: &mut [u8]) -> Result<Header, Failure> {
         let mut header = self.credits.spend(self.posted.count(), self.sink.withheld())?;
         header.urgent_pending = matches!(message, Message::Data { urgent: true, .. });
-        header.requests_pipeline = self.invitation.tell();
+        header.requests_pipeline = self.sink_avail.tell();
         message.emit(&header, bytes);
         self.link.note(Event::Sent(header, message));
         self.totals.messages_out = self.totals.messages_out.wrapping_add(1);
@@ -117,9 +117,9 @@ impl<L: Link> Endpoint<L> {
     ) -> Result<Header, Failure> {
         let mut bytes = [0; COPY_MIN];
         let header = self.stamp(message, &mut bytes)?;
-        let kills =
+        let invalidates =
             spent.filter(|_| self.config.can_register && self.peer.has(Capabilities::INVALIDATES));
-        self.link.post_copy(bytes.get(..message.wire_len()).unwrap_or_default(), 0, kills)?;
+        self.link.post_copy(bytes.get(..message.wire_len()).unwrap_or_default(), 0, invalidates)?;
         Ok(header)
     }
 
@@ -135,8 +135,8 @@ impl<L: Link> Endpoint<L> {
             return self.post_report(report, spent).map(|_| true);
         }
         let due = (self.switch.take_announcement())
-            .or_else(|| self.lender.take_cancel().then_some(Message::SrcAvailCancel))
-            .or_else(|| self.invitation.take_cancel().then_some(Message::SinkAvailCancel))
+            .or_else(|| self.zcopy_send.take_cancel().then_some(Message::SrcAvailCancel))
+            .or_else(|| self.sink_avail.take_cancel().then_some(Message::SinkAvailCancel))
             .or_else(|| self.pipeline.take_acknowledgement().then_some(Message::SinkCancelAck))
             .or_else(|| self.sink.take_change(&self.config))
             .or_else(|| self.posted.take_answer(&self.config, &self.peer))
@@ -155,15 +155,15 @@ impl<L: Link> Endpoint<L> {
         self.link.post_buffer(buffer, len, 0).map(|()| true)
     }
 
-    /// The first small write goes at once. Later ones gather behind it until it completes.
-    pub(super) fn is_ripe(&self) -> bool {
+    /// The first small write goes at once. Later ones coalesce behind it until it completes.
+    pub(super) fn is_ready_to_send(&self) -> bool {
         self.stream.tx.has_full_segment()
             || self.pushing
             || !self.is_corked() && self.stream.tx.in_flight() == 0
     }
 
     pub(super) fn send_data(&mut self) -> Result<bool, Failure> {
-        if !self.is_ripe() || !self.credits.allows_payload() {
+        if !self.is_ready_to_send() || !self.credits.allows_payload() {
             return Ok(false);
         }
         let Some(segment) = self.stream.tx.pop()? else { return Ok(false) };
@@ -251,10 +251,10 @@ impl<L: Link> Endpoint<L> {
 
     #[inline(always)]
     pub(super) fn send_update(&mut self) -> Result<bool, Failure> {
-        let awaited = !self.peer.marked && self.lender.awaits_answer();
+        let awaited = !self.peer.marked && self.zcopy_send.awaits_answer();
         let owed = self.owes_update
             || self.close.owes_acknowledgement
-            || self.invitation.is_misleading()
+            || self.sink_avail.is_misleading()
                 && self.sink.is_pipelined()
                 && !self.stream.shutdown.peer
             || self.credits.owes_update(self.posted.count(), awaited);

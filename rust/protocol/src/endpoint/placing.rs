@@ -2,10 +2,10 @@
 
 //! The calls of direct placement. The exchange is described in `placement/mod.rs`.
 
-use super::super::call::{Loan, Placing, Step, Turn};
-use super::super::close::Fate;
+use super::super::call::{CallPages, Placing, Step, Turn};
+use super::super::close::LinkState;
 use super::super::error::Failure;
-use super::super::link::{Access, Event, Link, Path, Window};
+use super::super::link::{Access, Event, Link, MrId, Path};
 use super::super::placement::{Buffer, MappingId, Reach, Refusal};
 use super::super::pool::Size;
 use super::super::stream::Source;
@@ -17,14 +17,14 @@ use super::Endpoint;
 pub(super) enum Flight {
     #[default]
     None,
-    /// Its window is a mapping's, or else was made for this Write alone.
+    /// Its region is a mapping's, or else was made for this Write alone.
     Writing {
-        window: Window,
+        mr: MrId,
         is_own: bool,
     },
-    /// So many bytes are written, and the window is to be revoked.
-    Spent(Window, usize),
-    Revoking(Window, usize),
+    /// So many bytes are written, and the region is to be invalidated.
+    Spent(MrId, usize),
+    Invalidating(MrId, usize),
     /// The device has finished with the pages, and their call has yet to learn it.
     Landed(usize),
 }
@@ -39,7 +39,7 @@ impl<L: Link> Endpoint<L> {
         if !self.peer.has(Capabilities::PLACES) || !self.config.can_register {
             return Err(Refusal::Unsupported);
         }
-        if self.close.fate != Fate::Up {
+        if self.close.link_state != LinkState::Up {
             return Err(Refusal::Closed);
         }
         self.switch.mark_used();
@@ -48,12 +48,12 @@ impl<L: Link> Endpoint<L> {
 
     /// Whether [`Self::extend_mapping`] must wait for a completion.
     pub fn is_congested(&self) -> bool {
-        self.close.fate == Fate::Up && !self.link.has_room()
+        self.close.link_state == LinkState::Up && !self.link.has_room()
     }
 
     /// Gives a mapping its next pages, and returns how many of their bytes it took.
     pub fn extend_mapping(&mut self, id: MappingId, pages: L::Pages) -> Result<u32, Refusal> {
-        if self.close.fate != Fate::Up {
+        if self.close.link_state != LinkState::Up {
             return Err(Refusal::Closed);
         }
         self.clocks.untrimmed = true;
@@ -103,7 +103,7 @@ impl<L: Link> Endpoint<L> {
         }
     }
 
-    /// Ends a call whose last step was not [`Step::Lent`], and returns its count.
+    /// Ends a call whose last step was not [`Step::ZeroCopy`], and returns its count.
     pub fn end_place(&mut self, call: Placing<L::Pages>) -> usize {
         self.end_send(call.send)
     }
@@ -113,18 +113,18 @@ impl<L: Link> Endpoint<L> {
         call: &mut Placing<L::Pages>,
         source: &mut impl Source,
     ) -> Result<Step, Refusal> {
-        if matches!(call.send.loan, Loan::Lent) {
-            let Flight::Landed(count) = self.flight else { return Ok(Step::Lent) };
+        if matches!(call.send.pages, CallPages::Taken) {
+            let Flight::Landed(count) = self.flight else { return Ok(Step::ZeroCopy) };
             source.skip(count);
             call.send.sent = call.send.sent.saturating_add(count);
-            (call.send.loan, self.flight) = (Loan::Possible, Flight::None);
+            (call.send.pages, self.flight) = (CallPages::Possible, Flight::None);
         }
-        let mut pages = call.send.loan.take_pinned();
+        let mut pages = call.send.pages.take_pinned();
         if !self.peer.has(Capabilities::PLACES) {
             return Err(Refusal::Unsupported);
         }
         while source.left() > 0 {
-            if !self.can_send() || self.close.fate != Fate::Up {
+            if !self.can_send() || self.close.link_state != LinkState::Up {
                 return Ok(Step::Closed);
             }
             if call.send.sent == 0 {
@@ -139,7 +139,7 @@ impl<L: Link> Endpoint<L> {
             self.switch.mark_used();
             let step = self.place_part(call, source, pages.take(), to).unwrap_or_else(|failure| {
                 self.break_link(failure);
-                matches!(call.send.loan, Loan::Lent).then_some(Step::Lent)
+                matches!(call.send.pages, CallPages::Taken).then_some(Step::ZeroCopy)
             });
             if let Some(step) = step {
                 return Ok(step);
@@ -156,8 +156,8 @@ impl<L: Link> Endpoint<L> {
         pages: Option<L::Pages>,
         to: Remote,
     ) -> Result<Option<Step>, Failure> {
-        let may_lend = matches!(call.send.loan, Loan::Possible) && self.config.can_register;
-        let Some(above) = call.send.options.lend_above.filter(|_| may_lend) else {
+        let may_zcopy = matches!(call.send.pages, CallPages::Possible) && self.config.can_register;
+        let Some(above) = call.send.options.zcopy_above.filter(|_| may_zcopy) else {
             return self.place_copy(call, source, to);
         };
         let address = call.address.saturating_add(call.send.sent as u64);
@@ -165,16 +165,17 @@ impl<L: Link> Endpoint<L> {
         let mapped = (source.left() > self.config.small_buffer)
             .then(|| self.mappings.source(&mut self.link, call.owner, address))
             .flatten();
-        let ((window, from), is_own) = match (pages, mapped) {
+        let ((mr, from), is_own) = match (pages, mapped) {
             (Some(pages), _) => {
                 // If posting fails, the link keeps the pages until it is destroyed.
-                (call.send.loan, self.flight) = (Loan::Lent, Flight::Revoking(Window::MAX, 0));
+                (call.send.pages, self.flight) =
+                    (CallPages::Taken, Flight::Invalidating(MrId::MAX, 0));
                 self.clocks.untrimmed = true;
-                let Ok(exposed) = self.link.expose(pages, 0, Access::Local, false)? else {
-                    (call.send.loan, self.flight) = (Loan::Refused, Flight::None);
+                let Ok(registered) = self.link.register_mr(pages, 0, Access::Local, false)? else {
+                    (call.send.pages, self.flight) = (CallPages::Refused, Flight::None);
                     return Ok(None);
                 };
-                (exposed, true)
+                (registered, true)
             }
             (None, Some(mapped)) => (mapped, false),
             (None, _) if source.contiguous() > above => {
@@ -183,9 +184,9 @@ impl<L: Link> Endpoint<L> {
             (None, _) => return self.place_copy(call, source, to),
         };
         let to = to.first(from.len as usize);
-        (call.send.loan, self.flight) = (Loan::Lent, Flight::Writing { window, is_own });
+        (call.send.pages, self.flight) = (CallPages::Taken, Flight::Writing { mr, is_own });
         self.count_placed(Path::Placed, to.len as usize);
-        self.link.write_window(window, from.address, to).map(|()| Some(Step::Lent))
+        self.link.write_from_mr(mr, from.address, to).map(|()| Some(Step::ZeroCopy))
     }
 
     fn place_copy(
@@ -219,30 +220,30 @@ impl<L: Link> Endpoint<L> {
     }
 
     pub(super) fn placement_written(&mut self, count: usize) {
-        if let Flight::Writing { window, is_own } = self.flight {
-            self.flight = if is_own { Flight::Spent(window, count) } else { Flight::Landed(count) };
+        if let Flight::Writing { mr, is_own } = self.flight {
+            self.flight = if is_own { Flight::Spent(mr, count) } else { Flight::Landed(count) };
         }
     }
 
-    pub(super) fn take_placement_revocation(&mut self) -> Option<Window> {
+    pub(super) fn take_placement_invalidation(&mut self) -> Option<MrId> {
         match self.flight {
-            Flight::Spent(window, count) => {
-                self.flight = Flight::Revoking(window, count);
-                Some(window)
+            Flight::Spent(mr, count) => {
+                self.flight = Flight::Invalidating(mr, count);
+                Some(mr)
             }
-            Flight::Writing { window, .. } => self.mappings.take_revocation(Some(window)),
-            _ => self.mappings.take_revocation(None),
+            Flight::Writing { mr, .. } => self.mappings.take_invalidation(Some(mr)),
+            _ => self.mappings.take_invalidation(None),
         }
     }
 
-    /// Returns whether the window was one of direct placement.
-    pub(super) fn placement_revoked(&mut self, window: Window) -> bool {
+    /// Returns whether the region was one of direct placement.
+    pub(super) fn placement_invalidated(&mut self, mr: MrId) -> bool {
         match self.flight {
-            Flight::Revoking(own, count) if own == window => {
+            Flight::Invalidating(own, count) if own == mr => {
                 self.flight = Flight::Landed(count);
                 true
             }
-            _ => self.mappings.revoked(window),
+            _ => self.mappings.mr_invalidated(mr),
         }
     }
 
@@ -251,7 +252,7 @@ impl<L: Link> Endpoint<L> {
         self.flight = match self.flight {
             Flight::None => Flight::None,
             Flight::Writing { .. } => Flight::Landed(0),
-            Flight::Spent(_, count) | Flight::Revoking(_, count) | Flight::Landed(count) => {
+            Flight::Spent(_, count) | Flight::Invalidating(_, count) | Flight::Landed(count) => {
                 Flight::Landed(count)
             }
         };

@@ -2,8 +2,8 @@
 
 //! The receive call.
 
-use super::super::call::{Loan, Receiving, Step, Turn};
-use super::super::close::Fate;
+use super::super::call::{CallPages, Receiving, Step, Turn};
+use super::super::close::LinkState;
 use super::super::error::Failure;
 use super::super::link::{Access, Link, Pinned};
 use super::super::pool::Size;
@@ -21,38 +21,41 @@ impl<L: Link> Endpoint<L> {
             return step;
         }
         let first = !core::mem::replace(&mut call.started, true);
-        if first || matches!(call.loan, Loan::Refused) {
-            let is_direct = self.config.can_register && !matches!(call.loan, Loan::Refused);
+        if first || matches!(call.pages, CallPages::Refused) {
+            let is_direct = self.config.can_register && !matches!(call.pages, CallPages::Refused);
             let direct = if is_direct { to.contiguous() } else { 0 };
             self.observe_reader(direct);
             if first {
-                let large = call.options.invite_above.is_some_and(|above| direct > above);
-                self.invitation.wish(large && self.has_modes() && !self.stream.shutdown.read);
-                call.may_invite = self.invitation.is_wished();
+                let large = call.options.sink_avail_above.is_some_and(|above| direct > above);
+                self.sink_avail
+                    .request_pipeline(large && self.has_modes() && !self.stream.shutdown.read);
+                call.may_advertise = self.sink_avail.requests_pipeline();
             }
         }
         let step = self.drain(call, to);
         if step == Step::Blocked
             && call.received == 0
-            && !(call.may_invite && matches!(call.loan, Loan::Possible))
+            && !(call.may_advertise && matches!(call.pages, CallPages::Possible))
         {
-            self.invitation.wish(false);
+            self.sink_avail.request_pipeline(false);
         }
         self.recv_turn = Turn::during(step);
         call.has_turn = self.recv_turn != Turn::Free;
-        // A reader that is about to wait may be waiting for the answer to gathered writes.
+        // A reader that is about to wait may be waiting for the answer to coalesced writes.
         self.pushing |= step == Step::Blocked && call.options.blocking && !self.is_corked();
         let hiding = self.stream.rx.is_hiding();
-        self.drive_calmly();
+        self.drive_fast();
         // Posting may have failed or declined the advertisement, and nothing else would say so.
         let changed = hiding && !self.stream.rx.is_hiding() || self.close.failure.is_some();
-        if step == Step::Blocked && changed || step == Step::Lent && self.invitation.is_returned() {
+        if step == Step::Blocked && changed
+            || step == Step::ZeroCopy && self.sink_avail.is_returned()
+        {
             return self.recv(call, to);
         }
         step
     }
 
-    /// Ends a call whose last step was not [`Step::Lent`], and returns its count.
+    /// Ends a call whose last step was not [`Step::ZeroCopy`], and returns its count.
     pub fn end_recv(&mut self, call: Receiving<L::Pages>) -> usize {
         if call.has_turn {
             self.recv_turn = Turn::Free;
@@ -71,8 +74,8 @@ impl<L: Link> Endpoint<L> {
     /// Stages advertised bytes from now on, because the program polls or asks how many have arrived.
     pub fn want_all_queued(&mut self) {
         self.sink.observe_reader(0, &self.config);
-        if self.invitation.is_wished() {
-            self.invitation.back_off();
+        if self.sink_avail.requests_pipeline() {
+            self.sink_avail.back_off();
         }
         self.drive();
     }
@@ -86,28 +89,28 @@ impl<L: Link> Endpoint<L> {
     }
 
     fn drain(&mut self, call: &mut Receiving<L::Pages>, to: &mut impl Destination) -> Step {
-        if matches!(call.loan, Loan::Lent) {
+        if matches!(call.pages, CallPages::Taken) {
             if call.interrupted || self.stream.shutdown.read {
-                self.invitation.withdraw(self.now);
+                self.sink_avail.withdraw(self.now);
             }
-            let Some(landed) = self.sink.collect().or_else(|| self.invitation.collect()) else {
-                return Step::Lent;
+            let Some(landed) = self.sink.collect().or_else(|| self.sink_avail.collect()) else {
+                return Step::ZeroCopy;
             };
             let landed = self.take_landing(landed);
             to.skip(landed);
             call.received = call.received.saturating_add(landed);
-            call.loan = Loan::Possible;
+            call.pages = CallPages::Possible;
         }
-        let has_pages = matches!(call.loan, Loan::Pinned(_));
+        let has_pages = matches!(call.pages, CallPages::Pinned(_));
         let is_fresh = call.received == 0 && call.options.peek.is_none();
-        if self.is_calm && self.stream.rx.is_empty() && is_fresh && !has_pages {
+        if self.on_fast_path && self.stream.rx.is_empty() && is_fresh && !has_pages {
             return Step::Blocked;
         }
         let before = call.received;
         let stopped = self.copy_out(call, to);
         if call.received != before {
             // Data came while pages were being pinned, and now lies in them.
-            drop(call.loan.take_pinned());
+            drop(call.pages.take_pinned());
         }
         if let Some(step) = stopped.or_else(|| self.use_pages(call, to)) {
             return step;
@@ -210,23 +213,23 @@ impl<L: Link> Endpoint<L> {
 
     /// Has the next bytes brought straight to the call's own pages, if that can be done now.
     fn use_pages(&mut self, call: &mut Receiving<L::Pages>, to: &impl Destination) -> Option<Step> {
-        let pages = call.loan.take_pinned();
-        if call.interrupted || self.close.fate != Fate::Up {
+        let pages = call.pages.take_pinned();
+        if call.interrupted || self.close.link_state != LinkState::Up {
             return None;
         }
         match self.sink.next_direct() {
             Some(offer) => self.read_directly(call, to, offer, pages),
-            None if self.may_invite(call) => self.invite(call, to, pages),
+            None if self.may_advertise(call) => self.send_sink_avail(call, to, pages),
             None => None,
         }
     }
 
-    fn may_invite(&self, call: &Receiving<L::Pages>) -> bool {
+    fn may_advertise(&self, call: &Receiving<L::Pages>) -> bool {
         self.sink.is_pipelined()
-            && call.may_invite
+            && call.may_advertise
             && call.received == 0
-            && matches!(call.loan, Loan::Possible)
-            && self.invitation.is_wished()
+            && matches!(call.pages, CallPages::Possible)
+            && self.sink_avail.requests_pipeline()
             && !self.sink.is_open()
             && self.stream.rx.is_empty()
             && !self.stream.shutdown.peer
@@ -235,32 +238,32 @@ impl<L: Link> Endpoint<L> {
     }
 
     /// Sends SinkAvail.
-    fn invite(
+    fn send_sink_avail(
         &mut self,
         call: &mut Receiving<L::Pages>,
         to: &impl Destination,
         pages: Option<L::Pages>,
     ) -> Option<Step> {
         let Some(pages) = pages else { return Some(Step::Pin(to.contiguous())) };
-        (call.may_invite, self.clocks.untrimmed) = (false, true);
-        let posted = match self.link.expose(pages, 0, Access::Write, false) {
-            Ok(Ok((window, buffer))) => {
-                let worthwhile = call.options.invite_above.unwrap_or(0);
-                let non_discards = self.invitation.open(window, buffer.len, worthwhile, self.now);
+        (call.may_advertise, self.clocks.untrimmed) = (false, true);
+        let posted = match self.link.register_mr(pages, 0, Access::Write, false) {
+            Ok(Ok((mr, buffer))) => {
+                let worthwhile = call.options.sink_avail_above.unwrap_or(0);
+                let non_discards = self.sink_avail.open(mr, buffer.len, worthwhile, self.now);
                 self.post_control(Message::SinkAvail { buffer, non_discards }).map(drop)
             }
             Ok(Err(_)) => {
-                self.invitation.back_off();
+                self.sink_avail.back_off();
                 return None;
             }
             Err(failure) => Err(failure),
         };
         if let Err(failure) = posted {
-            self.invitation.lose();
+            self.sink_avail.lose();
             self.break_link(failure);
         }
-        call.loan = Loan::Lent;
-        Some(Step::Lent)
+        call.pages = CallPages::Taken;
+        Some(Step::ZeroCopy)
     }
 
     fn read_directly(
@@ -270,7 +273,7 @@ impl<L: Link> Endpoint<L> {
         offer: Remote,
         pages: Option<L::Pages>,
     ) -> Option<Step> {
-        let possible = matches!(call.loan, Loan::Possible) && to.contiguous() > 0;
+        let possible = matches!(call.pages, CallPages::Possible) && to.contiguous() > 0;
         if !possible || !self.link.has_room() {
             self.sink.observe_reader(0, &self.config);
             return None;
@@ -281,7 +284,7 @@ impl<L: Link> Endpoint<L> {
         self.clocks.untrimmed = true;
         match self.link.read_to_pages(pages, offer) {
             Ok(0) => {
-                call.loan = Loan::Refused;
+                call.pages = CallPages::Refused;
                 self.sink.observe_reader(0, &self.config);
                 return None;
             }
@@ -293,7 +296,7 @@ impl<L: Link> Endpoint<L> {
             }
         }
         self.begin_operation();
-        call.loan = Loan::Lent;
-        Some(Step::Lent)
+        call.pages = CallPages::Taken;
+        Some(Step::ZeroCopy)
     }
 }

@@ -2,8 +2,8 @@
 
 //! The send call.
 
-use super::super::call::{Loan, Sending, Step, Turn};
-use super::super::close::Fate;
+use super::super::call::{CallPages, Sending, Step, Turn};
+use super::super::close::LinkState;
 use super::super::link::{Link, Pinned};
 use super::super::stream::Source;
 use super::super::wire::Capabilities;
@@ -24,18 +24,19 @@ impl<L: Link> Endpoint<L> {
                 Step::Blocked | Step::NoMemory => self.pushing = true,
                 _ => {}
             }
-            self.drive_calmly();
-            // Posting may have failed, made room or freed a loan, and nothing else would say so.
+            self.drive_fast();
+            // Posting may have failed, made room or freed a pinned range, and nothing else would
+            // say so.
             match step {
-                Step::Lent if self.lender.is_returned() => {}
+                Step::ZeroCopy if self.zcopy_send.is_returned() => {}
                 Step::Blocked if !self.can_send() => return Step::Closed,
-                Step::Blocked if self.send_room() > 0 && self.lender.has_room() => {}
+                Step::Blocked if self.send_room() > 0 && self.zcopy_send.has_room() => {}
                 _ => return step,
             }
         }
     }
 
-    /// Ends a call whose last step was not [`Step::Lent`], and returns its count.
+    /// Ends a call whose last step was not [`Step::ZeroCopy`], and returns its count.
     pub fn end_send(&mut self, call: Sending<L::Pages>) -> usize {
         if call.has_turn {
             self.send_turn = Turn::Free;
@@ -45,7 +46,7 @@ impl<L: Link> Endpoint<L> {
 
     /// How many more bytes the socket's buffer takes.
     pub(super) fn send_room(&self) -> usize {
-        self.stream.tx.room(&self.settings, self.lender.detached())
+        self.stream.tx.room(&self.settings, self.zcopy_send.detached())
     }
 
     pub(super) fn can_send(&self) -> bool {
@@ -53,17 +54,17 @@ impl<L: Link> Endpoint<L> {
     }
 
     fn fill(&mut self, call: &mut Sending<L::Pages>, source: &mut impl Source) -> Step {
-        if matches!(call.loan, Loan::Lent) {
+        if matches!(call.pages, CallPages::Taken) {
             if call.interrupted {
-                self.lender.withdraw(self.now);
+                self.zcopy_send.withdraw(self.now);
             }
-            let Some(taken) = self.lender.collect() else { return Step::Lent };
+            let Some(taken) = self.zcopy_send.collect() else { return Step::ZeroCopy };
             source.skip(taken);
             call.sent = call.sent.saturating_add(taken);
-            call.loan = Loan::Possible;
+            call.pages = CallPages::Possible;
         }
-        if let Some(pages) = call.loan.take_pinned().filter(|_| self.may_lend(call)) {
-            if let Some(step) = self.lend(call, source, pages) {
+        if let Some(pages) = call.pages.take_pinned().filter(|_| self.may_zcopy(call)) {
+            if let Some(step) = self.send_zcopy(call, source, pages) {
                 return step;
             }
         }
@@ -82,31 +83,32 @@ impl<L: Link> Endpoint<L> {
         }
     }
 
-    fn may_lend(&self, call: &Sending<L::Pages>) -> bool {
-        matches!(call.loan, Loan::Possible)
+    fn may_zcopy(&self, call: &Sending<L::Pages>) -> bool {
+        matches!(call.pages, CallPages::Possible)
             && !call.interrupted
             && !call.options.urgent
             && self.can_send()
-            && self.close.fate == Fate::Up
+            && self.close.link_state == LinkState::Up
             && self.peer.has(Capabilities::READS)
             && self.config.can_register
-            && (self.lender.is_willing() && self.pipeline.allows_loans() || self.must_queue(call))
+            && (self.zcopy_send.is_willing() && self.pipeline.allows_zcopy()
+                || self.must_queue(call))
     }
 
     /// A call whose bytes were all copied would be notified ahead of earlier ones.
     fn must_queue(&self, call: &Sending<L::Pages>) -> bool {
-        call.options.notified && call.sent == 0 && !self.lender.is_empty()
+        call.options.notified && call.sent == 0 && !self.zcopy_send.is_empty()
     }
 
-    /// Returns a step if the next bytes are to be lent.
+    /// Returns a step if the next bytes are to go without a copy.
     fn ask_for_pages(&self, call: &Sending<L::Pages>, source: &impl Source) -> Option<Step> {
-        let (above, len) = (call.options.lend_above?, source.contiguous());
+        let (above, len) = (call.options.zcopy_above?, source.contiguous());
         // The short end of a splice joins the pages before it. As Data it would have to wait for them.
         let joins = call.options.detach
             && !call.options.notified
-            && !self.lender.is_empty()
-            && self.lender.is_writable();
-        if !(len > above || len > 0 && (joins || self.must_queue(call))) || !self.may_lend(call) {
+            && !self.zcopy_send.is_empty()
+            && self.zcopy_send.is_writable();
+        if !(len > above || len > 0 && (joins || self.must_queue(call))) || !self.may_zcopy(call) {
             return None;
         }
         // As in TCP, the last part may overfill the socket's buffer.
@@ -115,26 +117,26 @@ impl<L: Link> Endpoint<L> {
             _ if call.options.detach => return Some(Step::Blocked),
             _ => len,
         };
-        Some(if self.lender.has_room() { Step::Pin(len.min(most)) } else { Step::Blocked })
+        Some(if self.zcopy_send.has_room() { Step::Pin(len.min(most)) } else { Step::Blocked })
     }
 
     /// Returns a step if the call must wait for the pages.
-    fn lend(
+    fn send_zcopy(
         &mut self,
         call: &mut Sending<L::Pages>,
         source: &mut impl Source,
         pages: L::Pages,
     ) -> Option<Step> {
         let (len, detach) = (pages.size(), call.options.detach);
-        self.is_calm = false;
+        self.on_fast_path = false;
         self.switch.mark_used();
         self.stream.tx.seal(false);
-        if let Err(failure) = self.lender.lend(pages, self.stream.tx.end(), detach, self.now) {
+        if let Err(failure) = self.zcopy_send.push(pages, self.stream.tx.end(), detach, self.now) {
             return Some(self.fail_call(failure));
         }
         if !detach {
-            call.loan = Loan::Lent;
-            return Some(Step::Lent);
+            call.pages = CallPages::Taken;
+            return Some(Step::ZeroCopy);
         }
         source.skip(len);
         call.sent = call.sent.saturating_add(len);
@@ -157,13 +159,16 @@ impl<L: Link> Endpoint<L> {
         self.switch.mark_used();
         let (copied, whole) = self.stream.tx.append(source, room);
         call.sent = call.sent.saturating_add(copied);
-        self.lender.copied(copied);
+        self.zcopy_send.copied(copied);
         self.clocks.sent = self.now;
         if !whole {
             return Some(Step::Fault);
         }
         // As in TCP, a write to a peer that has closed and gone is taken whole before it fails.
-        if source.left() > 0 && !self.stream.tx.has_open_segment() && self.close.fate == Fate::Up {
+        if source.left() > 0
+            && !self.stream.tx.has_open_segment()
+            && self.close.link_state == LinkState::Up
+        {
             // The device works on this message while the next is copied.
             self.peer_buffers.grow(&self.config, &self.peer);
             self.filling = true;
@@ -182,7 +187,7 @@ impl<L: Link> Endpoint<L> {
             self.stream.tx.seal(true);
         }
         self.more = call.options.more;
-        // The tail of a large write gains little by gathering, and its reader waits for it.
+        // The tail of a large write gains little by coalescing, and its reader waits for it.
         self.pushing |= !self.is_corked() && call.sent > self.peer_buffers.size() / 2;
     }
 }

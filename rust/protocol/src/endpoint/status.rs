@@ -3,7 +3,7 @@
 //! What an endpoint tells its socket.
 
 use super::super::call::Turn;
-use super::super::close::{Fate, State};
+use super::super::close::{LinkState, TcpState};
 use super::super::config::Peer;
 use super::super::credit::PAYLOAD_CREDITS;
 use super::super::error::Failure;
@@ -66,7 +66,7 @@ impl<L: Link> Endpoint<L> {
     pub(super) fn count_in(&mut self, path: Path, count: usize) {
         self.stream.received(count);
         self.clocks.received = self.now;
-        self.invitation.passed(count);
+        self.sink_avail.passed(count);
         self.link.note(Event::BytesIn(path, count));
     }
 
@@ -96,10 +96,10 @@ impl<L: Link> Endpoint<L> {
 
     #[inline(always)]
     fn is_writable(&self) -> bool {
-        let is_drained = self.is_calm && self.stream.tx.is_drained();
+        let is_drained = self.on_fast_path && self.stream.tx.is_drained();
         (is_drained
-            || self.stream.tx.is_writable(&self.settings, self.lender.detached())
-                && self.lender.is_writable())
+            || self.stream.tx.is_writable(&self.settings, self.zcopy_send.detached())
+                && self.zcopy_send.is_writable())
             && !(self.has_placed && self.is_congested())
     }
 
@@ -116,29 +116,30 @@ impl<L: Link> Endpoint<L> {
     fn awaits_device(&self) -> bool {
         let data = !self.stream.tx.is_empty() || !self.is_writable() || !self.link.has_room();
         let other = || {
-            self.invitation.awaits_device()
+            self.sink_avail.awaits_device()
                 || self.placement_awaits_device()
-                || self.lender.awaits_device()
+                || self.zcopy_send.awaits_device()
                 || self.sink.is_reading()
                 || self.sink.next_staged().is_some()
                 || self.stream.shutdown.write
                     && (!self.close.delivered || self.stream.shutdown.peer)
                 || self.stream.shutdown.orphan
-                || self.close.fate != Fate::Up
+                || self.close.link_state != LinkState::Up
         };
-        debug_assert!(!self.is_calm || !other());
-        data || !self.is_calm && other()
+        debug_assert!(!self.on_fast_path || !other());
+        data || !self.on_fast_path && other()
     }
 
     /// The state, as TCP would name it.
-    pub fn state(&self) -> State {
+    pub fn state(&self) -> TcpState {
         self.close.state(&self.stream.shutdown)
     }
 
     /// Whether the peer has advertised bytes, or may hold some back, that only a receive call or
     /// [`Self::want_all_queued`] would fetch.
     pub fn has_unfetched(&self) -> bool {
-        (!self.is_calm && self.sink.next_direct().is_some() || self.invitation.is_wished())
+        (!self.on_fast_path && self.sink.next_direct().is_some()
+            || self.sink_avail.requests_pipeline())
             && self.recv_turn == Turn::Free
     }
 
@@ -188,7 +189,7 @@ impl<L: Link> Endpoint<L> {
 
     /// `SIOCOUTQNSD`: the bytes that have not been posted.
     pub fn unsent(&self) -> usize {
-        self.stream.tx.unsent().saturating_add(self.lender.detached())
+        self.stream.tx.unsent().saturating_add(self.zcopy_send.detached())
     }
 
     /// The bytes that are posted and not known to have arrived.

@@ -2,7 +2,7 @@
 
 //! Everything that happens because time has passed. An idle connection has no deadline.
 
-use super::super::close::Fate;
+use super::super::close::LinkState;
 use super::super::error::Failure;
 use super::super::link::{Event, Link};
 use super::super::time::{Instant, Span};
@@ -111,7 +111,7 @@ enum Timer {
     Cork,
     Advertisement,
     Hold,
-    Invitation,
+    SinkAvail,
     Reap,
     Probe,
     Verify,
@@ -130,7 +130,7 @@ const TIMERS: [Timer; 14] = {
         Cork,
         Advertisement,
         Hold,
-        Invitation,
+        SinkAvail,
         Reap,
         Probe,
         Verify,
@@ -151,9 +151,9 @@ fn earliest<const N: usize>(deadlines: [Option<Instant>; N]) -> Option<Instant> 
 impl<L: Link> Endpoint<L> {
     /// When [`Self::expire`] should next be called. Calling it sooner does no harm.
     pub fn deadline(&self) -> Option<Instant> {
-        match self.close.fate {
-            Fate::Up if self.established => earliest(TIMERS.map(|timer| self.due(timer))),
-            Fate::Aborting => Some(self.close.since.after(ABORT_LIMIT)),
+        match self.close.link_state {
+            LinkState::Up if self.established => earliest(TIMERS.map(|timer| self.due(timer))),
+            LinkState::Aborting => Some(self.close.since.after(ABORT_LIMIT)),
             _ => None,
         }
     }
@@ -163,11 +163,11 @@ impl<L: Link> Endpoint<L> {
     pub fn can_wait_until(&self, then: Instant) -> bool {
         let clocks = &self.clocks;
         let short =
-            [clocks.corked, clocks.held, clocks.short_of_memory, self.invitation.deadline()];
+            [clocks.corked, clocks.held, clocks.short_of_memory, self.sink_avail.deadline()];
         then <= self.now.after(REAP_INTERVAL)
             && short.iter().all(Option::is_none)
             && clocks.announced.is_none()
-            && self.lender.is_empty()
+            && self.zcopy_send.is_empty()
             && self.settings.user_timeout.is_none()
     }
 
@@ -177,15 +177,17 @@ impl<L: Link> Endpoint<L> {
             self.fail(failure);
         }
         for timer in TIMERS {
-            let running = self.established && self.close.fate == Fate::Up;
+            let running = self.established && self.close.link_state == LinkState::Up;
             if running && self.due(timer).is_some_and(|due| due <= self.now) {
                 self.fire(timer);
             }
         }
-        if self.close.fate == Fate::Aborting && self.close.since.after(ABORT_LIMIT) <= self.now {
-            self.close.fate = Fate::Down;
+        if self.close.link_state == LinkState::Aborting
+            && self.close.since.after(ABORT_LIMIT) <= self.now
+        {
+            self.close.link_state = LinkState::Down;
         }
-        if self.close.fate == Fate::Up {
+        if self.close.link_state == LinkState::Up {
             self.review_memory();
         }
         self.clocks.expired = self.now;
@@ -197,9 +199,9 @@ impl<L: Link> Endpoint<L> {
         let clocks = &self.clocks;
         match timer {
             Timer::Cork => Some(clocks.corked?.after(CORK_LIMIT)),
-            Timer::Advertisement => self.lender.deadline(),
-            Timer::Hold => Some(clocks.held?.after(self.lender.patience())),
-            Timer::Invitation => self.invitation.deadline(),
+            Timer::Advertisement => self.zcopy_send.deadline(),
+            Timer::Hold => Some(clocks.held?.after(self.zcopy_send.timeout())),
+            Timer::SinkAvail => self.sink_avail.deadline(),
             Timer::Reap => (self.outstanding > 0 || self.unconfirmed)
                 .then(|| clocks.completed.max(clocks.expired).after(REAP_INTERVAL)),
             Timer::Probe => self.probe_due(),
@@ -256,7 +258,7 @@ impl<L: Link> Endpoint<L> {
         let silent = earliest([(self.outstanding > 0).then_some(clocks.completed), clocks.pinged])
             .map(|since| since.after(limit.unwrap_or(SILENCE_LIMIT)));
         let Some((probed, keepalive)) = clocks.probed.zip(self.keepalive()) else { return silent };
-        let unanswered = probed.after(keepalive.patience);
+        let unanswered = probed.after(keepalive.timeout);
         match (self.sink.longest_read(self.config.large_buffer), limit) {
             (None, None) => Some(unanswered),
             (None, Some(limit)) => Some(clocks.heard.after(limit).max(probed.after(REAP_INTERVAL))),
@@ -316,17 +318,17 @@ impl<L: Link> Endpoint<L> {
                 if self.clocks.held.take().is_some() {
                     self.pipeline.leave(true);
                 }
-                let expiry = self.lender.expire(self.now);
+                let expiry = self.zcopy_send.expire(self.now);
                 self.note_expiry(expiry);
             }
             Timer::Hold => {
                 self.clocks.held = None;
                 self.pipeline.leave(true);
-                self.lender.lengthen_patience();
+                self.zcopy_send.lengthen_timeout();
                 self.note_expiry(Expiry::Withdrawn);
             }
-            Timer::Invitation => {
-                let expiry = self.invitation.expire(self.now);
+            Timer::SinkAvail => {
+                let expiry = self.sink_avail.expire(self.now);
                 self.note_expiry(expiry);
             }
             Timer::Reap if self.unconfirmed => self.check_on_peer(),
@@ -346,7 +348,7 @@ impl<L: Link> Endpoint<L> {
                 self.check_on_peer();
             }
             Timer::GiveUp | Timer::Orphan => self.fail(Failure::TimedOut),
-            Timer::Close => self.close.fate = Fate::Down,
+            Timer::Close => self.close.link_state = LinkState::Down,
             Timer::Shrink => {
                 if self.peer_buffers.is_inflated() {
                     self.peer_buffers.shrink();

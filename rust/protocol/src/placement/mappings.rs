@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! What we have mapped. A window holds only so much, so a mapping is one or more *regions*.
+//! What we have mapped. A memory region holds only so much, so a mapping has one or more.
 
 use super::super::error::Violation;
-use super::super::link::{Access, Link, Window};
+use super::super::link::{Access, Link, MrId};
 use super::super::time::Instant;
 use super::super::wire::{Extent, Message, Remote};
 use super::super::zcopy::CANCEL_LIMIT;
@@ -42,13 +42,13 @@ pub enum Reach {
 pub struct MappingId(u64);
 
 #[derive(Clone, Copy, Hash, PartialEq, Eq)]
-enum Phase {
+enum MappingState {
     Open,
     /// Unmap is to be sent.
     Ending,
     /// It was sent, and so many UnmapAcks come before its own.
     Told(u32),
-    Revoking,
+    Invalidating,
 }
 
 #[derive(Hash)]
@@ -58,19 +58,19 @@ struct Mapping {
     offset: Option<u64>,
     /// The bytes that have regions so far.
     covered: u64,
-    phase: Phase,
+    state: MappingState,
     /// When it began to end.
     ended: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Hash, PartialEq, Eq)]
-enum Stage {
+enum MrState {
     /// Map is to be sent.
     Untold(Extent),
     Live,
     /// The peer has finished with it.
     Spent,
-    Revoking,
+    Invalidating,
 }
 
 #[derive(Hash)]
@@ -78,9 +78,9 @@ struct Region {
     mapping: MappingId,
     /// Its place in the program's memory, until its mapping begins to end.
     source: Option<Buffer>,
-    window: Window,
+    mr: MrId,
     range: Remote,
-    stage: Stage,
+    state: MrState,
 }
 
 #[derive(Hash)]
@@ -88,9 +88,9 @@ pub(in super::super) struct Mappings<L: Link> {
     mappings: Table<L, Mapping>,
     regions: Table<L, Region>,
     next_id: u64,
-    /// Whether a message or a revocation may be due, so that other traffic need not search.
+    /// Whether a message or an invalidation may be due, so that other traffic need not search.
     may_tell: bool,
-    may_revoke: bool,
+    may_invalidate: bool,
     /// When the oldest of the mappings that are ending began to.
     ending: Option<Instant>,
 }
@@ -98,7 +98,7 @@ pub(in super::super) struct Mappings<L: Link> {
 impl<L: Link> Mappings<L> {
     pub(in super::super) fn new() -> Self {
         let (mappings, regions) = (Table::new(), Table::new());
-        Self { mappings, regions, next_id: 0, may_tell: false, may_revoke: false, ending: None }
+        Self { mappings, regions, next_id: 0, may_tell: false, may_invalidate: false, ending: None }
     }
 
     pub(in super::super) fn contains(&self, id: MappingId) -> bool {
@@ -109,9 +109,9 @@ impl<L: Link> Mappings<L> {
         self.mappings.iter().next().is_none()
     }
 
-    /// Whether no message or revocation is due, or awaited.
+    /// Whether no message or invalidation is due, or awaited.
     pub(in super::super) fn is_at_rest(&self) -> bool {
-        !(self.may_tell || self.may_revoke || self.is_ending())
+        !(self.may_tell || self.may_invalidate || self.is_ending())
     }
 
     pub(in super::super) fn is_ending(&self) -> bool {
@@ -158,8 +158,14 @@ impl<L: Link> Mappings<L> {
             Reach::Anywhere => Some(self.choose(buffer.len)?),
         };
         let id = MappingId(self.next_id);
-        *self.mappings.vacancy(link)? =
-            Some(Mapping { id, buffer, offset, covered: 0, phase: Phase::Open, ended: None });
+        *self.mappings.vacancy(link)? = Some(Mapping {
+            id,
+            buffer,
+            offset,
+            covered: 0,
+            state: MappingState::Open,
+            ended: None,
+        });
         self.next_id = self.next_id.wrapping_add(1);
         Ok((id, offset))
     }
@@ -171,32 +177,37 @@ impl<L: Link> Mappings<L> {
         id: MappingId,
         pages: L::Pages,
     ) -> Result<u32, Refusal> {
-        let is_it = |mapping: &&mut Mapping| mapping.id == id && mapping.phase == Phase::Open;
+        let is_it =
+            |mapping: &&mut Mapping| mapping.id == id && mapping.state == MappingState::Open;
         let mapping = self.mappings.iter_mut().find(is_it).ok_or(Refusal::Invalid)?;
         let slot = self.regions.vacancy(link)?;
         let access = if mapping.offset.is_some() { Access::Write } else { Access::Local };
-        let Ok(exposed) = link.expose(pages, 0, access, true) else {
+        let Ok(registered) = link.register_mr(pages, 0, access, true) else {
             // The link keeps the pages until it is destroyed, and so must the mapping.
             let range = Remote { key: 0, address: 0, len: 0 };
             *slot = Some(Region {
                 mapping: id,
                 source: None,
-                window: Window::MAX,
+                mr: MrId::MAX,
                 range,
-                stage: Stage::Revoking,
+                state: MrState::Invalidating,
             });
             return Err(Refusal::Closed);
         };
-        let (window, range) = exposed.map_err(|_| Refusal::NoMemory)?;
+        let (mr, range) = registered.map_err(|_| Refusal::NoMemory)?;
         let start = mapping.covered;
         mapping.covered = start.saturating_add(range.len.into());
         let continues = mapping.covered < mapping.buffer.len;
-        let stage = mapping.offset.map_or(Stage::Live, |offset| {
-            Stage::Untold(Extent { offset: offset.saturating_add(start), buffer: range, continues })
+        let state = mapping.offset.map_or(MrState::Live, |offset| {
+            MrState::Untold(Extent {
+                offset: offset.saturating_add(start),
+                buffer: range,
+                continues,
+            })
         });
         let address = mapping.buffer.address.saturating_add(start);
         let source = Some(Buffer { address, len: range.len.into(), ..mapping.buffer });
-        *slot = Some(Region { mapping: id, source, window, range, stage });
+        *slot = Some(Region { mapping: id, source, mr, range, state });
         self.may_tell = true;
         Ok(range.len)
     }
@@ -204,7 +215,7 @@ impl<L: Link> Mappings<L> {
     /// The mapping of just this buffer. Another address space's will do, as after a fork.
     pub(in super::super) fn find(&self, buffer: Buffer) -> Option<MappingId> {
         let alike = |mapping: &&Mapping| {
-            mapping.phase == Phase::Open
+            mapping.state == MappingState::Open
                 && Buffer { owner: buffer.owner, ..mapping.buffer } == buffer
         };
         let best =
@@ -212,18 +223,17 @@ impl<L: Link> Mappings<L> {
         best.map(|mapping| mapping.id)
     }
 
-    /// The window that holds the pages which are at an address now, and the rest of it from there.
+    /// The region that holds the pages which are at an address now, and the rest of it from there.
     pub(in super::super) fn source(
         &self,
         link: &mut L,
         owner: u64,
         address: u64,
-    ) -> Option<(Window, Remote)> {
+    ) -> Option<(MrId, Remote)> {
         self.regions.iter().find_map(|region| {
             let source = region.source.filter(|source| source.owner == owner)?;
             let into = address.checked_sub(source.address).filter(|&into| into < source.len)?;
-            link.window_is_in_place(region.window)
-                .then(|| (region.window, region.range.after(into as u32)))
+            link.mr_is_in_place(region.mr).then(|| (region.mr, region.range.after(into as u32)))
         })
     }
 
@@ -233,15 +243,20 @@ impl<L: Link> Mappings<L> {
         for mapping in self
             .mappings
             .iter_mut()
-            .filter(|mapping| is_it(mapping.id) && mapping.phase == Phase::Open)
+            .filter(|mapping| is_it(mapping.id) && mapping.state == MappingState::Open)
         {
-            mapping.phase = if mapping.offset.is_some() { Phase::Ending } else { Phase::Revoking };
+            mapping.state = if mapping.offset.is_some() {
+                MappingState::Ending
+            } else {
+                MappingState::Invalidating
+            };
             for region in self.regions.iter_mut().filter(|region| region.mapping == mapping.id) {
                 region.source = None;
-                region.stage = if mapping.offset.is_some() { Stage::Live } else { Stage::Spent };
+                region.state =
+                    if mapping.offset.is_some() { MrState::Live } else { MrState::Spent };
             }
             mapping.ended = Some(now);
-            (self.may_tell, self.may_revoke) = (true, true);
+            (self.may_tell, self.may_invalidate) = (true, true);
         }
         self.sweep();
     }
@@ -250,7 +265,7 @@ impl<L: Link> Mappings<L> {
     fn sweep(&mut self) {
         let regions = &self.regions;
         self.mappings.remove(|mapping| {
-            mapping.phase == Phase::Revoking
+            mapping.state == MappingState::Invalidating
                 && regions.iter().all(|region| region.mapping != mapping.id)
         });
         self.ending = self.mappings.iter().filter_map(|mapping| mapping.ended).min();
@@ -262,17 +277,20 @@ impl<L: Link> Mappings<L> {
             return None;
         }
         for region in self.regions.iter_mut() {
-            if let Stage::Untold(extent) = region.stage {
-                region.stage = Stage::Live;
+            if let MrState::Untold(extent) = region.state {
+                region.state = MrState::Live;
                 return Some(Message::Map(extent));
             }
         }
-        let ahead =
-            self.mappings.iter().filter(|mapping| matches!(mapping.phase, Phase::Told(_))).count();
-        let ending = self.mappings.iter_mut().find(|mapping| mapping.phase == Phase::Ending);
+        let ahead = self
+            .mappings
+            .iter()
+            .filter(|mapping| matches!(mapping.state, MappingState::Told(_)))
+            .count();
+        let ending = self.mappings.iter_mut().find(|mapping| mapping.state == MappingState::Ending);
         self.may_tell = ending.is_some();
         let mapping = ending?;
-        mapping.phase = Phase::Told(ahead as u32);
+        mapping.state = MappingState::Told(ahead as u32);
         Some(Message::Unmap { offset: mapping.offset?, len: mapping.buffer.len })
     }
 
@@ -280,8 +298,9 @@ impl<L: Link> Mappings<L> {
     pub(in super::super) fn acknowledged(&mut self) -> Result<(), Violation> {
         let mut answered = None;
         for mapping in self.mappings.iter_mut() {
-            if let Phase::Told(ahead) = mapping.phase {
-                mapping.phase = ahead.checked_sub(1).map_or(Phase::Revoking, Phase::Told);
+            if let MappingState::Told(ahead) = mapping.state {
+                mapping.state =
+                    ahead.checked_sub(1).map_or(MappingState::Invalidating, MappingState::Told);
                 answered = answered.or((ahead == 0).then_some(mapping.id));
             }
         }
@@ -289,32 +308,32 @@ impl<L: Link> Mappings<L> {
         self.regions
             .iter_mut()
             .filter(|region| region.mapping == id)
-            .for_each(|region| region.stage = Stage::Spent);
-        self.may_revoke = true;
+            .for_each(|region| region.state = MrState::Spent);
+        self.may_invalidate = true;
         self.sweep();
         Ok(())
     }
 
-    /// A window to revoke now, other than one that a Write is `busy` with.
-    pub(in super::super) fn take_revocation(&mut self, busy: Option<Window>) -> Option<Window> {
-        if !self.may_revoke {
+    /// A region to invalidate now, other than one that a Write is `busy` with.
+    pub(in super::super) fn take_invalidation(&mut self, busy: Option<MrId>) -> Option<MrId> {
+        if !self.may_invalidate {
             return None;
         }
         let spent = self
             .regions
             .iter_mut()
-            .find(|region| region.stage == Stage::Spent && Some(region.window) != busy);
-        self.may_revoke = spent.is_some() || busy.is_some();
+            .find(|region| region.state == MrState::Spent && Some(region.mr) != busy);
+        self.may_invalidate = spent.is_some() || busy.is_some();
         let region = spent?;
-        region.stage = Stage::Revoking;
-        Some(region.window)
+        region.state = MrState::Invalidating;
+        Some(region.mr)
     }
 
-    /// Returns whether the window was a mapping's.
-    pub(in super::super) fn revoked(&mut self, window: Window) -> bool {
-        let is_ours = self.regions.iter().any(|region| region.window == window);
+    /// Returns whether the region was a mapping's.
+    pub(in super::super) fn mr_invalidated(&mut self, mr: MrId) -> bool {
+        let is_ours = self.regions.iter().any(|region| region.mr == mr);
         if is_ours {
-            self.regions.remove(|region| region.window == window);
+            self.regions.remove(|region| region.mr == mr);
             self.sweep();
         }
         is_ours
@@ -324,7 +343,7 @@ impl<L: Link> Mappings<L> {
     /// that the program can still end it.
     pub(in super::super) fn abandon(&mut self) {
         self.regions = Table::new();
-        self.mappings.remove(|mapping| mapping.phase != Phase::Open);
+        self.mappings.remove(|mapping| mapping.state != MappingState::Open);
         self.mappings.iter_mut().for_each(|mapping| mapping.offset = None);
         self.ending = None;
     }

@@ -4,11 +4,11 @@
 //!
 //! ```text
 //! mapping side                          writing side
-//!     Map ...    ------------------------------>     one for each window of the mapping
+//!     Map ...    ------------------------------>     one for each region of the mapping
 //!                <==============================  RDMA Write ...
 //!     Unmap      ------------------------------>
 //!                <------------------------------  UnmapAck, behind its last Write
-//!     revokes the keys
+//!     invalidates the keys
 //! ```
 //!
 //! Map and Write are posted ahead of any later byte of the stream, on the same queue pair.
@@ -21,7 +21,7 @@ pub(super) use extents::Extents;
 pub(super) use mappings::Mappings;
 pub use mappings::{Buffer, MappingId, Reach};
 
-/// The most mappings of one connection, and the most windows in all of them.
+/// The most mappings of one connection, and the most regions in all of them.
 pub const MAX_MAPPINGS: usize = 1024;
 
 /// Why a mapping or a write is not made. The connection is none the worse.
@@ -37,7 +37,7 @@ pub enum Refusal {
     Overlap,
     /// [`MAX_MAPPINGS`] is reached.
     TooMany,
-    /// Memory or a window could not be had.
+    /// Memory or a memory region could not be had.
     NoMemory,
     /// The write does not lie within one mapping of the peer's.
     Unmapped,

@@ -47,8 +47,8 @@ struct Mark {
 #[derive(Hash)]
 pub(in super::super) struct ReceiveQueue<L: Link> {
     segments: Ring<L, Segment<L::Buffer>>,
-    /// The position of the first unread byte. Positions count the bytes that have passed through this
-    /// queue, so unlike the stream's offsets they leave out zero copy.
+    /// The position of the first unread byte. Positions count the bytes that have passed through
+    /// this queue, so unlike the stream's offsets they leave out zero copy.
     head: u64,
     /// The position after the last byte.
     tail: u64,
@@ -186,17 +186,21 @@ impl<L: Link> ReceiveQueue<L> {
     }
 
     /// Removes `len` bytes, if the first segment has more, none is urgent and `copy` succeeds.
-    pub(in super::super) fn skim(&mut self, len: usize, copy: impl FnOnce(&[u8]) -> bool) -> bool {
+    pub(in super::super) fn consume_part(
+        &mut self,
+        len: usize,
+        copy: impl FnOnce(&[u8]) -> bool,
+    ) -> bool {
         let Some(first) = self.segments.front_mut().filter(|_| self.mark.is_none()) else {
             return false;
         };
-        let skimmed =
+        let copied =
             matches!(first.unread().split_at_checked(len), Some((bytes, [_, ..])) if copy(bytes));
-        if skimmed {
+        if copied {
             first.start = first.start.wrapping_add(len as u16);
             self.head = self.head.wrapping_add(len as u64);
         }
-        skimmed
+        copied
     }
 
     /// Makes the last byte the urgent one. As in TCP, a reader that stands at the previous one

@@ -18,7 +18,7 @@ pub(in super::super) struct Segment<B> {
     pub(in super::super) len: u16,
     /// The length at which it is full.
     limit: u16,
-    /// Whether it takes no more, because a loan follows or it ends with an `urgent` byte.
+    /// Whether it takes no more, because a pinned range follows or it ends with an `urgent` byte.
     sealed: bool,
     pub(in super::super) urgent: bool,
 }
@@ -86,17 +86,17 @@ impl<L: Link> SendQueue<L> {
         self.position.wrapping_add(self.segments.len() as u32)
     }
 
-    fn used(&self, lent: usize) -> usize {
-        self.unsent.wrapping_add(self.wasted).wrapping_add(self.in_flight).wrapping_add(lent)
+    fn used(&self, pinned: usize) -> usize {
+        self.unsent.wrapping_add(self.wasted).wrapping_add(self.in_flight).wrapping_add(pinned)
     }
 
-    /// How many more bytes the socket's buffer takes, beside so many that are `lent`.
-    pub(in super::super) fn room(&self, settings: &Settings, lent: usize) -> usize {
-        let at_limit = self.unsent.saturating_add(lent) >= settings.unsent_limit.max(1);
+    /// How many more bytes the socket's buffer takes, beside so many that are `pinned`.
+    pub(in super::super) fn room(&self, settings: &Settings, pinned: usize) -> usize {
+        let at_limit = self.unsent.saturating_add(pinned) >= settings.unsent_limit.max(1);
         if !self.has_open_segment() && (self.segments.room() == 0 || at_limit) {
             return 0;
         }
-        settings.send_buffer.saturating_sub(self.used(lent))
+        settings.send_buffer.saturating_sub(self.used(pinned))
     }
 
     /// As in TCP, a socket is writable while a third of its buffer is free. So many `more` bytes
@@ -237,7 +237,8 @@ impl<L: Link> SendQueue<L> {
         self.in_flight = self.in_flight.saturating_add(payload);
     }
 
-    /// Notes that payload is no longer in flight. If the queue `was_cleared`, it has forgotten some.
+    /// Notes that payload is no longer in flight. If the queue `was_cleared`, it has forgotten
+    /// some.
     pub(in super::super) fn completed(
         &mut self,
         payload: usize,

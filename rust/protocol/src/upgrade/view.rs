@@ -2,7 +2,7 @@
 
 //! The machine's state in one word, and what the socket's calls conclude from it.
 
-use super::super::State;
+use super::super::TcpState;
 use super::machine::{Phase, Rx, Tx};
 use super::{Machine, SkState};
 
@@ -133,23 +133,28 @@ impl View {
 
     /// The state that TCP would be in, for a stream that has switched. DisConn overtakes the bytes
     /// that are on TCP, and ends a direction only once they are through.
-    pub fn state(self, link: u8, tcp_holds_bytes: bool, (rcv_nxt, has_fin): (u32, bool)) -> State {
-        let is = |states: &[State]| states.iter().any(|&state| state as u8 == link);
-        let is_delivered = is(&[State::FinWait2, State::Close]) && !tcp_holds_bytes;
+    pub fn state(
+        self,
+        link: u8,
+        tcp_holds_bytes: bool,
+        (rcv_nxt, has_fin): (u32, bool),
+    ) -> TcpState {
+        let is = |states: &[TcpState]| states.iter().any(|&state| state as u8 == link);
+        let is_delivered = is(&[TcpState::FinWait2, TcpState::Close]) && !tcp_holds_bytes;
         let peer_ended = if self.peer_has_switched() {
-            !is(&[State::Established, State::FinWait1, State::FinWait2])
+            !is(&[TcpState::Established, TcpState::FinWait1, TcpState::FinWait2])
                 && self.has_prefix_arrived(rcv_nxt)
         } else {
             has_fin
         };
         match (self.is_write_shut(), peer_ended) {
-            (false, false) => State::Established,
-            (false, true) => State::CloseWait,
-            (true, false) if is_delivered => State::FinWait2,
-            (true, false) => State::FinWait1,
-            (true, true) if is_delivered => State::Close,
-            (true, true) if self.was_shut_first() => State::Closing,
-            (true, true) => State::LastAck,
+            (false, false) => TcpState::Established,
+            (false, true) => TcpState::CloseWait,
+            (true, false) if is_delivered => TcpState::FinWait2,
+            (true, false) => TcpState::FinWait1,
+            (true, true) if is_delivered => TcpState::Close,
+            (true, true) if self.was_shut_first() => TcpState::Closing,
+            (true, true) => TcpState::LastAck,
         }
     }
 }

@@ -112,7 +112,7 @@ impl Marker {
 
 /// What both sides say of themselves. On its own, it is a HelloAck.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Greeting {
+pub struct HelloParams {
     /// Receive buffers posted.
     pub credits: u16,
     /// Their size, header included.
@@ -144,7 +144,7 @@ impl Opening {
     }
 }
 
-impl Greeting {
+impl HelloParams {
     fn checked(credits: u16, buffer_size: u32, message: &[u8]) -> Result<Self, Violation> {
         if credits < MIN_CREDITS || buffer_size < MIN_BUFFER_SIZE {
             return Err(Violation::Field);
@@ -189,7 +189,7 @@ impl Greeting {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hello {
     /// What the sender says of itself.
-    pub greeting: Greeting,
+    pub params: HelloParams,
     /// The address that it claims.
     pub source: SocketAddr,
     /// The address that it wants, of the same family.
@@ -208,15 +208,15 @@ impl Hello {
         if opening.max_adverts == 0 {
             return Err(Violation::Field);
         }
-        let greeting = Greeting::checked(opening.credits, buffer_size, message)?;
-        Ok(Self { greeting, source: SocketAddr::new(source, port), destination })
+        let params = HelloParams::checked(opening.credits, buffer_size, message)?;
+        Ok(Self { params, source: SocketAddr::new(source, port), destination })
     }
 
     /// Encodes a Hello.
     pub fn emit(&self) -> [u8; HELLO_LEN] {
         let mut message = [0; HELLO_LEN];
-        let size = self.greeting.buffer_size.to_be_bytes();
-        self.greeting
+        let size = self.params.buffer_size.to_be_bytes();
+        self.params
             .emit_opening(&mut message, HELLO, if self.source.is_ipv4() { 4 } else { 6 })
             .put(size)
             .put(size)

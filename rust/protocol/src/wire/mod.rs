@@ -7,7 +7,7 @@ mod hello;
 mod message;
 mod remote;
 
-pub use hello::{Capabilities, Greeting, Hello, Marker, Purpose, HELLO_ACK_LEN, HELLO_LEN};
+pub use hello::{Capabilities, Hello, HelloParams, Marker, Purpose, HELLO_ACK_LEN, HELLO_LEN};
 pub use message::{
     Extent, Header, Message, Mode, Sequence, HEADER_LEN, MAX_ADVERTS, SRC_AVAIL_LEN,
 };

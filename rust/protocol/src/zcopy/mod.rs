@@ -6,20 +6,20 @@
 //! | | Sending | Receiving |
 //! |---|---|---|
 //! | SrcAvail | `source.rs` | `sink.rs` |
-//! | SinkAvail | `pipeline.rs` | `invitation.rs` |
+//! | SinkAvail | `pipeline.rs` | `sink_avail.rs` |
 
-mod invitation;
-mod loan;
 mod pacing;
+mod pinned;
 mod pipeline;
 mod sink;
+mod sink_avail;
 mod source;
 
-pub(super) use invitation::Invitation;
 pub(super) use pacing::{Expiry, CANCEL_LIMIT};
 pub(super) use pipeline::Pipeline;
 pub(super) use sink::Sink;
-pub(super) use source::Lender;
+pub(super) use sink_avail::SinkAvail;
+pub(super) use source::ZcopySend;
 
 /// How far the withdrawal of an advertisement has got.
 #[derive(Clone, Copy, Hash, PartialEq, Eq)]

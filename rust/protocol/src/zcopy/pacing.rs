@@ -7,9 +7,9 @@
 use super::super::config::Config;
 use super::super::time::Span;
 
-const MAX_PATIENCE: Span = Span::millis(500);
-/// Patience is this many times what an exchange lately took, or at first the handshake.
-const PATIENCE_FACTOR: u64 = 4;
+const MAX_TIMEOUT: Span = Span::millis(500);
+/// The timeout is this many times what an exchange lately took, or at first the handshake.
+const TIMEOUT_FACTOR: u64 = 4;
 /// How long a cancel may go unanswered. It outlasts the transport's retries.
 pub(in super::super) const CANCEL_LIMIT: Span = Span::seconds(60);
 /// The first backoff, in large buffers, and how often it doubles: from 128 KiB to 64 MiB.
@@ -23,20 +23,20 @@ pub(in super::super) enum Expiry {
 }
 
 #[derive(Hash)]
-pub(super) struct Patience {
+pub(super) struct AdvertTimeout {
     pub(super) span: Span,
     least: Span,
 }
 
-impl Patience {
+impl AdvertTimeout {
     pub(super) fn new(config: &Config) -> Self {
-        Self { span: config.patience, least: config.patience }
+        Self { span: config.min_advert_timeout, least: config.min_advert_timeout }
     }
 
-    /// Learns how long an exchange takes. Patience rises at once and falls slowly.
+    /// Learns how long an exchange takes. The timeout rises at once and falls slowly.
     pub(super) fn measure(&mut self, took: Span) {
         let decayed = Span(self.span.0.saturating_sub(self.span.0 / 8));
-        self.set(took.times(PATIENCE_FACTOR).max(decayed));
+        self.set(took.times(TIMEOUT_FACTOR).max(decayed));
     }
 
     pub(super) fn ran_out(&mut self) {
@@ -44,7 +44,7 @@ impl Patience {
     }
 
     fn set(&mut self, span: Span) {
-        self.span = span.min(MAX_PATIENCE).max(self.least);
+        self.span = span.min(MAX_TIMEOUT).max(self.least);
     }
 }
 

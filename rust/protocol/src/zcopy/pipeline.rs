@@ -3,9 +3,9 @@
 //! The sender's mode, and the peer's SinkAvail.
 //!
 //! The mode follows the traffic. Bulk enters Pipelined mode if the sink asks for it with REQ_PIPE,
-//! or if several loans wait. While the sink asks, bulk is held back for its next SinkAvail. When
-//! that does not come, or the sink declines, or nothing is sent, the mode is Combined again. A sink
-//! that declines there too gets Buffered mode, until it asks for Combined.
+//! or if several pinned ranges wait. While the sink asks, bulk is held back for its next SinkAvail.
+//! When that does not come, or the sink declines, or nothing is sent, the mode is Combined again. A
+//! sink that declines there too gets Buffered mode, until it asks for Combined.
 
 use super::super::config::Config;
 use super::super::error::Violation;
@@ -60,7 +60,7 @@ impl Pipeline {
         self.is_in(Mode::Combined) && !self.has_target()
     }
 
-    pub(in super::super) fn allows_loans(&self) -> bool {
+    pub(in super::super) fn allows_zcopy(&self) -> bool {
         self.due.unwrap_or(self.mode) != Mode::Buffered
     }
 
@@ -81,7 +81,7 @@ impl Pipeline {
     }
 
     /// Whether a SinkAvail is here or on its way, so that none of our own advertisements is wanted.
-    pub(in super::super) fn is_invited(&self) -> bool {
+    pub(in super::super) fn expects_writes(&self) -> bool {
         self.has_target() || self.awaits_target()
     }
 

@@ -1,32 +1,33 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The sender's loans: pages that go without a copy, and the SrcAvails for them.
+//! Zero-copy sends: pages that go without a copy, and the SrcAvails for them.
 //!
-//! Either a blocking call waits for its loan, which is then the last, or the loan is *detached*:
-//! the call has returned, and the pages belong to the connection. An advertisement that makes no
-//! progress is cancelled. What is left of it then goes back to its call, or is copied as it is sent.
+//! Either a blocking call waits for its pinned range, which is then the last, or the range is
+//! *detached*: the call has returned, and the pages belong to the connection. An advertisement that
+//! makes no progress is cancelled. What is left of it then goes back to its call, or is copied as
+//! it is sent.
 
 use super::super::config::Config;
 use super::super::error::{Failure, Violation};
 use super::super::invariant::invariant;
-use super::super::link::{Access, Link, Pinned, Window};
+use super::super::link::{Access, Link, MrId, Pinned};
 use super::super::ring::Ring;
 use super::super::time::{Instant, Span};
 use super::super::wire::{Remote, Sequence, MAX_ADVERTS};
-use super::loan::{Exposed, Hold, Kind, Loan};
-use super::pacing::{Backoff, Expiry, Patience, CANCEL_LIMIT};
+use super::pacing::{AdvertTimeout, Backoff, Expiry, CANCEL_LIMIT};
+use super::pinned::{Hold, Kind, PinnedRange, Registered};
 use super::Cancel;
 
-const MAX_LOANS: usize = 32;
-/// Spliced pages come 64 KiB at a time. While they wait, they gather into loans of this size.
-const GATHER_LIMIT: usize = 256 << 10;
+const MAX_RANGES: usize = 32;
+/// Spliced pages come 64 KiB at a time. While they wait, they coalesce into ranges of this size.
+const COALESCE_LIMIT: usize = 256 << 10;
 
 #[derive(Hash)]
-pub(in super::super) struct Lender<L: Link> {
-    loans: Ring<L, Loan<L::Pages>>,
-    /// The bytes that detached loans have left.
+pub(in super::super) struct ZcopySend<L: Link> {
+    ranges: Ring<L, PinnedRange<L::Pages>>,
+    /// The bytes that detached ranges have left.
     detached: usize,
-    /// The bytes that the peer took of an awaited loan, until its call learns it.
+    /// The bytes that the peer took of an awaited range, until its call learns it.
     returned: Option<usize>,
     adverts: usize,
     cancel: Cancel,
@@ -34,39 +35,39 @@ pub(in super::super) struct Lender<L: Link> {
     started: Instant,
     /// When something last made progress, or was cancelled.
     progressed: Instant,
-    patience: Patience,
+    timeout: AdvertTimeout,
     backoff: Backoff,
     has_advertised: bool,
 }
 
 /// What the socket and the timers ask.
-impl<L: Link> Lender<L> {
+impl<L: Link> ZcopySend<L> {
     pub(in super::super) fn new(link: &mut L, config: &Config) -> Option<Self> {
         Some(Self {
-            loans: Ring::new(link, MAX_LOANS)?,
+            ranges: Ring::new(link, MAX_RANGES)?,
             detached: 0,
             returned: None,
             adverts: 0,
             cancel: Cancel::No,
             started: Instant(0),
             progressed: Instant(0),
-            patience: Patience::new(config),
+            timeout: AdvertTimeout::new(config),
             backoff: Backoff::new(config),
             has_advertised: false,
         })
     }
 
     pub(in super::super) fn is_empty(&self) -> bool {
-        self.loans.is_empty()
+        self.ranges.is_empty()
     }
 
     pub(in super::super) fn has_room(&self) -> bool {
-        self.loans.room() > 0
+        self.ranges.room() > 0
     }
 
     /// As for the socket's buffer, a third must be free.
     pub(in super::super) fn is_writable(&self) -> bool {
-        self.loans.room() >= MAX_LOANS / 3
+        self.ranges.room() >= MAX_RANGES / 3
     }
 
     pub(in super::super) fn detached(&self) -> usize {
@@ -95,28 +96,28 @@ impl<L: Link> Lender<L> {
         self.cancel == Cancel::Sent
     }
 
-    /// Whether some loan waits for nothing but a completion.
+    /// Whether some range waits for nothing but a completion.
     pub(in super::super) fn awaits_device(&self) -> bool {
-        self.loans.iter().any(|loan| !loan.is_advertised())
+        self.ranges.iter().any(|range| !range.is_advertised())
     }
 
-    pub(in super::super) fn patience(&self) -> Span {
-        self.patience.span
+    pub(in super::super) fn timeout(&self) -> Span {
+        self.timeout.span
     }
 
     pub(in super::super) fn measure(&mut self, took: Span) {
-        self.patience.measure(took);
+        self.timeout.measure(took);
     }
 
-    pub(in super::super) fn lengthen_patience(&mut self) {
-        self.patience.ran_out();
+    pub(in super::super) fn lengthen_timeout(&mut self) {
+        self.timeout.ran_out();
     }
 
     pub(in super::super) fn copied(&mut self, count: usize) {
         self.backoff.pass(count);
     }
 
-    /// Notes that the peer is taking what is ahead of an awaited loan.
+    /// Notes that the peer is taking what is ahead of an awaited range.
     pub(in super::super) fn queue_moved(&mut self, now: Instant) {
         if self.adverts == 0 {
             self.progressed = now;
@@ -124,7 +125,7 @@ impl<L: Link> Lender<L> {
     }
 
     /// Queues pages at a position of the send queue. There must be [`Self::has_room`].
-    pub(in super::super) fn lend(
+    pub(in super::super) fn push(
         &mut self,
         pages: L::Pages,
         at: u32,
@@ -135,8 +136,12 @@ impl<L: Link> Lender<L> {
         self.queue_moved(now);
         if detach {
             self.detached = self.detached.saturating_add(len);
-            let last = self.loans.back_mut().filter(|last| last.position == at && last.taken == 0);
-            if let Some(Loan { hold: Hold::Pages(earlier), left: left @ ..GATHER_LIMIT, .. }) = last
+            let last = self.ranges.back_mut().filter(|last| last.position == at && last.taken == 0);
+            if let Some(PinnedRange {
+                hold: Hold::Pages(earlier),
+                left: left @ ..COALESCE_LIMIT,
+                ..
+            }) = last
             {
                 pages = pages.and_then(|pages| earlier.join(pages));
                 *left = earlier.size();
@@ -144,23 +149,24 @@ impl<L: Link> Lender<L> {
         }
         let kind = if detach { Kind::Detached } else { Kind::Awaited };
         if let Some(hold) = pages.map(Hold::Pages) {
-            let loan = Loan { kind, hold, position: at, left: len, taken: 0, uncopied: 0 };
-            let pushed = self.loans.push(loan);
+            let range = PinnedRange { kind, hold, position: at, left: len, taken: 0, uncopied: 0 };
+            let pushed = self.ranges.push(range);
             invariant!(pushed.is_ok())?;
         }
         Ok(())
     }
 
-    /// Asks for the awaited loan back.
+    /// Asks for the awaited range back.
     pub(in super::super) fn withdraw(&mut self, now: Instant) {
-        let Some(loan) = self.loans.back_mut().filter(|loan| loan.kind != Kind::Detached) else {
+        let Some(range) = self.ranges.back_mut().filter(|range| range.kind != Kind::Detached)
+        else {
             return;
         };
-        loan.kind = Kind::Recalled;
-        if loan.is_advertised() {
+        range.kind = Kind::Withdrawn;
+        if range.is_advertised() {
             self.begin_cancel(now);
         } else {
-            loan.left = 0;
+            range.left = 0;
             self.return_awaited();
         }
     }
@@ -178,12 +184,12 @@ impl<L: Link> Lender<L> {
     }
 
     fn return_awaited(&mut self) {
-        if self.loans.back().is_some_and(|loan| loan.kind != Kind::Detached && loan.is_over()) {
-            self.returned = self.loans.pop_back().map(|loan| loan.taken);
+        if self.ranges.back().is_some_and(|range| range.kind != Kind::Detached && range.is_over()) {
+            self.returned = self.ranges.pop_back().map(|range| range.taken);
         }
     }
 
-    /// The bytes that the peer took of the awaited loan, once its pages are released.
+    /// The bytes that the peer took of the awaited range, once its pages are released.
     pub(in super::super) fn collect(&mut self) -> Option<usize> {
         self.returned.take()
     }
@@ -196,17 +202,17 @@ impl<L: Link> Lender<L> {
 
     /// Forgets everything, because the link is gone and has released the pages that it had.
     pub(in super::super) fn abandon(&mut self) {
-        let awaited = self.loans.back().filter(|loan| loan.kind != Kind::Detached);
-        self.returned = self.returned.or(awaited.map(|loan| loan.taken));
-        self.loans.clear();
+        let awaited = self.ranges.back().filter(|range| range.kind != Kind::Detached);
+        self.returned = self.returned.or(awaited.map(|range| range.taken));
+        self.ranges.clear();
         (self.detached, self.adverts, self.cancel) = (0, 0, Cancel::No);
     }
 
     pub(in super::super) fn deadline(&self) -> Option<Instant> {
-        let last = self.loans.back()?;
-        let writing = matches!(last.hold, Hold::Exposed(Exposed { writes: 1.., .. }));
+        let last = self.ranges.back()?;
+        let writing = matches!(last.hold, Hold::Registered(Registered { writes: 1.., .. }));
         let waiting = self.adverts > 0 || last.kind == Kind::Awaited && last.left > 0 && !writing;
-        let limit = if self.cancel == Cancel::No { self.patience.span } else { CANCEL_LIMIT };
+        let limit = if self.cancel == Cancel::No { self.timeout.span } else { CANCEL_LIMIT };
         waiting.then(|| self.progressed.after(limit))
     }
 
@@ -217,37 +223,38 @@ impl<L: Link> Lender<L> {
             (_, Cancel::No) => self.begin_cancel(now),
             _ => return Expiry::PeerIsStuck,
         }
-        self.patience.ran_out();
+        self.timeout.ran_out();
         Expiry::Withdrawn
     }
 }
 
-/// Sending. A loan is named by its index, which holds until the next [`Lender::release`].
-impl<L: Link> Lender<L> {
-    fn first(&self) -> Option<(usize, &Loan<L::Pages>)> {
-        self.loans.iter().enumerate().find(|(_, loan)| loan.left > 0)
+/// Sending. A range is named by its index, which holds until the next [`ZcopySend::release`].
+impl<L: Link> ZcopySend<L> {
+    fn first(&self) -> Option<(usize, &PinnedRange<L::Pages>)> {
+        self.ranges.iter().enumerate().find(|(_, range)| range.left > 0)
     }
 
-    /// The loan that has the stream's next bytes, when the send queue is at a position.
+    /// The range that has the stream's next bytes, when the send queue is at a position.
     pub(in super::super) fn next(&self, at: u32) -> Option<usize> {
-        self.first().filter(|(_, loan)| loan.position == at).map(|(index, _)| index)
+        self.first().filter(|(_, range)| range.position == at).map(|(index, _)| index)
     }
 
     /// Whether more than one advertisement could be open.
     pub(in super::super) fn has_several(&self) -> bool {
-        self.loans.iter().filter(|loan| loan.left > 0).count() > 1
+        self.ranges.iter().filter(|range| range.left > 0).count() > 1
     }
 
-    /// Whether a loan is out of any window, and should stay so. `worthwhile` bytes would pay for one.
+    /// Whether a range is out of any region, and should stay so. `worthwhile` bytes would pay for
+    /// one.
     pub(in super::super) fn must_copy(&self, index: usize, worthwhile: usize) -> bool {
-        self.loans.get(index).is_some_and(|loan| {
-            let small = loan.kind == Kind::Detached && loan.left < worthwhile;
-            matches!(loan.hold, Hold::Pages(_)) && (small || !self.is_willing())
+        self.ranges.get(index).is_some_and(|range| {
+            let small = range.kind == Kind::Detached && range.left < worthwhile;
+            matches!(range.hold, Hold::Pages(_)) && (small || !self.is_willing())
         })
     }
 
-    /// The loan to advertise next: `first`, or in Pipelined mode one behind those that are.
-    /// With `more` to come, the last waits behind the others until it has gathered enough.
+    /// The range to advertise next: `first`, or in Pipelined mode one behind those that are.
+    /// With `more` to come, the last waits behind the others until it has coalesced enough.
     pub(in super::super) fn unadvertised(
         &self,
         first: usize,
@@ -257,25 +264,38 @@ impl<L: Link> Lender<L> {
         if self.cancel != Cancel::No || self.adverts >= if several { MAX_ADVERTS } else { 1 } {
             return None;
         }
-        let position = self.loans.get(first)?.position;
-        let is_covered = |loan: &Loan<L::Pages>| matches!(&loan.hold, Hold::Exposed(Exposed { advert: Some(_), rest, .. }) if rest.len as usize == loan.left);
-        let (index, loan) =
-            self.loans.iter().enumerate().skip(first).find(|(_, loan)| !is_covered(loan))?;
-        let is_last = self.loans.get(index.saturating_add(1)).is_none();
-        let gathers = more && is_last && index > first && loan.left < GATHER_LIMIT;
-        // The peer may kill the key of an advertisement, which a repeated Write would still need.
+        let position = self.ranges.get(first)?.position;
+        let is_covered = |range: &PinnedRange<L::Pages>| match &range.hold {
+            Hold::Registered(Registered { advert: Some(_), rest, .. }) => {
+                rest.len as usize == range.left
+            }
+            _ => false,
+        };
+        let (index, range) =
+            self.ranges.iter().enumerate().skip(first).find(|(_, range)| !is_covered(range))?;
+        let is_last = self.ranges.get(index.saturating_add(1)).is_none();
+        let coalesces = more && is_last && index > first && range.left < COALESCE_LIMIT;
+        // The peer may invalidate the key of an advertisement, which a repeated Write would still
+        // need.
         let is_fit = matches!(
-            loan.hold,
+            range.hold,
             Hold::Pages(_)
-                | Hold::Exposed(Exposed { advert: None, writes: 0, access: Access::Read, .. })
+                | Hold::Registered(Registered {
+                    advert: None,
+                    writes: 0,
+                    access: Access::Read,
+                    ..
+                })
         );
-        let ready = loan.position == position && loan.left > 0 && is_fit;
-        (ready && !gathers).then_some(index)
+        let ready = range.position == position && range.left > 0 && is_fit;
+        (ready && !coalesces).then_some(index)
     }
 
-    /// Copies a loan's next bytes, unless it is in a window. Returns how many.
+    /// Copies a range's next bytes, unless it is in a region. Returns how many.
     pub(in super::super) fn peek(&self, index: usize, place: &mut [u8]) -> usize {
-        let Some(Loan { hold: Hold::Pages(pages), taken, left, .. }) = self.loans.get(index) else {
+        let Some(PinnedRange { hold: Hold::Pages(pages), taken, left, .. }) =
+            self.ranges.get(index)
+        else {
             return 0;
         };
         let count = place.len().min(*left);
@@ -283,59 +303,61 @@ impl<L: Link> Lender<L> {
         count
     }
 
-    /// The window of a loan and what is left in it, if it has one.
-    pub(in super::super) fn window(&self, index: usize) -> Option<(Window, Remote)> {
-        match &self.loans.get(index)?.hold {
-            Hold::Exposed(exposed) if exposed.rest.len > 0 => Some((exposed.window, exposed.rest)),
+    /// The region of a range and what is left in it, if it has one.
+    pub(in super::super) fn mr(&self, index: usize) -> Option<(MrId, Remote)> {
+        match &self.ranges.get(index)?.hold {
+            Hold::Registered(registered) if registered.rest.len > 0 => {
+                Some((registered.mr, registered.rest))
+            }
             _ => None,
         }
     }
 
-    /// Puts a loan's pages in a window, or backs off. Returns false if it does not have them.
-    pub(in super::super) fn expose(
+    /// Puts a range's pages in a region, or backs off. Returns false if it does not have them.
+    pub(in super::super) fn register_mr(
         &mut self,
         link: &mut L,
         index: usize,
         access: Access,
         now: Instant,
     ) -> Result<bool, Failure> {
-        let Some(loan) = self.loans.get_mut(index) else { return Ok(false) };
-        let pages = match core::mem::replace(&mut loan.hold, Hold::Link(None)) {
+        let Some(range) = self.ranges.get_mut(index) else { return Ok(false) };
+        let pages = match core::mem::replace(&mut range.hold, Hold::Link(None)) {
             Hold::Pages(pages) => pages,
             other => {
-                loan.hold = other;
+                range.hold = other;
                 return Ok(false);
             }
         };
-        match link.expose(pages, loan.taken, access, false)? {
-            Ok((window, rest)) => {
-                loan.hold =
-                    Hold::Exposed(Exposed { window, rest, advert: None, writes: 0, access });
-                if loan.kind != Kind::Detached {
-                    loan.left = rest.len as usize;
+        match link.register_mr(pages, range.taken, access, false)? {
+            Ok((mr, rest)) => {
+                range.hold =
+                    Hold::Registered(Registered { mr, rest, advert: None, writes: 0, access });
+                if range.kind != Kind::Detached {
+                    range.left = rest.len as usize;
                 }
             }
             Err(pages) => {
-                loan.hold = Hold::Pages(pages);
+                range.hold = Hold::Pages(pages);
                 self.back_off(now);
             }
         }
         Ok(true)
     }
 
-    /// Moves on over bytes of a loan that have gone.
+    /// Moves on over bytes of a range that have gone.
     pub(in super::super) fn pass(
         &mut self,
         index: usize,
         count: usize,
         copied: bool,
     ) -> Result<(), Failure> {
-        let Some(loan) = self.loans.get_mut(index) else { return Ok(()) };
-        let was_advertised = loan.is_advertised();
-        let detached = loan.pass(count, copied)?;
+        let Some(range) = self.ranges.get_mut(index) else { return Ok(()) };
+        let was_advertised = range.is_advertised();
+        let detached = range.pass(count, copied)?;
         invariant!(detached <= self.detached)?;
         self.detached = self.detached.wrapping_sub(detached);
-        if was_advertised && !loan.is_advertised() {
+        if was_advertised && !range.is_advertised() {
             invariant!(self.adverts > 0)?;
             self.adverts = self.adverts.wrapping_sub(1);
             if self.adverts == 0 {
@@ -356,51 +378,51 @@ impl<L: Link> Lender<L> {
         if self.adverts == 0 {
             (self.started, self.progressed) = (now, now);
         }
-        if let Some(exposed) = self.loans.get_mut(index).and_then(Loan::exposed) {
-            exposed.advert = Some(sequence);
+        if let Some(registered) = self.ranges.get_mut(index).and_then(PinnedRange::registered) {
+            registered.advert = Some(sequence);
             self.adverts = self.adverts.saturating_add(1);
         }
         self.has_advertised = true;
         self.pass(index, payload, true)
     }
 
-    /// Notes a Write of so many of a loan's bytes.
+    /// Notes a Write of so many of a range's bytes.
     pub(in super::super) fn began_write(
         &mut self,
         index: usize,
         count: u32,
     ) -> Result<(), Failure> {
-        if let Some(exposed) = self.loans.get_mut(index).and_then(Loan::exposed) {
-            exposed.writes = exposed.writes.saturating_add(1);
+        if let Some(registered) = self.ranges.get_mut(index).and_then(PinnedRange::registered) {
+            registered.writes = registered.writes.saturating_add(1);
         }
         self.backoff.hit();
         self.pass(index, count as usize, false)
     }
 
-    fn in_window(&mut self, window: Window) -> Option<&mut Exposed> {
-        self.loans
+    fn in_mr(&mut self, mr: MrId) -> Option<&mut Registered> {
+        self.ranges
             .find_mut(
-                |loan| matches!(&loan.hold, Hold::Exposed(exposed) if exposed.window == window),
+                |range| matches!(&range.hold, Hold::Registered(registered) if registered.mr == mr),
             )?
-            .exposed()
+            .registered()
     }
 
-    /// Returns whether the window was a loan's.
+    /// Returns whether the region was a range's.
     pub(in super::super) fn finished_write(
         &mut self,
-        window: Window,
+        mr: MrId,
         now: Instant,
     ) -> Result<bool, Failure> {
         self.queue_moved(now);
-        let Some(exposed) = self.in_window(window) else { return Ok(false) };
-        invariant!(exposed.writes > 0)?;
-        exposed.writes = exposed.writes.wrapping_sub(1);
+        let Some(registered) = self.in_mr(mr) else { return Ok(false) };
+        invariant!(registered.writes > 0)?;
+        registered.writes = registered.writes.wrapping_sub(1);
         Ok(true)
     }
 
-    /// Whether the window is a loan's, and has nothing left in it.
-    pub(in super::super) fn is_spent(&mut self, window: Window) -> bool {
-        self.in_window(window).is_some_and(|exposed| exposed.rest.len == 0)
+    /// Whether the region is a range's, and has nothing left in it.
+    pub(in super::super) fn is_spent(&mut self, mr: MrId) -> bool {
+        self.in_mr(mr).is_some_and(|registered| registered.rest.len == 0)
     }
 
     /// Whether to send SrcAvailCancel now.
@@ -408,11 +430,11 @@ impl<L: Link> Lender<L> {
         self.cancel.take()
     }
 
-    /// The oldest advertised loan, if a message with this MSeqAck can be about it.
+    /// The oldest advertised range, if a message with this MSeqAck can be about it.
     fn oldest_advert(&self, acknowledged: Sequence) -> Option<(usize, u32)> {
-        let (index, loan) = self.first()?;
-        let Hold::Exposed(exposed) = &loan.hold else { return None };
-        acknowledged.covers(exposed.advert?).then_some((index, exposed.rest.len))
+        let (index, range) = self.first()?;
+        let Hold::Registered(registered) = &range.hold else { return None };
+        acknowledged.covers(registered.advert?).then_some((index, registered.rest.len))
     }
 
     /// Takes the peer's RdmaRdCompl.
@@ -426,7 +448,7 @@ impl<L: Link> Lender<L> {
         let left = left.checked_sub(count).ok_or(Violation::Overrun)?;
         if left == 0 {
             self.backoff.hit();
-            self.patience.measure(now.since(core::mem::replace(&mut self.started, now)));
+            self.timeout.measure(now.since(core::mem::replace(&mut self.started, now)));
         }
         self.pass(index, count as usize, false)?;
         // Once it is cancelled, a trickle of reports must not hold a call for ever.
@@ -455,53 +477,58 @@ impl<L: Link> Lender<L> {
 
     /// Ends every advertisement.
     pub(in super::super) fn void(&mut self, now: Instant) {
-        for index in 0..self.loans.len() {
-            let Some(loan) = self.loans.get_mut(index) else { break };
-            if let Some(exposed) = loan.exposed() {
-                exposed.advert = None;
+        for index in 0..self.ranges.len() {
+            let Some(range) = self.ranges.get_mut(index) else { break };
+            if let Some(registered) = range.registered() {
+                registered.advert = None;
             }
-            if loan.kind == Kind::Recalled {
-                loan.left = 0;
+            if range.kind == Kind::Withdrawn {
+                range.left = 0;
             }
         }
         (self.adverts, self.cancel, self.progressed) = (0, Cancel::No, now);
     }
 
-    /// A window to revoke now. One that still has bytes is kept only in Pipelined mode, which needs
-    /// no copy of them, and only if it could be advertised or the peer is `inviting`.
-    pub(in super::super) fn take_revocation(
+    /// A region to invalidate now. One that still has bytes is kept only in Pipelined mode, which
+    /// needs no copy of them, and only if it could be advertised or the peer `expects_writes`.
+    pub(in super::super) fn take_invalidation(
         &mut self,
         pipelined: bool,
-        inviting: bool,
-    ) -> Option<Window> {
+        expects_writes: bool,
+    ) -> Option<MrId> {
         let keeps = pipelined && self.is_willing();
-        let loan = self.loans.find_mut(|loan| {
-            matches!(&loan.hold, Hold::Exposed(Exposed { advert: None, writes: 0, rest, access, .. })
-                if rest.len == 0 || loan.left == 0 || !keeps || !inviting && *access != Access::Read)
+        let range = self.ranges.find_mut(|range| match &range.hold {
+            Hold::Registered(Registered { advert: None, writes: 0, rest, access, .. }) => {
+                let is_unreadable = !expects_writes && *access != Access::Read;
+                rest.len == 0 || range.left == 0 || !keeps || is_unreadable
+            }
+            _ => false,
         })?;
-        let window = loan.exposed()?.window;
-        loan.hold = Hold::Link(Some(window));
-        Some(window)
+        let mr = range.registered()?.mr;
+        range.hold = Hold::Link(Some(mr));
+        Some(mr)
     }
 
-    /// Takes the pages of a revoked window, or hands them back if they are not a loan's.
-    pub(in super::super) fn revoked(
+    /// Takes the pages of an invalidated region, or hands them back if they are not a range's.
+    pub(in super::super) fn mr_invalidated(
         &mut self,
-        window: Window,
+        mr: MrId,
         pages: L::Pages,
     ) -> Option<L::Pages> {
         let is_its =
-            |loan: &Loan<L::Pages>| matches!(loan.hold, Hold::Link(Some(own)) if own == window);
-        let Some(loan) = self.loans.find_mut(is_its) else { return Some(pages) };
-        loan.hold = Hold::Pages(pages);
+            |range: &PinnedRange<_>| matches!(range.hold, Hold::Link(Some(own)) if own == mr);
+        let Some(range) = self.ranges.find_mut(is_its) else { return Some(pages) };
+        range.hold = Hold::Pages(pages);
         self.return_awaited();
         None
     }
 
-    /// Lets go of the detached loans that have gone, in their order.
+    /// Lets go of the detached ranges that have gone, in their order.
     pub(in super::super) fn release(&mut self, link: &mut L) {
-        while self.loans.get(0).is_some_and(Loan::is_over) {
-            if let Some(Loan { hold: Hold::Pages(pages), uncopied, .. }) = self.loans.pop_front() {
+        while self.ranges.get(0).is_some_and(PinnedRange::is_over) {
+            if let Some(PinnedRange { hold: Hold::Pages(pages), uncopied, .. }) =
+                self.ranges.pop_front()
+            {
                 link.release(pages, uncopied);
             }
         }

@@ -17,20 +17,20 @@ const MAPPED: Buffer = Buffer { owner: 0, address: 0, len: 300 };
 pub enum Op {
     /// A send that copies.
     Copy(usize),
-    /// A blocking send that lends its pages.
-    Lend(usize),
+    /// A blocking send without a copy.
+    ZeroCopy(usize),
     /// A send that leaves its pages with the connection.
     Detach(usize),
     Shutdown,
     /// Blocking reads that would advertise their buffer, for so many bytes or to the end.
-    Invite(usize),
+    SinkAvail(usize),
     /// Blocking reads that would not.
     Read(usize),
     /// Reads that do not block.
     Poll(usize),
     Map,
     Unmap,
-    /// A write to the peer's mapping, which may be refused. It is lent if it is long.
+    /// A write to the peer's mapping, which may be refused. It is not copied if it is long.
     Place(usize),
 }
 
@@ -49,7 +49,7 @@ pub struct Thread {
     /// The bytes of the first of them that are done.
     done: usize,
     call: Option<Call>,
-    has_lent: bool,
+    is_in_zcopy: bool,
     is_interrupted: bool,
     mapping: Option<Pages>,
 }
@@ -61,7 +61,7 @@ impl Thread {
             ops,
             done: 0,
             call: None,
-            has_lent: false,
+            is_in_zcopy: false,
             is_interrupted: false,
             mapping: None,
         }
@@ -72,8 +72,8 @@ impl Thread {
     }
 
     /// Whether a signal would have its call ask for pages back.
-    pub fn has_lent(&self) -> bool {
-        self.has_lent && !self.is_interrupted
+    pub fn is_in_zcopy(&self) -> bool {
+        self.is_in_zcopy && !self.is_interrupted
     }
 
     pub fn interrupt(&mut self) {
@@ -95,18 +95,18 @@ impl Thread {
         let (op, incoming) = (self.ops[0], sides[1 - self.side].outgoing.clone());
         let Side { endpoint, outgoing, .. } = &mut sides[self.side];
         match op {
-            Op::Copy(len) | Op::Lend(len) | Op::Detach(len) => {
-                let (lend_above, detach) =
+            Op::Copy(len) | Op::ZeroCopy(len) | Op::Detach(len) => {
+                let (zcopy_above, detach) =
                     ((op != Op::Copy(len)).then_some(64), op == Op::Detach(len));
                 let options =
-                    SendOptions { lend_above, detach, notified: detach, ..SendOptions::default() };
+                    SendOptions { zcopy_above, detach, notified: detach, ..SendOptions::default() };
                 let from = UserBuffer::new(outgoing, len - self.done).sending(options);
                 return Some(Call::Send(Sending::new(options), from));
             }
-            Op::Invite(len) | Op::Read(len) | Op::Poll(len) => {
-                let (blocking, invite_above) =
-                    (op != Op::Poll(len), (op == Op::Invite(len)).then_some(0));
-                let options = RecvOptions { blocking, invite_above, ..RecvOptions::default() };
+            Op::SinkAvail(len) | Op::Read(len) | Op::Poll(len) => {
+                let (blocking, sink_avail_above) =
+                    (op != Op::Poll(len), (op == Op::SinkAvail(len)).then_some(0));
+                let options = RecvOptions { blocking, sink_avail_above, ..RecvOptions::default() };
                 return Some(Call::Recv(
                     Receiving::new(options),
                     UserBuffer::new(&incoming, len - self.done),
@@ -145,8 +145,8 @@ impl Thread {
             },
             Call::Unmap => (if endpoint.is_unmapping(None) { Step::Busy } else { Step::Closed }, 0),
         };
-        self.has_lent = step == Step::Lent;
-        let waits = matches!(self.ops[0], Op::Invite(_) | Op::Read(_))
+        self.is_in_zcopy = step == Step::ZeroCopy;
+        let waits = matches!(self.ops[0], Op::SinkAvail(_) | Op::Read(_))
             && count == 0
             && !self.is_interrupted;
         match (step, &mut call) {
@@ -155,7 +155,7 @@ impl Thread {
                 Call::Send(call, from) | Call::Place(Placing { send: call, .. }, from),
             ) => call.pinned(Some(from.pin(len))),
             (Step::Pin(len), Call::Recv(call, to)) => call.pinned(Some(to.pin(len))),
-            (Step::Lent | Step::Busy, _) => {}
+            (Step::ZeroCopy | Step::Busy, _) => {}
             (Step::Blocked, _) if waits => {}
             _ => return self.end(call, step, &mut sides[self.side]),
         }

@@ -14,7 +14,8 @@ use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
 
-/// A timer that runs out early is one of patience, and not one that gives the connection up.
+/// A timer that runs out early is an advertisement's timeout, and not one that gives the connection
+/// up.
 const EARLY: Span = Span::millis(500);
 
 #[derive(Clone, Copy, Debug)]
@@ -91,10 +92,10 @@ impl World {
                 outcomes: VecDeque::new(),
             }
         });
-        let greetings =
-            sides.each_ref().map(|side| side.endpoint.greeting(Purpose::Native, [0; 16]));
-        for (side, greeting) in sides.iter_mut().zip(greetings.iter().rev()) {
-            side.endpoint.establish(Peer::new(greeting, false, Span(0)), side.now);
+        let hello_params =
+            sides.each_ref().map(|side| side.endpoint.hello_params(Purpose::Native, [0; 16]));
+        for (side, params) in sides.iter_mut().zip(hello_params.iter().rev()) {
+            side.endpoint.establish(Peer::new(params, false, Span(0)), side.now);
         }
         Self {
             case,
@@ -128,7 +129,7 @@ impl World {
         {
             moves.push(Move::Step(index));
             moves.extend(
-                (self.case.signals > 0 && thread.has_lent()).then_some(Move::Signal(index)),
+                (self.case.signals > 0 && thread.is_in_zcopy()).then_some(Move::Signal(index)),
             );
         }
         for (index, side) in self.sides.iter().enumerate() {
@@ -173,10 +174,10 @@ impl World {
         let (packet, is_awaited) = self.sides[index].packets.pop_front().expect("a packet");
         let (peer, mut position) = (&self.sides[1 - index].nic, 0);
         match packet {
-            Packet::Send(message, kills) => peer.deliver(&message, true, kills),
+            Packet::Send(message, invalidates) => peer.deliver(&message, true, invalidates),
             Packet::Write(bytes, to) => peer.land(&bytes, to),
             Packet::Read(range) => {
-                position = peer.resolve(range).expect("a Read of exposed memory")
+                position = peer.resolve(range).expect("a Read of registered memory")
             }
             Packet::Nothing => {}
         }
@@ -194,15 +195,15 @@ impl Side {
     fn launch(&mut self, iwarp: bool) {
         for work in self.nic.sends.borrow().iter().skip(self.outcomes.len()) {
             let packet = match work {
-                Work::Send { message, kills, .. } => {
-                    Some((Packet::Send(message.clone(), *kills), !iwarp))
+                Work::Send { message, invalidates, .. } => {
+                    Some((Packet::Send(message.clone(), *invalidates), !iwarp))
                 }
                 Work::Write { bytes, to, .. } => Some((Packet::Write(bytes.clone(), *to), !iwarp)),
                 Work::ReadToPages(_, from) | Work::ReadToBuffer(_, from) => {
                     Some((Packet::Read(*from), true))
                 }
                 Work::Probe => Some((Packet::Nothing, true)),
-                Work::Register | Work::Revoke(_) => None,
+                Work::Register | Work::LocalInvalidate(_) => None,
             };
             self.outcomes
                 .push_back(packet.as_ref().is_none_or(|(_, awaited)| !awaited).then_some(0));

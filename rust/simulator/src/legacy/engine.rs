@@ -5,7 +5,7 @@
 use crate::nic::SimLink;
 use crate::scheduler::{now, trace};
 use crate::stream::{Pages, URGENT};
-use sdp_protocol::{Access, Completion, Instant, Link, Pinned, Remote, Span, Window};
+use sdp_protocol::{Access, Completion, Instant, Link, MrId, Pinned, Remote, Span};
 use std::collections::VecDeque;
 
 const DISCONN: u8 = 0x02;
@@ -31,7 +31,7 @@ pub enum Flavour {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum State {
+pub enum LegacyState {
     #[default]
     Established,
     FinWait1,
@@ -43,7 +43,7 @@ pub enum State {
 /// Our own SrcAvail.
 #[derive(Default)]
 pub struct Advertisement {
-    pub window: Window,
+    pub mr: MrId,
     sequence: Option<u32>,
     pub len: usize,
     pub taken: usize,
@@ -63,9 +63,9 @@ struct Credits {
 
 /// What changes as the connection runs.
 #[derive(Default)]
-pub struct Session {
+pub struct Connection {
     credits: Credits,
-    pub state: State,
+    pub state: LegacyState,
     /// Messages that need three credits, as their MID and what follows the BSDH.
     pub queue: VecDeque<(u8, Vec<u8>)>,
     /// Messages that need two.
@@ -99,7 +99,7 @@ pub struct Engine {
     /// The payload that one of the peer's buffers holds.
     pub peer_capacity: usize,
     pub no_delay: bool,
-    pub session: Session,
+    pub connection: Connection,
 }
 
 fn word(bytes: &[u8], offset: usize) -> u32 {
@@ -110,7 +110,7 @@ impl Engine {
     /// Posts the first buffers and takes the peer's credits. Returns the credits for the peer.
     pub fn open(&mut self, credits: u16) -> u16 {
         self.replenish();
-        let own = &mut self.session.credits;
+        let own = &mut self.connection.credits;
         (own.available, own.granted) = (credits.into(), own.posted);
         own.posted as u16
     }
@@ -121,18 +121,18 @@ impl Engine {
             match completion {
                 Completion::Received(buffer, len, _) => self.receive(&buffer[..len]),
                 Completion::Read(_) => self.finish_read(),
-                Completion::Failed(_) => self.session.broken = true,
+                Completion::Failed(_) => self.connection.broken = true,
                 _ => {}
             }
         }
-        if self.session.state != State::TimeWait && !self.session.broken {
+        if self.connection.state != LegacyState::TimeWait && !self.connection.broken {
             self.replenish();
             while self.link.has_room() && self.send_next() {}
         }
     }
 
     fn replenish(&mut self) {
-        let (posted, unread) = (&mut self.session.credits.posted, self.session.unread.len());
+        let (posted, unread) = (&mut self.connection.credits.posted, self.connection.unread.len());
         while *posted < 2
             || *posted < MAX_POSTED && unread + (*posted - 2) * self.capacity < self.receive_buffer
         {
@@ -143,31 +143,34 @@ impl Engine {
     }
 
     fn receive(&mut self, message: &[u8]) {
-        let session = &mut self.session;
+        let connection = &mut self.connection;
         if message[0] == ABORT_CONN {
-            session.broken = true;
+            connection.broken = true;
             return;
         }
-        let credits = &mut session.credits;
+        let credits = &mut connection.credits;
         assert_eq!(word(message, 4) as usize, message.len(), "Len");
         assert_eq!(word(message, 8), credits.received + 1, "MSeq");
         (credits.received, credits.acknowledged) = (word(message, 8), word(message, 12));
         let unseen = credits.sent - credits.acknowledged;
         credits.available = ((word(message, 0) & 0xffff) - unseen) as usize;
         (credits.granted, credits.posted) = (credits.granted - 1, credits.posted - 1);
-        session.resizing = session.resizing.map(|old| old.saturating_sub(1));
+        connection.resizing = connection.resizing.map(|old| old.saturating_sub(1));
         let acknowledged = credits.acknowledged;
         let covered = |own: &&mut Advertisement| own.sequence.is_some_and(|n| n <= acknowledged);
-        let advertisement = session.advertisement.as_mut().filter(covered);
+        let advertisement = connection.advertisement.as_mut().filter(covered);
         match message[0] {
             DATA => {
-                assert!(session.offer.is_none() || message.len() == BSDH, "Data in mid-transfer");
-                session.unread.extend(&message[BSDH..]);
+                assert!(
+                    connection.offer.is_none() || message.len() == BSDH,
+                    "Data in mid-transfer"
+                );
+                connection.unread.extend(&message[BSDH..]);
             }
-            DISCONN => session.disconn_arrived = Some(now()),
+            DISCONN => connection.disconn_arrived = Some(now()),
             CH_RCV_BUF => {
                 let wanted = (word(message, 16) as usize).min(self.max_capacity);
-                session.resizing = Some(if wanted > self.capacity { credits.posted } else { 0 });
+                connection.resizing = Some(if wanted > self.capacity { credits.posted } else { 0 });
                 self.capacity = self.capacity.max(wanted);
             }
             // The trap: no room is left for the BSDH.
@@ -176,15 +179,15 @@ impl Engine {
                 panic!("MID {id:#x} corrupts FreeBSD's stream")
             }
             SRC_AVAIL => {
-                assert!(session.offer.is_none(), "two advertisements at once");
+                assert!(connection.offer.is_none(), "two advertisements at once");
                 let inline = (message.len() - 32) as u32;
                 let address = (u64::from(word(message, 24)) << 32) | u64::from(word(message, 28));
                 let (key, len) = (word(message, 20), word(message, 16) - inline);
                 let rest = Remote { key, address: address + u64::from(inline), len };
-                (session.offer, session.offer_cancelled) = ((len > 0).then_some(rest), false);
-                session.unread.extend(&message[32..]);
+                (connection.offer, connection.offer_cancelled) = ((len > 0).then_some(rest), false);
+                connection.unread.extend(&message[32..]);
             }
-            SRC_AVAIL_CANCEL if session.reading.is_some() => session.offer_cancelled = true,
+            SRC_AVAIL_CANCEL if connection.reading.is_some() => connection.offer_cancelled = true,
             SRC_AVAIL_CANCEL => self.decline(),
             SEND_SM => advertisement.into_iter().for_each(|own| own.declined = true),
             RDMA_RD_COMPL => advertisement.into_iter().for_each(|own| {
@@ -197,24 +200,24 @@ impl Engine {
 
     /// Answers the peer's SrcAvail, if one is open, with SendSm.
     pub fn decline(&mut self) {
-        if self.session.offer.take().is_some() {
-            self.session.control.push_back((SEND_SM, Vec::new()));
+        if self.connection.offer.take().is_some() {
+            self.connection.control.push_back((SEND_SM, Vec::new()));
         }
     }
 
     pub fn read(&mut self, pages: Pages) {
-        let offer = self.session.offer.as_mut().expect("an offer");
+        let offer = self.connection.offer.as_mut().expect("an offer");
         let len = self.link.read_to_pages(pages, *offer).expect("a working link");
         (offer.address, offer.len) = (offer.address + u64::from(len), offer.len - len);
-        self.session.reading = Some(len);
+        self.connection.reading = Some(len);
     }
 
     fn finish_read(&mut self) {
-        let session = &mut self.session;
-        let len = session.reading.take().expect("a Read");
-        session.control.push_back((RDMA_RD_COMPL, len.to_be_bytes().into()));
-        session.offer = session.offer.filter(|offer| offer.len > 0);
-        if session.offer_cancelled {
+        let connection = &mut self.connection;
+        let len = connection.reading.take().expect("a Read");
+        connection.control.push_back((RDMA_RD_COMPL, len.to_be_bytes().into()));
+        connection.offer = connection.offer.filter(|offer| offer.len > 0);
+        if connection.offer_cancelled {
             self.decline();
         }
     }
@@ -223,10 +226,10 @@ impl Engine {
     pub fn write(&mut self, mut bytes: &[u8]) {
         while !bytes.is_empty() {
             let open = |(id, body): &(u8, Vec<u8>)| *id == DATA && self.takes_more(body);
-            if !self.session.queue.back().is_some_and(open) {
-                self.session.queue.push_back((DATA, Vec::new()));
+            if !self.connection.queue.back().is_some_and(open) {
+                self.connection.queue.push_back((DATA, Vec::new()));
             }
-            let (_, body) = self.session.queue.back_mut().expect("a message");
+            let (_, body) = self.connection.queue.back_mut().expect("a message");
             let (head, rest) = bytes.split_at(bytes.len().min(self.peer_capacity - body.len()));
             body.extend(head);
             bytes = rest;
@@ -241,31 +244,32 @@ impl Engine {
     pub fn advertise(&mut self, pages: Pages, inline: usize) {
         let mut head = vec![0; inline.min(pages.len).min(self.peer_capacity - 16)];
         pages.copy(0, &mut head);
-        let exposed = self.link.expose(pages, 0, Access::Read, false).expect("a working link");
-        let (window, range) = exposed.expect("a registration");
+        let registered =
+            self.link.register_mr(pages, 0, Access::Read, false).expect("a working link");
+        let (mr, range) = registered.expect("a registration");
         let fields = [&range.len.to_be_bytes()[..], &range.key.to_be_bytes()].concat();
         let body = [&fields, &range.address.to_be_bytes()[..], &head].concat();
-        self.session.queue.push_back((SRC_AVAIL, body));
+        self.connection.queue.push_back((SRC_AVAIL, body));
         let (len, taken) = (range.len as usize, head.len());
-        self.session.advertisement =
-            Some(Advertisement { window, len, taken, ..Default::default() });
+        self.connection.advertisement =
+            Some(Advertisement { mr, len, taken, ..Default::default() });
     }
 
     pub fn cancel(&mut self) {
-        self.session.queue.push_back((SRC_AVAIL_CANCEL, Vec::new()));
+        self.connection.queue.push_back((SRC_AVAIL_CANCEL, Vec::new()));
     }
 
     fn send_next(&mut self) -> bool {
         let Some((id, body)) = self.next_message() else { return false };
         let partial = id == DATA && !body.is_empty() && self.takes_more(&body);
-        let session = &mut self.session;
-        let credits = &mut session.credits;
+        let connection = &mut self.connection;
+        let credits = &mut connection.credits;
         credits.sent += 1;
         (credits.available, credits.granted) = (credits.available - 1, credits.posted);
-        match (id, &mut session.advertisement) {
+        match (id, &mut connection.advertisement) {
             (SRC_AVAIL, Some(own)) => own.sequence = Some(credits.sent),
-            (DISCONN, _) => session.closed_first = session.disconn_arrived.is_none(),
-            _ if partial => session.nagle = Some((credits.sent, now().after(NAGLE_LIMIT))),
+            (DISCONN, _) => connection.closed_first = connection.disconn_arrived.is_none(),
+            _ if partial => connection.nagle = Some((credits.sent, now().after(NAGLE_LIMIT))),
             _ => {}
         }
         trace!("{:?} sends #{} MID {id:#x} + {}", self.flavour, credits.sent, body.len());
@@ -280,36 +284,37 @@ impl Engine {
     }
 
     fn next_message(&mut self) -> Option<(u8, Vec<u8>)> {
-        let gathers = match self.session.queue.len() {
-            1 => matches!(&self.session.queue[0], (DATA, body) if self.takes_more(body)),
+        let coalesces = match self.connection.queue.len() {
+            1 => matches!(&self.connection.queue[0], (DATA, body) if self.takes_more(body)),
             _ => false,
         };
-        let session = &mut self.session;
-        let Credits { available, granted, posted, sent, acknowledged, .. } = session.credits;
-        session.nagle = session.nagle.filter(|&(held, until)| acknowledged < held && now() < until);
-        if session.resizing.take_if(|old| *old == 0).is_some() {
-            session
+        let connection = &mut self.connection;
+        let Credits { available, granted, posted, sent, acknowledged, .. } = connection.credits;
+        connection.nagle =
+            connection.nagle.filter(|&(held, until)| acknowledged < held && now() < until);
+        if connection.resizing.take_if(|old| *old == 0).is_some() {
+            connection
                 .control
                 .push_back((CH_RCV_BUF_ACK, (self.capacity as u32).to_be_bytes().into()));
         }
         let cramped =
             self.flavour == Flavour::EarlyOfed && BSDH + self.peer_capacity < self.max_capacity;
-        if cramped && available == 2 && sent > 16 && !session.asked_to_grow {
-            session.asked_to_grow = true;
-            session
+        if cramped && available == 2 && sent > 16 && !connection.asked_to_grow {
+            connection.asked_to_grow = true;
+            connection
                 .control
                 .push_back((CH_RCV_BUF, (self.max_capacity as u32).to_be_bytes().into()));
         }
-        let held = gathers && session.nagle.is_some() && !self.no_delay;
+        let held = coalesces && connection.nagle.is_some() && !self.no_delay;
         let listening = self.flavour != Flavour::LateOfed
-            || matches!(session.state, State::Established | State::FinWait1);
+            || matches!(connection.state, LegacyState::Established | LegacyState::FinWait1);
         let short = if granted > 2 { granted + granted / 2 } else { granted } < posted;
-        if available >= 2 && !session.control.is_empty() {
-            session.control.pop_front()
-        } else if available >= 3 && !session.queue.is_empty() && !held {
-            session.queue.pop_front()
-        } else if available >= 2 && session.owes_disconn && session.queue.is_empty() {
-            session.owes_disconn = false;
+        if available >= 2 && !connection.control.is_empty() {
+            connection.control.pop_front()
+        } else if available >= 3 && !connection.queue.is_empty() && !held {
+            connection.queue.pop_front()
+        } else if available >= 2 && connection.owes_disconn && connection.queue.is_empty() {
+            connection.owes_disconn = false;
             Some((DISCONN, Vec::new()))
         } else {
             (available >= 1 && short && listening).then(|| (DATA, Vec::new()))

@@ -2,7 +2,7 @@
 
 //! The old peers' socket calls and closing, and a program that makes them.
 
-use super::engine::{Engine, Flavour, Session, State};
+use super::engine::{Connection, Engine, Flavour, LegacyState};
 use crate::fabric::Fabric;
 use crate::nic::{Nic, SimLink};
 use crate::program::Plan;
@@ -10,13 +10,13 @@ use crate::random::{delay, one_in, pick, up_to};
 use crate::scenario::{Ending, Habits, Machine, Pairing};
 use crate::scheduler::{earlier, now, sleep, spawn, trace, Bell};
 use crate::stream::UserBuffer;
-use sdp_protocol::wire::Greeting;
+use sdp_protocol::wire::HelloParams;
 use sdp_protocol::{Destination, Instant, Link, SendOptions, Source, Span};
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 /// How long an advertisement waits before it is cancelled.
-const PATIENCE: Span = Span::seconds(1);
+const SRC_AVAIL_TIMEOUT: Span = Span::seconds(1);
 /// How long a connection lives after its first DisConn, whatever the traffic.
 const CLOSE_LIMIT: Span = Span::seconds(60);
 /// How long after its DisConn arrived a peer may give up on ours: a minute, less the way here.
@@ -40,14 +40,14 @@ pub struct LegacyProgram {
 }
 
 impl LegacyProgram {
-    /// Answers our endpoint's greeting. The machine's sizes stand for the original's.
+    /// Answers our endpoint's Hello. The machine's sizes stand for the original's.
     pub fn new(
         pairing: Pairing,
         (machine, habits): (Machine, Habits),
         nic: Rc<Nic>,
         plan: Rc<Plan>,
-        peer: &Greeting,
-    ) -> (Rc<Self>, Greeting) {
+        peer: &HelloParams,
+    ) -> (Rc<Self>, HelloParams) {
         let (small, large) = (machine.config.small_buffer, machine.config.large_buffer);
         let (flavour, capacity) = match pairing {
             Pairing::FreeBsd => (Flavour::FreeBsd, large - 16),
@@ -62,7 +62,7 @@ impl LegacyProgram {
             receive_buffer: large * pick(&[2, 7, 7, 100]),
             peer_capacity: peer.buffer_size as usize - 16,
             no_delay: one_in(2),
-            session: Session::default(),
+            connection: Connection::default(),
         };
         let credits = engine.open(peer.credits);
         plan.flows[1].has_urgent.set(habits.urgent.0 > 0);
@@ -70,7 +70,7 @@ impl LegacyProgram {
         let (engine, threads) = (RefCell::new(engine), Cell::new(2));
         let program =
             Self { engine, nic, machine, habits, plan, changed, close_deadline, threads, wronged };
-        (Rc::new(program), Greeting { credits, buffer_size: capacity as u32 + 16, marker: None })
+        (Rc::new(program), HelloParams { credits, buffer_size: capacity as u32 + 16, marker: None })
     }
 
     pub fn has_ended(&self) -> bool {
@@ -79,11 +79,11 @@ impl LegacyProgram {
 
     /// Disconnects without DisConn, as a close with `SO_LINGER` of zero does.
     pub fn abort(&self) {
-        self.act(|engine| engine.session.state = State::TimeWait);
+        self.act(|engine| engine.connection.state = LegacyState::TimeWait);
     }
 
     fn is_over(&self) -> bool {
-        self.engine.borrow().session.state == State::TimeWait
+        self.engine.borrow().connection.state == LegacyState::TimeWait
     }
 
     fn act<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> T {
@@ -110,7 +110,7 @@ impl LegacyProgram {
         while !self.is_over() {
             self.serve();
             self.changed.ring(self.machine.latency);
-            let nagle = self.engine.borrow().session.nagle.map(|(_, until)| until);
+            let nagle = self.engine.borrow().connection.nagle.map(|(_, until)| until);
             if !self.is_over() {
                 let nagle = nagle.filter(|&until| until > now());
                 self.nic.attention.wait(earlier(nagle, self.close_deadline.get())).await;
@@ -125,19 +125,20 @@ impl LegacyProgram {
     fn serve(&self) {
         let engine = &mut *self.engine.borrow_mut();
         engine.advance();
-        let session = &mut engine.session;
+        let connection = &mut engine.connection;
         let waited = |since| now().since(since) >= FAIR_WAIT;
         if self.close_deadline.get().is_some_and(|deadline| deadline <= now()) {
             trace!("the old peer's close times out");
             self.plan.troubled.set(true);
-        } else if self.nic.disconnected.get() || session.broken {
-            let answered = self.close_deadline.get().is_some() && !session.owes_disconn;
-            let expected = answered && !session.closed_first && session.disconn_arrived.is_some();
-            self.wronged.set(!expected && !session.disconn_arrived.is_some_and(waited));
+        } else if self.nic.disconnected.get() || connection.broken {
+            let answered = self.close_deadline.get().is_some() && !connection.owes_disconn;
+            let expected =
+                answered && !connection.closed_first && connection.disconn_arrived.is_some();
+            self.wronged.set(!expected && !connection.disconn_arrived.is_some_and(waited));
         } else {
             return;
         }
-        session.state = State::TimeWait;
+        connection.state = LegacyState::TimeWait;
     }
 
     async fn writer(self: Rc<Self>) {
@@ -145,7 +146,8 @@ impl LegacyProgram {
         loop {
             plan.until(|| flow.unclaimed.get() > 0 || flow.last.get() || self.is_over()).await;
             let len = up_to(self.habits.writers.largest).min(flow.unclaimed.get());
-            if len == 0 || !self.until(None, |engine| engine.session.queue.len() < SEND_QUEUE).await
+            if len == 0
+                || !self.until(None, |engine| engine.connection.queue.len() < SEND_QUEUE).await
             {
                 break;
             }
@@ -162,7 +164,7 @@ impl LegacyProgram {
         let incoming = &plan.flows[0];
         match self.habits.ending {
             Ending::Follow => {
-                self.until(None, |engine| engine.session.state == State::CloseWait).await;
+                self.until(None, |engine| engine.connection.state == LegacyState::CloseWait).await;
             }
             Ending::Close => {
                 plan.until(|| incoming.is_read() || self.threads.get() == 1 || self.is_over())
@@ -176,12 +178,12 @@ impl LegacyProgram {
 
     async fn send(&self, mut from: UserBuffer, urgent: bool) {
         let len = Source::left(&from);
-        let lends = {
+        let is_zcopy = {
             let engine = self.engine.borrow();
-            engine.flavour == Flavour::LateOfed && engine.session.offer.is_none()
+            engine.flavour == Flavour::LateOfed && engine.connection.offer.is_none()
         };
-        if lends && !urgent && self.habits.lend_above.is_some_and(|above| len > above) {
-            self.lend(&mut from).await;
+        if is_zcopy && !urgent && self.habits.zcopy_above.is_some_and(|above| len > above) {
+            self.send_zcopy(&mut from).await;
         }
         if !self.is_over() {
             let mut rest = vec![0; Source::left(&from)];
@@ -190,26 +192,30 @@ impl LegacyProgram {
         }
     }
 
-    async fn lend(&self, from: &mut UserBuffer) {
+    async fn send_zcopy(&self, from: &mut UserBuffer) {
         self.act(|engine| engine.advertise(from.pin(Source::left(from)), up_to(PAGE)));
         let settled = |engine: &Engine| {
-            let own = engine.session.advertisement.as_ref();
+            let own = engine.connection.advertisement.as_ref();
             own.is_some_and(|own| own.declined || own.taken == own.len)
-                && engine.session.queue.is_empty()
+                && engine.connection.queue.is_empty()
         };
-        let patience = if self.machine.signals.happens() { delay(PATIENCE) } else { PATIENCE };
-        let crossed = |engine: &Engine| engine.session.offer.is_some();
-        self.until(Some(now().after(patience)), |engine| settled(engine) || crossed(engine)).await;
+        let timeout = if self.machine.signals.happens() {
+            delay(SRC_AVAIL_TIMEOUT)
+        } else {
+            SRC_AVAIL_TIMEOUT
+        };
+        let crossed = |engine: &Engine| engine.connection.offer.is_some();
+        self.until(Some(now().after(timeout)), |engine| settled(engine) || crossed(engine)).await;
         if !settled(&self.engine.borrow()) {
             self.act(Engine::cancel);
         }
         if self.until(None, |engine| settled(engine) && engine.link.has_room()).await {
-            let window = self.engine.borrow().session.advertisement.as_ref().map(|own| own.window);
-            let revoke =
-                |engine: &mut Engine| engine.link.revoke(window.expect("an advertisement"));
-            self.act(revoke).expect("a working link");
+            let mr = self.engine.borrow().connection.advertisement.as_ref().map(|own| own.mr);
+            let invalidate_mr =
+                |engine: &mut Engine| engine.link.invalidate_mr(mr.expect("an advertisement"));
+            self.act(invalidate_mr).expect("a working link");
             if self.until(None, |_| !from.is_pinned()).await {
-                let own = self.act(|engine| engine.session.advertisement.take());
+                let own = self.act(|engine| engine.connection.advertisement.take());
                 Source::skip(from, own.expect("an advertisement").taken);
             }
         }
@@ -217,12 +223,12 @@ impl LegacyProgram {
 
     fn shut_write(&self) {
         self.act(|engine| {
-            engine.session.state = match engine.session.state {
-                State::Established => State::FinWait1,
-                State::CloseWait => State::LastAck,
+            engine.connection.state = match engine.connection.state {
+                LegacyState::Established => LegacyState::FinWait1,
+                LegacyState::CloseWait => LegacyState::LastAck,
                 _ => return,
             };
-            engine.session.owes_disconn = true;
+            engine.connection.owes_disconn = true;
             self.plan.flows[1].stream.ended.set(true);
             self.close_deadline.set(Some(now().after(CLOSE_LIMIT)));
         });
@@ -233,19 +239,19 @@ impl LegacyProgram {
         let stream = &self.plan.flows[0].stream;
         loop {
             self.plan.sit_out_stall().await;
-            let has_news = |Engine { session, .. }: &Engine| {
-                !session.unread.is_empty()
-                    || session.offer.is_some()
-                    || session.disconn_arrived.is_some()
+            let has_news = |Engine { connection, .. }: &Engine| {
+                !connection.unread.is_empty()
+                    || connection.offer.is_some()
+                    || connection.disconn_arrived.is_some()
             };
             let alive = self.until(None, has_news).await;
             let len = up_to(self.habits.readers.largest).max(up_to(self.habits.readers.largest));
-            let bytes: Vec<u8> = self.act(|Engine { session, .. }| {
-                session.unread.drain(..len.min(session.unread.len())).collect()
+            let bytes: Vec<u8> = self.act(|Engine { connection, .. }| {
+                connection.unread.drain(..len.min(connection.unread.len())).collect()
             });
             if !bytes.is_empty() {
                 stream.consume(&bytes);
-            } else if alive && self.engine.borrow().session.offer.is_some() {
+            } else if alive && self.engine.borrow().connection.offer.is_some() {
                 self.read_directly(UserBuffer::new(stream, len), len).await;
             } else {
                 break;
@@ -264,15 +270,15 @@ impl LegacyProgram {
         }
         let count = self.act(|engine| {
             engine.read(to.pin(len));
-            engine.session.reading.expect("a Read")
+            engine.connection.reading.expect("a Read")
         });
-        self.until(None, |engine| engine.session.reading.is_none()).await;
-        if self.engine.borrow().session.reading.is_none() {
+        self.until(None, |engine| engine.connection.reading.is_none()).await;
+        if self.engine.borrow().connection.reading.is_none() {
             Destination::skip(&mut to, count as usize);
         } else {
             // The bytes of the Read are lost, so those behind them cannot be checked.
-            self.act(|Engine { session, .. }| {
-                (session.unread, session.disconn_arrived) = Default::default()
+            self.act(|Engine { connection, .. }| {
+                (connection.unread, connection.disconn_arrived) = Default::default()
             });
         }
     }
@@ -280,17 +286,17 @@ impl LegacyProgram {
     /// A DisConn changes the state only when the reader comes to it.
     async fn reach_disconn(&self) {
         let stream = &self.plan.flows[0].stream;
-        if self.engine.borrow().session.disconn_arrived.is_none() {
+        if self.engine.borrow().connection.disconn_arrived.is_none() {
             return;
         }
         assert!(stream.ended.get(), "the old peer sees an end of file for a reset");
         stream.end_seen.set(Some(stream.read.get()));
-        if self.engine.borrow().session.state == State::Established {
-            return self.act(|engine| engine.session.state = State::CloseWait);
+        if self.engine.borrow().connection.state == LegacyState::Established {
+            return self.act(|engine| engine.connection.state = LegacyState::CloseWait);
         }
         // The description does not say what becomes of unsent data here, so none is lost.
         self.until(None, |engine| {
-            !engine.session.owes_disconn && self.nic.sends.borrow().is_empty()
+            !engine.connection.owes_disconn && self.nic.sends.borrow().is_empty()
         })
         .await;
         self.abort();

@@ -8,7 +8,7 @@ use crate::host::Host;
 use crate::random::one_in;
 use crate::scheduler::{now, trace};
 use crate::stream::{self, Stream, UserBuffer};
-use sdp_protocol::{Endpoint, Instant, RecvOptions, SendOptions, Span, State, Step};
+use sdp_protocol::{Endpoint, Instant, RecvOptions, SendOptions, Span, Step, TcpState};
 use std::cell::Cell;
 use std::rc::Rc;
 
@@ -96,7 +96,7 @@ impl Socket {
             (endpoint.switch_progress().peer_count.is_some(), endpoint.failure().is_some())
         };
         let behind = if self.flags.prefix.get().is_some() {
-            let is_over = self.host.endpoint.borrow().state() == State::Close;
+            let is_over = self.host.endpoint.borrow().state() == TcpState::Close;
             self.tcp.is_closed() && !is_over || failed && !self.tcp.is_closed() || self.is_overrun()
         } else {
             has_switched || failed || !self.tcp.is_established()
@@ -195,8 +195,8 @@ impl Socket {
     /// Writes some of the stream's next bytes.
     pub async fn write(&self, len: usize) -> Result<(), End> {
         if self.flags.committed.get() && self.current() {
-            let (lend_above, detach) = (one_in(4).then_some(0), one_in(2));
-            let options = SendOptions { lend_above, detach, ..Default::default() };
+            let (zcopy_above, detach) = (one_in(4).then_some(0), one_in(2));
+            let options = SendOptions { zcopy_above, detach, ..Default::default() };
             let (_, step) = self
                 .host
                 .send(UserBuffer::new(&self.outgoing, len).sending(options), options, len)
@@ -217,7 +217,7 @@ impl Socket {
     pub async fn read(&self, len: usize) -> Result<(), End> {
         if self.current() && self.prefix_left() == Some(0) {
             let options =
-                RecvOptions { blocking: true, invite_above: Some(0), ..Default::default() };
+                RecvOptions { blocking: true, sink_avail_above: Some(0), ..Default::default() };
             let (count, step) =
                 self.host.recv(UserBuffer::new(&self.incoming, len), options, 1).await;
             let peer_ended = self.host.endpoint.borrow().peer_ended();
@@ -265,7 +265,7 @@ impl Socket {
         if self.flags.committed.get() {
             self.flags.write_shut.set(true);
             let unread = self.tcp.unread() > 0 || self.prefix_left().is_some_and(|left| left > 0);
-            let aborts = unread || resets && self.host.endpoint.borrow().state() != State::Close;
+            let aborts = unread || resets && self.host.endpoint.borrow().state() != TcpState::Close;
             self.flags.aborted.set(aborts);
             self.flags.resets.set(resets && aborts);
             self.host.change("closes", if aborts { Endpoint::abort } else { Endpoint::close });

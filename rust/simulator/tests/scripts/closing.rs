@@ -3,7 +3,7 @@
 //! Orderly ends and resets.
 
 use crate::*;
-use sdp_protocol::{Failure, Span, State};
+use sdp_protocol::{Failure, Span, TcpState};
 use Message::{AbortConn, DisConn};
 use Posted::{Probe, Send};
 
@@ -25,9 +25,9 @@ fn disconn_follows_queued_data() {
 fn the_first_to_close_disconnects() {
     for mut script in [ours(), ofed()] {
         script.endpoint.shut_write();
-        assert_eq!(script.endpoint.state(), State::FinWait1);
+        assert_eq!(script.endpoint.state(), TcpState::FinWait1);
         script.settle();
-        assert_eq!(script.endpoint.state(), State::FinWait2);
+        assert_eq!(script.endpoint.state(), TcpState::FinWait2);
         script.receive(data(10));
         script.receive(DisConn);
         assert_ended(&script, None);
@@ -40,9 +40,9 @@ fn the_first_to_close_disconnects() {
 fn the_second_to_close_waits_for_an_old_peer() {
     let mut script = ofed();
     script.receive(DisConn);
-    assert_eq!(script.endpoint.state(), State::CloseWait);
+    assert_eq!(script.endpoint.state(), TcpState::CloseWait);
     script.endpoint.close();
-    assert_eq!(script.endpoint.state(), State::LastAck);
+    assert_eq!(script.endpoint.state(), TcpState::LastAck);
     assert_eq!(script.settle(), [Send(DisConn)]);
     script.receive(Message::UPDATE);
     script.wait(Span::seconds(59));
@@ -56,7 +56,7 @@ fn crossing_disconns_are_acknowledged() {
     let mut script = ours();
     script.endpoint.shut_write();
     script.receive(DisConn);
-    assert_eq!(script.endpoint.state(), State::Closing);
+    assert_eq!(script.endpoint.state(), TcpState::Closing);
     assert_eq!(script.posted(), [Send(DisConn), UPDATE]);
     script.receive(Message::UPDATE);
     assert_ended(&script, None);

@@ -3,7 +3,7 @@
 //! A stream that moves from one link to another.
 
 use crate::*;
-use sdp_protocol::{Endpoint, Failure, Settings, State, Urgent, Violation};
+use sdp_protocol::{Endpoint, Failure, Settings, TcpState, Urgent, Violation};
 use sdp_simulator::URGENT;
 use Posted::Send;
 
@@ -80,7 +80,7 @@ fn our_end_follows_the_queued_bytes_and_is_repeated_on_each_link() {
     script.write(10);
     script.endpoint.shut_write();
     let mut script = script.relink(Setup::default());
-    assert_eq!(script.endpoint.state(), State::FinWait1);
+    assert_eq!(script.endpoint.state(), TcpState::FinWait1);
     assert_eq!(script.write(1), (0, Step::Closed));
     assert_eq!(script.settle(), [Send(data(10)), Send(Message::DisConn)]);
     let mut script = script.relink(Setup::default());
@@ -95,7 +95,7 @@ fn the_peers_end_outlives_the_link() {
     script.receive(data(10));
     script.receive(Message::DisConn);
     let mut script = script.relink(Setup::default());
-    assert_eq!(script.endpoint.state(), State::CloseWait);
+    assert_eq!(script.endpoint.state(), TcpState::CloseWait);
     assert_eq!(script.read(100), (10, Step::Closed));
     script.receive(Message::DisConn);
     assert_eq!(script.write(1), (1, Step::Done));
@@ -108,7 +108,7 @@ fn the_peers_end_outlives_the_link() {
 fn a_stream_that_is_not_whole_is_not_released() {
     let (mut sending, mut receiving, mut failed) = (ours(), ours(), ours());
     let _call = advertise(&mut sending);
-    receiving.receive(receiving.offer(LOAN, INLINE));
+    receiving.receive(receiving.offer(ADVERT, INLINE));
     failed.break_link();
     for script in [sending, receiving, failed] {
         assert!(script.endpoint.into_stream().0.is_none());

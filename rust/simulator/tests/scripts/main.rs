@@ -23,9 +23,9 @@ const UPDATE: Posted = Posted::Send(Message::UPDATE);
 /// The payload of a full small buffer.
 const SEGMENT: usize = 4080;
 /// The length of an advertisement, of its payload when it is ours, and of the rest.
-const LOAN: u32 = 100_000;
+const ADVERT: u32 = 100_000;
 const INLINE: usize = 224;
-const REST: u32 = LOAN - INLINE as u32;
+const REST: u32 = ADVERT - INLINE as u32;
 
 fn with(change: impl FnOnce(&mut Setup)) -> Script {
     let mut setup = Setup::default();
@@ -57,14 +57,15 @@ fn data(payload: usize) -> Message {
     Message::Data { payload, urgent: false }
 }
 
-fn begin_loan(script: &Script) -> Call<Sending<Pages>> {
-    script.begin_send(LOAN as usize, SendOptions { lend_above: Some(65536), ..Default::default() })
+fn begin_zcopy(script: &Script) -> Call<Sending<Pages>> {
+    script
+        .begin_send(ADVERT as usize, SendOptions { zcopy_above: Some(65536), ..Default::default() })
 }
 
 /// Begins a send call, whose SrcAvail reaches the peer.
 fn advertise(script: &mut Script) -> Call<Sending<Pages>> {
-    let mut call = begin_loan(script);
-    assert_eq!(script.resume_send(&mut call), Step::Lent);
-    assert_eq!(script.settle(), [Posted::Advertise(LOAN, INLINE)]);
+    let mut call = begin_zcopy(script);
+    assert_eq!(script.resume_send(&mut call), Step::ZeroCopy);
+    assert_eq!(script.settle(), [Posted::Advertise(ADVERT, INLINE)]);
     call
 }

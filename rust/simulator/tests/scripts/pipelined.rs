@@ -1,13 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The modes, SinkAvail and detached loans, as source and as sink.
+//! The modes, SinkAvail and detached zero-copy sends, as source and as sink.
 
 use crate::*;
 use sdp_protocol::wire::Mode;
 use sdp_protocol::{Failure, Receiving, RecvOptions, Remote, Span, Violation};
 use sdp_simulator::{Chance, Device};
 use Message::{RdmaRdCompl, RdmaWrCompl, SendSm, SinkAvailCancel, SinkCancelAck};
-use Posted::{Advertise, Invalidate, Invite, Revoke, Send, WriteDirect, WriteStaged};
+use Posted::{
+    Advertise, LocalInvalidate, Send, SendWithInvalidate, SinkAvail, WriteDirect, WriteStaged,
+};
 
 const ROOM: u32 = 1 << 20;
 /// The payload of a full large buffer.
@@ -33,20 +35,21 @@ fn holding() -> Script {
 
 fn detach(script: &mut Script, len: usize) {
     let options =
-        SendOptions { lend_above: Some(0), detach: true, notified: true, ..Default::default() };
+        SendOptions { zcopy_above: Some(0), detach: true, notified: true, ..Default::default() };
     assert_eq!(script.write_with(len, options), (len, Step::Done));
 }
 
 /// A sink whose reader has sent SinkAvail, after one message of Data.
-fn inviting() -> (Script, Call<Receiving<Pages>>) {
+fn expects_writes() -> (Script, Call<Receiving<Pages>>) {
     let mut script = capable();
     script.receive(data(1));
     script.read(1);
     script.receive(to(Mode::Pipelined));
-    let options = RecvOptions { blocking: true, invite_above: Some(65536), ..Default::default() };
+    let options =
+        RecvOptions { blocking: true, sink_avail_above: Some(65536), ..Default::default() };
     let mut call = script.begin_recv(ROOM as usize, options);
-    assert_eq!(script.resume_recv(&mut call), Step::Lent);
-    assert_eq!((script.settle(), script.last.requests_pipeline), (vec![Invite(ROOM, 1)], true));
+    assert_eq!(script.resume_recv(&mut call), Step::ZeroCopy);
+    assert_eq!((script.settle(), script.last.requests_pipeline), (vec![SinkAvail(ROOM, 1)], true));
     (script, call)
 }
 
@@ -98,7 +101,11 @@ fn a_kernel_buffer_is_written_and_reported_with_invalidate() {
     script.receive(sink_avail(ROOM, 0));
     assert_eq!(
         script.settle(),
-        [WriteStaged(BULK as u32), WriteStaged(100), Invalidate(RdmaWrCompl(BULK as u32 + 100))]
+        [
+            WriteStaged(BULK as u32),
+            WriteStaged(100),
+            SendWithInvalidate(RdmaWrCompl(BULK as u32 + 100))
+        ]
     );
 }
 
@@ -128,7 +135,10 @@ fn a_stale_sink_avail_is_dropped() {
     script.receive(sink_avail(ROOM, 0));
     assert_eq!(script.settle(), []);
     script.receive(sink_avail(ROOM, 0));
-    assert_eq!(script.settle(), [WriteStaged(BULK as u32), Invalidate(RdmaWrCompl(BULK as u32))]);
+    assert_eq!(
+        script.settle(),
+        [WriteStaged(BULK as u32), SendWithInvalidate(RdmaWrCompl(BULK as u32))]
+    );
 }
 
 #[test]
@@ -143,16 +153,16 @@ fn a_cancel_is_acknowledged_only_if_it_dropped_something() {
     assert_eq!(script.settle(), [Send(SinkCancelAck)]);
 }
 
-/// A source with four SrcAvails open, and a fifth loan behind them.
+/// A source with four SrcAvails open, and a fifth range behind them.
 fn advertising() -> Script {
     let mut script = capable();
-    (0..6).for_each(|_| detach(&mut script, LOAN as usize));
-    assert_eq!(script.settle(), [Advertise(LOAN, INLINE)]);
+    (0..6).for_each(|_| detach(&mut script, ADVERT as usize));
+    assert_eq!(script.settle(), [Advertise(ADVERT, INLINE)]);
     script.receive(RdmaRdCompl(REST));
-    let advert = Advertise(LOAN, 0);
+    let advert = Advertise(ADVERT, 0);
     assert_eq!(
         script.settle(),
-        [Revoke, Send(to(Mode::Pipelined)), advert, advert, advert, advert]
+        [LocalInvalidate, Send(to(Mode::Pipelined)), advert, advert, advert, advert]
     );
     script
 }
@@ -161,12 +171,15 @@ fn advertising() -> Script {
 fn sink_avail_overrides_the_src_avails_that_it_crossed() {
     let mut script = advertising();
     script.next.requests_pipeline = true;
-    script.receive(sink_avail(LOAN + 7, 1));
+    script.receive(sink_avail(ADVERT + 7, 1));
     assert_eq!(
         script.posted(),
-        [WriteDirect(LOAN), WriteDirect(7), Invalidate(RdmaWrCompl(LOAN + 7))]
+        [WriteDirect(ADVERT), WriteDirect(7), SendWithInvalidate(RdmaWrCompl(ADVERT + 7))]
     );
-    assert_eq!((script.settle(), script.endpoint.unsent()), (vec![Revoke], 4 * LOAN as usize - 7));
+    assert_eq!(
+        (script.settle(), script.endpoint.unsent()),
+        (vec![LocalInvalidate], 4 * ADVERT as usize - 7)
+    );
 }
 
 #[test]
@@ -175,19 +188,29 @@ fn send_sm_ends_every_src_avail_and_pipelined_mode() {
     script.receive(SendSm);
     assert_eq!(
         script.settle()[..6],
-        [Revoke, Revoke, Revoke, Revoke, Send(to(Mode::Combined)), Send(data(BULK))]
+        [
+            LocalInvalidate,
+            LocalInvalidate,
+            LocalInvalidate,
+            LocalInvalidate,
+            Send(to(Mode::Combined)),
+            Send(data(BULK))
+        ]
     );
 }
 
 #[test]
 fn a_reader_gets_what_was_written_once_the_key_is_dead() {
-    let (mut script, mut call) = inviting();
-    script.fill_invitation(70_000, false);
-    assert_eq!((script.resume_recv(&mut call), script.settle()), (Step::Lent, vec![Revoke]));
+    let (mut script, mut call) = expects_writes();
+    script.fill_sink_avail(70_000, false);
+    assert_eq!(
+        (script.resume_recv(&mut call), script.settle()),
+        (Step::ZeroCopy, vec![LocalInvalidate])
+    );
     assert_eq!((script.resume_recv(&mut call), call.0.count()), (Step::Blocked, 70_000));
 
-    let (mut script, mut call) = inviting();
-    script.fill_invitation(70_000, true);
+    let (mut script, mut call) = expects_writes();
+    script.fill_sink_avail(70_000, true);
     assert_eq!(
         (script.resume_recv(&mut call), call.0.count(), script.settle()),
         (Step::Blocked, 70_000, vec![])
@@ -196,14 +219,14 @@ fn a_reader_gets_what_was_written_once_the_key_is_dead() {
 
 #[test]
 fn an_idle_reader_advertises_once_and_then_sleeps_unpinned() {
-    let (mut script, mut call) = inviting();
+    let (mut script, mut call) = expects_writes();
     script.wait(Span::millis(10));
     assert_eq!(
         (script.settle(), script.last.requests_pipeline),
         (vec![Send(SinkAvailCancel)], false)
     );
     script.receive(SinkCancelAck);
-    assert_eq!(script.settle(), [Revoke]);
+    assert_eq!(script.settle(), [LocalInvalidate]);
     assert_eq!((script.resume_recv(&mut call), call.1.is_pinned()), (Step::Blocked, false));
     script.wait(Span::seconds(5));
     assert_eq!(
@@ -214,16 +237,16 @@ fn an_idle_reader_advertises_once_and_then_sleeps_unpinned() {
 
 #[test]
 fn an_unanswered_sink_avail_cancel_ends_the_connection() {
-    let (mut script, mut call) = inviting();
+    let (mut script, mut call) = expects_writes();
     call.0.interrupt();
     assert_eq!(
         (script.resume_recv(&mut call), script.settle()),
-        (Step::Lent, vec![Send(SinkAvailCancel)])
+        (Step::ZeroCopy, vec![Send(SinkAvailCancel)])
     );
     script.wait(Span::seconds(60));
     assert_eq!(
         (script.endpoint.failure(), script.resume_recv(&mut call)),
-        (Some(Failure::TimedOut), Step::Lent)
+        (Some(Failure::TimedOut), Step::ZeroCopy)
     );
     script.tear_down();
     assert_eq!(script.resume_recv(&mut call), Step::Closed);
@@ -233,18 +256,18 @@ fn an_unanswered_sink_avail_cancel_ends_the_connection() {
 fn a_sink_holds_no_more_src_avails_than_it_announced() {
     let mut script = capable();
     script.receive(to(Mode::Pipelined));
-    (0..4).for_each(|_| script.receive(script.offer(LOAN, 0)));
+    (0..4).for_each(|_| script.receive(script.offer(ADVERT, 0)));
     assert_eq!(script.endpoint.failure(), None);
-    script.receive(script.offer(LOAN, 0));
+    script.receive(script.offer(ADVERT, 0));
     assert_eq!(script.endpoint.failure(), Some(Failure::Protocol(Violation::OutOfTurn)));
 }
 
 #[test]
 fn bytes_that_land_in_replaced_pages_are_copied_ahead_of_later_ones() {
     for link_is_gone in [false, true] {
-        let (mut script, mut call) = inviting();
+        let (mut script, mut call) = expects_writes();
         script.nic.device.set(Device { remaps: Chance(100), ..Device::SOUND });
-        script.fill_invitation(100_000, false);
+        script.fill_sink_avail(100_000, false);
         script.receive(data(7));
         if link_is_gone {
             script.break_link();

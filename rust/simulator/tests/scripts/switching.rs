@@ -4,7 +4,7 @@
 
 use crate::violations::assert_refuses;
 use crate::*;
-use sdp_protocol::{Failure, Progress, Span, State, Violation};
+use sdp_protocol::{Failure, Progress, Span, TcpState, Violation};
 use Message::{DisConn, PathProbe, Switch};
 use Posted::Send;
 
@@ -211,7 +211,7 @@ fn unread_data_is_no_reset_once_a_disconnect_has_overtaken_the_last_completion()
     script.endpoint.shut_write();
     assert_eq!(script.posted(), [Send(DisConn)]);
     script.endpoint.peer_disconnected();
-    assert_eq!(script.endpoint.state(), State::Close);
+    assert_eq!(script.endpoint.state(), TcpState::Close);
     script.endpoint.close();
     assert_eq!(script.endpoint.failure(), None);
 }

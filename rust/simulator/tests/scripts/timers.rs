@@ -6,7 +6,7 @@ use crate::*;
 use sdp_protocol::{Failure, Keepalive, RecvOptions, Span};
 use sdp_simulator::{Chance, Device};
 
-const KEEPALIVE: Keepalive = Keepalive { idle: Span::seconds(10), patience: Span::seconds(3) };
+const KEEPALIVE: Keepalive = Keepalive { idle: Span::seconds(10), timeout: Span::seconds(3) };
 
 /// Lets time pass while the device answers everything.
 fn live(script: &mut Script, seconds: u64) {
@@ -82,7 +82,7 @@ fn reading(keepalive: Keepalive, user_timeout: Option<Span>) -> Script {
     });
     script.receive(script.offer(1_024_001, 1));
     let mut call = script.begin_recv(2 << 20, RecvOptions { blocking: true, ..Default::default() });
-    assert_eq!(script.resume_recv(&mut call), Step::Lent);
+    assert_eq!(script.resume_recv(&mut call), Step::ZeroCopy);
     assert_eq!(script.posted(), [Posted::ReadDirect(1_024_000)]);
     script
 }
@@ -112,8 +112,8 @@ fn a_slow_read_is_a_sign_of_life() {
 
 #[test]
 fn keepalive_leaves_the_other_limits_of_a_read() {
-    let patient = Keepalive { patience: Span::seconds(600), ..KEEPALIVE };
-    assert_times_out(&mut reading(patient, None), 60);
+    let slow = Keepalive { timeout: Span::seconds(600), ..KEEPALIVE };
+    assert_times_out(&mut reading(slow, None), 60);
     assert_times_out(&mut reading(KEEPALIVE, Some(Span::seconds(30))), 30);
 }
 

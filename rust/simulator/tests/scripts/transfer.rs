@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Buffered data: gathering, corking, waking, and urgent bytes.
+//! Buffered data: coalescing, corking, waking, and urgent bytes.
 
 use crate::*;
 use sdp_protocol::{Settings, Span, Urgent, Wake};
@@ -8,7 +8,7 @@ use sdp_simulator::{Chance, Device, URGENT};
 use Posted::Send;
 
 const URGENTLY: SendOptions =
-    SendOptions { lend_above: None, detach: false, notified: false, more: false, urgent: true };
+    SendOptions { zcopy_above: None, detach: false, notified: false, more: false, urgent: true };
 
 #[test]
 fn the_first_send_is_number_one() {
@@ -20,7 +20,7 @@ fn the_first_send_is_number_one() {
 }
 
 #[test]
-fn small_writes_gather_behind_a_send() {
+fn small_writes_coalesce_behind_a_send() {
     let mut script = ours();
     (1..=4).for_each(|len| _ = script.write(len));
     assert_eq!(script.posted(), [Send(data(1))]);

@@ -105,14 +105,14 @@ fn fewer_buffers_than_messages_under_way() {
 
 #[test]
 fn more_of_a_stream_that_has_ended() {
-    for message in [data(1), ours().offer(LOAN, 1), DisConn] {
+    for message in [data(1), ours().offer(ADVERT, 1), DisConn] {
         assert_refuses(after(DisConn), message, Violation::OutOfTurn);
     }
 }
 
 #[test]
 fn more_of_a_stream_while_its_advertisement_is_open() {
-    let offer = ours().offer(LOAN, 1);
+    let offer = ours().offer(ADVERT, 1);
     for message in [data(1), offer, DisConn] {
         assert_refuses(after(offer), message, Violation::OutOfTurn);
     }

@@ -5,14 +5,14 @@
 use crate::*;
 use sdp_protocol::{Failure, Receiving, RecvOptions, Span};
 use Message::{RdmaRdCompl, SendSm, SrcAvailCancel};
-use Posted::{ReadDirect, ReadStaged, Revoke, Send};
+use Posted::{LocalInvalidate, ReadDirect, ReadStaged, Send};
 
 /// Has the peer advertise, and begins a receive call that waits for a Read of `len` bytes.
 fn begin_read(script: &mut Script, len: u32) -> Call<Receiving<Pages>> {
-    script.receive(script.offer(LOAN, INLINE));
+    script.receive(script.offer(ADVERT, INLINE));
     let options = RecvOptions { blocking: true, ..Default::default() };
     let mut call = script.begin_recv(INLINE + len as usize, options);
-    assert_eq!(script.resume_recv(&mut call), Step::Lent);
+    assert_eq!(script.resume_recv(&mut call), Step::ZeroCopy);
     assert_eq!(script.posted(), [ReadDirect(len)]);
     call
 }
@@ -23,10 +23,10 @@ fn a_send_returns_once_all_is_read_and_the_key_is_dead() {
     let mut call = advertise(&mut script);
     script.receive(RdmaRdCompl(1000));
     script.receive(RdmaRdCompl(REST - 1000));
-    assert_eq!(script.posted(), [Revoke]);
-    assert_eq!(script.resume_send(&mut call), Step::Lent);
+    assert_eq!(script.posted(), [LocalInvalidate]);
+    assert_eq!(script.resume_send(&mut call), Step::ZeroCopy);
     script.complete(1);
-    assert_eq!((script.resume_send(&mut call), call.0.count()), (Step::Done, LOAN as usize));
+    assert_eq!((script.resume_send(&mut call), call.0.count()), (Step::Done, ADVERT as usize));
 }
 
 #[test]
@@ -35,19 +35,19 @@ fn send_sm_has_the_rest_copied() {
     let mut call = advertise(&mut script);
     script.receive(RdmaRdCompl(REST - 100));
     script.receive(SendSm);
-    assert_eq!(script.settle(), [Revoke]);
+    assert_eq!(script.settle(), [LocalInvalidate]);
     assert_eq!(script.resume_send(&mut call), Step::Done);
     assert_eq!(script.settle(), [Send(data(100))]);
 }
 
 #[test]
-fn an_advertisement_is_cancelled_after_10_ms_and_revoked_after_the_answer() {
+fn an_advertisement_is_cancelled_after_10_ms_and_invalidated_after_the_answer() {
     let mut script = ours();
     let _call = advertise(&mut script);
     script.wait(Span::millis(10));
     assert_eq!(script.settle(), [Send(SrcAvailCancel)]);
     script.receive(SendSm);
-    assert_eq!(script.settle(), [Revoke]);
+    assert_eq!(script.settle(), [LocalInvalidate]);
 }
 
 #[test]
@@ -55,10 +55,10 @@ fn the_last_report_may_cross_the_cancel_of_a_signal() {
     let mut script = ours();
     let mut call = advertise(&mut script);
     call.0.interrupt();
-    assert_eq!(script.resume_send(&mut call), Step::Lent);
+    assert_eq!(script.resume_send(&mut call), Step::ZeroCopy);
     script.receive(RdmaRdCompl(REST));
-    assert_eq!(script.settle(), [Send(SrcAvailCancel), Revoke]);
-    assert_eq!((script.resume_send(&mut call), call.0.count()), (Step::Done, LOAN as usize));
+    assert_eq!(script.settle(), [Send(SrcAvailCancel), LocalInvalidate]);
+    assert_eq!((script.resume_send(&mut call), call.0.count()), (Step::Done, ADVERT as usize));
 }
 
 #[test]
@@ -69,7 +69,7 @@ fn an_unanswered_cancel_keeps_the_pages_until_the_link_is_destroyed() {
     script.settle();
     script.wait(Span::seconds(60));
     assert_eq!(script.endpoint.failure(), Some(Failure::TimedOut));
-    assert_eq!(script.resume_send(&mut call), Step::Lent);
+    assert_eq!(script.resume_send(&mut call), Step::ZeroCopy);
     script.tear_down();
     assert_eq!((script.resume_send(&mut call), call.0.count()), (Step::Closed, INLINE));
 }
@@ -86,7 +86,7 @@ fn a_stale_send_sm_from_ofed_is_ignored() {
 #[test]
 fn a_peer_that_does_not_read_gets_data() {
     let mut script = with(|setup| setup.peer.capabilities = Capabilities(0));
-    assert_eq!(script.resume_send(&mut begin_loan(&script)), Step::Done);
+    assert_eq!(script.resume_send(&mut begin_zcopy(&script)), Step::Done);
     assert!(script.settle().iter().all(|posted| matches!(posted, Send(_))));
 }
 
@@ -95,19 +95,19 @@ fn a_blocking_reader_reads_into_its_own_pages() {
     let mut script = ours();
     let mut call = begin_read(&mut script, REST);
     assert_eq!(script.settle(), [Send(RdmaRdCompl(REST))]);
-    assert_eq!((script.resume_recv(&mut call), call.0.count()), (Step::Done, LOAN as usize));
+    assert_eq!((script.resume_recv(&mut call), call.0.count()), (Step::Done, ADVERT as usize));
 }
 
 #[test]
 fn pages_are_pinned_again_if_data_came_meanwhile() {
     let mut script = ours();
-    script.receive(script.offer(LOAN, INLINE));
+    script.receive(script.offer(ADVERT, INLINE));
     let Call(mut call, mut to) =
         script.begin_recv(1 << 20, RecvOptions { blocking: true, ..Default::default() });
     assert_eq!(script.endpoint.recv(&mut call, &mut to), Step::Pin(REST as usize));
     script.receive(SrcAvailCancel);
     script.settle();
-    script.receive(script.offer(LOAN, INLINE));
+    script.receive(script.offer(ADVERT, INLINE));
     call.pinned(Some(to.pin(REST as usize)));
     assert_eq!(script.endpoint.recv(&mut call, &mut to), Step::Pin(REST as usize));
     assert_eq!((call.count(), to.is_pinned()), (2 * INLINE, false));
@@ -128,7 +128,7 @@ fn another_reader_is_shown_nothing_until_bytes_are_staged() {
 fn on_iwarp_such_a_reader_declines() {
     let mut script = iwarp();
     script.read(1);
-    script.receive(script.offer(LOAN, INLINE));
+    script.receive(script.offer(ADVERT, INLINE));
     assert_eq!(script.settle(), [Send(SendSm)]);
     assert_eq!(script.read(1000), (INLINE, Step::Blocked));
 }
@@ -139,7 +139,7 @@ fn a_read_that_declines_takes_the_first_bytes_too() {
         with(|setup| (setup.config.can_stage, setup.settings.receive_buffer) = (false, 4096));
     script.read(1);
     script.receive(data(10));
-    script.receive(script.offer(LOAN, INLINE));
+    script.receive(script.offer(ADVERT, INLINE));
     assert!(!script.settle().contains(&Send(SendSm)));
     assert_eq!(script.read(1000), (10 + INLINE, Step::Blocked));
     assert_eq!(script.settle(), [Send(SendSm)]);
@@ -163,7 +163,7 @@ fn an_old_peers_advertisements_are_declined_from_shutdown_on() {
     let _call = begin_read(&mut script, 50_000);
     script.endpoint.shut_write();
     assert_eq!(script.settle(), [Send(RdmaRdCompl(50_000)), Send(SendSm), Send(Message::DisConn)]);
-    script.receive(script.offer(LOAN, INLINE));
+    script.receive(script.offer(ADVERT, INLINE));
     assert_eq!(script.settle(), [Send(SendSm)]);
 }
 
@@ -183,7 +183,7 @@ fn a_receive_keeps_its_pages_until_a_broken_link_is_destroyed() {
     let mut call = begin_read(&mut script, REST);
     script.break_link();
     call.0.interrupt();
-    assert_eq!(script.resume_recv(&mut call), Step::Lent);
+    assert_eq!(script.resume_recv(&mut call), Step::ZeroCopy);
     script.tear_down();
     assert_eq!((script.resume_recv(&mut call), call.0.count()), (Step::Closed, INLINE));
 }

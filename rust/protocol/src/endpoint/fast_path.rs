@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The short ways, for a connection on which nothing but Data and credits is going on.
+//! The fast path, for a connection on which nothing but Data and credits is going on.
 //!
-//! Each [`Endpoint::drive`] finds out whether the connection is *calm*. Only a few frequent events
-//! keep that verdict: Data arriving, a Send completing, and a call copying bytes. They then skip
-//! every question whose answer it implies. With debug assertions, as in the simulator, the
+//! Each [`Endpoint::drive`] finds out whether the connection may take it. Only a few frequent
+//! events keep that verdict: Data arriving, a Send completing, and a call copying bytes. They then
+//! skip every question whose answer it implies. With debug assertions, as in the simulator, the
 //! questions are asked all the same.
 
 use super::super::call::Turn;
@@ -15,15 +15,15 @@ use super::Endpoint;
 
 impl<L: Link> Endpoint<L> {
     /// Whether the connection is open both ways, with no advertisement, switch or change under way.
-    pub fn is_calm(&self) -> bool {
-        self.is_calm
+    pub fn on_fast_path(&self) -> bool {
+        self.on_fast_path
     }
 
-    pub(super) fn judge_calm(&self) -> bool {
-        self.lender.is_empty()
+    pub(super) fn allows_fast_path(&self) -> bool {
+        self.zcopy_send.is_empty()
             && self.sink.is_at_rest()
             && self.pipeline.is_at_rest()
-            && self.invitation.is_at_rest()
+            && self.sink_avail.is_at_rest()
             && self.close.is_open(&self.stream.shutdown)
             && self.switch.is_over()
             && self.established
@@ -36,10 +36,11 @@ impl<L: Link> Endpoint<L> {
             && self.extents.is_at_rest()
     }
 
-    /// Does what [`Self::drive`] does, after one of the events that keep a connection calm.
+    /// Does what [`Self::drive`] does, after one of the events that keep a connection on the fast
+    /// path.
     #[inline]
-    pub(super) fn drive_calmly(&mut self) {
-        if !self.is_calm {
+    pub(super) fn drive_fast(&mut self) {
+        if !self.on_fast_path {
             return self.drive();
         }
         let is_idle = self.stream.tx.is_empty()
@@ -52,15 +53,15 @@ impl<L: Link> Endpoint<L> {
         } else if self.stream.tx.has_full_segment() {
             // Bulk may call for another mode.
             return self.drive();
-        } else if let Err(failure) = self.transmit_calmly() {
+        } else if let Err(failure) = self.transmit_fast() {
             return self.fail(failure);
         }
         debug_assert!(
-            self.judge_calm() && !(self.link.has_room() && self.post_next() != Ok(false))
+            self.allows_fast_path() && !(self.link.has_room() && self.post_next() != Ok(false))
         );
     }
 
-    fn transmit_calmly(&mut self) -> Result<(), Failure> {
+    fn transmit_fast(&mut self) -> Result<(), Failure> {
         self.replenish()?;
         // There is one segment at most, and it carries credits too.
         if self.link.has_room() && (self.stream.tx.is_empty() || !self.send_data()?) {
@@ -71,7 +72,7 @@ impl<L: Link> Endpoint<L> {
     }
 
     /// Whether a short write may be able to join a message that is waiting.
-    pub fn is_gathering(&self) -> bool {
+    pub fn is_coalescing(&self) -> bool {
         !self.stream.tx.is_empty()
     }
 
@@ -79,15 +80,20 @@ impl<L: Link> Endpoint<L> {
     /// then. `copy` fills their place or takes none of them, and says which.
     ///
     /// This needs no [`Self::advance`], and changes nothing that the owner must act on.
-    pub fn gather(&mut self, len: usize, more: bool, copy: impl FnOnce(&mut [u8]) -> bool) -> bool {
-        let is_unnoticed = self.is_calm
+    pub fn coalesce(
+        &mut self,
+        len: usize,
+        more: bool,
+        copy: impl FnOnce(&mut [u8]) -> bool,
+    ) -> bool {
+        let is_unnoticed = self.on_fast_path
             && self.send_turn == Turn::Free
             && more == self.more
             && (1..=self.peer_buffers.size() / 2).contains(&len)
             && self.stream.tx.is_writable(&self.settings, len);
         let joined = is_unnoticed && self.stream.tx.join(len, copy);
         if joined {
-            self.lender.copied(len);
+            self.zcopy_send.copied(len);
         }
         joined
     }
@@ -96,16 +102,16 @@ impl<L: Link> Endpoint<L> {
     /// takes all of them or none, and says which.
     ///
     /// This needs no [`Self::advance`], and changes nothing that the owner must act on.
-    pub fn skim(&mut self, len: usize, copy: impl FnOnce(&[u8]) -> bool) -> bool {
-        let is_unnoticed = self.is_calm
+    pub fn recv_fast(&mut self, len: usize, copy: impl FnOnce(&[u8]) -> bool) -> bool {
+        let is_unnoticed = self.on_fast_path
             && self.recv_turn == Turn::Free
             && len > 0
-            && !self.invitation.is_wished()
+            && !self.sink_avail.requests_pipeline()
             && self.stream.rx.available() >= len.saturating_add(self.settings.low_water);
-        let skimmed = is_unnoticed && self.stream.rx.skim(len, copy);
-        if skimmed {
+        let copied = is_unnoticed && self.stream.rx.consume_part(len, copy);
+        if copied {
             self.sink.observe_reader(len, &self.config);
         }
-        skimmed
+        copied
     }
 }

@@ -3,10 +3,10 @@
 //! The pages that a device has registered, and what their keys allow.
 
 use crate::stream::Pages;
-use sdp_protocol::{Access, Remote, Window};
+use sdp_protocol::{Access, MrId, Remote};
 
 #[derive(Debug, Hash)]
-struct Registered {
+struct Region {
     range: Remote,
     access: Access,
     pages: Pages,
@@ -16,12 +16,12 @@ struct Registered {
 }
 
 #[derive(Debug, Default, Hash)]
-pub struct Windows {
-    slots: Vec<Option<Registered>>,
+pub struct Regions {
+    slots: Vec<Option<Region>>,
     keys: u32,
 }
 
-impl Windows {
+impl Regions {
     pub fn is_live(&self, key: u32) -> bool {
         self.slots.iter().flatten().any(|found| found.range.key == key && found.is_live)
     }
@@ -32,17 +32,17 @@ impl Windows {
         offset: usize,
         len: u32,
         access: Access,
-    ) -> (Window, Remote) {
+    ) -> (MrId, Remote) {
         self.keys += 1;
         let range = Remote { key: self.keys, address: u64::from(self.keys) * 0x1_0000_0fff, len };
-        let window = self.slots.iter().position(Option::is_none).unwrap_or(self.slots.len());
-        self.slots.resize_with(self.slots.len().max(window + 1), || None);
-        self.slots[window] = Some(Registered { range, access, pages, offset, is_live: true });
-        (window as Window, range)
+        let mr = self.slots.iter().position(Option::is_none).unwrap_or(self.slots.len());
+        self.slots.resize_with(self.slots.len().max(mr + 1), || None);
+        self.slots[mr] = Some(Region { range, access, pages, offset, is_live: true });
+        (mr as MrId, range)
     }
 
-    fn get(&mut self, window: Window) -> &mut Registered {
-        self.slots[usize::from(window)].as_mut().expect("a window in use")
+    fn get(&mut self, mr: MrId) -> &mut Region {
+        self.slots[usize::from(mr)].as_mut().expect("a region in use")
     }
 
     /// The pages that a range lies in, and where, if its key is live and allows `access`.
@@ -54,30 +54,30 @@ impl Windows {
         (allowed && within).then(|| (&found.pages, found.offset + into as usize))
     }
 
-    pub fn key(&mut self, window: Window) -> u32 {
-        self.get(window).range.key
+    pub fn key(&mut self, mr: MrId) -> u32 {
+        self.get(mr).range.key
     }
 
-    /// Kills a key for the peer. Returns its window, if it was live.
-    pub fn invalidate(&mut self, key: u32) -> Option<Window> {
+    /// Invalidates a key for the peer. Returns its region, if it was live.
+    pub fn invalidate(&mut self, key: u32) -> Option<MrId> {
         let is_it =
-            |slot: &Option<Registered>| slot.as_ref().is_some_and(|found| found.range.key == key);
-        let window = self.slots.iter().position(is_it)? as Window;
-        self.kill(window).then_some(window)
+            |slot: &Option<Region>| slot.as_ref().is_some_and(|found| found.range.key == key);
+        let mr = self.slots.iter().position(is_it)? as MrId;
+        self.invalidate_mr(mr).then_some(mr)
     }
 
     /// Returns whether the key was live.
-    pub fn kill(&mut self, window: Window) -> bool {
-        std::mem::replace(&mut self.get(window).is_live, false)
+    pub fn invalidate_mr(&mut self, mr: MrId) -> bool {
+        std::mem::replace(&mut self.get(mr).is_live, false)
     }
 
     /// The pages of a call that the peer could write to.
-    pub fn into_invited(self) -> Option<Pages> {
-        let is_it = |found: &Registered| found.access == Access::Write && !found.pages.is_mapping();
+    pub fn into_sink_pages(self) -> Option<Pages> {
+        let is_it = |found: &Region| found.access == Access::Write && !found.pages.is_mapping();
         self.slots.into_iter().flatten().find(is_it).map(|found| found.pages)
     }
 
-    pub fn close(&mut self, window: Window) -> Pages {
-        self.slots[usize::from(window)].take().expect("a window in use").pages
+    pub fn close(&mut self, mr: MrId) -> Pages {
+        self.slots[usize::from(mr)].take().expect("a region in use").pages
     }
 }

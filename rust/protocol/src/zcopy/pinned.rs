@@ -4,7 +4,7 @@
 
 use super::super::error::Failure;
 use super::super::invariant::invariant;
-use super::super::link::{Access, Window};
+use super::super::link::{Access, MrId};
 use super::super::wire::{Remote, Sequence};
 
 #[derive(Clone, Copy, Hash, PartialEq, Eq)]
@@ -12,33 +12,35 @@ pub(super) enum Kind {
     Detached,
     Awaited,
     /// Its call wants it back, and waits for the cancel to settle.
-    Recalled,
+    Withdrawn,
 }
 
-/// A loan's pages, or the first of them, in a window.
+/// A range's pages, or the first of them, in a region.
 #[derive(Hash)]
-pub(super) struct Exposed {
-    pub(super) window: Window,
+pub(super) struct Registered {
+    pub(super) mr: MrId,
     /// What has not gone yet.
     pub(super) rest: Remote,
     /// The open SrcAvail.
     pub(super) advert: Option<Sequence>,
     /// Writes from it that have not completed.
     pub(super) writes: u16,
-    /// A window that is made for Writes is not the peer's to read.
+    /// A region that is made for Writes is not the peer's to read.
     pub(super) access: Access,
 }
 
 #[derive(Hash)]
 pub(super) enum Hold<P> {
     Pages(P),
-    Exposed(Exposed),
-    /// The link has the pages until this window is revoked or, without one, until it is destroyed.
-    Link(Option<Window>),
+    Registered(Registered),
+    /// The link has the pages until this region is invalidated or, without one, until it is
+    /// destroyed.
+    Link(Option<MrId>),
 }
 
+/// The pages of a zero-copy send, and how much of them has gone.
 #[derive(Hash)]
-pub(super) struct Loan<P> {
+pub(super) struct PinnedRange<P> {
     pub(super) kind: Kind,
     pub(super) hold: Hold<P>,
     /// The position of the send queue at which it is due.
@@ -48,31 +50,31 @@ pub(super) struct Loan<P> {
     pub(super) uncopied: usize,
 }
 
-impl<P> Loan<P> {
-    pub(super) fn exposed(&mut self) -> Option<&mut Exposed> {
+impl<P> PinnedRange<P> {
+    pub(super) fn registered(&mut self) -> Option<&mut Registered> {
         match &mut self.hold {
-            Hold::Exposed(exposed) => Some(exposed),
+            Hold::Registered(registered) => Some(registered),
             _ => None,
         }
     }
 
     pub(super) fn is_advertised(&self) -> bool {
-        matches!(self.hold, Hold::Exposed(Exposed { advert: Some(_), .. }))
+        matches!(self.hold, Hold::Registered(Registered { advert: Some(_), .. }))
     }
 
     pub(super) fn is_over(&self) -> bool {
         self.left == 0 && matches!(self.hold, Hold::Pages(_))
     }
 
-    /// Moves on over bytes that have gone, and returns how many of them a detached loan had.
+    /// Moves on over bytes that have gone, and returns how many of them a detached range had.
     pub(super) fn pass(&mut self, count: usize, copied: bool) -> Result<usize, Failure> {
         invariant!(count <= self.left)?;
         self.left = self.left.wrapping_sub(count);
         self.taken = self.taken.saturating_add(count);
         self.uncopied = self.uncopied.saturating_add(if copied { 0 } else { count });
-        if let Some(exposed) = self.exposed() {
-            exposed.rest = exposed.rest.after(count as u32);
-            exposed.advert = exposed.advert.filter(|_| exposed.rest.len > 0);
+        if let Some(registered) = self.registered() {
+            registered.rest = registered.rest.after(count as u32);
+            registered.advert = registered.advert.filter(|_| registered.rest.len > 0);
         }
         Ok(if self.kind == Kind::Detached { count } else { 0 })
     }
