@@ -78,8 +78,11 @@ impl<L: Link> Endpoint<L> {
     /// Accounts for an operation of the send queue, whose completion may prove the peer `alive`.
     #[inline(always)]
     fn retire(&mut self, alive: bool) -> Result<(), Failure> {
-        invariant!(self.outstanding > 0)?;
-        self.outstanding = self.outstanding.wrapping_sub(1);
+        match self.outstanding.checked_sub(1) {
+            Some(left) => self.outstanding = left,
+            // An invalidation whose post failed was not counted, and may complete all the same.
+            None => invariant!(self.close.link_state != LinkState::Up)?,
+        }
         self.clocks.completed = self.now;
         if alive {
             self.clocks.hear(self.now);
