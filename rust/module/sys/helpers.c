@@ -65,7 +65,14 @@ void sdp_init_lasting_wait(struct wait_queue_entry *entry) { init_wait(entry); e
 void sdp_init_waitqueue(struct wait_queue_head *queue) { init_waitqueue_head(queue); }
 void sdp_wake_all(struct wait_queue_head *queue) { if (wq_has_sleeper(queue)) wake_up_all(queue); }
 struct workqueue_struct *sdp_alloc_workqueue(void) { return alloc_workqueue("sdp", WQ_UNBOUND, 0); }
-void sdp_init_work(struct delayed_work *work, work_func_t func) { INIT_DELAYED_WORK(work, func); }
+/* Each initializer is a class to lockdep. An item that waits for others must not share theirs. */
+void sdp_init_work(struct delayed_work *work, work_func_t func, bool drains)
+{
+	if (drains)
+		INIT_DELAYED_WORK(work, func);
+	else
+		INIT_DELAYED_WORK(work, func);
+}
 bool sdp_queue_work(struct workqueue_struct *queue, struct delayed_work *work) { return queue_delayed_work(queue, work, 0); }
 bool sdp_move_work(struct workqueue_struct *queue, struct delayed_work *work, unsigned long delay) { return mod_delayed_work(queue, work, delay); }
 void sdp_swap_module(struct module *old, struct module *new) { __module_get(new); module_put(old); }

@@ -64,6 +64,8 @@ struct Destroy;
 impl Job for Destroy {
     type Owner = Inner;
 
+    const DRAINS: bool = true;
+
     fn work(queue: &Inner) -> &Work<Self> {
         &queue.destroy
     }
@@ -112,6 +114,9 @@ impl Drop for Common {
 pub(crate) trait Job: Sized + 'static {
     type Owner: Send + Sync + 'static;
 
+    /// Whether it waits for the items of another queue.
+    const DRAINS: bool = false;
+
     /// The field of the owner that is this job's item. An item that lies elsewhere is never run.
     fn work(owner: &Self::Owner) -> &Work<Self>;
 
@@ -147,7 +152,7 @@ impl<J: Job> Work<J> {
     pub(crate) fn new() -> impl PinInit<Self> {
         pin_init!(Self {
             // SAFETY: The slot is writable, and pinned from here on.
-            item <- Opaque::ffi_init(|slot| unsafe { bindings::sdp_init_work(slot, Some(Self::run)) }),
+            item <- Opaque::ffi_init(|slot| unsafe { bindings::sdp_init_work(slot, Some(Self::run), J::DRAINS) }),
             owner: AtomicPtr::new(ptr::null_mut()),
             job: PhantomData,
         })
