@@ -121,7 +121,7 @@ macro_rules! transport_states {
 
 macro_rules! esp {
     () => {
-        "proto esp enc cbc(aes) 0123456789abcdef"
+        "proto esp aead rfc4106(gcm(aes)) 0123456789abcdefghij 128"
     };
 }
 

@@ -2,6 +2,7 @@
 
 use super::case::{Case, Chooser, Kind, BOTH, ENDS, FIRST_CONTROL};
 use super::catalogue::Tunnel;
+use crate::fixture::{kernel, Kernel};
 
 fn applies_to(case: &Case, tunnel: &Tunnel) -> bool {
     let is_outside_its_reach =
@@ -28,7 +29,9 @@ pub fn matrix(tunnel: &Tunnel) -> Vec<Case> {
             }
         }
     }
-    cases.retain(|case| applies_to(case, tunnel) && (tunnel.has_interface || !case.is_disguised));
+    // Only Debian's kernel has the tc actions that a disguise takes.
+    let can_disguise = tunnel.has_interface && kernel() == Kernel::Stock;
+    cases.retain(|case| applies_to(case, tunnel) && (can_disguise || !case.is_disguised));
     numbered(cases)
 }
 
