@@ -15,8 +15,9 @@ pub use thread::Op;
 use crate::nic::Tally;
 use std::cell::RefCell;
 use std::collections::HashSet;
+use std::fmt::Debug;
 use std::rc::Rc;
-use world::{Move, World};
+use world::World;
 
 /// What is searched.
 #[derive(Clone, Copy)]
@@ -33,8 +34,28 @@ pub struct Case {
 
 /// Searches a case, and returns the number of its states. What the endpoints did is added to `tally`.
 pub fn explore(case: Case, tally: &Rc<RefCell<Tally>>) -> usize {
-    let replay = |path: &[Move]| {
-        let mut world = World::new(case, tally);
+    search(|| World::new(case, tally))
+}
+
+/// A state, and the moves from it.
+pub(crate) trait Space {
+    type Move: Copy + Debug + 'static;
+
+    /// The moves that are made only when no other changes anything.
+    const LAST_RESORTS: &'static [Self::Move];
+
+    /// Whether it is one that nobody may count on.
+    fn is_mishap(step: Self::Move) -> bool;
+    fn fingerprint(&self) -> u64;
+    fn is_over(&self) -> bool;
+    fn moves(&self) -> Vec<Self::Move>;
+    fn make(&mut self, step: Self::Move);
+}
+
+/// Visits every state that can be reached from the first, and returns their number.
+pub(crate) fn search<S: Space>(first: impl Fn() -> S) -> usize {
+    let replay = |path: &[S::Move]| {
+        let mut world = first();
         path.iter().for_each(|&step| world.make(step));
         world
     };
@@ -43,7 +64,7 @@ pub fn explore(case: Case, tally: &Rc<RefCell<Tally>>) -> usize {
         let _report = Report(&path);
         let mut world = replay(&path);
         let (here, mut is_spent, mut has_moved) = (world.fingerprint(), false, false);
-        let (ordinary, last_resorts) = (world.moves(), [Move::Wait(0), Move::Wait(1)]);
+        let (ordinary, last_resorts) = (world.moves(), S::LAST_RESORTS.iter().copied());
         let count = ordinary.len();
         let is_over = world.is_over();
         for (index, step) in ordinary.into_iter().chain(last_resorts).enumerate() {
@@ -56,7 +77,7 @@ pub fn explore(case: Case, tally: &Rc<RefCell<Tally>>) -> usize {
             world.make(step);
             let there = world.fingerprint();
             is_spent = there != here;
-            has_moved |= is_spent && !step.is_mishap();
+            has_moved |= is_spent && !S::is_mishap(step);
             if seen.insert(there) {
                 pending.push([&path[..], &[step]].concat());
             }
@@ -67,9 +88,9 @@ pub fn explore(case: Case, tally: &Rc<RefCell<Tally>>) -> usize {
 }
 
 /// Prints the moves that led to a panic.
-struct Report<'a>(&'a [Move]);
+struct Report<'a, M: Debug>(&'a [M]);
 
-impl Drop for Report<'_> {
+impl<M: Debug> Drop for Report<'_, M> {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("after {:?}", self.0);

@@ -36,6 +36,11 @@ pub fn now() -> Instant {
     NOW.get()
 }
 
+/// Moves the clock on, for a caller that runs no tasks.
+pub fn advance_to(time: Instant) {
+    NOW.set(time.max(now()));
+}
+
 /// Drops every task and turns the clock back.
 pub fn reset() {
     drop(TASKS.take());

@@ -1,11 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The switch from TCP: two sockets, each with a real endpoint and a model of TCP, whose programs
-//! write, read, shut down, close and reset while the switch goes on and the link fails.
+//! The switch from TCP: two sockets, each with the real machine, a real endpoint and a model of
+//! TCP, whose programs write, read, shut down, close and reset while the switch goes on and the link fails.
 //!
 //! Every byte is checked as it is read. An end of file must come at the stream's true end, and
 //! nobody may see an error without a cause.
 
+mod calls;
+pub mod search;
 mod socket;
 mod tcp;
 
@@ -16,9 +18,11 @@ use crate::random::{delay, one_in, pick, up_to, Chance};
 use crate::scenario::Scenario;
 use crate::scheduler::{self, now, sleep, spawn, trace};
 use crate::stream::Stream;
+use calls::End;
+use sdp_protocol::upgrade::Action;
 use sdp_protocol::wire::Purpose;
 use sdp_protocol::{Endpoint, Failure, Instant, Peer, Span};
-use socket::{End, Socket};
+use socket::Socket;
 use std::cell::Cell;
 use std::rc::Rc;
 
@@ -179,11 +183,9 @@ impl World {
         let programs = [0, 1].map(|side| {
             let nic = Nic::new(["a", "b"][side], machines[side].device, Rc::default());
             let host = Host::new(machines[side], nic);
-            host.endpoint.borrow_mut().expect_switch();
             let (outgoing, incoming) = (streams[side].clone(), streams[1 - side].clone());
-            let (tcp, flags) = Default::default();
             Rc::new(Program {
-                socket: Rc::new(Socket { host, tcp, flags, outgoing, incoming }),
+                socket: Socket::new(host, outgoing, incoming),
                 goal: if one_in(3) { 0 } else { up_to(volume) },
                 pace: unit.times(pick(&[1, 4, 30])),
                 holds_back: one_in(3),
@@ -222,7 +224,7 @@ impl World {
             let (greeting, peer) = (greetings[1 - side], sockets[1 - side].host.nic.clone());
             spawn(async move {
                 sleep(delay(fabric.latency)).await;
-                let (host, is_willing) = (&socket.host, socket.tcp.is_established());
+                let (host, is_willing) = (&socket.host, socket.open_link());
                 host.nic.interrupted.set(true);
                 host.change("is established", |endpoint| {
                     if !is_willing {
@@ -230,15 +232,13 @@ impl World {
                     }
                     endpoint.establish(Peer::new(&greeting, false, fabric.latency), now());
                 });
-                socket.flags.beside.set(is_willing.then(now));
                 host.clone().work(fabric, peer).await;
             });
         }
     }
 
     fn has_switched(&self, side: usize) -> bool {
-        let flags = &self.programs[side].socket.flags;
-        flags.committed.get() || flags.went_back.get()
+        self.programs[side].socket.has_done(Action::SendSwitch)
     }
 
     fn inflict(&self, mishap: Mishap, side: usize) {
@@ -265,10 +265,13 @@ impl World {
 
     fn judge(&self, side: usize, quit: bool, broken: bool) -> Outcome {
         let program = &self.programs[side];
-        let Socket { host, tcp, flags, incoming, .. } = &*program.socket;
+        let socket @ Socket { host, tcp, closed, incoming, .. } = &*program.socket;
         let name = host.nic.name;
-        assert!(flags.gone.get(), "deadlock: the program of {name} never ends");
-        assert!(flags.concluded.get() && host.destroyed.get(), "deadlock: {name} is never freed");
+        assert!(closed.get().is_some(), "deadlock: the program of {name} never ends");
+        assert!(
+            socket.has_done(Action::Conclude) && host.destroyed.get(),
+            "deadlock: {name} is never freed"
+        );
         assert!(!matches!(host.failure(), Some(Failure::Protocol(_))), "{:?}", host.failure());
 
         // A link that nothing depended on may fail unseen.
@@ -282,7 +285,7 @@ impl World {
         match (self.has_switched(side), program.saw_error.get()) {
             (false, _) => Outcome::Stayed,
             (true, true) => Outcome::Reset,
-            _ if flags.went_back.get() => Outcome::WentBack,
+            _ if socket.has_done(Action::FallBack) => Outcome::WentBack,
             _ if is_whole && (1..incoming.read.get()).contains(&tcp.read.get()) => Outcome::Crossed,
             _ => Outcome::Switched,
         }

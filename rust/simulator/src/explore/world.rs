@@ -3,7 +3,7 @@
 //! One state of the search, and the moves from it.
 
 use super::thread::Thread;
-use super::Case;
+use super::{Case, Space};
 use crate::nic::{Nic, SimLink, Tally, Work};
 use crate::script::Setup;
 use crate::stream::Stream;
@@ -31,13 +31,6 @@ pub enum Move {
     Expire(usize),
     /// It runs out because nothing else can happen.
     Wait(usize),
-}
-
-impl Move {
-    /// Whether it is one that nobody may count on.
-    pub fn is_mishap(self) -> bool {
-        matches!(self, Self::Signal(_) | Self::Expire(_))
-    }
 }
 
 #[derive(Hash)]
@@ -104,7 +97,37 @@ impl World {
         }
     }
 
-    pub fn fingerprint(&self) -> u64 {
+    fn arrive(&mut self, index: usize) {
+        let (packet, is_awaited) = self.sides[index].packets.pop_front().expect("a packet");
+        let (peer, mut position) = (&self.sides[1 - index].nic, 0);
+        match packet {
+            Packet::Send(message, invalidates) => peer.deliver(&message, true, invalidates),
+            Packet::Write(bytes, to) => peer.land(&bytes, to),
+            Packet::Read(range) => {
+                position = peer.resolve(range).expect("a Read of registered memory")
+            }
+            Packet::Nothing => {}
+        }
+        if is_awaited {
+            *self.sides[index]
+                .outcomes
+                .iter_mut()
+                .find(|outcome| outcome.is_none())
+                .expect("its work") = Some(position);
+        }
+    }
+}
+
+impl Space for World {
+    type Move = Move;
+
+    const LAST_RESORTS: &'static [Move] = &[Move::Wait(0), Move::Wait(1)];
+
+    fn is_mishap(step: Move) -> bool {
+        matches!(step, Move::Signal(_) | Move::Expire(_))
+    }
+
+    fn fingerprint(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
         for side in &self.sides {
             let Stream { written, read, .. } = &*side.outgoing;
@@ -115,14 +138,14 @@ impl World {
         hasher.finish()
     }
 
-    pub fn is_over(&self) -> bool {
+    fn is_over(&self) -> bool {
         self.threads.iter().all(Thread::is_finished)
             && self.sides.iter().all(|Side { outgoing, .. }| {
                 outgoing.read == outgoing.written && Rc::strong_count(&outgoing.detached) == 1
             })
     }
 
-    pub fn moves(&self) -> Vec<Move> {
+    fn moves(&self) -> Vec<Move> {
         let mut moves = Vec::new();
         for (index, thread) in
             self.threads.iter().enumerate().filter(|(_, thread)| !thread.is_finished())
@@ -143,7 +166,7 @@ impl World {
         moves
     }
 
-    pub fn make(&mut self, step: Move) {
+    fn make(&mut self, step: Move) {
         match step {
             Move::Arrive(index) => self.arrive(index),
             Move::Complete(index) => {
@@ -156,7 +179,7 @@ impl World {
                 self.threads[index].interrupt();
             }
             Move::Expire(index) | Move::Wait(index) => {
-                self.case.early_timers -= u8::from(step.is_mishap());
+                self.case.early_timers -= u8::from(Self::is_mishap(step));
                 let side = &mut self.sides[index];
                 side.now = side.now.max(side.endpoint.deadline().unwrap_or(side.now));
                 side.endpoint.advance(side.now);
@@ -167,26 +190,6 @@ impl World {
             side.endpoint.advance(side.now);
             assert_eq!(side.endpoint.failure(), None);
             side.launch(self.case.iwarp);
-        }
-    }
-
-    fn arrive(&mut self, index: usize) {
-        let (packet, is_awaited) = self.sides[index].packets.pop_front().expect("a packet");
-        let (peer, mut position) = (&self.sides[1 - index].nic, 0);
-        match packet {
-            Packet::Send(message, invalidates) => peer.deliver(&message, true, invalidates),
-            Packet::Write(bytes, to) => peer.land(&bytes, to),
-            Packet::Read(range) => {
-                position = peer.resolve(range).expect("a Read of registered memory")
-            }
-            Packet::Nothing => {}
-        }
-        if is_awaited {
-            *self.sides[index]
-                .outcomes
-                .iter_mut()
-                .find(|outcome| outcome.is_none())
-                .expect("its work") = Some(position);
         }
     }
 }

@@ -1,253 +1,173 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! A TCP socket with a connection beside it: the rules of the module's `upgrade/follow.rs`, under
-//! the same names, and the calls of its `upgrade/transfer.rs`.
+//! A TCP socket with a link beside it. The real machine decides, and this carries its actions out
+//! on a real endpoint and a model of TCP.
 
-use super::tcp::Tcp;
+use super::tcp::{Tcp, ISN};
 use crate::host::Host;
-use crate::random::one_in;
 use crate::scheduler::{now, trace};
-use crate::stream::{self, Stream, UserBuffer};
-use sdp_protocol::{Endpoint, Instant, RecvOptions, SendOptions, Span, Step, TcpState};
-use std::cell::Cell;
+use crate::stream::Stream;
+use sdp_protocol::upgrade::{Action, CloseFacts, LinkFacts, Machine, Reason, TcpFacts, View};
+use sdp_protocol::{Endpoint, Instant, TcpState};
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::rc::Rc;
-
-/// How long the probes may take.
-const PATIENCE: Span = Span::seconds(10);
-
-/// How a direction has ended for the program.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum End {
-    OfFile,
-    Error,
-}
-
-#[derive(Default)]
-pub struct Flags {
-    /// Since when there is a connection beside TCP.
-    pub beside: Cell<Option<Instant>>,
-    pub committed: Cell<bool>,
-    /// The bytes that the peer wrote to TCP, once it has said.
-    prefix: Cell<Option<usize>>,
-    pub write_shut: Cell<bool>,
-    pub gone: Cell<bool>,
-    /// Whether TCP has a linger time of zero.
-    resets: Cell<bool>,
-    /// Whether the socket was closed with a reset after it had switched.
-    aborted: Cell<bool>,
-    has_checked: Cell<bool>,
-    pub went_back: Cell<bool>,
-    pub concluded: Cell<bool>,
-}
 
 pub struct Socket {
     pub host: Rc<Host>,
     pub tcp: Rc<Tcp>,
-    pub flags: Flags,
+    pub machine: RefCell<Machine>,
     pub outgoing: Rc<Stream>,
     pub incoming: Rc<Stream>,
+    /// When the machine's timer runs out.
+    pub due: Cell<Option<Instant>>,
+    /// Every action that it has carried out.
+    pub done: RefCell<BTreeSet<Action>>,
+    /// Whether a client is to ask now, and whether the link's handshake is complete.
+    is_busy: Cell<bool>,
+    is_open: Cell<bool>,
+    /// Set once it is closed, to whether TCP has a linger time of zero.
+    pub closed: Cell<Option<bool>>,
 }
 
 impl Socket {
+    /// One end of a connection that TCP has established.
+    pub fn new(host: Rc<Host>, outgoing: Rc<Stream>, incoming: Rc<Stream>) -> Rc<Self> {
+        host.endpoint.borrow_mut().expect_switch();
+        let mut machine = Machine::child(false, ISN);
+        if host.machine.config.active {
+            machine = Machine::new(false);
+            machine.connect(Instant(u64::MAX));
+        }
+        Rc::new(Self {
+            host,
+            tcp: Rc::default(),
+            machine: RefCell::new(machine),
+            outgoing,
+            incoming,
+            due: Cell::new(None),
+            done: RefCell::default(),
+            is_busy: Cell::new(false),
+            is_open: Cell::new(false),
+            closed: Cell::new(None),
+        })
+    }
+
+    pub fn view(&self) -> View {
+        self.machine.borrow().view()
+    }
+
+    pub fn has_done(&self, action: Action) -> bool {
+        self.done.borrow().contains(&action)
+    }
+
+    /// Has a client ask, or a server be asked. Returns whether it then has a link, which opens now.
+    pub fn open_link(&self) -> bool {
+        self.is_busy.set(true);
+        self.act(|machine| {
+            match machine.claim() {
+                true if self.tcp.is_established() => assert!(machine.claim_accepted()),
+                true => machine.claim_refused(Reason::Closing),
+                false => {}
+            }
+            machine.refresh();
+        });
+        self.is_open.set(true);
+        self.view().has_link()
+    }
+
     /// The work item, which runs some time after anything has happened on TCP or on the link.
     pub async fn work(self: Rc<Self>) {
-        while !self.flags.concluded.get() {
-            let since = self.flags.beside.get().filter(|_| !self.flags.committed.get());
-            self.host.calls.wait(since.map(|since| since.after(PATIENCE))).await;
-            self.follow();
+        while !self.has_done(Action::Conclude) {
+            self.host.calls.wait(self.due.get()).await;
+            self.act(Machine::refresh);
         }
     }
 
-    fn follow(&self) {
-        let (flags, tcp) = (&self.flags, &self.tcp);
-        let Some(since) = flags.beside.get() else {
-            if flags.gone.get() {
-                self.conclude();
+    /// Tells the machine of an event, and carries out all that is then due.
+    pub fn act(&self, event: impl FnOnce(&mut Machine)) {
+        event(&mut self.machine.borrow_mut());
+        while let Some(action) = self.tell(Machine::poll) {
+            trace!("{} does {action:?}", self.host.nic.name);
+            self.done.borrow_mut().insert(action);
+            self.perform(action);
+        }
+    }
+
+    pub fn tell<T>(&self, event: impl FnOnce(&mut Machine) -> T) -> T {
+        event(&mut self.machine.borrow_mut())
+    }
+
+    fn perform(&self, action: Action) {
+        let (host, tcp) = (&self.host, &self.tcp);
+        match action {
+            Action::Observe => return self.observe(),
+            Action::Connect => self.tell(|machine| machine.connecting(ISN)),
+            Action::Trace => self.tell(Machine::admit),
+            Action::Commit => self.tell(|machine| machine.commit(now())),
+            Action::SendSwitch => host.change("switches", |endpoint| {
+                endpoint.switch(tcp.written.get() as u64);
+                if self.view().is_write_shut() {
+                    endpoint.shut_write();
+                }
+            }),
+            Action::CheckLink => host.change("checks its link", Endpoint::check_link),
+            Action::AbortLink => host.change("follows TCP's end", Endpoint::abort),
+            Action::DropLink => {
+                host.change("gives up", Endpoint::abort);
+                let was_used = host.endpoint.borrow().switch_progress().is_used;
+                self.tell(|machine| machine.link_dropped(was_used));
             }
-            return;
+            Action::ResetTcp | Action::ResetTcpBroken | Action::ResetTcpTimedOut => {
+                if tcp.is_closed() {
+                    return;
+                }
+                tcp.abort();
+            }
+            Action::SendFin => tcp.shut_write(),
+            Action::Conclude => {
+                if self.is_open.get() && !host.endpoint.borrow().is_finished() {
+                    host.change("drops its link", Endpoint::abort);
+                }
+                tcp.close(self.closed.get() == Some(true));
+            }
+            // The others count, or wake some of those who are woken here.
+            _ => {}
+        }
+        host.wake_calls();
+        if matches!(action, Action::CheckLink | Action::AbortLink | Action::SendFin) {
+            // The kernel's callbacks would run the work item again.
+            self.tell(Machine::refresh);
+        }
+    }
+
+    fn observe(&self) {
+        let tcp = TcpFacts {
+            state: self.tcp.state(),
+            rcv_nxt: self.tcp.rcv_nxt(),
+            has_connected: true,
+            is_busy: self.is_busy.get(),
+            ..TcpFacts::default()
         };
-        let (progress, failure, finished) = self.host.locked(|endpoint| {
-            (endpoint.switch_progress(), endpoint.failure(), endpoint.is_finished())
+        let link = self.view().has_link().then(|| match self.is_open.get() {
+            true => self.host.locked(|endpoint| LinkFacts::from(&*endpoint)),
+            false => LinkFacts::Connecting,
         });
-        if let (None, Some(count)) = (flags.prefix.get(), progress.peer_count) {
-            flags.prefix.set(Some(count as usize));
-            self.host.wake_calls();
-        }
-        if failure.is_some() && !progress.is_used {
-            self.give_up();
-        } else if flags.gone.get() && !flags.committed.get() {
-            self.host.change("drops its connection", Endpoint::abort);
-            self.conclude();
-        } else if failure.is_some() {
-            self.fail(finished);
-        } else if progress.may_switch {
-            self.commit();
-        } else if flags.committed.get() {
-            self.watch(finished);
-        } else if tcp.is_closed() || now().since(since) >= PATIENCE {
-            self.give_up();
-        }
-    }
-
-    /// Catches up with the connection if a call would, and says whether there still is one.
-    fn current(&self) -> bool {
-        let (has_switched, failed) = {
-            let endpoint = self.host.endpoint.borrow();
-            (endpoint.switch_progress().peer_count.is_some(), endpoint.failure().is_some())
-        };
-        let behind = if self.flags.prefix.get().is_some() {
-            let is_over = self.host.endpoint.borrow().state() == TcpState::Close;
-            self.tcp.is_closed() && !is_over || failed && !self.tcp.is_closed() || self.is_overrun()
-        } else {
-            has_switched || failed || !self.tcp.is_established()
-        };
-        if behind {
-            self.follow();
-        }
-        self.flags.beside.get().is_some()
-    }
-
-    /// Whether the peer has gone on writing to TCP after its switch.
-    fn is_overrun(&self) -> bool {
-        self.flags.prefix.get().is_some_and(|count| self.tcp.read.get() + self.tcp.unread() > count)
-    }
-
-    pub fn may_yet_switch(&self) -> bool {
-        !self.flags.committed.get() && self.host.failure().is_none()
+        let due = self.tell(|machine| machine.observe(now(), &tcp, link));
+        self.due.set(due.filter(|&due| due != Instant(u64::MAX)));
     }
 
     /// Meets one of the obstacles that only the module knows, such as a want of memory.
     pub fn balk(&self) {
-        if self.flags.beside.get().is_some() && !self.flags.committed.get() {
-            self.give_up();
+        if self.view().has_link() && !self.view().has_switched() {
+            self.act(|machine| machine.give_up(Reason::NoResources));
         }
-    }
-
-    fn commit(&self) {
-        let (tcp, active) = (&self.tcp, self.host.machine.config.active);
-        if !(tcp.is_established() || !active && !tcp.is_closed()) {
-            return self.give_up();
-        }
-        self.flags.committed.set(true);
-        self.host.change("switches", |endpoint| {
-            endpoint.switch(tcp.written.get() as u64);
-            if self.flags.write_shut.get() {
-                endpoint.shut_write();
-            }
-        });
-        self.follow();
-    }
-
-    fn watch(&self, finished: bool) {
-        let (readiness, peer_ended) = self.host.locked(|end| (end.readiness(), end.peer_ended()));
-        if self.flags.gone.get() && finished {
-            self.conclude();
-        } else if self.tcp.is_closed() && !(readiness.write_shut && peer_ended) && !finished {
-            self.host.change("follows TCP's end", Endpoint::abort);
-            self.follow();
-        } else if (!self.tcp.is_established() || self.is_overrun())
-            && !readiness.read_shut
-            && !self.flags.has_checked.replace(true)
-        {
-            self.host.change("checks its link", Endpoint::check_link);
-            self.follow();
-        }
-    }
-
-    fn fail(&self, finished: bool) {
-        let gone = self.flags.gone.get();
-        if (!gone || finished) && !self.tcp.is_closed() {
-            self.tcp.abort();
-            self.host.wake_calls();
-        }
-        if gone && finished {
-            self.conclude();
-        }
-    }
-
-    fn give_up(&self) {
-        let flags = &self.flags;
-        self.host.change("gives up", Endpoint::abort);
-        if self.host.endpoint.borrow().switch_progress().is_used || flags.aborted.get() {
-            self.tcp.abort();
-        }
-        flags.beside.set(None);
-        flags.prefix.set(None);
-        flags.went_back.set(flags.committed.take());
-        if flags.write_shut.get() && !flags.gone.get() {
-            self.tcp.shut_write();
-        }
-        self.follow();
-    }
-
-    fn conclude(&self) {
-        self.flags.beside.set(None);
-        if !self.flags.concluded.replace(true) {
-            trace!("{} closes TCP", self.host.nic.name);
-            self.tcp.close(self.flags.resets.get());
-        }
-    }
-
-    fn prefix_left(&self) -> Option<usize> {
-        self.flags.prefix.get().map(|count| count.saturating_sub(self.tcp.read.get()))
-    }
-
-    /// Writes some of the stream's next bytes.
-    pub async fn write(&self, len: usize) -> Result<(), End> {
-        if self.flags.committed.get() && self.current() {
-            let (zcopy_above, detach) = (one_in(4).then_some(0), one_in(2));
-            let options = SendOptions { zcopy_above, detach, ..Default::default() };
-            let (_, step) = self
-                .host
-                .send(UserBuffer::new(&self.outgoing, len).sending(options), options, len)
-                .await;
-            let failed = step == Step::Closed && self.current();
-            return if failed { Err(End::Error) } else { Ok(()) };
-        }
-        if self.tcp.is_reset.get() {
-            return Err(End::Error);
-        }
-        let (mut bytes, written) = (vec![0; len], &self.outgoing.written);
-        stream::fill(written.replace(written.get() + len), &mut bytes);
-        self.tcp.write(bytes);
-        Ok(())
-    }
-
-    /// Reads, and so checks, some bytes, or waits for something to happen.
-    pub async fn read(&self, len: usize) -> Result<(), End> {
-        if self.current() && self.prefix_left() == Some(0) {
-            let options =
-                RecvOptions { blocking: true, sink_avail_above: Some(0), ..Default::default() };
-            let (count, step) =
-                self.host.recv(UserBuffer::new(&self.incoming, len), options, 1).await;
-            let peer_ended = self.host.endpoint.borrow().peer_ended();
-            if count > 0 || step != Step::Closed || !peer_ended && !self.current() {
-                return Ok(());
-            }
-            // The error is TCP's, which has none to give once both FINs have passed.
-            return Err(if !peer_ended && self.tcp.is_reset.get() {
-                End::Error
-            } else {
-                End::OfFile
-            });
-        }
-        if self.tcp.unread() > 0 {
-            self.incoming.consume(&self.tcp.take(len));
-        } else if self.tcp.heard_fin.get() {
-            // As in Linux, a FIN hides a later reset.
-            return Err(End::OfFile);
-        } else if self.tcp.is_reset.get() {
-            return Err(End::Error);
-        } else {
-            self.host.calls.wait(None).await;
-        }
-        Ok(())
     }
 
     pub fn shut_write(&self) {
         self.outgoing.ended.set(true);
-        self.flags.write_shut.set(true);
-        if self.flags.committed.get() {
+        self.tell(|machine| machine.shut(false, true, true));
+        if self.view().has_switched() {
             self.host.change("shuts down", Endpoint::shut_write);
         } else {
             self.tcp.shut_write();
@@ -255,21 +175,35 @@ impl Socket {
         }
     }
 
-    /// Closes the socket, with a linger time of zero if it `resets`. Once the stream has switched,
-    /// TCP stays open until the connection has finished.
+    /// Closes the socket, with a linger time of zero if it `resets`.
     pub fn close(&self, resets: bool) {
-        self.follow();
+        self.act(Machine::refresh);
         self.outgoing.ended.set(self.outgoing.ended.get() || !resets);
-        self.flags.gone.set(true);
-        self.flags.resets.set(resets);
-        if self.flags.committed.get() {
-            self.flags.write_shut.set(true);
-            let unread = self.tcp.unread() > 0 || self.prefix_left().is_some_and(|left| left > 0);
-            let aborts = unread || resets && self.host.endpoint.borrow().state() != TcpState::Close;
-            self.flags.aborted.set(aborts);
-            self.flags.resets.set(resets && aborts);
-            self.host.change("closes", if aborts { Endpoint::abort } else { Endpoint::close });
+        if !self.view().has_switched() {
+            self.closed.set(Some(resets));
+            return self.act(|machine| machine.close(CloseFacts::default()));
         }
-        self.follow();
+        let has_ended = |endpoint: &mut Endpoint<_>| {
+            endpoint.state() == TcpState::Close && endpoint.failure().is_none()
+        };
+        let facts = CloseFacts {
+            has_unread: self.tcp.unread() > 0 || self.prefix_left().is_some_and(|left| left > 0),
+            has_zero_linger: resets,
+            is_complete: self.host.locked(has_ended)
+                && self.view().has_prefix_arrived(self.tcp.rcv_nxt())
+                && !self.tcp.holds_bytes(),
+        };
+        self.tell(|machine| machine.close(facts));
+        if facts.is_complete {
+            self.tcp.take(usize::MAX);
+        }
+        self.closed.set(Some(resets && facts.resets()));
+        self.host.change("closes", if facts.resets() { Endpoint::abort } else { Endpoint::close });
+        self.act(Machine::refresh);
+    }
+
+    pub fn prefix_left(&self) -> Option<usize> {
+        self.tell(|machine| machine.drained(self.tcp.copied_seq()));
+        self.view().prefix_left(self.tcp.copied_seq())
     }
 }

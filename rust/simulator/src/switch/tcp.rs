@@ -5,11 +5,17 @@
 use crate::host::Host;
 use crate::random::delay;
 use crate::scheduler::{sleep, trace, Bell};
+use sdp_protocol::upgrade::SkState;
 use sdp_protocol::Span;
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::hash::{Hash, Hasher};
 use std::rc::Rc;
 
+/// Every initial sequence number. The others wrap soon after it.
+pub const ISN: u32 = u32::MAX - 100;
+
+#[derive(Hash)]
 enum Segment {
     Data(Vec<u8>),
     Fin,
@@ -29,7 +35,41 @@ pub struct Tcp {
     is_orphan: Cell<bool>,
 }
 
+impl Hash for Tcp {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (&*self.outbox.borrow(), self.unread(), self.written.get(), self.read.get()).hash(state);
+        [&self.sent_fin, &self.heard_fin, &self.is_reset, &self.is_orphan]
+            .map(Cell::get)
+            .hash(state);
+    }
+}
+
 impl Tcp {
+    pub fn state(&self) -> SkState {
+        match (self.sent_fin.get(), self.heard_fin.get()) {
+            _ if self.is_closed() => SkState::Close,
+            (false, false) => SkState::Established,
+            (false, true) => SkState::CloseWait,
+            (true, _) => SkState::Other,
+        }
+    }
+
+    pub fn copied_seq(&self) -> u32 {
+        ISN.wrapping_add(1 + self.read.get() as u32)
+    }
+
+    pub fn rcv_nxt(&self) -> u32 {
+        self.copied_seq().wrapping_add(self.unread() as u32 + u32::from(self.heard_fin.get()))
+    }
+
+    pub fn is_sending(&self) -> bool {
+        !self.outbox.borrow().is_empty()
+    }
+
+    pub fn holds_bytes(&self) -> bool {
+        self.outbox.borrow().iter().any(|segment| matches!(segment, Segment::Data(_)))
+    }
+
     pub fn is_established(&self) -> bool {
         !(self.is_reset.get() || self.sent_fin.get() || self.heard_fin.get())
     }
@@ -97,20 +137,26 @@ impl Tcp {
         }
     }
 
+    /// Has its oldest segment, if there is one, arrive at the other end.
+    pub fn deliver(&self, to: &Self) {
+        let Some(segment) = self.outbox.borrow_mut().pop_front() else { return };
+        match &segment {
+            Segment::Data(bytes) => trace!("that is {} bytes", bytes.len()),
+            Segment::Fin => trace!("that is FIN"),
+            Segment::Rst => trace!("that is RST"),
+        }
+        to.receive(segment);
+    }
+
     /// Carries this end's segments to the other, and wakes both hosts.
     pub async fn carry(self: Rc<Self>, to: Rc<Self>, hosts: [Rc<Host>; 2], latency: Span) {
         loop {
-            while self.outbox.borrow().is_empty() {
+            while !self.is_sending() {
                 self.posted.wait(None).await;
             }
             sleep(delay(latency)).await;
-            let Some(segment) = self.outbox.borrow_mut().pop_front() else { continue };
-            match &segment {
-                Segment::Data(bytes) => trace!("TCP brings {} bytes", bytes.len()),
-                Segment::Fin => trace!("TCP brings the FIN of {}", hosts[0].nic.name),
-                Segment::Rst => trace!("TCP brings the RST of {}", hosts[0].nic.name),
-            }
-            to.receive(segment);
+            trace!("TCP brings a segment of {}", hosts[0].nic.name);
+            self.deliver(&to);
             hosts.iter().for_each(|host| host.wake_calls());
         }
     }

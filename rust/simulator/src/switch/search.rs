@@ -1,0 +1,303 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Every interleaving of two short programs with the switch, from the moment that the link opens.
+//!
+//! The moves are the programs' calls, the work items, each packet on either path, each step of the
+//! link's teardown, and the mishaps that a case allows. A wrong byte, an early end of file or an
+//! error without a cause is a panic. So is a state in which a program waits for ever.
+
+use super::calls::End;
+use super::socket::Socket;
+use crate::explore::{self, Space};
+use crate::host::Host;
+use crate::nic::{Nic, Work};
+use crate::random::Chance;
+use crate::scenario;
+use crate::scheduler::{self, earlier, now};
+use crate::script::Setup;
+use crate::stream::Stream;
+use sdp_protocol::upgrade::{Action, Machine};
+use sdp_protocol::wire::Purpose;
+use sdp_protocol::{Completion, Config, Endpoint, Failure, Instant, Peer, Span};
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::rc::Rc;
+
+/// Longer than all the timers that may run one after another.
+const TIME_LIMIT: Instant = Instant(0).after(Span::seconds(300));
+
+/// One call of a program.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+pub enum Call {
+    Write,
+    /// Reads until the end of file, or an error.
+    ReadAll,
+    Shutdown,
+    Close,
+    /// Closes with a linger time of zero.
+    Reset,
+}
+
+/// What may go wrong on either side, at any moment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mishap {
+    /// The side finds that it cannot switch.
+    GiveUp,
+    RemoveDevice,
+    /// The same, and nothing passes on the link from then on, not even its disconnect.
+    RemoveUnheard,
+    /// Nothing passes, and neither side is told.
+    CutLink,
+}
+
+/// What is searched.
+#[derive(Clone, Copy, Debug)]
+pub struct Case {
+    /// The client's calls, and the server's.
+    pub programs: [&'static [Call]; 2],
+    /// It happens at most once.
+    pub mishap: Option<Mishap>,
+}
+
+/// Searches a case. Returns the number of its states, and every action that it has seen.
+pub fn search(case: Case) -> (usize, BTreeSet<Action>) {
+    let seen = Rc::default();
+    (explore::search(|| World::new(case, &seen)), seen.take())
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Move {
+    Call(usize),
+    /// A side's work item runs the machine.
+    Work(usize),
+    /// Its oldest segment arrives.
+    Segment(usize),
+    /// Its oldest operation on the link arrives and completes, or fails.
+    Packet(usize),
+    /// It destroys a link that has finished, and sends a disconnect.
+    Teardown(usize),
+    /// That arrives.
+    Disconnect(usize),
+    Mishap(usize),
+    /// The next timer runs out, because nothing else can happen.
+    Wait,
+}
+
+struct World {
+    sockets: [Rc<Socket>; 2],
+    /// What is left of the case.
+    case: Case,
+    is_cut: bool,
+    is_disconnecting: [bool; 2],
+    /// Whether a mishap has happened, and whether a program has reset the stream.
+    is_broken: bool,
+    was_reset: bool,
+    seen: Rc<RefCell<BTreeSet<Action>>>,
+}
+
+fn host(name: &'static str, active: bool) -> Rc<Host> {
+    let Setup { config, settings, device, .. } = Setup::default();
+    let machine = scenario::Machine {
+        config: Config { active, small_buffer: 64, large_buffer: 128, copy_limit: 64, ..config },
+        settings,
+        device,
+        latency: Span(0),
+        signals: Chance::NEVER,
+        page_faults: Chance::NEVER,
+        slow_pages: Chance::NEVER,
+        failed_pins: Chance::NEVER,
+        spurious_wakes: Chance::NEVER,
+    };
+    Host::new(machine, Nic::new(name, device, Rc::default()))
+}
+
+impl World {
+    fn new(case: Case, seen: &Rc<RefCell<BTreeSet<Action>>>) -> Self {
+        scheduler::reset();
+        let streams: [Rc<Stream>; 2] = Default::default();
+        let sockets = [0, 1].map(|side| {
+            let host = host(["a", "b"][side], side == 0);
+            Socket::new(host, streams[side].clone(), streams[1 - side].clone())
+        });
+        let params = (sockets.each_ref())
+            .map(|socket| socket.host.endpoint.borrow().hello_params(Purpose::Native, [0; 16]));
+        for (socket, params) in sockets.iter().zip(params.iter().rev()) {
+            assert!(socket.open_link());
+            socket.host.nic.interrupted.set(true);
+            socket.host.locked(|it| it.establish(Peer::new(params, false, Span(0)), now()));
+        }
+        Self {
+            sockets,
+            case,
+            is_cut: false,
+            is_disconnecting: [false; 2],
+            is_broken: false,
+            was_reset: false,
+            seen: seen.clone(),
+        }
+    }
+
+    fn call(&mut self, side: usize) {
+        let (socket, calls) = (&self.sockets[side], self.case.programs[side]);
+        let (written, incoming) = (socket.outgoing.written.get(), &socket.incoming);
+        let result = match calls[0] {
+            Call::Write => socket.try_write(1),
+            Call::ReadAll => socket.try_read(10),
+            Call::Shutdown => {
+                socket.shut_write();
+                Ok(())
+            }
+            Call::Close | Call::Reset => {
+                // Bytes that are unread, or that come later, draw a reset too.
+                let has_more = incoming.read != incoming.written
+                    || self.case.programs[1 - side].contains(&Call::Write);
+                self.was_reset |= calls[0] == Call::Reset || has_more;
+                socket.close(calls[0] == Call::Reset);
+                Ok(())
+            }
+        };
+        let is_used = |it: &Rc<Socket>| it.host.endpoint.borrow().switch_progress().is_used;
+        match result {
+            Err(End::OfFile) => {
+                let is_whole = incoming.ended.get() && incoming.read == incoming.written;
+                assert!(is_whole, "a truncated stream reads as ended: {incoming:?}");
+            }
+            Err(End::Error) => assert!(
+                self.was_reset || self.is_broken && self.sockets.iter().any(is_used),
+                "an error without a cause"
+            ),
+            Ok(()) if calls[0] == Call::ReadAll => return,
+            Ok(()) if calls[0] == Call::Write && socket.outgoing.written.get() == written => return,
+            Ok(()) => {}
+        }
+        self.case.programs[side] = &calls[1..];
+    }
+
+    fn carry_packet(&self, side: usize) {
+        let [from, to] = [side, 1 - side].map(|side| &self.sockets[side].host.nic);
+        if self.is_cut || to.down.get() {
+            from.down.set(true);
+            return from.complete(Completion::Failed(Failure::Reset), true);
+        }
+        if let Some(Work::Send { message, .. }) = from.sends.borrow().front() {
+            to.deliver(message, true, None);
+        }
+        from.finish_work(0);
+    }
+
+    fn inflict(&mut self, side: usize) {
+        let (mishap, socket) = (self.case.mishap.take().expect("a mishap"), &self.sockets[side]);
+        self.is_broken = true;
+        self.is_cut = matches!(mishap, Mishap::RemoveUnheard | Mishap::CutLink);
+        match mishap {
+            Mishap::GiveUp => socket.balk(),
+            Mishap::CutLink => {}
+            _ => socket.host.locked(|endpoint| endpoint.fail(Failure::DeviceRemoved)),
+        }
+    }
+
+    fn wait(&self) {
+        let timers = |it: &Rc<Socket>| earlier(it.due.get(), it.host.endpoint.borrow().deadline());
+        let next = self.sockets.iter().filter_map(timers).min().filter(|&due| due < TIME_LIMIT);
+        scheduler::advance_to(next.unwrap_or(now()));
+        for socket in &self.sockets {
+            socket.host.nic.interrupted.set(true);
+            socket.host.locked(Endpoint::expire);
+        }
+    }
+}
+
+impl Space for World {
+    type Move = Move;
+
+    const LAST_RESORTS: &'static [Move] = &[Move::Wait];
+
+    fn is_mishap(step: Move) -> bool {
+        matches!(step, Move::Mishap(_))
+    }
+
+    fn fingerprint(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        for socket in &self.sockets {
+            let Socket { host, tcp, machine, outgoing, due, closed, .. } = &**socket;
+            (&*host.endpoint.borrow(), host.destroyed.get(), tcp, &*machine.borrow())
+                .hash(&mut hasher);
+            (due.get(), closed.get(), outgoing.written.get(), outgoing.read.get())
+                .hash(&mut hasher);
+        }
+        (
+            self.case.programs,
+            self.is_broken,
+            self.was_reset,
+            self.is_cut,
+            self.is_disconnecting,
+            now(),
+        )
+            .hash(&mut hasher);
+        hasher.finish()
+    }
+
+    /// The programs have ended, and a socket that they have closed has let go of everything.
+    fn is_over(&self) -> bool {
+        let is_freed = |it: &Rc<Socket>| it.has_done(Action::Conclude) && it.host.destroyed.get();
+        self.case.programs.iter().all(|calls| calls.is_empty())
+            && self.sockets.iter().all(|socket| socket.closed.get().is_none() || is_freed(socket))
+    }
+
+    fn moves(&self) -> Vec<Move> {
+        let mut moves = Vec::new();
+        for (side, socket) in self.sockets.iter().enumerate() {
+            let Host { nic, endpoint, destroyed, .. } = &*socket.host;
+            let possible = [
+                (true, Move::Work(side)),
+                (!self.case.programs[side].is_empty(), Move::Call(side)),
+                (socket.tcp.is_sending(), Move::Segment(side)),
+                (!nic.down.get() && !nic.sends.borrow().is_empty(), Move::Packet(side)),
+                (endpoint.borrow().is_finished() && !destroyed.get(), Move::Teardown(side)),
+                (self.is_disconnecting[side], Move::Disconnect(side)),
+                (self.case.mishap.is_some(), Move::Mishap(side)),
+            ];
+            moves.extend(possible.into_iter().filter_map(|(is_so, step)| is_so.then_some(step)));
+        }
+        moves
+    }
+
+    fn make(&mut self, step: Move) {
+        // The model of TCP draws lots when it aborts, and a replay must draw the same.
+        fastrand::seed(0);
+        match step {
+            Move::Call(side) => self.call(side),
+            Move::Work(side) => self.sockets[side].act(Machine::refresh),
+            Move::Segment(side) => self.sockets[side].tcp.deliver(&self.sockets[1 - side].tcp),
+            Move::Packet(side) => self.carry_packet(side),
+            Move::Teardown(side) => {
+                let host = &self.sockets[side].host;
+                let pages = host.nic.destroy();
+                host.locked(|endpoint| endpoint.link_destroyed(pages));
+                host.destroyed.set(true);
+                self.is_disconnecting[side] = true;
+            }
+            Move::Disconnect(side) => {
+                self.is_disconnecting[side] = false;
+                if !self.is_cut {
+                    self.sockets[1 - side].host.locked(Endpoint::peer_disconnected);
+                }
+            }
+            Move::Mishap(side) => self.inflict(side),
+            Move::Wait => self.wait(),
+        }
+        for socket in &self.sockets {
+            let failure = socket.host.locked(|endpoint| endpoint.failure());
+            assert!(!matches!(failure, Some(Failure::Protocol(_))), "{failure:?}");
+        }
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        for socket in &self.sockets {
+            self.seen.borrow_mut().extend(socket.done.borrow().iter());
+        }
+    }
+}
