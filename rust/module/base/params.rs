@@ -8,7 +8,7 @@ crate::sys::param::parameters! {
     /// Blocking sends of more bytes than this are not copied, from 4096 (0: all are)
     ZCOPY_THRESHOLD: sdp_zcopy_thresh = 65536 in (0 | 4096..);
     /// The least time for which zero copy waits for the peer, in milliseconds, up to 10000
-    PATIENCE_MS: zcopy_patience_ms = 10 in (0..=10_000);
+    MIN_ADVERT_TIMEOUT_MS: zcopy_patience_ms = 10 in (0..=10_000);
     /// 0 keeps new connections in Combined mode
     PIPELINED: pipelined = 1 in (0..=1);
     /// The longest message to send inline, up to 256

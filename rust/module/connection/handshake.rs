@@ -2,10 +2,10 @@
 
 //! From an address or a request to an open connection. Only the work item runs this.
 
-use super::dial::Attempt;
+use super::connect::Attempt;
 use super::inbox::{Mail, Note, Notes};
-use super::life::{Stage, ANSWER_LIMIT, STALL};
-use super::{Connection, Credential, Endpoint, Setback};
+use super::life::{CmState, ANSWER_LIMIT, STALL};
+use super::{ConnectError, Connection, Credential, Endpoint};
 use crate::base::now;
 use crate::base::owner::{Resource, Share};
 use crate::base::params;
@@ -35,8 +35,8 @@ impl Handshake {
         operation(&mut *self.cm_id, self.endpoint.link_mut().pair.as_mut().ok_or(ENOTCONN)?)
     }
 
-    /// Readies the endpoint for its purpose, and returns a greeting that proves our part in that.
-    fn greet(
+    /// Readies the endpoint for its purpose, and returns the parameters that prove our part in that.
+    fn hello_params(
         &mut self,
         credential: Option<&(dyn Credential + 'static)>,
         device: &Device,
@@ -57,66 +57,68 @@ impl Handshake {
 impl Connection {
     pub(super) fn shake_hands(
         self: &Arc<Self>,
-        stage: Stage,
+        stage: CmState,
         device: &Device,
         notes: Notes,
         mail: &Mail,
-    ) -> Result<Stage, Setback> {
-        let removed = notes.has(Note::DeviceRemoved).then_some(Setback::DeviceRemoved);
-        let aborted = notes.has(Note::Abort).then_some(Setback::Aborted);
-        let given_up = self.session().setback();
-        let mailed = mail.setback.filter(|_| mail.answer.is_none());
+    ) -> Result<CmState, ConnectError> {
+        let removed = notes.has(Note::DeviceRemoved).then_some(ConnectError::DeviceRemoved);
+        let aborted = notes.has(Note::Abort).then_some(ConnectError::Aborted);
+        let given_up = self.lock().connect_error();
+        let mailed = mail.connect_error.filter(|_| mail.answer.is_none());
         let stage = match (given_up.or(removed).or(aborted).or(mailed), stage) {
             (None, stage) => stage,
-            (Some(Setback::Stale), Stage::Requested { handshake, attempt }) => {
+            (Some(ConnectError::Stale), CmState::Requested { handshake, attempt }) => {
                 drop(handshake);
-                self.redial(attempt, device)?
+                self.reconnect(attempt, device)?
             }
-            (Some(setback @ Setback::Refused(Some(why))), Stage::Parked { mut cm_id, .. }) => {
+            (Some(cause @ ConnectError::Refused(Some(why))), CmState::Parked { mut cm_id, .. }) => {
                 cm_id.reject(why.private_data());
-                return Err(setback);
+                return Err(cause);
             }
-            (Some(setback), _) => return Err(setback),
+            (Some(cause), _) => return Err(cause),
         };
         Ok(match (stage, mail.answer) {
-            (Stage::Bound { mut resolver, attempt, target }, _) if attempt.is_admitted(notes) => {
+            (CmState::Bound { mut resolver, attempt, target }, _) if attempt.is_admitted(notes) => {
                 let timeout = params::ACK_TIMEOUT.get() as u8;
-                resolver.configure(params::traffic_class(attempt.dial.traffic_class), timeout);
-                resolver.resolve_address(target).map_err(Setback::Unresolved)?;
-                Stage::Resolving { resolver, attempt }
+                resolver.configure(params::traffic_class(attempt.request.traffic_class), timeout);
+                resolver.resolve_address(target).map_err(ConnectError::Unresolved)?;
+                CmState::Resolving { resolver, attempt }
             }
-            (Stage::Resolving { mut resolver, attempt }, _) if notes.has(Note::AddressResolved) => {
-                resolver.resolve_route().map_err(Setback::Unresolved)?;
-                Stage::Resolving { resolver, attempt }
+            (CmState::Resolving { mut resolver, attempt }, _)
+                if notes.has(Note::AddressResolved) =>
+            {
+                resolver.resolve_route().map_err(ConnectError::Unresolved)?;
+                CmState::Resolving { resolver, attempt }
             }
-            (Stage::Resolving { resolver, attempt }, _) if notes.has(Note::RouteResolved) => {
+            (CmState::Resolving { resolver, attempt }, _) if notes.has(Note::RouteResolved) => {
                 self.request(resolver, attempt, device)?
             }
-            (Stage::Requested { mut handshake, attempt }, Some((peer, queue_pair))) => {
+            (CmState::Requested { mut handshake, attempt }, Some((peer, queue_pair))) => {
                 let proof = peer.marker.as_ref().map(|marker| &marker.proof);
                 if attempt
-                    .dial
+                    .request
                     .credential
                     .as_ref()
                     .is_some_and(|it| !it.verifies(queue_pair, proof))
                 {
-                    return Err(Setback::Malformed);
+                    return Err(ConnectError::Malformed);
                 }
                 handshake.with_pair(|cm_id, pair| cm_id.confirm(pair))?;
                 self.open(handshake, &peer, device.is_iwarp())?
             }
             // iWARP has connected, with no HelloAck at all.
-            (Stage::Requested { .. }, None) if notes.has(Note::Established) => {
-                return Err(Setback::Malformed)
+            (CmState::Requested { .. }, None) if notes.has(Note::Established) => {
+                return Err(ConnectError::Malformed)
             }
-            (Stage::Parked { cm_id, peer, credential }, _) if notes.has(Note::Admitted) => {
+            (CmState::Parked { cm_id, peer, credential }, _) if notes.has(Note::Admitted) => {
                 self.accept(cm_id, peer, credential.as_deref(), device)?
             }
-            (Stage::Accepted { mut handshake, peer }, _) => {
+            (CmState::Accepted { mut handshake, peer }, _) => {
                 // On iWARP, this side may not send before it has received.
                 let established = notes.has(Note::Established) && !device.is_iwarp();
                 if !(established || notes.has(Note::EarlyData) || notes.has(Note::Disconnected)) {
-                    return Ok(Stage::Accepted { handshake, peer });
+                    return Ok(CmState::Accepted { handshake, peer });
                 }
                 if !established {
                     handshake.cm_id.notify_established();
@@ -124,7 +126,7 @@ impl Connection {
                 self.count(Counter::Accepts);
                 self.open(handshake, &peer, false)?
             }
-            _ if notes.has(Note::Disconnected) => return Err(Setback::Refused(None)),
+            _ if notes.has(Note::Disconnected) => return Err(ConnectError::Refused(None)),
             (waiting, _) => waiting,
         })
     }
@@ -137,7 +139,7 @@ impl Connection {
         active: bool,
     ) -> Result<Handshake> {
         let counted = self.owner.claim(Resource::QueuePair)?;
-        let settings = self.session().tuning().settings;
+        let settings = self.lock().tuning().settings;
         self.owner.charge(|| {
             let pair = KBox::new(
                 QueuePair::new(device, self.clone(), params::INLINE_THRESHOLD.get())?,
@@ -159,20 +161,20 @@ impl Connection {
         resolver: Resolver<Self>,
         attempt: Attempt,
         device: &Device,
-    ) -> Result<Stage> {
-        let dial = &attempt.dial;
-        let cm_id = resolver.into_cm_id(device, service_id(dial.port()))?;
+    ) -> Result<CmState> {
+        let request = &attempt.request;
+        let cm_id = resolver.into_cm_id(device, service_id(request.port()))?;
         let mut handshake = self.prepare(cm_id, device, true)?;
-        let params = handshake.greet(dial.credential.as_deref(), device)?;
+        let params = handshake.hello_params(request.credential.as_deref(), device)?;
         let hello =
-            Hello { params, source: dial.source, destination: dial.destination.ip() }.emit();
+            Hello { params, source: request.source, destination: request.destination.ip() }.emit();
         // Elsewhere the connection manager tells a silent peer from one that asks us to wait.
         if device.is_iwarp() {
-            self.set_patience(ANSWER_LIMIT);
+            self.set_cm_timeout(ANSWER_LIMIT);
         }
         let retries = params::RETRY_COUNT.get() as u8;
         handshake.with_pair(|cm_id, pair| cm_id.request(pair, &hello, retries))?;
-        Ok(Stage::Requested { handshake, attempt })
+        Ok(CmState::Requested { handshake, attempt })
     }
 
     fn accept(
@@ -181,18 +183,18 @@ impl Connection {
         peer: HelloParams,
         credential: Option<&(dyn Credential + 'static)>,
         device: &Device,
-    ) -> Result<Stage> {
+    ) -> Result<CmState> {
         let mut handshake = self.prepare(cm_id, device, false)?;
-        let answer = handshake.greet(credential, device)?.emit_ack();
+        let answer = handshake.hello_params(credential, device)?.emit_ack();
         handshake.with_pair(|cm_id, pair| {
             pair.arm(false);
             cm_id.accept(pair, &answer)
         })?;
-        let mut session = self.session();
-        let state = session.state();
-        (state.patience, state.stalls) =
+        let mut guard = self.lock();
+        let state = guard.state();
+        (state.cm_deadline, state.stalls) =
             (Some(now().after(ANSWER_LIMIT)), Some(now().after(STALL)));
-        Ok(Stage::Accepted { handshake, peer })
+        Ok(CmState::Accepted { handshake, peer })
     }
 
     /// Hands the endpoint to the socket's calls.
@@ -201,24 +203,24 @@ impl Connection {
         handshake: Handshake,
         peer: &HelloParams,
         speak_first: bool,
-    ) -> Result<Stage, Setback> {
+    ) -> Result<CmState, ConnectError> {
         let peer = Peer::new(peer, params::OFED_PEERS.get() != 0, now().since(handshake.began));
-        let mut session = self.session();
-        if let Some(setback) = session.setback() {
-            drop(session);
-            return Err(setback);
+        let mut guard = self.lock();
+        if let Some(cause) = guard.connect_error() {
+            drop(guard);
+            return Err(cause);
         }
         let Handshake { cm_id, endpoint, _pair, .. } = handshake;
-        let state = session.state();
+        let state = guard.state();
         let settings = state.tuning.settings;
-        (state.endpoint, state.patience, state.stalls) = (Some(endpoint), None, None);
-        session.apply(|endpoint| {
+        (state.endpoint, state.cm_deadline, state.stalls) = (Some(endpoint), None, None);
+        guard.apply(|endpoint| {
             endpoint.configure(settings);
             endpoint.establish(peer, now());
             if speak_first {
                 endpoint.announce();
             }
         });
-        Ok(Stage::Open { cm_id, _pair })
+        Ok(CmState::Open { cm_id, _pair })
     }
 }

@@ -3,7 +3,7 @@
 //! Where callbacks leave word for the work item.
 
 use super::life::{Life, Step};
-use super::{Connection, Setback};
+use super::{ConnectError, Connection};
 use crate::base::stats::Counter;
 use crate::protocol::wire::HelloParams;
 use crate::rdma::Rejection;
@@ -48,11 +48,11 @@ impl Notes {
 /// What does not fit in a bit. Only process context touches it.
 #[derive(Default)]
 pub(super) struct Mail {
-    /// The beginning of the connection's life, from the thread that dialled or answered.
+    /// The beginning of the connection's life, from the thread that connected or answered.
     pub(super) start: Option<Life>,
     /// The HelloAck, and the number of the queue pair that it came with.
     pub(super) answer: Option<(HelloParams, u32)>,
-    pub(super) setback: Option<Setback>,
+    pub(super) connect_error: Option<ConnectError>,
 }
 
 #[pin_data]
@@ -110,14 +110,14 @@ impl CompletionHandler for Connection {
         if this.status().is_connecting() {
             this.post(Note::EarlyData);
         }
-        this.rouse();
+        this.wake();
     }
 }
 
 impl Handler for Connection {
     fn event(this: ArcBorrow<'_, Self>, event: Event<'_>) {
         let this: Arc<Self> = this.into();
-        let setback = match event {
+        let cause = match event {
             Event::AddressResolved => return this.post(Note::AddressResolved),
             Event::RouteResolved => return this.post(Note::RouteResolved),
             Event::Established => return this.post(Note::Established),
@@ -125,14 +125,14 @@ impl Handler for Connection {
             Event::DeviceRemoved => return this.post(Note::DeviceRemoved),
             Event::Accepted(private, queue_pair) => match HelloParams::parse_ack(private) {
                 Ok(params) => return this.mail(|mail| mail.answer = Some((params, queue_pair))),
-                Err(_) => Setback::Malformed,
+                Err(_) => ConnectError::Malformed,
             },
-            Event::Unresolved(error) => Setback::Unresolved(error),
-            Event::Rejected(private) => Setback::Refused(private.map(Rejection::parse)),
-            Event::Stale => Setback::Stale,
-            Event::Unanswered => Setback::Silent,
-            Event::Failed => Setback::Broken(ECONNABORTED),
+            Event::Unresolved(error) => ConnectError::Unresolved(error),
+            Event::Rejected(private) => ConnectError::Refused(private.map(Rejection::parse)),
+            Event::Stale => ConnectError::Stale,
+            Event::Unanswered => ConnectError::Silent,
+            Event::Failed => ConnectError::Broken(ECONNABORTED),
         };
-        this.mail(|mail| mail.setback = mail.setback.or(Some(setback)));
+        this.mail(|mail| mail.connect_error = mail.connect_error.or(Some(cause)));
     }
 }

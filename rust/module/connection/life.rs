@@ -6,16 +6,16 @@
 //! connection's lock or in a `Drop` that an interrupt can reach. One sequence serves close, reset
 //! and device removal.
 
-use super::dial::Attempt;
+use super::connect::Attempt;
 use super::handshake::Handshake;
 use super::inbox::{Note, Notes};
-use super::{Connection, Credential, Endpoint, Orphans, Setback, CONNECTIONS};
+use super::{ConnectError, Connection, Credential, Endpoint, Orphans, CONNECTIONS};
 use crate::base::now;
 use crate::base::owner::Share;
 use crate::base::stats::Counter;
 use crate::protocol::wire::HelloParams;
 use crate::protocol::{Failure, Span};
-use crate::rdma::Seat;
+use crate::rdma::DeviceRegistration;
 use crate::sys::cm::{CmId, Resolver};
 use crate::sys::prelude::*;
 use crate::sys::verbs::Device;
@@ -32,7 +32,7 @@ pub(super) const ANSWER_LIMIT: Span = Span::seconds(10);
 pub(super) const STALL: Span = Span::seconds(1);
 
 #[derive(Default)]
-pub(super) enum Stage {
+pub(super) enum CmState {
     /// Not begun, or over.
     #[default]
     None,
@@ -80,9 +80,9 @@ pub(super) enum Stage {
 
 #[derive(Default)]
 pub(super) struct Life {
-    pub(super) stage: Stage,
+    pub(super) stage: CmState,
     /// `None` before the connection has started, and after it has ended.
-    pub(super) seat: Option<Seat>,
+    pub(super) registration: Option<DeviceRegistration>,
 }
 
 /// The job that does everything but timers.
@@ -105,86 +105,88 @@ impl Job for Step {
         let notes = connection.inbox.take_notes();
         if notes.is_empty() {
             // Entering and leaving polls the completion queue, which is all that was wanted.
-            drop(connection.session());
+            drop(connection.lock());
             return;
         }
-        if life.seat.is_none() {
+        if life.registration.is_none() {
             let Some(start) = connection.inbox.take_start() else {
                 return connection.inbox.restore(notes);
             };
             *life = start;
-            connection.set_patience(BACKLOG_LIMIT);
+            connection.set_cm_timeout(BACKLOG_LIMIT);
         }
-        let Life { stage, seat: Some(seat) } = &mut *life else { return };
-        *stage = connection.step(core::mem::take(stage), &seat.device, notes);
-        if matches!(stage, Stage::Open { .. } | Stage::None) {
+        let Life { stage, registration: Some(registration) } = &mut *life else { return };
+        *stage = connection.step(core::mem::take(stage), &registration.device, notes);
+        if matches!(stage, CmState::Open { .. } | CmState::None) {
             connection.is_setting_up.store(false, Ordering::Relaxed);
         }
-        if matches!(stage, Stage::None) {
+        if matches!(stage, CmState::None) {
             connection.end();
             // The module may unload from here on.
-            life.seat = None;
+            life.registration = None;
         }
     }
 }
 
 impl Connection {
-    pub(super) fn set_patience(self: &Arc<Self>, limit: Span) {
-        self.session().state().patience = Some(now().after(limit));
+    pub(super) fn set_cm_timeout(self: &Arc<Self>, limit: Span) {
+        self.lock().state().cm_deadline = Some(now().after(limit));
     }
 
-    fn step(self: &Arc<Self>, stage: Stage, device: &Device, notes: Notes) -> Stage {
+    fn step(self: &Arc<Self>, stage: CmState, device: &Device, notes: Notes) -> CmState {
         let mail = self.inbox.take_mail();
         let is_over = [Note::Disconnected, Note::Expired, Note::DeviceRemoved]
             .into_iter()
             .any(|note| notes.has(note));
-        let is_answered = mail.answer.is_some() || mail.setback.is_some();
+        let is_answered = mail.answer.is_some() || mail.connect_error.is_some();
         match stage {
-            Stage::Open { .. } => self.serve(stage, notes, mail.setback.is_some()),
-            Stage::Disconnecting { .. } | Stage::Withdrawing { .. } if is_over => Stage::None,
-            Stage::Disconnecting { .. } => stage,
-            Stage::Withdrawing { .. } if is_answered => Stage::None,
-            Stage::Withdrawing { cm_id } => self.withdraw(cm_id, notes),
-            Stage::Requested { handshake, .. } | Stage::Accepted { handshake, .. }
+            CmState::Open { .. } => self.serve(stage, notes, mail.connect_error.is_some()),
+            CmState::Disconnecting { .. } | CmState::Withdrawing { .. } if is_over => CmState::None,
+            CmState::Disconnecting { .. } => stage,
+            CmState::Withdrawing { .. } if is_answered => CmState::None,
+            CmState::Withdrawing { cm_id } => self.withdraw(cm_id, notes),
+            CmState::Requested { handshake, .. } | CmState::Accepted { handshake, .. }
                 if !is_over
                     && !is_answered
                     && !device.is_iwarp()
                     && now().since(handshake.began) < STALL
-                    && self.session().setback() == Some(Setback::Aborted) =>
+                    && self.lock().connect_error() == Some(ConnectError::Aborted) =>
             {
                 self.count(Counter::ConnectFailures);
-                self.set_patience(STALL);
+                self.set_cm_timeout(STALL);
                 self.withdraw(handshake.cm_id, notes)
             }
             _ => match self.shake_hands(stage, device, notes, &mail) {
-                Ok(open @ Stage::Open { .. }) => self.serve(open, notes, mail.setback.is_some()),
+                Ok(open @ CmState::Open { .. }) => {
+                    self.serve(open, notes, mail.connect_error.is_some())
+                }
                 Ok(stage) => stage,
-                Err(setback) => {
-                    if setback == Setback::Malformed {
+                Err(cause) => {
+                    if cause == ConnectError::Malformed {
                         self.count(Counter::ProtocolErrors);
                     }
                     self.count(Counter::ConnectFailures);
-                    self.session().give_up(setback);
-                    Stage::None
+                    self.lock().give_up(cause);
+                    CmState::None
                 }
             },
         }
     }
 
-    fn withdraw(self: &Arc<Self>, mut cm_id: KBox<dyn CmId>, notes: Notes) -> Stage {
+    fn withdraw(self: &Arc<Self>, mut cm_id: KBox<dyn CmId>, notes: Notes) -> CmState {
         if notes.has(Note::Established) && cm_id.disconnect() {
-            self.set_patience(ANSWER_LIMIT);
-            return Stage::Disconnecting { _cm_id: cm_id };
+            self.set_cm_timeout(ANSWER_LIMIT);
+            return CmState::Disconnecting { _cm_id: cm_id };
         }
-        Stage::Withdrawing { cm_id }
+        CmState::Withdrawing { cm_id }
     }
 
     /// Passes events on to an open connection, and tears it down once it has finished.
-    fn serve(self: &Arc<Self>, stage: Stage, notes: Notes, rejected: bool) -> Stage {
-        let Stage::Open { mut cm_id, _pair } = stage else { return stage };
+    fn serve(self: &Arc<Self>, stage: CmState, notes: Notes, rejected: bool) -> CmState {
+        let CmState::Open { mut cm_id, _pair } = stage else { return stage };
         let disconnected = rejected || notes.has(Note::Disconnected);
-        let mut session = self.session();
-        session.apply(|endpoint| {
+        let mut guard = self.lock();
+        guard.apply(|endpoint| {
             if disconnected {
                 endpoint.peer_disconnected();
             }
@@ -195,31 +197,31 @@ impl Connection {
                 endpoint.abort();
             }
         });
-        let Some(endpoint) = session.endpoint().filter(|endpoint| endpoint.is_finished()) else {
-            return Stage::Open { cm_id, _pair };
+        let Some(endpoint) = guard.endpoint().filter(|endpoint| endpoint.is_finished()) else {
+            return CmState::Open { cm_id, _pair };
         };
         let pair = endpoint.link_mut().dismantle();
-        drop(session);
+        drop(guard);
 
         // 1. Tell the peer.
         let must_repeat = cm_id.disconnect() && !notes.has(Note::DeviceRemoved);
         let cm_id = must_repeat.then_some(cm_id);
-        // 2. Stop the device, kill the keys, and release the pages and buffers.
-        let invited = pair.and_then(|mut pair| pair.stop());
+        // 2. Stop the device, invalidate the keys, and release the pages and buffers.
+        let sink_pages = pair.and_then(|mut pair| pair.stop());
         drop(_pair);
-        // 3. Only now may a call whose pages were lent return.
-        self.session().apply(|endpoint| endpoint.link_destroyed(invited));
+        // 3. Only now may a call whose pages were in zero copy return.
+        self.lock().apply(|endpoint| endpoint.link_destroyed(sink_pages));
         // 4. Repeat the disconnect until it is answered.
-        cm_id.map_or(Stage::None, |_cm_id| {
-            self.set_patience(ANSWER_LIMIT);
-            Stage::Disconnecting { _cm_id }
+        cm_id.map_or(CmState::None, |_cm_id| {
+            self.set_cm_timeout(ANSWER_LIMIT);
+            CmState::Disconnecting { _cm_id }
         })
     }
 
     /// Nothing of the connection is left but its unread data.
     fn end(self: &Arc<Self>) {
-        let mut session = self.session();
-        let state = session.state();
+        let mut guard = self.lock();
+        let state = guard.state();
         state.has_ended = true;
         state.memory = None;
         if let Some(key) = state.orphan.take() {
@@ -243,19 +245,19 @@ impl Job for Timer {
     }
 
     fn run(connection: Arc<Connection>) {
-        let mut session = connection.session();
-        let (state, now) = (session.state(), now());
+        let mut guard = connection.lock();
+        let (state, now) = (guard.state(), now());
         state.timer = None;
         if state.stalls.take_if(|due| *due <= now).is_some() {
             state.publish(&connection, true);
         }
-        if state.patience.take_if(|due| *due <= now).is_some() {
-            session.give_up(Setback::Silent);
+        if state.cm_deadline.take_if(|due| *due <= now).is_some() {
+            guard.give_up(ConnectError::Silent);
             connection.post(Note::Expired);
         }
         if connection.inbox.peek().has(Note::DeviceRemoved) {
-            session.give_up(Setback::DeviceRemoved);
+            guard.give_up(ConnectError::DeviceRemoved);
         }
-        session.apply(Endpoint::expire);
+        guard.apply(Endpoint::expire);
     }
 }

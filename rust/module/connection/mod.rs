@@ -4,24 +4,24 @@
 //!
 //! It does not live in its socket, and outlives that while it delivers the last data.
 //!
-//! Whoever holds [`State`]'s lock polls the completion queue: a calling thread when there is one,
-//! and the work item otherwise (`session.rs`). Only the work item makes and destroys RDMA objects
+//! Whoever holds [`ConnectionState`]'s lock polls the completion queue: a calling thread when there is one,
+//! and the work item otherwise (`guard.rs`). Only the work item makes and destroys RDMA objects
 //! (`life.rs`). Callbacks from the device and the connection manager record and wake (`inbox.rs`).
 //!
 //! Lock order: `life`, then `state`, then whatever a [`Host`] takes, then the inbox.
 
-mod dial;
+mod connect;
+mod guard;
 mod handshake;
 mod inbox;
 mod life;
 mod orphans;
-mod session;
 mod state;
 mod status;
 
-pub(crate) use dial::{Credential, Dial, Setback};
+pub(crate) use connect::{ConnectError, ConnectParams, Credential};
+pub(crate) use guard::{ConnectionGuard, Wait, KILL_GRACE_MICROS};
 pub(crate) use orphans::Orphans;
-pub(crate) use session::{Session, Wait, KILL_GRACE_MICROS};
 pub(crate) use state::Tuning;
 pub(crate) use status::Status;
 
@@ -39,7 +39,7 @@ use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use inbox::{Inbox, Note};
 use kernel::sync::{new_mutex, Arc, Mutex, SetOnce};
 use life::{Life, Step, Timer};
-use state::State;
+use state::ConnectionState;
 
 pub(crate) type Endpoint = crate::protocol::Endpoint<crate::rdma::link::Link>;
 
@@ -61,10 +61,10 @@ pub(crate) struct Connection {
     id: u64,
     namespace: Arc<Namespace>,
     owner: Owner,
-    /// Set when it is dialled or answered.
+    /// Set when it is connected or answered.
     netdev: SetOnce<Netdev>,
     #[pin]
-    state: Mutex<State>,
+    state: Mutex<ConnectionState>,
     #[pin]
     life: Mutex<Life>,
     #[pin]
@@ -72,7 +72,7 @@ pub(crate) struct Connection {
     /// A [`Status`], for `poll` to read without the lock.
     status: AtomicU32,
     /// The threads that will poll the completion queue before they leave.
-    attendants: AtomicU32,
+    waiters: AtomicU32,
     /// Where those threads sleep.
     #[pin]
     sleepers: WaitQueue,
@@ -91,7 +91,7 @@ pub(crate) struct Connection {
 static CONNECTIONS: AtomicU32 = AtomicU32::new(0);
 
 impl Connection {
-    /// A connection that does nothing until it is dialled or answered. It keeps `memory`, which is
+    /// A connection that does nothing until it is connected or answered. It keeps `memory`, which is
     /// empty unless the program could do without it, for as long as it has a queue pair.
     pub(crate) fn new(
         namespace: Arc<Namespace>,
@@ -108,11 +108,11 @@ impl Connection {
             namespace,
             owner,
             netdev: SetOnce::new(),
-            state <- new_mutex!(State::new(host, memory, tuning, status)),
+            state <- new_mutex!(ConnectionState::new(host, memory, tuning, status)),
             life <- new_mutex!(Life::default()),
             inbox <- Inbox::new(),
             status: AtomicU32::new(status.0),
-            attendants: AtomicU32::new(0),
+            waiters: AtomicU32::new(0),
             sleepers <- WaitQueue::new(),
             signalled: AtomicBool::new(false),
             is_setting_up: AtomicBool::new(true),
@@ -139,7 +139,7 @@ impl Connection {
     pub(crate) fn poll(self: &Arc<Self>) -> Status {
         let status = self.status();
         if status.has(Status::UNFETCHED) && !status.has(Status::READABLE) {
-            self.session().apply(Endpoint::want_all_queued);
+            self.lock().apply(Endpoint::want_all_queued);
         }
         self.status()
     }
@@ -149,20 +149,20 @@ impl Connection {
     }
 
     /// Locks the connection and brings it up to date.
-    pub(crate) fn session(self: &Arc<Self>) -> Session<'_> {
-        Session::enter(self)
+    pub(crate) fn lock(self: &Arc<Self>) -> ConnectionGuard<'_> {
+        ConnectionGuard::enter(self)
     }
 
     /// The same, for a call that sends.
-    pub(crate) fn session_to_send(self: &Arc<Self>) -> Session<'_> {
-        Session::enter_to_send(self)
+    pub(crate) fn lock_to_send(self: &Arc<Self>) -> ConnectionGuard<'_> {
+        ConnectionGuard::enter_to_send(self)
     }
 
-    /// Tries one of the endpoint's short ways, which bring none of a session's duties. It does not
-    /// wait for the lock, whose holder may be spinning until another session wants it.
-    pub(crate) fn briefly(&self, way: impl FnOnce(&mut Endpoint, &Tuning) -> bool) -> bool {
+    /// Tries one of the endpoint's fast paths, which bring none of a guard's duties. It does not
+    /// wait for the lock, whose holder may be spinning until another thread wants it.
+    pub(crate) fn try_fast_path(&self, way: impl FnOnce(&mut Endpoint, &Tuning) -> bool) -> bool {
         let Some(mut state) = self.state.try_lock() else { return false };
-        let State { endpoint, tuning, .. } = &mut *state;
+        let ConnectionState { endpoint, tuning, .. } = &mut *state;
         endpoint.as_mut().is_some_and(|endpoint| way(endpoint, tuning))
     }
 
@@ -178,30 +178,30 @@ impl Connection {
 
     /// Its bytes so far, by the path that they took.
     pub(crate) fn paths(self: &Arc<Self>) -> Paths {
-        self.session().endpoint().map(|endpoint| endpoint.link().paths).unwrap_or_default()
+        self.lock().endpoint().map(|endpoint| endpoint.link().paths).unwrap_or_default()
     }
 
     /// Lets go of the socket, which is being closed. The connection delivers what is queued and
     /// then ends by itself. `linger` is `SO_LINGER`, in jiffies.
     pub(crate) fn close(self: &Arc<Self>, linger: Option<isize>) {
-        self.session().detach();
+        self.lock().detach();
         self.finish(linger);
     }
 
     /// The same, for a host that still wants to be told how the connection ends.
     pub(crate) fn finish(self: &Arc<Self>, linger: Option<isize>) {
-        let mut session = self.session();
-        match session.endpoint().filter(|_| linger != Some(0)) {
+        let mut guard = self.lock();
+        match guard.endpoint().filter(|_| linger != Some(0)) {
             Some(endpoint) => endpoint.close(),
-            None => session.abort(),
+            None => guard.abort(),
         }
         // The program may use its memory for something else as soon as this returns.
-        session.unmap(None);
+        guard.unmap(None);
         let mut wait = Wait::new(linger.filter(|_| !task::is_exiting()).unwrap_or(0));
-        while session.endpoint().is_some_and(|endpoint| endpoint.is_flushing())
-            && session.wait(&mut wait).is_ok()
+        while guard.endpoint().is_some_and(|endpoint| endpoint.is_flushing())
+            && guard.wait(&mut wait).is_ok()
         {}
-        session.orphan();
+        guard.orphan();
     }
 }
 

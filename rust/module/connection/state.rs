@@ -2,7 +2,7 @@
 
 //! What a connection's lock guards, and how its changes reach the socket.
 
-use super::{orphans, Connection, Endpoint, Host, Setback, Status};
+use super::{orphans, ConnectError, Connection, Endpoint, Host, Status};
 use crate::base::owner::Reservation;
 use crate::base::status::state_name;
 use crate::protocol::{Failure, Instant, News, Settings, Wake};
@@ -22,11 +22,11 @@ pub(crate) struct Tuning {
     pub(crate) report_unread: bool,
 }
 
-pub(super) struct State {
+pub(super) struct ConnectionState {
     /// Set once the handshake is complete, and kept for its unread data after the link has gone.
     pub(super) endpoint: Option<KBox<Endpoint>>,
     /// Why the handshake was not completed.
-    pub(super) setback: Option<Setback>,
+    pub(super) connect_error: Option<ConnectError>,
     pub(super) host: Option<Arc<dyn Host>>,
     pub(super) tuning: Tuning,
     pub(super) published: Status,
@@ -35,7 +35,7 @@ pub(super) struct State {
     /// When the timer is set to run.
     pub(super) timer: Option<Instant>,
     /// When the work item gives up waiting for the connection manager.
-    pub(super) patience: Option<Instant>,
+    pub(super) cm_deadline: Option<Instant>,
     /// When a handshake will count as stalled.
     pub(super) stalls: Option<Instant>,
     /// Waits to go without spinning, and what that becomes after the next spin in vain.
@@ -49,7 +49,7 @@ pub(super) struct State {
     pub(super) has_ended: bool,
 }
 
-impl State {
+impl ConnectionState {
     pub(super) fn new(
         host: Arc<dyn Host>,
         memory: Reservation,
@@ -58,13 +58,13 @@ impl State {
     ) -> Self {
         Self {
             endpoint: None,
-            setback: None,
+            connect_error: None,
             host: Some(host),
             tuning,
             published: status,
             armed: None,
             timer: None,
-            patience: None,
+            cm_deadline: None,
             stalls: None,
             spin_skips: 0,
             spin_penalty: 0,
@@ -77,13 +77,13 @@ impl State {
 
     /// Whether the link has no further use.
     pub(super) fn is_finished(&self) -> bool {
-        self.setback.is_some()
+        self.connect_error.is_some()
             || self.endpoint.as_ref().is_some_and(|endpoint| endpoint.is_finished())
     }
 
     pub(super) fn error(&self) -> Option<Error> {
         let failure = self.endpoint.as_ref().and_then(|endpoint| endpoint.failure());
-        self.setback.map(Setback::error).or(failure.map(|failure| match failure {
+        self.connect_error.map(ConnectError::error).or(failure.map(|failure| match failure {
             Failure::Reset | Failure::Aborted | Failure::Protocol(_) => ECONNRESET,
             Failure::BrokenPipe => EPIPE,
             Failure::TimedOut => ETIMEDOUT,
@@ -97,7 +97,7 @@ impl State {
         let old = self.published;
         let (new, news) = match &mut self.endpoint {
             Some(endpoint) => (Status::open(endpoint), endpoint.take_news()),
-            None if self.setback.is_some() => (Status::stillborn(), News::default()),
+            None if self.connect_error.is_some() => (Status::failed_connect(), News::default()),
             None => {
                 (old.with(Status::STALLED, stalled || old.has(Status::STALLED)), News::default())
             }

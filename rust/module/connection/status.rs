@@ -41,7 +41,7 @@ impl Status {
     /// Something of the stream depends on the link.
     pub(crate) const USED: u32 = 1 << 20;
     /// A message waits to be sent, and short writes may be able to join it.
-    pub(crate) const GATHERING: u32 = 1 << 21;
+    pub(crate) const COALESCING: u32 = 1 << 21;
     /// The bits whose changes a host is told of.
     pub(super) const STAGE: u32 = Self::STATE
         | Self::OPENED
@@ -60,7 +60,7 @@ impl Status {
     }
 
     /// A connection that failed before it was open.
-    pub(super) fn stillborn() -> Self {
+    pub(super) fn failed_connect() -> Self {
         Self(
             u32::from(Self::CLOSE)
                 | Self::READ_SHUT
@@ -84,7 +84,7 @@ impl Status {
             .with(Self::WRITABLE, readiness.writable)
             .with(Self::URGENT, readiness.urgent)
             .with(Self::UNFETCHED, endpoint.has_unfetched())
-            .with(Self::GATHERING, endpoint.is_coalescing());
+            .with(Self::COALESCING, endpoint.is_coalescing());
         if endpoint.on_fast_path() {
             return Self(flow.0 | u32::from(Self::ESTABLISHED) | Self::PEER_SWITCHED | Self::USED);
         }

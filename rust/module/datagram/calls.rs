@@ -31,9 +31,9 @@ impl Datagram {
     fn forget_all_but(self: &Arc<Self>, peer: Option<SocketAddr>) {
         let is_other = |other: SocketAddr| Some(SocketAddr::new(other.ip(), other.port())) != peer;
         // What has arrived was for the socket as it was.
-        let mut session = self.collect();
-        self.withdraw(&mut session, |route| is_other(route.peer));
-        session.table.remove(|destination| is_other(destination.route().peer));
+        let mut guard = self.collect();
+        self.withdraw(&mut guard, |route| is_other(route.peer));
+        guard.table.remove(|destination| is_other(destination.route().peer));
     }
 }
 
@@ -91,9 +91,9 @@ impl ProtoOps for Datagram {
         let count = match command {
             SIOCINQ => this.collect().inbox.next_len().unwrap_or(0),
             SIOCOUTQ => {
-                let mut session = this.session();
-                session.gather(OVER_UD);
-                session.unsent(&this.udp)
+                let mut guard = this.lock();
+                guard.poll_queues(OVER_UD);
+                guard.unsent(&this.udp)
             }
             _ => return None,
         };
@@ -184,10 +184,10 @@ impl ProtoOps for Datagram {
         this.namespace.unlist(&*this);
         // Nobody is left to be told, and it would keep the peers from being told.
         this.udp.set_error(None);
-        let mut session = this.session();
-        this.withdraw(&mut session, |_| true);
-        (session.inbox, session.letters) = (Inbox::default(), Queue::default());
-        (session.is_closed, session.needs_upkeep) = (true, true);
+        let mut guard = this.lock();
+        this.withdraw(&mut guard, |_| true);
+        (guard.inbox, guard.control_messages) = (Inbox::default(), Queue::default());
+        (guard.is_closed, guard.needs_upkeep) = (true, true);
         Work::<Tick>::cancel(&this);
     }
 }

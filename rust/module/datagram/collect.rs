@@ -2,10 +2,10 @@
 
 //! Holding the socket's lock, and moving what has arrived into the inbox.
 
-use super::exchange::{Letter, Subject};
+use super::exchange::{ControlMessage, Subject};
 use super::inbox::{Inbox, Label, Queue};
 use super::upkeep::{Tick, Upkeep, TICK};
-use super::{now, Datagram, Fate, State, OVER_UD, OVER_UDP};
+use super::{now, Datagram, DatagramState, Outcome, OVER_UD, OVER_UDP};
 use crate::base::stats::Counter;
 use crate::protocol::datagram::*;
 use crate::rdma::scoped;
@@ -21,35 +21,35 @@ use kernel::sync::{Arc, MutexGuard};
 /// The most that one holder of the lock takes from UDP, and from each queue pair.
 const BUDGET: usize = 128;
 /// The most control messages that wait for the work item.
-const MAX_LETTERS: usize = 1024;
+const MAX_CONTROL_MESSAGES: usize = 1024;
 /// What the hop limit reads as where the fabric has none.
 const NO_HOPS: u8 = 64;
 
 /// The socket's lock, held. Letting go of it tells whoever must know of what has changed.
-pub(super) struct Session<'a> {
+pub(super) struct DatagramGuard<'a> {
     socket: &'a Arc<Datagram>,
-    state: MutexGuard<'a, State>,
+    state: MutexGuard<'a, DatagramState>,
     /// [`Datagram::arrivals`], when the lock was taken.
     arrivals: u32,
     /// Whether the work item has something to do.
     pub(super) needs_upkeep: bool,
 }
 
-impl Deref for Session<'_> {
-    type Target = State;
+impl Deref for DatagramGuard<'_> {
+    type Target = DatagramState;
 
-    fn deref(&self) -> &State {
+    fn deref(&self) -> &DatagramState {
         &self.state
     }
 }
 
-impl DerefMut for Session<'_> {
-    fn deref_mut(&mut self) -> &mut State {
+impl DerefMut for DatagramGuard<'_> {
+    fn deref_mut(&mut self) -> &mut DatagramState {
         &mut self.state
     }
 }
 
-impl Drop for Session<'_> {
+impl Drop for DatagramGuard<'_> {
     fn drop(&mut self) {
         let (socket, state) = (self.socket, &mut *self.state);
         let is_readable = !state.inbox.is_empty();
@@ -57,7 +57,7 @@ impl Drop for Session<'_> {
         if is_readable && socket.arrivals.load(Relaxed) != self.arrivals {
             socket.udp.wake_readers();
         }
-        let is_congested = state.stations.iter().any(|station| station.is_congested);
+        let is_congested = state.endpoints.iter().any(|endpoint| endpoint.is_congested);
         if is_congested != socket.is_congested.load(Relaxed) {
             socket.is_congested.store(is_congested, Release);
             if !is_congested {
@@ -71,7 +71,7 @@ impl Drop for Session<'_> {
             socket.namespace.stats.add(Counter::Destinations, change);
         }
         let has_upkeep =
-            destinations > 0 || !state.stations.is_empty() || socket.news.load(Relaxed) != 0;
+            destinations > 0 || !state.endpoints.is_empty() || socket.news.load(Relaxed) != 0;
         if has_upkeep && !state.is_ticking && !state.is_closed {
             state.is_ticking = true;
             Tick::set(socket, TICK);
@@ -83,18 +83,23 @@ impl Drop for Session<'_> {
 }
 
 impl Datagram {
-    pub(super) fn session(self: &Arc<Self>) -> Session<'_> {
+    pub(super) fn lock(self: &Arc<Self>) -> DatagramGuard<'_> {
         let state = self.state.lock();
-        Session { socket: self, state, arrivals: self.arrivals.load(Relaxed), needs_upkeep: false }
+        DatagramGuard {
+            socket: self,
+            state,
+            arrivals: self.arrivals.load(Relaxed),
+            needs_upkeep: false,
+        }
     }
 
     /// Locks the socket and brings it up to date.
-    pub(super) fn collect(self: &Arc<Self>) -> Session<'_> {
-        let mut session = self.session();
+    pub(super) fn collect(self: &Arc<Self>) -> DatagramGuard<'_> {
+        let mut guard = self.lock();
         if self.news.load(SeqCst) != 0 {
-            session.gather(self.news.swap(0, SeqCst));
+            guard.poll_queues(self.news.swap(0, SeqCst));
         }
-        session
+        guard
     }
 
     /// Makes an error pending again, after UDP has given it to a call of our own.
@@ -104,19 +109,19 @@ impl Datagram {
     }
 }
 
-impl Session<'_> {
+impl DatagramGuard<'_> {
     /// Collects from the sources that `news` names.
-    pub(super) fn gather(&mut self, news: u32) {
+    pub(super) fn poll_queues(&mut self, news: u32) {
         let (socket, state) = (self.socket, &mut *self.state);
         if state.is_closed {
             return;
         }
-        let State { inbox, letters, .. } = state;
-        let mut sorter = Sorter { socket, inbox, letters };
+        let DatagramState { inbox, control_messages, .. } = state;
+        let mut sorter = Sorter { socket, inbox, control_messages };
         let left = socket.owner.charge(|| {
             let over_udp = news & OVER_UDP != 0 && sorter.take_from_udp();
             let over_ud = news & OVER_UD != 0
-                && sorter.take_from_stations(&mut state.stations, &mut state.turn);
+                && sorter.take_from_endpoints(&mut state.endpoints, &mut state.turn);
             (if over_udp { OVER_UDP } else { 0 }) | if over_ud { OVER_UD } else { 0 }
         });
         if left != 0 {
@@ -125,8 +130,8 @@ impl Session<'_> {
         // UDP's queue waits behind a pending error, until the program has been told of that.
         let can_go_on = left & OVER_UD != 0 || left != 0 && !socket.udp.has_error();
         self.needs_upkeep |= can_go_on
-            || state.letters.len() > 0
-            || state.stations.iter().any(|station| station.pair.is_broken());
+            || state.control_messages.len() > 0
+            || state.endpoints.iter().any(|endpoint| endpoint.pair.is_broken());
     }
 }
 
@@ -134,13 +139,13 @@ impl Session<'_> {
 struct Sorter<'a> {
     socket: &'a Datagram,
     inbox: &'a mut Inbox,
-    letters: &'a mut Queue<Letter>,
+    control_messages: &'a mut Queue<ControlMessage>,
 }
 
 impl Sorter<'_> {
     fn deliver(
         &mut self,
-        fate: Fate,
+        outcome: Outcome,
         label: Label,
         len: usize,
         read: impl FnOnce(&mut KVVec<u8>) -> Result,
@@ -148,17 +153,17 @@ impl Sorter<'_> {
         let socket = self.socket;
         if self.inbox.push(label, len, socket.udp.buffers().1, read).is_ok() {
             socket.arrivals.store(socket.arrivals.load(Relaxed).wrapping_add(1), Release);
-            socket.record(fate);
+            socket.record(outcome);
         } else {
             socket.udp.count_drop();
-            socket.record(Fate::NoRoom);
+            socket.record(Outcome::NoRoom);
         }
     }
 
-    /// A letter that finds no room is as good as lost on the way.
+    /// A control message that finds no room is as good as lost on the way.
     fn post(&mut self, route: Route, subject: Subject) {
-        if self.letters.len() >= MAX_LETTERS
-            || self.letters.push(Letter { route, subject }).is_err()
+        if self.control_messages.len() >= MAX_CONTROL_MESSAGES
+            || self.control_messages.push(ControlMessage { route, subject }).is_err()
         {
             self.socket.count(Counter::DatagramControlDropped);
         }
@@ -211,7 +216,7 @@ impl Sorter<'_> {
         if !matches!(header, UdpHeader::Control(_)) {
             let len = packet.len().saturating_sub(UDP_HEADER_LEN);
             self.deliver(
-                Fate::ReceivedOverUdp,
+                Outcome::ReceivedOverUdp,
                 Label { origin, from, port, metadata },
                 len,
                 |bytes| {
@@ -223,34 +228,39 @@ impl Sorter<'_> {
         Some(())
     }
 
-    /// Takes one completion from each station in turn, so that none can crowd the others out of
+    /// Takes one completion from each endpoint in turn, so that none can crowd the others out of
     /// the inbox, and arms those that have no more. Returns whether any may be left.
-    fn take_from_stations(&mut self, stations: &mut [super::Station], turn: &mut usize) -> bool {
-        let (udp, count) = (&self.socket.udp, stations.len());
+    fn take_from_endpoints(
+        &mut self,
+        endpoints: &mut [super::UdEndpoint],
+        turn: &mut usize,
+    ) -> bool {
+        let (udp, count) = (&self.socket.udp, endpoints.len());
         *turn = turn.checked_add(1).filter(|&next| next < count).unwrap_or(0);
-        for station in stations.iter_mut() {
-            (station.is_drained, station.batch) = (false, 0);
+        for endpoint in endpoints.iter_mut() {
+            (endpoint.is_drained, endpoint.batch) = (false, 0);
         }
         let mut busy = count;
         for _ in 0..BUDGET {
             for index in Iterator::chain(*turn..count, 0..*turn) {
-                let Some(station) = stations.get_mut(index).filter(|station| !station.is_drained)
+                let Some(endpoint) =
+                    endpoints.get_mut(index).filter(|endpoint| !endpoint.is_drained)
                 else {
                     continue;
                 };
-                let (local, interface) = (station.address.ip(), station.pair.port().interface);
-                let polled = station.pair.poll(|arrival| {
+                let (local, interface) = (endpoint.address.ip(), endpoint.pair.port().interface);
+                let polled = endpoint.pair.poll(|arrival| {
                     if let Err(counter) = self.sort_ud(&arrival, local, interface) {
                         self.socket.count(counter);
                     }
                 });
                 match polled {
-                    Polled::Received => station.note_packet(udp),
+                    Polled::Received => endpoint.note_packet(udp),
                     Polled::Sent => {}
                     Polled::Nothing => {
-                        station.is_congested &= station.is_sound() && !station.has_room(udp);
-                        station.is_drained = !station.pair.arm(!station.is_congested);
-                        busy = busy.saturating_sub(station.is_drained.into());
+                        endpoint.is_congested &= endpoint.is_sound() && !endpoint.has_room(udp);
+                        endpoint.is_drained = !endpoint.pair.arm(!endpoint.is_congested);
+                        busy = busy.saturating_sub(endpoint.is_drained.into());
                     }
                 }
             }
@@ -307,7 +317,7 @@ impl Sorter<'_> {
             Kind::Data => {
                 let label =
                     Label { origin, from, port: header.port, metadata: udp.metadata(interface) };
-                self.deliver(Fate::ReceivedOverUd, label, payload.len(), |bytes| {
+                self.deliver(Outcome::ReceivedOverUd, label, payload.len(), |bytes| {
                     Ok(bytes.extend_from_slice(payload, GFP_MAYFAIL)?)
                 });
             }

@@ -3,9 +3,9 @@
 //! The control messages by which leases are won, renewed and withdrawn.
 
 use super::route::scope;
-use super::station;
-use super::upkeep::Errands;
-use super::{now, Datagram, State};
+use super::ud_endpoint;
+use super::upkeep::Lookups;
+use super::{now, Datagram, DatagramState};
 use crate::base::params;
 use crate::base::stats::Counter;
 use crate::protocol::datagram::*;
@@ -22,7 +22,7 @@ use kernel::sync::Arc;
 
 /// Something for the work item to answer.
 #[derive(Clone, Copy)]
-pub(super) struct Letter {
+pub(super) struct ControlMessage {
     pub(super) route: Route,
     pub(super) subject: Subject,
 }
@@ -81,7 +81,7 @@ impl Datagram {
     }
 
     /// Has the peers of some routes go back to UDP now, and gives up our own leases on them.
-    pub(super) fn withdraw(&self, state: &mut State, affects: impl Fn(&Route) -> bool) {
+    pub(super) fn withdraw(&self, state: &mut DatagramState, affects: impl Fn(&Route) -> bool) {
         for destination in state.table.all().iter_mut().filter(|entry| affects(&entry.route())) {
             let route = destination.route();
             if destination.has_answered() {
@@ -96,7 +96,7 @@ impl Datagram {
     /// The entry for a route, if the table has it or has room for it.
     pub(super) fn enter<'a>(
         &self,
-        state: &'a mut State,
+        state: &'a mut DatagramState,
         route: &Route,
         now: Instant,
     ) -> Option<&'a mut Destination<AddressHandle>> {
@@ -132,39 +132,43 @@ impl Datagram {
         came.map_or(Ok(()), |interface| passage.check_arrival(interface)).map(|()| passage)
     }
 
-    pub(super) fn answer(self: &Arc<Self>, errands: &mut Errands, letter: Letter) -> Option<()> {
-        let (route, hash) = (&letter.route, self.cookie_hash(&letter.route));
+    pub(super) fn answer(
+        self: &Arc<Self>,
+        lookups: &mut Lookups,
+        message: ControlMessage,
+    ) -> Option<()> {
+        let (route, hash) = (&message.route, self.cookie_hash(&message.route));
         // A fresh cookie is only for a peer that has just come through the firewall.
-        let (cookie, came) = match letter.subject {
+        let (cookie, came) = match message.subject {
             Subject::Control(_, interface) => (Cookie::fresh(now(), &hash), Some(interface)),
             Subject::Probe(cookie, _) | Subject::Stray(cookie) => (cookie, None),
         };
         let mut contact = || {
-            let queue_pair = errands.provide_station(self, route, came)?;
+            let queue_pair = lookups.provide_endpoint(self, route, came)?;
             Some(Contact { queue_pair, cookie })
         };
-        let next = match letter.subject {
+        let next = match message.subject {
             Subject::Control(Control::Request, _) => {
                 self.tell(route, Control::Offer(contact()?));
                 Next::Rest
             }
             Subject::Control(Control::Offer(theirs), _) => {
-                let next = self.session().table.find(route)?.offered(theirs, now());
+                let next = self.lock().table.find(route)?.offered(theirs, now());
                 Some(next).filter(|&next| next != Next::Rest && contact().is_some())?
             }
             Subject::Probe(_, theirs) if cookie.outlasts_a_lease(now(), &hash) => {
                 self.tell(route, Control::Receipt(contact()?, theirs.cookie)).then_some(())?;
-                self.enter(&mut self.session(), route, now())?.introduced(theirs, now())
+                self.enter(&mut self.lock(), route, now())?.introduced(theirs, now())
             }
             Subject::Control(Control::Receipt(theirs, ours), _)
                 if ours.expiry(now(), &hash).is_some() =>
             {
-                self.session().table.find(route)?.received(theirs);
+                self.lock().table.find(route)?.received(theirs);
                 Next::Rest
             }
             Subject::Probe(..) | Subject::Control(Control::Receipt(..), _) => Next::Rest,
             Subject::Control(Control::Withdrawal(theirs), _) => {
-                self.session().table.find(route)?.withdrawn(theirs, now());
+                self.lock().table.find(route)?.withdrawn(theirs, now());
                 Next::Rest
             }
             Subject::Stray(_) => {
@@ -174,18 +178,18 @@ impl Datagram {
         };
         match next {
             Next::Rest => Some(()),
-            Next::Resolve => errands.search(self, *route, cookie).ok(),
-            Next::Probe => errands.trace(*route, cookie).ok(),
+            Next::Resolve => lookups.search(self, *route, cookie).ok(),
+            Next::Probe => lookups.trace(*route, cookie).ok(),
         }
     }
 
     /// Sends a probe with a cookie of ours, as long as any datagram that may follow it.
     pub(super) fn probe(self: &Arc<Self>, route: &Route, cookie: Cookie) -> Option<()> {
-        let mut session = self.session();
+        let mut guard = self.lock();
         // Completions may be waiting to make room.
-        session.gather(super::OVER_UD);
-        let State { table, stations, .. } = &mut *session;
-        let pair = &mut station::find(stations, route)?.pair;
+        guard.poll_queues(super::OVER_UD);
+        let DatagramState { table, endpoints, .. } = &mut *guard;
+        let pair = &mut ud_endpoint::find(endpoints, route)?.pair;
         let (path, theirs) = table.find(route)?.probe(now())?;
         let ours = Contact { queue_pair: pair.number(), cookie };
         let mut buffer = zeroed_buffer(path.mtu(), GFP_MAYFAIL).ok()?;

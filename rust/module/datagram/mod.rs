@@ -7,7 +7,7 @@
 //! answers control messages (`exchange.rs`), and makes and destroys RDMA objects (`upkeep.rs`).
 //! Callbacks record and wake.
 //!
-//! Lock order: the namespace's list of sockets, `errands`, `state`, UDP's own locks. `cork` is taken
+//! Lock order: the namespace's list of sockets, `lookups`, `state`, UDP's own locks. `cork` is taken
 //! alone. None is held across a page fault, nor `state` while a queue pair is made or destroyed.
 
 mod calls;
@@ -18,7 +18,7 @@ mod inbox;
 mod recv;
 mod route;
 mod send;
-mod station;
+mod ud_endpoint;
 mod upkeep;
 
 use crate::base::namespace::{DatagramRow, Listed, Namespace, Row};
@@ -34,11 +34,11 @@ use crate::sys::verbs::{AddressHandle, CompletionHandler};
 use crate::sys::work::Work;
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*};
 use cork::Cork;
-use exchange::Letter;
+use exchange::ControlMessage;
 use inbox::{Inbox, Queue};
 use kernel::sync::{new_mutex, Arc, ArcBorrow, Mutex};
-use station::Station;
-use upkeep::{Errands, Tick, Upkeep};
+use ud_endpoint::UdEndpoint;
+use upkeep::{Lookups, Tick, Upkeep};
 
 /// What may have arrived since it was last collected, as bits of [`Datagram::news`].
 const OVER_UDP: u32 = 1;
@@ -55,9 +55,9 @@ impl<T> Slots<T> for KVVec<T> {
     }
 }
 
-/// The fates of datagrams that each socket counts, in the order of the status file.
+/// The outcomes of datagrams that each socket counts, in the order of the status file.
 #[derive(Clone, Copy)]
-enum Fate {
+enum Outcome {
     SentOverUdp,
     ReceivedOverUdp,
     SentOverUd,
@@ -66,13 +66,13 @@ enum Fate {
 }
 
 #[derive(Default)]
-struct State {
+struct DatagramState {
     inbox: Inbox,
     /// Control messages that await the work item.
-    letters: Queue<Letter>,
+    control_messages: Queue<ControlMessage>,
     table: Table<KVVec<Destination<AddressHandle>>>,
     /// One for each local address that is in use.
-    stations: KVec<Station>,
+    endpoints: KVec<UdEndpoint>,
     /// Which of them is served first next time.
     turn: usize,
     /// How many destinations the namespace's gauge holds.
@@ -90,14 +90,14 @@ pub(crate) struct Datagram {
     /// The key of its cookies.
     secret: (u64, u64),
     #[pin]
-    state: Mutex<State>,
+    state: Mutex<DatagramState>,
     #[pin]
-    errands: Mutex<Errands>,
+    lookups: Mutex<Lookups>,
     #[pin]
     cork: Cork,
     news: AtomicU32,
     /// The threads in `recv`, which will collect before they leave.
-    attendants: AtomicU32,
+    waiters: AtomicU32,
     /// Where they sleep.
     #[pin]
     sleepers: WaitQueue,
@@ -106,7 +106,7 @@ pub(crate) struct Datagram {
     is_readable: AtomicBool,
     arrivals: AtomicU32,
     is_congested: AtomicBool,
-    fates: [AtomicU64; 5],
+    outcomes: [AtomicU64; 5],
     #[pin]
     work: Work<Upkeep>,
     #[pin]
@@ -118,21 +118,21 @@ impl Datagram {
         self.namespace.stats.count(counter);
     }
 
-    fn record(&self, fate: Fate) {
-        self.count(match fate {
-            Fate::SentOverUdp => Counter::DatagramsSentOverUdp,
-            Fate::ReceivedOverUdp => Counter::DatagramsReceivedOverUdp,
-            Fate::SentOverUd => Counter::DatagramsSentOverUd,
-            Fate::ReceivedOverUd => Counter::DatagramsReceivedOverUd,
-            Fate::NoRoom => Counter::DatagramsWithoutRoom,
+    fn record(&self, outcome: Outcome) {
+        self.count(match outcome {
+            Outcome::SentOverUdp => Counter::DatagramsSentOverUdp,
+            Outcome::ReceivedOverUdp => Counter::DatagramsReceivedOverUdp,
+            Outcome::SentOverUd => Counter::DatagramsSentOverUd,
+            Outcome::ReceivedOverUd => Counter::DatagramsReceivedOverUd,
+            Outcome::NoRoom => Counter::DatagramsWithoutRoom,
         });
-        self.fates.get(fate as usize).map(|count| count.fetch_add(1, Relaxed));
+        self.outcomes.get(outcome as usize).map(|count| count.fetch_add(1, Relaxed));
     }
 
     /// Has somebody collect. It may be called in any context.
     fn announce(this: ArcBorrow<'_, Self>, news: u32) {
         this.news.fetch_or(news, SeqCst);
-        if this.attendants.load(SeqCst) > 0 {
+        if this.waiters.load(SeqCst) > 0 {
             this.sleepers.wake_all();
         } else {
             Work::<Upkeep>::schedule(&this.into());
@@ -150,16 +150,16 @@ impl OverUdp for Datagram {
             namespace: Namespace::of(sock.net())?,
             owner: Owner::of(sock)?,
             secret: (random(), random()),
-            state <- new_mutex!(State::default()),
-            errands <- new_mutex!(Errands::default()),
+            state <- new_mutex!(DatagramState::default()),
+            lookups <- new_mutex!(Lookups::default()),
             cork <- Cork::new(),
             news: AtomicU32::new(0),
-            attendants: AtomicU32::new(0),
+            waiters: AtomicU32::new(0),
             sleepers <- WaitQueue::new(),
             is_readable: AtomicBool::new(false),
             arrivals: AtomicU32::new(0),
             is_congested: AtomicBool::new(false),
-            fates: Default::default(),
+            outcomes: Default::default(),
             work <- Work::new(),
             timer <- Work::new(),
         });
@@ -200,7 +200,7 @@ impl Listed for Datagram {
             unread: state.inbox.bytes(),
             unsent: state.unsent(udp),
             has_lease: state.table.all().iter().any(|entry| entry.lease(now).is_some()),
-            counts: self.fates.each_ref().map(|count| count.load(Relaxed)),
+            counts: self.outcomes.each_ref().map(|count| count.load(Relaxed)),
         })
     }
 }

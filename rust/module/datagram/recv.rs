@@ -6,7 +6,7 @@ use super::inbox::{Label, Parcel};
 use super::upkeep::Upkeep;
 use super::Datagram;
 use crate::protocol::datagram::GRH_LEN;
-use crate::stream::patience;
+use crate::stream::timeout;
 use crate::sys::abi::{MSG_PEEK, MSG_TRUNC};
 use crate::sys::address::shown;
 use crate::sys::prelude::*;
@@ -19,16 +19,16 @@ use kernel::sync::Arc;
 impl Datagram {
     /// The next datagram and where to start in it, or `None` once reading is shut.
     fn next(self: &Arc<Self>, socket: &Socket, flags: u32) -> Result<Option<(Parcel, usize)>> {
-        let (udp, mut wait) = (&self.udp, patience(flags, self.udp.receive_timeout()));
+        let (udp, mut wait) = (&self.udp, timeout(flags, self.udp.receive_timeout()));
         loop {
             udp.take_error()?;
-            let mut session = self.collect();
+            let mut guard = self.collect();
             let next = match flags & MSG_PEEK {
-                0 => session.inbox.pop().map(|parcel| Ok((parcel, 0))),
-                _ => session.inbox.peek(udp.peek_offset().try_into().ok()),
+                0 => guard.inbox.pop().map(|parcel| Ok((parcel, 0))),
+                _ => guard.inbox.peek(udp.peek_offset().try_into().ok()),
             };
             let arrivals = self.arrivals.load(Acquire);
-            drop(session);
+            drop(guard);
             if next.is_some() || udp.is_read_shut() && wait.left().is_some() {
                 return next.transpose();
             }
@@ -48,9 +48,9 @@ impl Datagram {
         message: &mut Incoming,
         flags: u32,
     ) -> Result<usize> {
-        self.attendants.fetch_add(1, SeqCst);
+        self.waiters.fetch_add(1, SeqCst);
         let next = self.next(socket, flags);
-        self.attendants.fetch_sub(1, SeqCst);
+        self.waiters.fetch_sub(1, SeqCst);
         // What came since this thread last looked was left to it.
         if self.news.load(SeqCst) != 0 {
             Work::<Upkeep>::schedule(self);

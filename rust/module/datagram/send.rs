@@ -2,10 +2,10 @@
 
 //! Sending: by UD send under a lease, and over UDP otherwise.
 
-use super::collect::Session;
-use super::{now, station, Datagram, Fate, State, OVER_UD};
+use super::collect::DatagramGuard;
+use super::{now, ud_endpoint, Datagram, DatagramState, Outcome, OVER_UD};
 use crate::protocol::datagram::*;
-use crate::stream::patience;
+use crate::stream::timeout;
 use crate::sys::abi::{MSG_MORE, MSG_OOB, MSG_PROBE};
 use crate::sys::prelude::*;
 use crate::sys::socket::{Outgoing, SendMetadata, UdpSocket};
@@ -112,9 +112,9 @@ impl Datagram {
             return self.send_over_udp(socket, payload.metadata(), None, &mut bytes);
         };
         let mut buffer: Buffer = self.copy(socket, payload, room)?;
-        let mut wait = patience(payload.metadata().flags, self.udp.send_timeout());
+        let mut wait = timeout(payload.metadata().flags, self.udp.send_timeout());
         loop {
-            let attempt = self.send_over_ud(&mut self.session(), (&route, interface), buffer)?;
+            let attempt = self.send_over_ud(&mut self.lock(), (&route, interface), buffer)?;
             buffer = match attempt {
                 Attempt::Sent => return Ok(()),
                 Attempt::Blocked(buffer) => buffer,
@@ -135,24 +135,24 @@ impl Datagram {
     /// `buffer` begins with room for the header.
     fn send_over_ud(
         &self,
-        session: &mut Session<'_>,
+        guard: &mut DatagramGuard<'_>,
         (route, interface): (&Route, i32),
         mut buffer: Buffer,
     ) -> Result<Attempt> {
-        let station = station::find(&mut session.stations, route);
-        let Some(station) =
-            station.filter(|station| [0, station.netdev.interface].contains(&interface))
+        let endpoint = ud_endpoint::find(&mut guard.endpoints, route);
+        let Some(endpoint) =
+            endpoint.filter(|endpoint| [0, endpoint.netdev.interface].contains(&interface))
         else {
             return Ok(Attempt::NoLease(buffer));
         };
-        if station.pair.unsent().0 >= COLLECT_AFTER || !station.has_room(&self.udp) {
+        if endpoint.pair.unsent().0 >= COLLECT_AFTER || !endpoint.has_room(&self.udp) {
             // If it stays full, this has every completion signalled.
-            station.is_congested |= !station.has_room(&self.udp);
-            session.gather(OVER_UD);
+            endpoint.is_congested |= !endpoint.has_room(&self.udp);
+            guard.poll_queues(OVER_UD);
         }
-        let (State { table, stations, .. }, now) = (&mut **session, now());
-        let (Some(destination), Some(station)) =
-            (table.find(route), station::find(stations, route))
+        let (DatagramState { table, endpoints, .. }, now) = (&mut **guard, now());
+        let (Some(destination), Some(endpoint)) =
+            (table.find(route), ud_endpoint::find(endpoints, route))
         else {
             return Ok(Attempt::NoLease(buffer));
         };
@@ -161,17 +161,17 @@ impl Datagram {
         else {
             return Ok(Attempt::NoLease(buffer));
         };
-        if !station.has_room(&self.udp) {
+        if !endpoint.has_room(&self.udp) {
             return Ok(Attempt::Blocked(buffer));
         }
         self.header(Kind::Data, route, contact).emit(&mut buffer);
-        let sent = station.pair.send(path, contact.queue_pair, buffer);
+        let sent = endpoint.pair.send(path, contact.queue_pair, buffer);
         if destination.sending(now) && !self.tell(route, Control::Request) {
             destination.barred();
         }
-        session.needs_upkeep |= sent.is_err();
+        guard.needs_upkeep |= sent.is_err();
         sent.map_err(|_| ENOBUFS)?;
-        self.record(Fate::SentOverUd);
+        self.record(Outcome::SentOverUd);
         Ok(Attempt::Sent)
     }
 
@@ -185,16 +185,16 @@ impl Datagram {
     ) -> Result {
         self.check_envelope(metadata)?;
         let hails = route.is_some_and(|route| {
-            self.enter(&mut self.session(), route, now()).is_some_and(|entry| entry.sending(now()))
+            self.enter(&mut self.lock(), route, now()).is_some_and(|entry| entry.sending(now()))
         });
         (if hails { UdpHeader::Hail } else { UdpHeader::Data }).emit(bytes);
         socket.send(metadata, bytes).inspect_err(|&error| {
             if let Some(route) = route.filter(|_| hails && error == EPERM) {
-                self.session().table.find(route).into_iter().for_each(Destination::barred);
+                self.lock().table.find(route).into_iter().for_each(Destination::barred);
             }
         })?;
         if metadata.flags & MSG_PROBE == 0 {
-            self.record(Fate::SentOverUdp);
+            self.record(Outcome::SentOverUdp);
         }
         Ok(())
     }

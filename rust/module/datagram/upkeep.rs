@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The work item: it makes stations, finds paths, ages both, and tears everything down.
+//! The work item: it makes endpoints, finds paths, ages both, and tears everything down.
 
-use super::station::{self, address_for, Station, Watch};
-use super::{now, Datagram, State, OVER_UD};
+use super::ud_endpoint::{self, address_for, UdEndpoint, Watch};
+use super::{now, Datagram, DatagramState, OVER_UD};
 use crate::base::params;
 use crate::base::stats::Counter;
 use crate::protocol::datagram::{Contact, Control, Cookie, Route};
@@ -17,10 +17,10 @@ use core::net::SocketAddr;
 use kernel::sync::Arc;
 
 /// The most queue pairs of one socket. Further local addresses stay on UDP.
-const MAX_STATIONS: usize = 16;
+const MAX_UD_ENDPOINTS: usize = 16;
 /// The most paths that one socket looks for at once, and the most routes that it traces.
 const MAX_SEARCHES: usize = 256;
-/// The most letters that one run answers before it looks for datagrams again.
+/// The most control messages that one run answers before it looks for datagrams again.
 const BUDGET: usize = 32;
 pub(super) const TICK: Span = Span::seconds(1);
 /// For how long an address whose queue pair has failed, or could not be made, stays on UDP.
@@ -55,7 +55,7 @@ struct Tracing {
 
 /// What only the work item uses.
 #[derive(Default)]
-pub(super) struct Errands {
+pub(super) struct Lookups {
     searches: KVVec<Search>,
     tracings: KVVec<Tracing>,
     /// Until when the sends of a closed socket may take.
@@ -64,9 +64,9 @@ pub(super) struct Errands {
     paused: KVec<(SocketAddr, Instant)>,
 }
 
-impl Errands {
+impl Lookups {
     fn pause(&mut self, address: SocketAddr) {
-        if self.paused.len() == MAX_STATIONS {
+        if self.paused.len() == MAX_UD_ENDPOINTS {
             drop(self.paused.remove(0));
         }
         // Without the memory, it is merely tried again sooner.
@@ -75,7 +75,7 @@ impl Errands {
 
     /// The number of the queue pair for a route, which is made if there is none. It is `None` if
     /// RDMA must not stand in for the route, or for a message that `came` in on an interface.
-    pub(super) fn provide_station(
+    pub(super) fn provide_endpoint(
         &mut self,
         socket: &Arc<Datagram>,
         route: &Route,
@@ -86,34 +86,34 @@ impl Errands {
         }
         let allows =
             |netdev| socket.check_route(route, netdev, came).map(drop).map_err(|_| EHOSTUNREACH);
-        let (address, mut session) = (address_for(route), socket.session());
-        if let Some(station) =
-            session.stations.iter_mut().find(|station| station.address == address)
+        let (address, mut guard) = (address_for(route), socket.lock());
+        if let Some(endpoint) =
+            guard.endpoints.iter_mut().find(|endpoint| endpoint.address == address)
         {
-            allows(station.netdev).ok()?;
-            station.used = now();
-            return station.is_sound().then(|| station.pair.number());
+            allows(endpoint.netdev).ok()?;
+            endpoint.used = now();
+            return endpoint.is_sound().then(|| endpoint.pair.number());
         }
         self.paused.retain(|&mut (_, until)| now() < until);
-        if session.stations.len() >= MAX_STATIONS
+        if guard.endpoints.len() >= MAX_UD_ENDPOINTS
             || self.paused.iter().any(|&(paused, _)| paused == address)
         {
             return None;
         }
-        session.stations.reserve(1, GFP_MAYFAIL).ok()?;
-        drop(session);
-        let station = Station::open(socket, address, allows);
+        guard.endpoints.reserve(1, GFP_MAYFAIL).ok()?;
+        drop(guard);
+        let endpoint = UdEndpoint::open(socket, address, allows);
         // One peer's route says nothing of the address.
-        if station.as_ref().is_err_and(|&error| error != EHOSTUNREACH) {
+        if endpoint.as_ref().is_err_and(|&error| error != EHOSTUNREACH) {
             self.pause(address);
         }
-        let station = station.ok()?;
-        let number = station.pair.number();
-        let mut session = socket.session();
-        let refused = session.stations.push_within_capacity(station);
+        let endpoint = endpoint.ok()?;
+        let number = endpoint.pair.number();
+        let mut guard = socket.lock();
+        let refused = guard.endpoints.push_within_capacity(endpoint);
         // A packet for an earlier holder of its number may have used its arming up.
-        session.gather(OVER_UD);
-        drop(session);
+        guard.poll_queues(OVER_UD);
+        drop(guard);
         refused.ok().map(|()| number)
     }
 
@@ -159,9 +159,9 @@ impl Errands {
         self.searches = searches;
         self.tracings.retain(|tracing| now() < tracing.due || tracing.advance(socket));
         if let Some(due) = self.tracings.iter().map(|tracing| tracing.due).min() {
-            let mut session = socket.session();
-            if !session.is_closed {
-                session.is_ticking = true;
+            let mut guard = socket.lock();
+            if !guard.is_closed {
+                guard.is_ticking = true;
                 Tick::set(socket, due.since(now()).min(TICK));
             }
         }
@@ -173,7 +173,7 @@ impl Tracing {
     fn advance(&mut self, socket: &Arc<Datagram>) -> bool {
         let route = &self.route;
         let netdev =
-            station::find(&mut socket.session().stations, route).map(|station| station.netdev);
+            ud_endpoint::find(&mut socket.lock().endpoints, route).map(|endpoint| endpoint.netdev);
         let Some(netdev) = netdev else { return false };
         // Every peer ignores a receipt that is not for a cookie of its own.
         let provoke = || {
@@ -196,12 +196,9 @@ impl Tracing {
                 return true;
             }
             Ok(Finding::Shared(_)) => drop(socket.probe(route, self.cookie)),
-            Err(_) => socket
-                .session()
-                .table
-                .find(route)
-                .into_iter()
-                .for_each(|entry| entry.resolved(None)),
+            Err(_) => {
+                socket.lock().table.find(route).into_iter().for_each(|entry| entry.resolved(None))
+            }
         }
         false
     }
@@ -209,7 +206,7 @@ impl Tracing {
 
 impl Search {
     /// Takes the next step if its time has come. Returns whether there are more.
-    fn advance(&mut self, socket: &Arc<Datagram>, errands: &mut Errands) -> bool {
+    fn advance(&mut self, socket: &Arc<Datagram>, lookups: &mut Lookups) -> bool {
         let mut has_failed = self.watch.has(Watch::FAILED);
         if !has_failed && !self.has_address && self.watch.has(Watch::ADDRESS_RESOLVED) {
             self.has_address = true;
@@ -219,24 +216,24 @@ impl Search {
             return true;
         }
         let route = &self.route;
-        let mut session = socket.session();
-        let station = station::find(&mut session.stations, route).filter(|_| !has_failed);
-        let mtu = station
-            .and_then(|station| Some(socket.check_route(route, station.netdev, None).ok()?.mtu));
+        let mut guard = socket.lock();
+        let endpoint = ud_endpoint::find(&mut guard.endpoints, route).filter(|_| !has_failed);
+        let mtu = endpoint
+            .and_then(|endpoint| Some(socket.check_route(route, endpoint.netdev, None).ok()?.mtu));
         // An option that changes after this ends the lease, under the same lock.
         let ipv6 = route.local.is_ipv6();
         let mtu = mtu.filter(|_| socket.udp.traffic_class(ipv6) == self.class);
         let hop_limit = socket.udp.hop_limit(ipv6);
-        let State { table, stations, .. } = &mut *session;
-        let path = station::find(stations, route).zip(mtu).and_then(|(station, mtu)| {
-            let path = self.resolver.path(&station.pair, hop_limit).ok()?;
+        let DatagramState { table, endpoints, .. } = &mut *guard;
+        let path = ud_endpoint::find(endpoints, route).zip(mtu).and_then(|(endpoint, mtu)| {
+            let path = self.resolver.path(&endpoint.pair, hop_limit).ok()?;
             // rdma_cm knows the link's MTU, but not the route's. A packet's length is padded to 4.
-            let is_ip = !station.pair.port().is_infiniband;
+            let is_ip = !endpoint.pair.port().is_infiniband;
             Some(if is_ip { path.narrowed(mtu.saturating_sub(ROCE_OVERHEAD) & !3) } else { path })
         });
         if path.is_some() {
             // Without the memory, the next request begins again.
-            let _ = errands.trace(*route, self.cookie);
+            let _ = lookups.trace(*route, self.cookie);
         }
         if let Some(destination) = table.find(route) {
             destination.resolved(path);
@@ -246,54 +243,55 @@ impl Search {
 }
 
 impl Datagram {
-    /// Takes out a station that is broken or has long been idle. No peer has a lease on an idle one,
+    /// Takes out an endpoint that is broken or has long been idle. No peer has a lease on an idle one,
     /// and we have none through it, since both take an exchange.
-    fn retire_one(self: &Arc<Self>) -> Option<Station> {
-        let (mut session, idle, now) = (self.session(), idle_time(), now());
-        let is_over = |station: &Station| !station.is_sound() || now.since(station.used) >= idle;
-        let index = session.stations.iter().position(is_over)?;
-        let station = session.stations.remove(index).ok()?;
+    fn retire_one(self: &Arc<Self>) -> Option<UdEndpoint> {
+        let (mut guard, idle, now) = (self.lock(), idle_time(), now());
+        let is_over =
+            |endpoint: &UdEndpoint| !endpoint.is_sound() || now.since(endpoint.used) >= idle;
+        let index = guard.endpoints.iter().position(is_over)?;
+        let endpoint = guard.endpoints.remove(index).ok()?;
         // The paths hold the device too.
-        self.withdraw(&mut session, |route| address_for(route) == station.address);
-        Some(station)
+        self.withdraw(&mut guard, |route| address_for(route) == endpoint.address);
+        Some(endpoint)
     }
 
-    fn keep_up(self: &Arc<Self>, errands: &mut Errands) {
+    fn keep_up(self: &Arc<Self>, lookups: &mut Lookups) {
         drop(self.collect());
-        while let Some(station) = self.retire_one() {
-            // Only a station keeps the module's unloading waiting for a search.
-            errands.searches.retain(|search| address_for(&search.route) != station.address);
-            if station.pair.is_broken() {
+        while let Some(endpoint) = self.retire_one() {
+            // Only an endpoint keeps the module's unloading waiting for a search.
+            lookups.searches.retain(|search| address_for(&search.route) != endpoint.address);
+            if endpoint.pair.is_broken() {
                 self.count(Counter::DatagramPairFailures);
-                errands.pause(station.address);
+                lookups.pause(endpoint.address);
             }
         }
         for _ in 0..BUDGET {
-            let Some(letter) = self.session().letters.pop() else { break };
-            self.answer(errands, letter);
+            let Some(message) = self.lock().control_messages.pop() else { break };
+            self.answer(lookups, message);
         }
-        errands.advance(self);
-        let mut session = self.session();
-        session.needs_upkeep = session.letters.len() > 0;
+        lookups.advance(self);
+        let mut guard = self.lock();
+        guard.needs_upkeep = guard.control_messages.len() > 0;
     }
 
     /// Lets the last sends of a closed socket leave, and destroys its RDMA objects.
-    fn tear_down(self: &Arc<Self>, errands: &mut Errands) {
-        let deadline = errands.flush_deadline.unwrap_or(now().after(FLUSH));
-        *errands = Errands { flush_deadline: Some(deadline), ..Errands::default() };
-        let mut session = self.session();
-        session.table.remove(|_| true);
-        let mut stations = core::mem::take(&mut session.stations);
-        drop(session);
-        stations.retain(|station| now() < deadline && station.is_flushing());
+    fn tear_down(self: &Arc<Self>, lookups: &mut Lookups) {
+        let deadline = lookups.flush_deadline.unwrap_or(now().after(FLUSH));
+        *lookups = Lookups { flush_deadline: Some(deadline), ..Lookups::default() };
+        let mut guard = self.lock();
+        guard.table.remove(|_| true);
+        let mut endpoints = core::mem::take(&mut guard.endpoints);
+        drop(guard);
+        endpoints.retain(|endpoint| now() < deadline && endpoint.is_flushing());
         // A completion brings the work item back, and else the timer does.
-        let mut session = self.session();
-        if stations.is_empty() {
+        let mut guard = self.lock();
+        if endpoints.is_empty() {
             Work::<Tick>::cancel(self);
         } else {
             Tick::set(self, deadline.since(now()));
         }
-        session.stations = stations;
+        guard.endpoints = endpoints;
     }
 }
 
@@ -311,17 +309,17 @@ impl Job for Upkeep {
     }
 
     fn run(socket: Arc<Datagram>) {
-        let errands = &mut *socket.errands.lock();
-        let is_closed = socket.session().is_closed;
+        let lookups = &mut *socket.lookups.lock();
+        let is_closed = socket.lock().is_closed;
         if is_closed {
-            socket.tear_down(errands);
+            socket.tear_down(lookups);
         } else {
-            socket.owner.charge(|| socket.keep_up(errands));
+            socket.owner.charge(|| socket.keep_up(lookups));
         }
     }
 }
 
-/// The timer, which runs only while the socket has a destination, a station or something uncollected.
+/// The timer, which runs only while the socket has a destination, an endpoint or something uncollected.
 pub(super) struct Tick;
 
 impl Tick {
@@ -338,18 +336,18 @@ impl Job for Tick {
     }
 
     fn run(socket: Arc<Datagram>) {
-        let mut session = socket.session();
-        (session.is_ticking, session.needs_upkeep) = (false, true);
-        if session.is_closed {
+        let mut guard = socket.lock();
+        (guard.is_ticking, guard.needs_upkeep) = (false, true);
+        if guard.is_closed {
             return;
         }
-        session.table.age(idle_time(), now());
+        guard.table.age(idle_time(), now());
         // This finds what is not signalled: completed sends, and failures.
-        session.gather(OVER_UD);
-        for station in session.stations.iter_mut() {
-            let _ = socket.owner.charge(|| station.stock(&socket.udp));
+        guard.poll_queues(OVER_UD);
+        for endpoint in guard.endpoints.iter_mut() {
+            let _ = socket.owner.charge(|| endpoint.refill(&socket.udp));
             // If the device is stuck, those who poll must find out that UDP will do.
-            station.is_congested = false;
+            endpoint.is_congested = false;
         }
     }
 }

@@ -2,7 +2,7 @@
 
 //! bind, listen and accept.
 
-use super::listener::{Child, Heritage, Listener};
+use super::listener::{Child, InheritedOptions, Listener};
 use super::ports::{Binding, Claim};
 use super::{address, Control, Native, Role, IDLE};
 use crate::connection::{Status, Wait};
@@ -74,8 +74,8 @@ impl Native {
         control.binding.iter().for_each(|binding| binding.update(self.claim(control)));
     }
 
-    pub(super) fn heritage(&self, control: &Control) -> Heritage {
-        Heritage {
+    pub(super) fn inherited(&self, control: &Control) -> InheritedOptions {
+        InheritedOptions {
             sock: self.sock.options(),
             options: control.options,
             tuning: control.options.tuning(&self.sock),
@@ -94,7 +94,7 @@ impl Native {
         }
         let binding = self.take_port(control)?;
         let listener =
-            Listener::new(&self.sock, self.namespace.clone(), self.heritage(control), backlog)?;
+            Listener::new(&self.sock, self.namespace.clone(), self.inherited(control), backlog)?;
         let service = Service::new::<Self>(self.sock.net(), binding.port)?;
         binding.listen(self.claim(control), listener.clone())?;
         control.service = Some(service);
@@ -141,7 +141,7 @@ impl Native {
         accept.new.make(self.sock.net(), self.ipv6, for_kernel, |sock| {
             let native = Self::new(sock, self.ipv6)?;
             native.namespace.list(native.clone())?;
-            sock.lock()?.inherit(&child.heritage.sock);
+            sock.lock()?.inherit(&child.inherited.sock);
             sock.lock()?.inherit_label(&self.sock);
             if let SocketAddr::V6(peer) = child.peer {
                 sock.set_bound_device(if peer.scope_id() != 0 {
@@ -151,10 +151,10 @@ impl Native {
                 });
             }
             let control = &mut *native.control.lock();
-            (control.options, control.binding) = (child.heritage.options, binding);
+            (control.options, control.binding) = (child.inherited.options, binding);
             (control.local, control.peer) = (child.local, Some(child.peer));
             native.set_role(control, Role::Stream(child.connection.clone()));
-            child.connection.session().attach(native.clone());
+            child.connection.lock().attach(native.clone());
             Ok(native.clone())
         })
     }

@@ -6,7 +6,7 @@ use super::ports::Ticket;
 use super::{address, Control, Native, Role, IDLE};
 use crate::base::owner::{Owner, Reservation};
 use crate::base::stats::Counter;
-use crate::connection::{Connection, Dial, Status, Wait};
+use crate::connection::{ConnectParams, Connection, Status, Wait};
 use crate::rdma::route::{self, Detour};
 use crate::sys::abi::{AF_UNSPEC, IPPROTO_TCP};
 use crate::sys::address::family;
@@ -43,13 +43,13 @@ impl Native {
         drop(control);
 
         let mut wait = Wait::new(if blocking { self.sock.send_timeout() } else { 0 });
-        let mut session = connection.session();
-        while session.endpoint().is_none() && session.setback().is_none() {
-            session
+        let mut guard = connection.lock();
+        while guard.endpoint().is_none() && guard.connect_error().is_none() {
+            guard
                 .wait(&mut wait)
                 .map_err(|error| if error == EAGAIN { unfinished } else { error })?;
         }
-        drop(session);
+        drop(guard);
 
         let mut control = self.control.lock();
         if !self.connection().is_some_and(|current| Arc::ptr_eq(&current, &connection)) {
@@ -100,7 +100,7 @@ impl Native {
             })?;
             control.peer = Some(destination);
             binding.connect(self.claim(control))?;
-            self.dial(control, destination, route.is_local)
+            self.connect(control, destination, route.is_local)
         });
         let connection = started.inspect_err(|_| self.release_port(control))?;
         control.connecting = true;
@@ -108,7 +108,7 @@ impl Native {
         Ok(connection)
     }
 
-    fn dial(
+    fn connect(
         self: &Arc<Self>,
         control: &Control,
         destination: SocketAddr,
@@ -124,7 +124,7 @@ impl Native {
         let traffic_class = control.options.traffic_class(destination.is_ipv6());
         self.sock.set_error(None);
         self.sock.set_state(connection.status().state());
-        let dial = Dial {
+        let request = ConnectParams {
             source: control.local,
             destination,
             interface,
@@ -133,12 +133,14 @@ impl Native {
             credential,
         };
         let allows =
-            |netdev| self.check_lane(control, netdev, traffic_class).map_err(|_| ENETUNREACH);
-        connection.dial(net, dial, allows).inspect_err(|_| self.sock.set_state(Status::CLOSE))?;
+            |netdev| self.check_netdev(control, netdev, traffic_class).map_err(|_| ENETUNREACH);
+        connection
+            .connect(net, request, allows)
+            .inspect_err(|_| self.sock.set_state(Status::CLOSE))?;
         Ok(connection)
     }
 
-    fn check_lane(
+    fn check_netdev(
         &self,
         control: &Control,
         netdev: Netdev,
@@ -154,14 +156,14 @@ impl Native {
         let control = self.control.lock();
         let class = control.options.traffic_class(control.local.is_ipv6());
         let netdev = self.connection().and_then(|connection| connection.netdev());
-        netdev.map_or(Ok(()), |netdev| self.check_lane(&control, netdev, class))
+        netdev.map_or(Ok(()), |netdev| self.check_netdev(&control, netdev, class))
     }
 
     /// Makes the socket as good as new, but for its options and what the program bound.
     fn disconnect(&self, control: &mut Control) {
         self.stop_listening(control);
         if let Role::Stream(connection) = self.set_role(control, IDLE) {
-            connection.session().detach();
+            connection.lock().detach();
             if connection.status().state() != Status::CLOSE {
                 self.sock.set_error(Some(ECONNRESET));
             }
@@ -188,7 +190,7 @@ impl Native {
             Role::Stream(connection) if !connection.status().is_connecting() => {
                 let was_closed = connection.status().state() == Status::CLOSE;
                 control.connecting &= was_closed;
-                connection.session().apply(|endpoint| {
+                connection.lock().apply(|endpoint| {
                     if read {
                         endpoint.shut_read();
                     }

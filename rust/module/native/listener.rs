@@ -25,14 +25,14 @@ use kernel::sync::{new_mutex, Arc, Mutex};
 
 /// What an accepted socket inherits. As in TCP, that is fixed when its request arrives.
 #[derive(Clone, Copy)]
-pub(super) struct Heritage {
+pub(super) struct InheritedOptions {
     pub(super) sock: SockOptions,
     pub(super) options: Options,
     pub(super) tuning: Tuning,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
+enum ChildState {
     Parked,
     Handshaking,
     /// Its peer is slow to complete the handshake, so it no longer keeps others waiting.
@@ -45,20 +45,20 @@ pub(super) struct Child {
     pub(super) connection: Arc<Connection>,
     pub(super) local: SocketAddr,
     pub(super) peer: SocketAddr,
-    pub(super) heritage: Heritage,
-    stage: Stage,
+    pub(super) inherited: InheritedOptions,
+    stage: ChildState,
 }
 
 struct Queue {
     /// Oldest first.
     children: KVVec<KBox<Child>>,
     backlog: usize,
-    heritage: Heritage,
+    inherited: InheritedOptions,
     is_closed: bool,
 }
 
 impl Queue {
-    fn count(&self, stage: Stage) -> usize {
+    fn count(&self, stage: ChildState) -> usize {
         self.children.iter().filter(|child| child.stage == stage).count()
     }
 
@@ -70,22 +70,23 @@ impl Queue {
     /// At the limit on handshakes, the oldest stalled one makes way.
     fn admit(&mut self) {
         let (mut handshaking, mut stalled) =
-            (self.count(Stage::Handshaking), self.count(Stage::Stalled));
-        let occupied = handshaking.saturating_add(self.count(Stage::Ready));
-        for _ in (occupied..=self.backlog).take(self.count(Stage::Parked)) {
+            (self.count(ChildState::Handshaking), self.count(ChildState::Stalled));
+        let occupied = handshaking.saturating_add(self.count(ChildState::Ready));
+        for _ in (occupied..=self.backlog).take(self.count(ChildState::Parked)) {
             if handshaking.saturating_add(stalled) >= params::MAX_HANDSHAKES.get() as usize {
-                let Some(evicted) = self.take(|child| child.stage == Stage::Stalled) else {
+                let Some(evicted) = self.take(|child| child.stage == ChildState::Stalled) else {
                     return;
                 };
                 evicted.connection.count(Counter::EvictedHandshakes);
                 evicted.connection.abort_later();
                 stalled = stalled.saturating_sub(1);
             }
-            let Some(child) = self.children.iter_mut().find(|child| child.stage == Stage::Parked)
+            let Some(child) =
+                self.children.iter_mut().find(|child| child.stage == ChildState::Parked)
             else {
                 return;
             };
-            child.stage = Stage::Handshaking;
+            child.stage = ChildState::Handshaking;
             child.connection.admit();
             handshaking = handshaking.saturating_add(1);
         }
@@ -108,7 +109,7 @@ impl Listener {
     pub(super) fn new(
         sock: &Sock,
         namespace: Arc<Namespace>,
-        heritage: Heritage,
+        inherited: InheritedOptions,
         backlog: usize,
     ) -> Result<Arc<Self>> {
         let owner = Owner::of(sock)?;
@@ -117,7 +118,7 @@ impl Listener {
             namespace,
             owner,
             has_child: AtomicBool::new(false),
-            queue <- new_mutex!(Queue { children: KVVec::new(), backlog, heritage, is_closed: false }),
+            queue <- new_mutex!(Queue { children: KVVec::new(), backlog, inherited, is_closed: false }),
         });
         Arc::pin_init(listener, GFP_MAYFAIL)
     }
@@ -128,7 +129,7 @@ impl Listener {
         let result = change(&mut queue);
         queue.admit();
         self.has_child.store(
-            queue.children.iter().any(|child| child.stage == Stage::Ready),
+            queue.children.iter().any(|child| child.stage == ChildState::Ready),
             Ordering::SeqCst,
         );
         result
@@ -144,7 +145,7 @@ impl Listener {
             if queue.is_closed || !self.may_serve(queue, &caller) {
                 return Err(Rejection::Unwanted.into());
             }
-            if queue.count(Stage::Parked) >= params::MAX_REQUESTS.get() as usize {
+            if queue.count(ChildState::Parked) >= params::MAX_REQUESTS.get() as usize {
                 return Err(Refusal::Ignore);
             }
             self.owner
@@ -159,7 +160,7 @@ impl Listener {
             local: caller.local,
             peer: caller.peer,
             protocol: IPPROTO_TCP as u8,
-            traffic_class: queue.heritage.options.traffic_class(caller.peer.is_ipv6()),
+            traffic_class: queue.inherited.options.traffic_class(caller.peer.is_ipv6()),
             interface: match caller.peer {
                 SocketAddr::V6(peer) if peer.scope_id() != 0 => peer.scope_id() as i32,
                 _ => self.sock.bound_device(),
@@ -176,20 +177,20 @@ impl Listener {
         request: &mut Request<'_>,
         caller: Caller,
     ) -> Result {
-        let heritage = queue.heritage;
+        let inherited = queue.inherited;
         let connection = Connection::new(
             self.namespace.clone(),
             Reservation::new(&self.owner),
             self.clone(),
-            heritage.tuning,
+            inherited.tuning,
             false,
         )?;
         let child = Child {
             connection,
             local: caller.local,
             peer: caller.peer,
-            heritage,
-            stage: Stage::Parked,
+            inherited,
+            stage: ChildState::Parked,
         };
         let child = KBox::new(child, GFP_MAYFAIL)?;
         queue.children.reserve(1, GFP_MAYFAIL)?;
@@ -202,21 +203,21 @@ impl Listener {
     }
 
     pub(super) fn take_child(&self) -> Option<KBox<Child>> {
-        self.update(|queue| queue.take(|child| child.stage == Stage::Ready))
+        self.update(|queue| queue.take(|child| child.stage == ChildState::Ready))
     }
 
     /// The connections that wait to be accepted, and the backlog.
     pub(super) fn occupancy(&self) -> (usize, usize) {
         let queue = self.queue.lock();
-        (queue.count(Stage::Ready), queue.backlog)
+        (queue.count(ChildState::Ready), queue.backlog)
     }
 
     pub(super) fn set_backlog(&self, backlog: usize) {
         self.update(|queue| queue.backlog = backlog);
     }
 
-    pub(super) fn set_heritage(&self, heritage: Heritage) {
-        self.queue.lock().heritage = heritage;
+    pub(super) fn set_inherited(&self, inherited: InheritedOptions) {
+        self.queue.lock().inherited = inherited;
     }
 
     pub(super) fn close(&self) {
@@ -235,15 +236,16 @@ impl Host for Listener {
 
     /// As in TCP, a connection that is reset once it is ready stays in the queue.
     fn changed(&self, connection: &Connection, status: Status, _: Option<Error>) {
-        let is_it =
-            |child: &Child| child.connection.id() == connection.id() && child.stage != Stage::Ready;
+        let is_it = |child: &Child| {
+            child.connection.id() == connection.id() && child.stage != ChildState::Ready
+        };
         let became_ready = self.update(|queue| {
             if !status.has(Status::OPENED | Status::FAILED) {
-                queue.children.iter_mut().find(|child| is_it(child))?.stage = Stage::Stalled;
+                queue.children.iter_mut().find(|child| is_it(child))?.stage = ChildState::Stalled;
                 return None;
             }
             let mut child = queue.take(is_it).filter(|_| status.has(Status::OPENED))?;
-            child.stage = Stage::Ready;
+            child.stage = ChildState::Ready;
             // It goes last, so that sockets are accepted in the order in which they connected.
             queue.children.push_within_capacity(child).ok()
         });

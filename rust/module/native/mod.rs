@@ -262,7 +262,7 @@ impl ProtoOps for Native {
                 &connection,
                 socket,
                 message,
-                &mut stream::patience(flags, sock.send_timeout()),
+                &mut stream::timeout(flags, sock.send_timeout()),
             ) {
                 (0, Stop::Error(error)) => Err(error),
                 (0, Stop::Closed) => Err(sock.broken_pipe(flags)),
@@ -303,7 +303,7 @@ impl ProtoOps for Native {
     fn push(this: ArcBorrow<'_, Self>, _: &Socket) {
         let corked = this.control.lock().options.cork != 0;
         if let Some(connection) = this.connection().filter(|_| !corked) {
-            connection.session().apply(|endpoint| endpoint.push());
+            connection.lock().apply(|endpoint| endpoint.push());
         }
     }
 

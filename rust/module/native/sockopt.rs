@@ -74,7 +74,7 @@ impl Native {
         {
             // As in TCP, this sends what is corked.
             if matches!(control.options.clone().find(level, name), Some((1, _))) {
-                connection.session().apply(|endpoint| endpoint.push());
+                connection.lock().apply(|endpoint| endpoint.push());
             }
         }
         Ok(())
@@ -107,11 +107,11 @@ impl Native {
         let claims_port = match self.role() {
             Role::Idle { .. } => true,
             Role::Listening(listener) => {
-                listener.set_heritage(self.heritage(control));
+                listener.set_inherited(self.inherited(control));
                 true
             }
             Role::Stream(connection) => {
-                connection.session().tune(control.options.tuning(&self.sock));
+                connection.lock().tune(control.options.tuning(&self.sock));
                 // It may share its listener's hold.
                 false
             }

@@ -35,14 +35,14 @@ impl Devices {
     }
 
     /// Registers a user of a device, so that it is told if that goes away.
-    pub(crate) fn join(id: usize, user: Arc<dyn DeviceUser>) -> Result<Seat> {
+    pub(crate) fn join(id: usize, user: Arc<dyn DeviceUser>) -> Result<DeviceRegistration> {
         let key = Arc::as_ptr(&user).addr();
         let devices = DEVICES.get()?;
         let mut entries = devices.entries.lock();
         let entry = entries.get_mut(&id).ok_or(ENODEV)?;
         // It is not charged, since a cgroup could then keep this lock waiting.
         entry.users.try_create_and_insert(key, user, GFP_KERNEL)?;
-        Ok(Seat { device: entry.device.clone(), key })
+        Ok(DeviceRegistration { device: entry.device.clone(), key })
     }
 }
 
@@ -66,12 +66,12 @@ impl Client for Devices {
 }
 
 /// A user's registration with a device.
-pub(crate) struct Seat {
+pub(crate) struct DeviceRegistration {
     pub(crate) device: Device,
     key: usize,
 }
 
-impl Drop for Seat {
+impl Drop for DeviceRegistration {
     fn drop(&mut self) {
         let Ok(devices) = DEVICES.get() else { return };
         let mut entries = devices.entries.lock();

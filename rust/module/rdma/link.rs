@@ -56,7 +56,7 @@ pub(crate) fn config(device: &Device, pair: &QueuePair, active: bool) -> Config 
         copy_limit: pair.max_inline().clamp(SHORT_MESSAGE, COPY_MAX),
         can_register: is_safe && device.registration_pages() > 0 && params::REGISTRATIONS.get() > 0,
         pipelines: params::PIPELINED.get() != 0,
-        min_advert_timeout: Span::millis(params::PATIENCE_MS.get().max(1).into()),
+        min_advert_timeout: Span::millis(params::MIN_ADVERT_TIMEOUT_MS.get().max(1).into()),
         write_burst: quirks.write_burst.unwrap_or(usize::MAX),
         can_stage: !device.is_iwarp(),
         stages_alone: quirks.stages_alone,
@@ -200,19 +200,19 @@ impl protocol::Link for Link {
         let done = self.pair.as_mut()?.poll(afresh)?;
         self.namespace.stats.count(Counter::Completions);
         Some(match done {
-            WorkCompletion::Received(buffer, len, killed) => {
-                if killed.is_some() {
+            WorkCompletion::Received(buffer, len, invalidated) => {
+                if invalidated.is_some() {
                     self.namespace.stats.count(Counter::RemoteInvalidations);
                 }
-                Completion::Received(buffer, len, killed)
+                Completion::Received(buffer, len, invalidated)
             }
             WorkCompletion::Sent(buffer, payload) => Completion::Sent(buffer, payload),
             WorkCompletion::Registered => Completion::Registered,
             WorkCompletion::Probed => Completion::Probed,
             WorkCompletion::ReadToBuffer(buffer, len) => Completion::Staged(buffer, len),
             WorkCompletion::ReadToPages(pages) => Completion::Read(pages),
-            WorkCompletion::Written(window, len) => Completion::Written(window, len),
-            WorkCompletion::Invalidated(window, pages) => Completion::Invalidated(window, pages),
+            WorkCompletion::Written(mr, len) => Completion::Written(mr, len),
+            WorkCompletion::Invalidated(mr, pages) => Completion::Invalidated(mr, pages),
             WorkCompletion::Flushed => Completion::Flushed,
             WorkCompletion::Unanswered => Completion::Failed(Failure::TimedOut),
             WorkCompletion::Failed(status) => {
@@ -235,12 +235,12 @@ impl protocol::Link for Link {
         &mut self,
         message: &[u8],
         payload: usize,
-        kills: Option<u32>,
+        invalidates: Option<u32>,
     ) -> Result<(), Failure> {
         if self.pair.as_ref().is_some_and(|pair| message.len() <= pair.max_inline()) {
             self.namespace.stats.count(Counter::InlineSends);
         }
-        self.ring(|pair| pair.send_copy(message, payload, kills))
+        self.ring(|pair| pair.send_copy(message, payload, invalidates))
     }
 
     fn post_buffer(&mut self, buffer: Buffer, len: usize, payload: usize) -> Result<(), Failure> {
@@ -264,20 +264,19 @@ impl protocol::Link for Link {
             Access::Read => RemoteAccess::Read,
             Access::Write => RemoteAccess::Write,
         };
-        let exposed = self.register(|pair| pair.register(pages, offset, rights, alone))?;
-        Ok(exposed.map(|(window, RemoteRange { key, address, len })| {
-            (window, Remote { key, address, len })
-        }))
+        let registered = self.register(|pair| pair.register(pages, offset, rights, alone))?;
+        Ok(registered
+            .map(|(mr, RemoteRange { key, address, len })| (mr, Remote { key, address, len })))
     }
 
-    fn invalidate_mr(&mut self, window: MrId) -> Result<Option<Pages>, Failure> {
-        let pages = self.post(|pair| pair.invalidate(window))?;
+    fn invalidate_mr(&mut self, mr: MrId) -> Result<Option<Pages>, Failure> {
+        let pages = self.post(|pair| pair.invalidate(mr))?;
         self.namespace.stats.add(Counter::Doorbells, pages.is_none().into());
         Ok(pages)
     }
 
-    fn write_from_mr(&mut self, window: MrId, from: u64, to: Remote) -> Result<(), Failure> {
-        self.ring(|pair| pair.write_region(window, from, range(to)))
+    fn write_from_mr(&mut self, mr: MrId, from: u64, to: Remote) -> Result<(), Failure> {
+        self.ring(|pair| pair.write_region(mr, from, range(to)))
     }
 
     fn write_buffer(&mut self, buffer: Buffer, from: usize, to: Remote) -> Result<(), Failure> {
@@ -306,8 +305,8 @@ impl protocol::Link for Link {
         is_in_place
     }
 
-    fn mr_is_in_place(&mut self, window: MrId) -> bool {
-        let is_in_place = self.pair.as_mut().is_some_and(|pair| pair.is_in_place(window));
+    fn mr_is_in_place(&mut self, mr: MrId) -> bool {
+        let is_in_place = self.pair.as_mut().is_some_and(|pair| pair.is_in_place(mr));
         self.namespace.stats.add(Counter::Remaps, (!is_in_place).into());
         is_in_place
     }

@@ -8,6 +8,6 @@ mod request;
 pub(crate) mod route;
 mod service;
 
-pub(crate) use device::{DeviceUser, Devices, Seat};
+pub(crate) use device::{DeviceRegistration, DeviceUser, Devices};
 pub(crate) use request::{scoped, Caller, ConnectRequest, Rejection, ServiceHandler};
-pub(crate) use service::{transport_port, Service, Services, Tenure, UPGRADE_PORT};
+pub(crate) use service::{transport_port, PortHold, Service, Services, UPGRADE_PORT};

@@ -83,7 +83,7 @@ fn own_route(sock: &Sock, flow: &Flow) -> Result<Route, Detour> {
 }
 
 /// RDMA's interface, if RDMA bypasses nothing that it or those beneath it do.
-fn open_lane(sock: &Sock, netdev: Netdev) -> Result<Interface, Detour> {
+fn open_netdev(sock: &Sock, netdev: Netdev) -> Result<Interface, Detour> {
     let interface = sock.net().interface(netdev.interface);
     interface
         .filter(|interface| netdev.is_port || interface.is_transparent())
@@ -106,7 +106,7 @@ pub(crate) fn check(sock: &Sock, flow: &Flow, netdev: Netdev) -> Result<Passage,
         return Ok(Passage { mtu, exit: None });
     }
     require(own.interface() == netdev.interface)?;
-    let interface = open_lane(sock, netdev)?;
+    let interface = open_netdev(sock, netdev)?;
     // The RDMA core goes by the addresses and the interface alone.
     let hop = common_hop(sock, &own, &flow.bare(netdev.interface))?;
     let link_address = interface.has_neighbours().then_some(hop.address);
@@ -124,7 +124,7 @@ pub(crate) fn check_native(sock: &Sock, flow: &Flow, netdev: Netdev) -> Result<(
     if own.is_local() {
         return Ok(());
     }
-    let interface = open_lane(sock, netdev)?;
+    let interface = open_netdev(sock, netdev)?;
     let is_alike =
         |other: Interface| other.is_transparent() && other.master() == interface.master();
     require(

@@ -22,7 +22,7 @@ use kernel::sync::{new_mutex, Arc, Mutex};
 /// Where upgrades are asked for. No program can own it, and an old peer refuses it at once.
 pub(crate) const UPGRADE_PORT: u16 = 0;
 /// iWARP runs over TCP, and so needs a real port for that. Any user may take it first, and then
-/// hears the Hellos, so one is believed only if its connection is younger than our [`Tenure`].
+/// hears the Hellos, so one is believed only if its connection is younger than our [`PortHold`].
 const IWARP_UPGRADE_PORT: u16 = 27027;
 
 /// The port that stands for an SDP port in rdma_cm.
@@ -35,9 +35,9 @@ pub(crate) fn transport_port(port: u16) -> u16 {
 }
 
 /// Since when one namespace's requests for upgrades over iWARP have all come to us.
-pub(crate) struct Tenure(AtomicU64);
+pub(crate) struct PortHold(AtomicU64);
 
-impl Tenure {
+impl PortHold {
     const NONE: u64 = u64::MAX;
     /// Another socket has the port.
     const TAKEN: u64 = u64::MAX - 1;
@@ -56,9 +56,9 @@ impl Tenure {
     }
 }
 
-pernet::declare_key!(Tenure);
+pernet::declare_key!(PortHold);
 
-impl PerNet for Tenure {
+impl PerNet for PortHold {
     fn new() -> Result<Arc<Self>> {
         Ok(Arc::new(Self(AtomicU64::new(Self::NONE)), GFP_KERNEL)?)
     }
@@ -70,7 +70,7 @@ type Key = (u16, usize);
 /// The listens for one port of one namespace, whatever addresses its sockets are bound to.
 struct Listens {
     net: ARef<Net>,
-    tenure: Arc<Tenure>,
+    hold: Arc<PortHold>,
     port: u16,
     users: usize,
     /// They make listeners whose requests go to the port's handler.
@@ -85,18 +85,18 @@ struct Listens {
 }
 
 impl Listens {
-    fn set_tenure(&self, since: u64) {
+    fn set_hold(&self, since: u64) {
         if self.port == UPGRADE_PORT {
-            self.tenure.0.store(since, Ordering::SeqCst);
+            self.hold.0.store(since, Ordering::SeqCst);
         }
     }
 
     /// Listens on one more device. Whoever has the port of upgrades keeps them from iWARP alone.
     fn extend(&mut self, device: &Device) -> Result {
         match self.listen(device) {
-            Ok(()) if device.is_iwarp() && self.iwarp.is_some() => self.set_tenure(task::micros()),
+            Ok(()) if device.is_iwarp() && self.iwarp.is_some() => self.set_hold(task::micros()),
             Err(EADDRINUSE) if device.is_iwarp() && self.port == UPGRADE_PORT => {
-                self.set_tenure(Tenure::TAKEN);
+                self.set_hold(PortHold::TAKEN);
                 Namespace::of(&self.net)?.stats.count(Counter::UpgradePortTaken);
             }
             other => return other,
@@ -106,7 +106,7 @@ impl Listens {
 
     /// Tries again for a port that was taken.
     fn retry(&mut self, devices: &[Device]) -> Result {
-        if self.port != UPGRADE_PORT || !self.tenure.is_taken() {
+        if self.port != UPGRADE_PORT || !self.hold.is_taken() {
             return Ok(());
         }
         self.is_barred = false;
@@ -139,7 +139,7 @@ impl Listens {
 
 impl Drop for Listens {
     fn drop(&mut self) {
-        self.set_tenure(Tenure::NONE);
+        self.set_hold(PortHold::NONE);
     }
 }
 
@@ -193,23 +193,23 @@ impl Services {
 /// Keeps requests for a port coming in.
 pub(crate) struct Service {
     key: Key,
-    pub(crate) tenure: Arc<Tenure>,
+    pub(crate) hold: Arc<PortHold>,
 }
 
 impl Service {
     /// A port has one handler: [`UPGRADE_PORT`] that of upgrades, and any other the native one.
     pub(crate) fn new<H: ServiceHandler>(net: &Net, port: u16) -> Result<Self> {
         let key = (port, core::ptr::from_ref(net).addr());
-        let (services, tenure) = (Services::get()?, Tenure::of(net)?);
+        let (services, hold) = (Services::get()?, PortHold::of(net)?);
         let table = &mut *services.table.lock();
         if let Some(listens) = table.listens.get_mut(&key) {
             listens.retry(&table.devices)?;
             listens.users = listens.users.saturating_add(1);
-            return Ok(Self { key, tenure });
+            return Ok(Self { key, hold });
         }
         let mut listens = Listens {
             net: net.into(),
-            tenure: tenure.clone(),
+            hold: hold.clone(),
             port,
             users: 1,
             listen_ib: IbListener::new::<Gate<H>>,
@@ -220,12 +220,12 @@ impl Service {
         };
         table.devices.iter().try_for_each(|device| listens.extend(device))?;
         table.listens.try_create_and_insert(key, listens, GFP_MAYFAIL)?;
-        Ok(Self { key, tenure })
+        Ok(Self { key, hold })
     }
 
     /// Whether the port is taken, and there is no device on which that does not matter.
     pub(crate) fn is_unreachable(&self) -> bool {
-        let is_so = |listens: &Listens| listens.ib.is_empty() && listens.tenure.is_taken();
+        let is_so = |listens: &Listens| listens.ib.is_empty() && listens.hold.is_taken();
         Services::get()
             .is_ok_and(|services| services.table.lock().listens.get(&self.key).is_some_and(is_so))
     }

@@ -19,7 +19,7 @@ pub(crate) use recv::{recv, recv_urgent, report_unread, unread_hint, Reading};
 pub(crate) use send::send;
 
 use crate::base::stats::Counter;
-use crate::connection::{Session, Wait, KILL_GRACE_MICROS};
+use crate::connection::{ConnectionGuard, Wait, KILL_GRACE_MICROS};
 use crate::sys::abi::MSG_DONTWAIT;
 use crate::sys::pages::Pages;
 use crate::sys::prelude::*;
@@ -39,49 +39,49 @@ pub(crate) enum Stop {
 }
 
 /// How long a call with these flags may wait, given the socket's timeout.
-pub(crate) fn patience(flags: u32, timeout: isize) -> Wait {
+pub(crate) fn timeout(flags: u32, timeout: isize) -> Wait {
     Wait::new(if flags & MSG_DONTWAIT != 0 { 0 } else { timeout })
 }
 
 /// Waits for another call to finish a page fault, as one would for TCP's socket lock.
-fn wait_busy(session: &mut Session<'_>) -> Result<(), Stop> {
+fn wait_busy(guard: &mut ConnectionGuard<'_>) -> Result<(), Stop> {
     if task::is_being_killed() {
         return Err(Stop::Error(EINTR));
     }
-    session.wait_regardless(Until::Killed, FOREVER);
+    guard.wait_regardless(Until::Killed, FOREVER);
     Ok(())
 }
 
 /// Brings the next page in, with the connection unlocked.
 fn fault_in<const INCOMING: bool>(
-    session: &mut Session<'_>,
+    guard: &mut ConnectionGuard<'_>,
     message: &mut Message<INCOMING>,
 ) -> Result<(), Stop> {
-    let outcome = session.away(|| message.fault_in());
-    session.touch();
+    let outcome = guard.unlocked(|| message.fault_in());
+    guard.touch();
     outcome.map_err(Stop::Error)
 }
 
 /// Pins the next pages, with the connection unlocked. A call that cannot do so copies instead.
 fn pin<const INCOMING: bool>(
-    session: &mut Session<'_>,
+    guard: &mut ConnectionGuard<'_>,
     message: &mut Message<INCOMING>,
     len: usize,
 ) -> Option<Pages> {
-    let page_lists = session.endpoint()?.link_mut().page_lists();
-    let pages = page_lists.and_then(|page_lists| session.away(|| message.pin(len, page_lists)));
-    session.touch();
-    pages.inspect_err(|_| session.count(Counter::PinFailures)).ok()
+    let page_lists = guard.endpoint()?.link_mut().page_lists();
+    let pages = page_lists.and_then(|page_lists| guard.unlocked(|| message.pin(len, page_lists)));
+    guard.touch();
+    pages.inspect_err(|_| guard.count(Counter::PinFailures)).ok()
 }
 
 /// The wait of a call whose pages the device has, and which therefore cannot simply return.
-struct Loan {
+struct ZeroCopyWait {
     interrupted: bool,
     /// The jiffies that a dying task still allows.
     grace: isize,
 }
 
-impl Loan {
+impl ZeroCopyWait {
     fn new() -> Self {
         Self { interrupted: false, grace: task::jiffies(KILL_GRACE_MICROS) }
     }
@@ -90,15 +90,15 @@ impl Loan {
     ///
     /// Only a dying task whose peer does not answer resets the connection, since another process
     /// may share it. Every other wait ends when the protocol's own limits run out.
-    fn wait(&mut self, session: &mut Session<'_>, wait: &mut Wait) -> bool {
+    fn wait(&mut self, guard: &mut ConnectionGuard<'_>, wait: &mut Wait) -> bool {
         if !self.interrupted {
-            self.interrupted = session.wait(wait).is_err();
+            self.interrupted = guard.wait(wait).is_err();
         } else if !task::is_being_killed() {
-            session.wait_regardless(Until::Killed, FOREVER);
+            guard.wait_regardless(Until::Killed, FOREVER);
         } else if self.grace > 0 {
-            self.grace = session.wait_regardless(Until::Woken, self.grace);
+            self.grace = guard.wait_regardless(Until::Woken, self.grace);
         } else {
-            session.abort();
+            guard.abort();
             self.grace = FOREVER;
         }
         self.interrupted

@@ -3,8 +3,8 @@
 //! Direct placement: `sdp_iomap`, `sdp_iounmap` and `sdp_iowrite`.
 
 use super::send::{self, Progress};
-use super::{patience, Stop};
-use crate::connection::{Connection, Session};
+use super::{timeout, Stop};
+use crate::connection::{Connection, ConnectionGuard};
 use crate::protocol::{Buffer, MappingId, Placing, Reach, Refusal, Step};
 use crate::sys::abi::{
     MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, SDP_IOC_MAP, SDP_IOC_UNMAP, SDP_IOC_WRITE,
@@ -40,51 +40,51 @@ pub(crate) fn place(
     if request.command == SDP_IOC_WRITE {
         socket.may_send()?;
     }
-    let session = &mut connection.session();
+    let guard = &mut connection.lock();
     match request.command {
-        SDP_IOC_MAP => map(session, buffer, request).map(|()| 0),
+        SDP_IOC_MAP => map(guard, buffer, request).map(|()| 0),
         SDP_IOC_UNMAP => {
-            let id = session.endpoint().ok_or(ENOTCONN)?.find_mapping(buffer).map_err(error)?;
-            session.unmap(Some(id));
+            let id = guard.endpoint().ok_or(ENOTCONN)?.find_mapping(buffer).map_err(error)?;
+            guard.unmap(Some(id));
             Ok(0)
         }
-        _ => write(session, socket, buffer, request),
+        _ => write(guard, socket, buffer, request),
     }
 }
 
-fn map(session: &mut Session<'_>, buffer: Buffer, request: &Placement) -> Result {
+fn map(guard: &mut ConnectionGuard<'_>, buffer: Buffer, request: &Placement) -> Result {
     let reach = match (request.protection, request.offset) {
         (0, -1..) => Reach::Local,
         (SDP_IOMAP_WRITE, -1) => Reach::Anywhere,
         (SDP_IOMAP_WRITE, offset @ 0..) => Reach::At(offset as u64),
         _ => return Err(EINVAL),
     };
-    let (id, offset) = session.endpoint().ok_or(ENOTCONN)?.map(buffer, reach).map_err(error)?;
+    let (id, offset) = guard.endpoint().ok_or(ENOTCONN)?.map(buffer, reach).map_err(error)?;
     let offset = offset.map_or(request.offset.max(0), |offset| offset as i64);
-    fill(session, id, buffer, reach != Reach::Local)
-        .and_then(|()| session.away(|| request.answer(offset)))
-        .inspect_err(|_| session.unmap(Some(id)))
+    fill(guard, id, buffer, reach != Reach::Local)
+        .and_then(|()| guard.unlocked(|| request.answer(offset)))
+        .inspect_err(|_| guard.unmap(Some(id)))
 }
 
 /// Pins and registers a mapping's pages, a part at a time.
-fn fill(session: &mut Session<'_>, id: MappingId, buffer: Buffer, writable: bool) -> Result {
+fn fill(guard: &mut ConnectionGuard<'_>, id: MappingId, buffer: Buffer, writable: bool) -> Result {
     let [mut address, mut left] = [buffer.address, buffer.len].map(|value| value as usize);
     let mut most = usize::MAX;
     while left > 0 {
-        let pages = session.away(|| Pages::pin_longterm(address, left.min(most), writable))?;
-        while session.endpoint().is_some_and(|endpoint| endpoint.is_congested())
+        let pages = guard.unlocked(|| Pages::pin_longterm(address, left.min(most), writable))?;
+        while guard.endpoint().is_some_and(|endpoint| endpoint.is_congested())
             && !task::is_being_killed()
         {
-            session.wait_regardless(Until::Killed, FOREVER);
+            guard.wait_regardless(Until::Killed, FOREVER);
         }
         if task::is_being_killed() {
             return Err(EINTR);
         }
         let pinned = pages.len();
         let taken =
-            session.endpoint().ok_or(ENOTCONN)?.extend_mapping(id, pages).map_err(error)? as usize;
-        session.touch();
-        // Pages that do not fit in the device's window would stay pinned for nothing.
+            guard.endpoint().ok_or(ENOTCONN)?.extend_mapping(id, pages).map_err(error)? as usize;
+        guard.touch();
+        // Pages that do not fit in the device's memory region would stay pinned for nothing.
         if taken < pinned {
             most = taken.checked_next_multiple_of(PAGE_SIZE).unwrap_or(most);
         }
@@ -94,7 +94,7 @@ fn fill(session: &mut Session<'_>, id: MappingId, buffer: Buffer, writable: bool
 }
 
 fn write(
-    session: &mut Session<'_>,
+    guard: &mut ConnectionGuard<'_>,
     socket: &Socket,
     buffer: Buffer,
     request: &Placement,
@@ -103,27 +103,27 @@ fn write(
         return Err(EINVAL);
     }
     let offset = u64::try_from(request.offset).map_err(|_| EINVAL)?;
-    session.endpoint().ok_or(ENOTCONN)?;
+    guard.endpoint().ok_or(ENOTCONN)?;
     request.with_message(socket, |message| {
         let (sock, flags) = (socket.sock(), message.flags());
-        let zcopy_above = send::threshold(session).filter(|_| flags & MSG_DONTWAIT == 0);
+        let zcopy_above = send::threshold(guard).filter(|_| flags & MSG_DONTWAIT == 0);
         let mut call = Placing::new(buffer, offset, zcopy_above);
-        let (mut progress, mut wait) = (Progress::default(), patience(flags, sock.send_timeout()));
+        let (mut progress, mut wait) = (Progress::default(), timeout(flags, sock.send_timeout()));
         let stop = loop {
-            let step = session
+            let step = guard
                 .endpoint()
                 .map_or(Ok(Step::Closed), |endpoint| endpoint.place(&mut call, message));
             let step = step.map_err(|refusal| Stop::Error(error(refusal)));
             if let Err(stop) = step.and_then(|step| {
-                progress.follow(step, session, socket, &mut call.send, message, &mut wait)
+                progress.follow(step, guard, socket, &mut call.send, message, &mut wait)
             }) {
                 break stop;
             }
         };
-        session.touch();
-        match (session.endpoint().map_or(0, |endpoint| endpoint.end_place(call)), stop) {
+        guard.touch();
+        match (guard.endpoint().map_or(0, |endpoint| endpoint.end_place(call)), stop) {
             (0, Stop::Error(error)) => Err(error),
-            (0, Stop::Closed) => Err(session.away(|| sock.broken_pipe(flags))),
+            (0, Stop::Closed) => Err(guard.unlocked(|| sock.broken_pipe(flags))),
             (count, _) => Ok(count),
         }
     })

@@ -45,8 +45,8 @@ fn unacknowledged(endpoint: &Endpoint) -> usize {
 
 /// The bytes that wait to be read, and to be acknowledged.
 pub(crate) fn queue_lengths(connection: &Arc<Connection>) -> (usize, usize) {
-    let mut session = connection.session();
-    session.endpoint().map_or((0, 0), |endpoint| (endpoint.queued(), unacknowledged(endpoint)))
+    let mut guard = connection.lock();
+    guard.endpoint().map_or((0, 0), |endpoint| (endpoint.queued(), unacknowledged(endpoint)))
 }
 
 /// Answers an ioctl about the queues, or returns `None` for any other.
@@ -56,7 +56,7 @@ pub(crate) fn queue_ioctl(connection: Option<&Arc<Connection>>, command: u32) ->
     }
     let mut answer = 0;
     if let Some(connection) = connection {
-        connection.session().apply(|endpoint| {
+        connection.lock().apply(|endpoint| {
             answer = match command {
                 SIOCINQ => {
                     endpoint.want_all_queued();
@@ -76,7 +76,7 @@ pub(crate) fn tcp_info(connection: &Arc<Connection>) -> tcp_info {
     let mut info = tcp_info::default();
     let now = now();
     let millis = |span: Span| (span.0 / 1000).try_into().unwrap_or(u32::MAX);
-    if let Some(endpoint) = connection.session().endpoint() {
+    if let Some(endpoint) = connection.lock().endpoint() {
         let (totals, (our_window, their_window)) = (endpoint.totals(), endpoint.windows());
         info.tcpi_snd_mss = endpoint.segment_size() as u32;
         info.tcpi_rcv_mss = endpoint.receive_segment_size() as u32;

@@ -3,9 +3,9 @@
 //! Receiving.
 
 use super::send::threshold;
-use super::{fault_in, patience, pin, wait_busy, Loan, Stop};
+use super::{fault_in, pin, timeout, wait_busy, Stop, ZeroCopyWait};
 use crate::base::stats::Counter;
-use crate::connection::{Connection, Session, Status, Wait};
+use crate::connection::{Connection, ConnectionGuard, Status, Wait};
 use crate::protocol::{Destination, Receiving, RecvOptions, Step, Urgent};
 use crate::sys::abi::{MSG_DONTWAIT, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, SOL_TCP, TCP_INQ};
 use crate::sys::prelude::*;
@@ -46,7 +46,7 @@ impl Reading {
         let wanted = if flags & MSG_WAITALL != 0 { usize::MAX } else { sock.low_water() as usize };
         Self {
             flags,
-            wait: patience(flags, sock.receive_timeout()),
+            wait: timeout(flags, sock.receive_timeout()),
             count: 0,
             target: wanted.min(message.left()).max(1),
             peek_offset: sock.peek_offset().max(0) as usize,
@@ -77,8 +77,8 @@ pub(crate) fn recv(
     reading: &mut Reading,
 ) -> Stop {
     connection.count(Counter::RecvCalls);
-    let Some(count) = skim(connection, message, reading.flags) else {
-        return recv_in_steps(&mut connection.session(), socket, message, reading);
+    let Some(count) = recv_fast(connection, message, reading.flags) else {
+        return recv_in_steps(&mut connection.lock(), socket, message, reading);
     };
     reading.count = reading.count.saturating_add(count);
     socket.sock().move_peek_offset(count, false);
@@ -86,7 +86,7 @@ pub(crate) fn recv(
 }
 
 /// Fills a short read from a buffer that has more, and returns its length.
-fn skim(connection: &Connection, message: &mut Incoming, flags: u32) -> Option<usize> {
+fn recv_fast(connection: &Connection, message: &mut Incoming, flags: u32) -> Option<usize> {
     let is_plain = flags & (MSG_PEEK | MSG_TRUNC) == 0;
     if !is_plain || !connection.status().has(Status::READABLE) || message.wants_unread() {
         return None;
@@ -94,13 +94,13 @@ fn skim(connection: &Connection, message: &mut Incoming, flags: u32) -> Option<u
     let len = message.left();
     let copy = |bytes: &[u8]| message.copy_whole_from(bytes);
     connection
-        .briefly(|endpoint, tuning| !tuning.report_unread && endpoint.recv_fast(len, copy))
+        .try_fast_path(|endpoint, tuning| !tuning.report_unread && endpoint.recv_fast(len, copy))
         .then_some(len)
 }
 
 #[inline(never)]
 fn recv_in_steps(
-    session: &mut Session<'_>,
+    guard: &mut ConnectionGuard<'_>,
     socket: &Socket,
     message: &mut Incoming,
     reading: &mut Reading,
@@ -109,27 +109,27 @@ fn recv_in_steps(
     let mut call = Receiving::new(RecvOptions {
         blocking: reading.flags & MSG_DONTWAIT == 0,
         sink_avail_above: (reading.target == 1 && reading.count == 0)
-            .then(|| threshold(session))
+            .then(|| threshold(guard))
             .flatten(),
         peek: peek.then_some(reading.peek_offset),
         discard: reading.flags & MSG_TRUNC != 0,
     });
-    let mut loan = None;
+    let mut zcopy = None;
     let stop = loop {
-        let (before, failed) = (call.count(), session.setback().is_some());
-        let is_fresh = reading.count > 0 && before == 0 && loan.is_none();
-        let (step, ended) = match session.endpoint() {
+        let (before, failed) = (call.count(), guard.connect_error().is_some());
+        let is_fresh = reading.count > 0 && before == 0 && zcopy.is_none();
+        let (step, ended) = match guard.endpoint() {
             // A call that has bytes from elsewhere stops at an urgent one too.
             Some(endpoint) if is_fresh && endpoint.is_at_mark() => (Step::Done, false),
             Some(endpoint) => (endpoint.recv(&mut call, message), endpoint.peer_ended()),
             None if failed => (Step::Closed, false),
             None => (Step::Blocked, false),
         };
-        if call.count() != before || loan.is_some() && step != Step::ZeroCopy {
-            session.touch();
+        if call.count() != before || zcopy.is_some() && step != Step::ZeroCopy {
+            guard.touch();
         }
         if step != Step::ZeroCopy {
-            loan = None;
+            zcopy = None;
         }
         let outcome = match step {
             Step::Done => Err(Stop::Done),
@@ -139,15 +139,15 @@ fn recv_in_steps(
             {
                 Err(Stop::Done)
             }
-            Step::Blocked | Step::NoMemory => session.wait(&mut reading.wait).map_err(Stop::Error),
-            Step::Busy => wait_busy(session),
-            Step::Fault => fault_in(session, message),
+            Step::Blocked | Step::NoMemory => guard.wait(&mut reading.wait).map_err(Stop::Error),
+            Step::Busy => wait_busy(guard),
+            Step::Fault => fault_in(guard, message),
             Step::Pin(len) => {
-                call.pinned(pin(session, message, len));
+                call.pinned(pin(guard, message, len));
                 Ok(())
             }
             Step::ZeroCopy => {
-                if loan.get_or_insert_with(Loan::new).wait(session, &mut reading.wait) {
+                if zcopy.get_or_insert_with(ZeroCopyWait::new).wait(guard, &mut reading.wait) {
                     call.interrupt();
                 }
                 Ok(())
@@ -157,23 +157,23 @@ fn recv_in_steps(
             break stop;
         }
     };
-    let count = session.endpoint().map_or(0, |endpoint| endpoint.end_recv(call));
+    let count = guard.endpoint().map_or(0, |endpoint| endpoint.end_recv(call));
     reading.count = reading.count.saturating_add(count);
     socket.sock().move_peek_offset(count, peek);
-    let as_control = session.tuning().report_unread;
+    let as_control = guard.tuning().report_unread;
     let succeeds = reading.count > 0 || !matches!(stop, Stop::Error(_));
     if succeeds && (as_control || message.wants_unread()) {
-        let count = unread_hint(session);
+        let count = unread_hint(guard);
         // The control message goes to user memory, which may fault.
-        session.away(|| report_unread(message, count, as_control));
+        guard.unlocked(|| report_unread(message, count, as_control));
     }
     stop
 }
 
 /// What is left to read. As in TCP, the end of the stream counts as one byte, so that the program
 /// reads again.
-pub(crate) fn unread_hint(session: &mut Session<'_>) -> usize {
-    session
+pub(crate) fn unread_hint(guard: &mut ConnectionGuard<'_>) -> usize {
+    guard
         .endpoint()
         .map_or(0, |endpoint| endpoint.queued().saturating_add(endpoint.peer_ended().into()))
 }
@@ -192,7 +192,7 @@ pub(crate) fn recv_urgent(
     message: &mut Incoming,
     flags: u32,
 ) -> Result<usize> {
-    let urgent = connection.session().endpoint().map(|endpoint| {
+    let urgent = connection.lock().endpoint().map(|endpoint| {
         let was_reset = endpoint.failure().is_some() && !endpoint.peer_ended();
         (endpoint.recv_urgent(was_reset || flags & MSG_PEEK != 0), was_reset)
     });

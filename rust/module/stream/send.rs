@@ -2,10 +2,10 @@
 
 //! Sending.
 
-use super::{fault_in, pin, wait_busy, Loan, Stop};
+use super::{fault_in, pin, wait_busy, Stop, ZeroCopyWait};
 use crate::base::params;
 use crate::base::stats::Counter;
-use crate::connection::{Connection, Session, Status, Wait};
+use crate::connection::{Connection, ConnectionGuard, Status, Wait};
 use crate::protocol::{SendOptions, Sending, Source, Step};
 use crate::rdma::link::LARGE_BUFFER;
 use crate::sys::abi::{MSG_DONTWAIT, MSG_MORE, MSG_OOB, MSG_ZEROCOPY, SDP_ZCOPY_THRESH_MIN};
@@ -36,16 +36,16 @@ impl Source for Outgoing {
 }
 
 /// The length above which a buffer is not copied, unless all are.
-pub(super) fn threshold(session: &mut Session<'_>) -> Option<usize> {
-    let threshold = session.tuning().zcopy_threshold.unwrap_or(params::ZCOPY_THRESHOLD.get());
+pub(super) fn threshold(guard: &mut ConnectionGuard<'_>) -> Option<usize> {
+    let threshold = guard.tuning().zcopy_threshold.unwrap_or(params::ZCOPY_THRESHOLD.get());
     (threshold != 0).then_some(threshold as usize)
 }
 
-fn options(session: &mut Session<'_>, message: &Outgoing) -> SendOptions {
+fn options(guard: &mut ConnectionGuard<'_>, message: &Outgoing) -> SendOptions {
     let (flags, detach) = (message.flags(), message.is_detachable());
     SendOptions {
-        // A detached loan makes nobody wait, and a splice never has more than 64 KiB at once.
-        zcopy_above: match threshold(session) {
+        // A detached zero-copy send makes nobody wait, and a splice never has more than 64 KiB at once.
+        zcopy_above: match threshold(guard) {
             Some(above) if detach => Some(above.min(LARGE_BUFFER - 1)),
             above => above.filter(|_| flags & MSG_DONTWAIT == 0),
         },
@@ -60,7 +60,7 @@ fn options(session: &mut Session<'_>, message: &Outgoing) -> SendOptions {
 #[derive(Default)]
 pub(super) struct Progress {
     count: usize,
-    loan: Option<Loan>,
+    zcopy: Option<ZeroCopyWait>,
 }
 
 impl Progress {
@@ -69,36 +69,36 @@ impl Progress {
     pub(super) fn follow(
         &mut self,
         step: Step,
-        session: &mut Session<'_>,
+        guard: &mut ConnectionGuard<'_>,
         socket: &Socket,
         call: &mut Sending<Pages>,
         message: &mut Outgoing,
         wait: &mut Wait,
     ) -> Result<(), Stop> {
         let moved = core::mem::replace(&mut self.count, call.count()) != call.count();
-        if self.loan.take_if(|_| step != Step::ZeroCopy).is_some() || moved {
-            session.touch();
+        if self.zcopy.take_if(|_| step != Step::ZeroCopy).is_some() || moved {
+            guard.touch();
         }
         match step {
             Step::Done => Err(Stop::Done),
             Step::Closed => Err(Stop::Closed),
             Step::Blocked => {
                 socket.want_space();
-                session.wait(wait).map_err(Stop::Error)
+                guard.wait(wait).map_err(Stop::Error)
             }
             Step::NoMemory => {
                 // Nothing else would wake an edge-triggered poller.
                 socket.sock().write_space();
-                session.wait_up_to(wait, task::jiffies(MEMORY_RETRY_MICROS)).map_err(Stop::Error)
+                guard.wait_up_to(wait, task::jiffies(MEMORY_RETRY_MICROS)).map_err(Stop::Error)
             }
-            Step::Busy => wait_busy(session),
-            Step::Fault => fault_in(session, message),
+            Step::Busy => wait_busy(guard),
+            Step::Fault => fault_in(guard, message),
             Step::Pin(len) => {
-                call.pinned(pin(session, message, len));
+                call.pinned(pin(guard, message, len));
                 Ok(())
             }
             Step::ZeroCopy => {
-                if self.loan.get_or_insert_with(Loan::new).wait(session, wait) {
+                if self.zcopy.get_or_insert_with(ZeroCopyWait::new).wait(guard, wait) {
                     call.interrupt();
                 }
                 Ok(())
@@ -115,43 +115,43 @@ pub(crate) fn send(
     wait: &mut Wait,
 ) -> (usize, Stop) {
     connection.count(Counter::SendCalls);
-    match gather(connection, message) {
+    match coalesce(connection, message) {
         Some(count) => (count, Stop::Done),
-        None => send_in_steps(&mut connection.session_to_send(), socket, message, wait),
+        None => send_in_steps(&mut connection.lock_to_send(), socket, message, wait),
     }
 }
 
 /// Adds a short write to a message that is waiting anyway, and returns its length.
-fn gather(connection: &Connection, message: &mut Outgoing) -> Option<usize> {
-    if !connection.status().has(Status::GATHERING) {
+fn coalesce(connection: &Connection, message: &mut Outgoing) -> Option<usize> {
+    if !connection.status().has(Status::COALESCING) {
         return None;
     }
     let (len, flags) = (message.left(), message.flags());
     let is_plain = flags & (MSG_OOB | MSG_ZEROCOPY) == 0 && len <= SDP_ZCOPY_THRESH_MIN as usize;
     let copy = |place: &mut [u8]| message.copy_whole_to(place);
     let more = flags & MSG_MORE != 0;
-    (is_plain && connection.briefly(|endpoint, _| endpoint.coalesce(len, more, copy)))
+    (is_plain && connection.try_fast_path(|endpoint, _| endpoint.coalesce(len, more, copy)))
         .then_some(len)
 }
 
 #[inline(never)]
 fn send_in_steps(
-    session: &mut Session<'_>,
+    guard: &mut ConnectionGuard<'_>,
     socket: &Socket,
     message: &mut Outgoing,
     wait: &mut Wait,
 ) -> (usize, Stop) {
-    let (mut call, mut progress) = (Sending::new(options(session, message)), Progress::default());
+    let (mut call, mut progress) = (Sending::new(options(guard, message)), Progress::default());
     let stop = loop {
-        let failed = session.setback().is_some();
-        let step = match session.endpoint() {
+        let failed = guard.connect_error().is_some();
+        let step = match guard.endpoint() {
             Some(endpoint) => endpoint.send(&mut call, message),
             None if failed => Step::Closed,
             None => Step::Blocked,
         };
-        if let Err(stop) = progress.follow(step, session, socket, &mut call, message, wait) {
+        if let Err(stop) = progress.follow(step, guard, socket, &mut call, message, wait) {
             break stop;
         }
     };
-    (session.endpoint().map_or(0, |endpoint| endpoint.end_send(call)), stop)
+    (guard.endpoint().map_or(0, |endpoint| endpoint.end_send(call)), stop)
 }

@@ -164,7 +164,7 @@ impl ProtoOps for Upgrade {
         match (proxy::native(&this), this.sending_connection()) {
             (Some(native), _) => ProtoOps::push(native.as_arc_borrow(), socket),
             (_, Some(connection)) if !this.tcp.is_corked() => {
-                connection.session().apply(Endpoint::push)
+                connection.lock().apply(Endpoint::push)
             }
             _ => this.open(socket).iter().for_each(TcpSocket::push),
         }

@@ -99,7 +99,7 @@ pub(super) fn set(
     retune(this);
     // As in TCP, this sends what is corked.
     if (level, name) == (SOL_TCP, TCP_NODELAY) && value.int().is_ok_and(|on| on != 0) {
-        this.connection().iter().for_each(|connection| connection.session().apply(Endpoint::push));
+        this.connection().iter().for_each(|connection| connection.lock().apply(Endpoint::push));
     }
     Ok(())
 }

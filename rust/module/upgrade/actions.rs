@@ -10,7 +10,7 @@ use crate::base::now;
 use crate::base::owner::Owner;
 use crate::base::stats::Counter;
 use crate::base::status::Reason;
-use crate::connection::{Connection, Endpoint, Session, Setback, Status};
+use crate::connection::{ConnectError, Connection, ConnectionGuard, Endpoint, Status};
 use crate::protocol::upgrade::{Action, LinkFacts, Machine, TcpFacts};
 use crate::protocol::{Instant, Span};
 use crate::rdma::Rejection;
@@ -60,11 +60,11 @@ job! {
 }
 
 fn link_facts(connection: &Arc<Connection>) -> LinkFacts {
-    let mut session = connection.session();
-    match session.setback() {
-        Some(Setback::Refused(Some(Rejection::TryAgain))) => LinkFacts::TryAgain,
-        Some(setback) => LinkFacts::Failed(setback.into()),
-        None => session.endpoint().map_or(LinkFacts::Connecting, |endpoint| (&*endpoint).into()),
+    let mut guard = connection.lock();
+    match guard.connect_error() {
+        Some(ConnectError::Refused(Some(Rejection::TryAgain))) => LinkFacts::TryAgain,
+        Some(cause) => LinkFacts::Failed(cause.into()),
+        None => guard.endpoint().map_or(LinkFacts::Connecting, |endpoint| (&*endpoint).into()),
     }
 }
 
@@ -148,13 +148,13 @@ impl Upgrade {
             (Action::CatchUp, Some(connection)) => self.catch_up(connection),
             (Action::WakeReaders, _) => tcp.data_ready(),
             (Action::WakePollers, _) => tcp.state_change(),
-            (Action::CheckLink, Some(link)) => link.session().apply(Endpoint::check_link),
-            (Action::AbortLink, Some(link)) => link.session().abort(),
+            (Action::CheckLink, Some(link)) => link.lock().apply(Endpoint::check_link),
+            (Action::AbortLink, Some(link)) => link.lock().abort(),
             (Action::CloseLink, Some(link)) => {
                 control.trace = None;
                 link.close(Some(0));
             }
-            (Action::RejectLink, Some(link)) => link.session().refuse(reason.into()),
+            (Action::RejectLink, Some(link)) => link.lock().refuse(reason.into()),
             (Action::DropLink, Some(link)) => self.drop_link(link),
             (Action::ResetTcp, _) => self.reset_tcp(ECONNRESET),
             (Action::ResetTcpBroken, _) => self.reset_tcp(EPIPE),
@@ -236,11 +236,11 @@ impl Upgrade {
             drop(locked);
             self.tcp.flush();
         }
-        let mut session = connection.session();
-        session.tune(self.tuning());
-        session.apply(|endpoint| endpoint.switch(count));
-        self.pass_shutdown(&mut session);
-        drop(session);
+        let mut guard = connection.lock();
+        guard.tune(self.tuning());
+        guard.apply(|endpoint| endpoint.switch(count));
+        self.pass_shutdown(&mut guard);
+        drop(guard);
         self.sleepers.wake_all();
         if self.child.is_none() && self.is_strict() {
             self.tcp.state_change();
@@ -249,12 +249,12 @@ impl Upgrade {
         }
     }
 
-    pub(super) fn pass_shutdown(&self, session: &mut Session<'_>) {
+    pub(super) fn pass_shutdown(&self, guard: &mut ConnectionGuard<'_>) {
         if self.view().is_read_shut() {
-            session.apply(Endpoint::shut_read);
+            guard.apply(Endpoint::shut_read);
         }
         if self.view().is_write_shut() {
-            session.apply(Endpoint::shut_write);
+            guard.apply(Endpoint::shut_write);
         }
     }
 
@@ -282,11 +282,11 @@ impl Upgrade {
     }
 
     fn drop_link(&self, connection: &Arc<Connection>) {
-        let mut session = connection.session();
-        session.detach();
-        session.abort();
-        let was_used = session.endpoint().is_some_and(|it| it.switch_progress().is_used);
-        drop(session);
+        let mut guard = connection.lock();
+        guard.detach();
+        guard.abort();
+        let was_used = guard.endpoint().is_some_and(|it| it.switch_progress().is_used);
+        drop(guard);
         connection.close(Some(0));
         self.tell(|machine| machine.link_dropped(was_used));
     }

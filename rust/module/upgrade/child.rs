@@ -10,7 +10,7 @@ use crate::connection::{Connection, Credential};
 use crate::protocol::upgrade::Machine;
 use crate::protocol::wire::{Marker, Purpose};
 use crate::rdma::{
-    transport_port, Caller, ConnectRequest, Rejection, ServiceHandler, Tenure, UPGRADE_PORT,
+    transport_port, Caller, ConnectRequest, PortHold, Rejection, ServiceHandler, UPGRADE_PORT,
 };
 use crate::sys::cm::{Refusal, Request};
 use crate::sys::net::LOOPBACK_INDEX;
@@ -71,7 +71,7 @@ impl ServiceHandler for Child {
         };
         // No proof is bound to an iWARP connection, so whoever has heard this one could repeat it.
         let may_be_replayed =
-            request.cm.is_iwarp() && !Tenure::of(net).is_ok_and(|it| it.covers(born));
+            request.cm.is_iwarp() && !PortHold::of(net).is_ok_and(|it| it.covers(born));
         if may_be_replayed || !secret.verifies(request.cm.peer_queue_pair, Some(&proof)) {
             return Err(Rejection::Unwanted.into());
         }
@@ -141,7 +141,7 @@ impl Upgrade {
     }
 
     /// Gives an accepted socket what it could not inherit in softirq.
-    pub(super) fn welcome(&self, child: Option<Arc<Self>>) {
+    pub(super) fn init_accepted(&self, child: Option<Arc<Self>>) {
         let Some(child) = child else { return };
         // It may outlive the listener, and still be asked.
         let service = self.lock().listener.as_ref().and_then(|listener| listener.service.clone());
@@ -162,7 +162,7 @@ impl Upgrade {
         } else if self.mode() == Mode::Tcp {
             let _ = child.keep_on_tcp(control, Reason::Disabled);
         } else {
-            if service.as_ref().is_some_and(|service| service.tenure.is_taken()) {
+            if service.as_ref().is_some_and(|service| service.hold.is_taken()) {
                 child.tell(Machine::port_taken);
             }
             control.service = service;

@@ -7,7 +7,7 @@ use super::proof::Secret;
 use super::{Control, Rendezvous, Upgrade};
 use crate::base::status::{Mode, Reason};
 use crate::base::{now, params};
-use crate::connection::{Dial, Status, Wait};
+use crate::connection::{ConnectParams, Status, Wait};
 use crate::protocol::upgrade::{Machine, View};
 use crate::protocol::Span;
 use crate::sys::prelude::*;
@@ -150,8 +150,9 @@ impl Upgrade {
         let secret = Secret { client: source, server: destination, initial, is_server: false };
         let (credential, traffic_class) = (Some(secret.boxed(&owner)?), flow.traffic_class);
         let connection = self.new_connection()?;
-        let dial = Dial { source, destination, interface, traffic_class, is_local, credential };
-        connection.dial(self.tcp.net(), dial, |_| Ok(()))?;
+        let request =
+            ConnectParams { source, destination, interface, traffic_class, is_local, credential };
+        connection.connect(self.tcp.net(), request, |_| Ok(()))?;
         self.update(|state| {
             state.machine.connecting(initial.1);
             state.connection = Some(connection);

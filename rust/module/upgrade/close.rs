@@ -21,7 +21,7 @@ impl Upgrade {
         let (read, write, state) = (how != 1, how != 0, self.state());
         self.tell(|machine| machine.shut(read, write, state == Status::ESTABLISHED));
         let Some(connection) = self.sending_connection() else { return socket.shutdown(how) };
-        self.pass_shutdown(&mut connection.session());
+        self.pass_shutdown(&mut connection.lock());
         socket.finish_connecting();
         if read {
             socket.shutdown(0)?;

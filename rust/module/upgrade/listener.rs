@@ -92,7 +92,7 @@ impl Upgrade {
         self.list(control);
         let listener = control.listener.insert(Listener::new(self)?);
         let service = Service::new::<Child>(self.tcp.net(), UPGRADE_PORT)?;
-        let (is_unreachable, is_taken) = (service.is_unreachable(), service.tenure.is_taken());
+        let (is_unreachable, is_taken) = (service.is_unreachable(), service.hold.is_taken());
         listener.service = Some(Arc::new(service, GFP_MAYFAIL)?);
         if is_taken {
             self.tell(Machine::port_taken);
@@ -155,6 +155,6 @@ impl Upgrade {
         } else {
             socket.accept_ulp(accept, may_block)
         };
-        child.map(|child| self.welcome(child))
+        child.map(|child| self.init_accepted(child))
     }
 }

@@ -275,7 +275,7 @@ impl Upgrade {
 
     /// Passes the socket's options on to its connection.
     pub(crate) fn retune(&self) {
-        self.connection().iter().for_each(|connection| connection.session().tune(self.tuning()));
+        self.connection().iter().for_each(|connection| connection.lock().tune(self.tuning()));
     }
 
     /// Tells the connection how much is left to read from TCP, if that matters to it.

@@ -98,7 +98,7 @@ impl Upgrade {
     pub(super) fn unread_hint(&self) -> usize {
         match (self.prefix_left(), self.connection()) {
             (Some(left), Some(connection)) if self.has_prefix_arrived() => {
-                left.saturating_add(stream::unread_hint(&mut connection.session()))
+                left.saturating_add(stream::unread_hint(&mut connection.lock()))
             }
             _ => self.tcp.unread().max(self.tcp.has_ended().into()),
         }
@@ -165,7 +165,7 @@ impl Upgrade {
                 let left = self.prefix_readable().unwrap_or(left);
                 let wanted = (self.tcp.low_water() as usize).saturating_sub(left);
                 let queued =
-                    || connection.session().endpoint().map_or(0, |endpoint| endpoint.queued());
+                    || connection.lock().endpoint().map_or(0, |endpoint| endpoint.queued());
                 (wanted == 0 || queued() >= wanted, status.has(Status::READ_SHUT))
             }
         };

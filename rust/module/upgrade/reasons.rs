@@ -3,7 +3,7 @@
 //! Turning each way of failing into a reason for staying on TCP, and a reason into a refusal.
 
 use crate::base::status::Reason;
-use crate::connection::Setback;
+use crate::connection::ConnectError;
 use crate::rdma::route::Detour;
 use crate::rdma::Rejection;
 use crate::sys::prelude::*;
@@ -17,19 +17,21 @@ pub(super) fn strict_error(reason: Reason) -> Error {
     }
 }
 
-impl From<Setback> for Reason {
-    fn from(setback: Setback) -> Self {
-        match setback {
-            Setback::Unresolved(_) => Self::Unresolved,
-            Setback::Refused(None) => Self::PeerWithoutSdp,
-            Setback::Refused(Some(Rejection::NoResources)) => Self::NoResources,
-            Setback::Refused(Some(Rejection::Secured)) => Self::Secured,
-            Setback::Refused(Some(Rejection::Diverted)) => Self::Diverted,
-            Setback::Refused(Some(_)) | Setback::Stale | Setback::Malformed => Self::PeerRefused,
-            Setback::Silent => Self::PeerSilent,
-            Setback::Broken(error) => error.into(),
-            Setback::Aborted => Self::Closing,
-            Setback::DeviceRemoved => Self::NoDevice,
+impl From<ConnectError> for Reason {
+    fn from(cause: ConnectError) -> Self {
+        match cause {
+            ConnectError::Unresolved(_) => Self::Unresolved,
+            ConnectError::Refused(None) => Self::PeerWithoutSdp,
+            ConnectError::Refused(Some(Rejection::NoResources)) => Self::NoResources,
+            ConnectError::Refused(Some(Rejection::Secured)) => Self::Secured,
+            ConnectError::Refused(Some(Rejection::Diverted)) => Self::Diverted,
+            ConnectError::Refused(Some(_)) | ConnectError::Stale | ConnectError::Malformed => {
+                Self::PeerRefused
+            }
+            ConnectError::Silent => Self::PeerSilent,
+            ConnectError::Broken(error) => error.into(),
+            ConnectError::Aborted => Self::Closing,
+            ConnectError::DeviceRemoved => Self::NoDevice,
         }
     }
 }

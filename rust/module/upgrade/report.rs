@@ -96,7 +96,7 @@ impl Upgrade {
     pub(super) fn rename_reset(&self, connection: &Arc<Connection>) {
         let is_broken_pipe = self.tcp.error() == Some(ECONNRESET)
             && !self.view().is_write_shut()
-            && connection.session().endpoint().is_some_and(|endpoint| endpoint.peer_ended())
+            && connection.lock().endpoint().is_some_and(|endpoint| endpoint.peer_ended())
             && self.has_prefix_arrived();
         if is_broken_pipe {
             self.tcp.replace_error(ECONNRESET, EPIPE);

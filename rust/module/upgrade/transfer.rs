@@ -87,7 +87,7 @@ impl Upgrade {
         let flags = message.flags();
         let connection = (flags & MSG_ZEROCOPY == 0).then(|| self.sole_carrier())??;
         message.check_control(&self.tcp).ok()?;
-        let wait = &mut stream::patience(flags, self.tcp.send_timeout());
+        let wait = &mut stream::timeout(flags, self.tcp.send_timeout());
         match stream::send(&connection, socket, message, wait) {
             (0, Stop::Closed) => None,
             (0, Stop::Error(error)) => Some(Err(error)),
@@ -126,7 +126,7 @@ impl Upgrade {
         if self.is_plain() {
             return socket.send(message);
         }
-        let mut wait = stream::patience(message.flags(), self.tcp.send_timeout());
+        let mut wait = stream::timeout(message.flags(), self.tcp.send_timeout());
         self.await_handshake(socket, &mut wait, View::is_connecting)?;
         message.notifying(&self.tcp, |message| {
             let whole = message.left();

@@ -2,14 +2,14 @@
 
 //! Holding a connection's lock, and the duties that come with it.
 //!
-//! A thread in a session is an *attendant*: completions wake it instead of the work item, so a
+//! A thread that holds a [`ConnectionGuard`] is a *waiter*: completions wake it instead of the work item, so a
 //! blocked call is served without a detour. In return it polls before it sleeps and before it
-//! leaves, and it stops attending before it does anything that could take long.
+//! leaves, and it stops being one before it does anything that could take long.
 
 use super::inbox::Note;
 use super::life::{Step, Timer};
-use super::state::State;
-use super::{Connection, Endpoint, Host, Orphans, Setback, Tuning};
+use super::state::ConnectionState;
+use super::{ConnectError, Connection, Endpoint, Host, Orphans, Tuning};
 use crate::base::now;
 use crate::base::params;
 use crate::base::stats::Counter;
@@ -67,36 +67,36 @@ impl Wait {
     }
 }
 
-pub(crate) struct Session<'a> {
+pub(crate) struct ConnectionGuard<'a> {
     connection: &'a Arc<Connection>,
     /// `None` only while the thread sleeps.
-    state: Option<MutexGuard<'a, State>>,
-    /// Whether other attendants may have something new to look at.
+    state: Option<MutexGuard<'a, ConnectionState>>,
+    /// Whether other waiters may have something new to look at.
     changed: bool,
 }
 
-impl<'a> Session<'a> {
+impl<'a> ConnectionGuard<'a> {
     pub(super) fn enter(connection: &'a Arc<Connection>) -> Self {
-        connection.attendants.fetch_add(1, SeqCst);
-        let mut session = Self { connection, state: None, changed: false };
-        session.advance();
-        session
+        connection.waiters.fetch_add(1, SeqCst);
+        let mut guard = Self { connection, state: None, changed: false };
+        guard.advance();
+        guard
     }
 
     /// The same for a call that sends, which need not poll unless something may have come.
     pub(super) fn enter_to_send(connection: &'a Arc<Connection>) -> Self {
-        connection.attendants.fetch_add(1, SeqCst);
-        let mut session = Self { connection, state: None, changed: false };
-        let state = session.state();
+        connection.waiters.fetch_add(1, SeqCst);
+        let mut guard = Self { connection, state: None, changed: false };
+        let state = guard.state();
         let is_undisturbed = state.armed.is_some() && !connection.signalled.load(SeqCst);
         let endpoint = state.endpoint.as_mut().filter(|_| is_undisturbed);
         if !endpoint.is_some_and(|endpoint| endpoint.tell_time(now())) {
-            session.advance();
+            guard.advance();
         }
-        session
+        guard
     }
 
-    pub(super) fn state(&mut self) -> &mut State {
+    pub(super) fn state(&mut self) -> &mut ConnectionState {
         self.state.get_or_insert_with(|| self.connection.state.lock())
     }
 
@@ -106,8 +106,8 @@ impl<'a> Session<'a> {
     }
 
     /// Why the handshake failed, if it has.
-    pub(crate) fn setback(&mut self) -> Option<Setback> {
-        self.state().setback
+    pub(crate) fn connect_error(&mut self) -> Option<ConnectError> {
+        self.state().connect_error
     }
 
     pub(crate) fn tuning(&mut self) -> &Tuning {
@@ -132,20 +132,20 @@ impl<'a> Session<'a> {
 
     /// Resets the connection, or gives up its handshake.
     pub(crate) fn abort(&mut self) {
-        self.give_up(Setback::Aborted);
+        self.give_up(ConnectError::Aborted);
         self.apply(Endpoint::abort);
     }
 
     /// Refuses a request that has not been admitted, and says why.
     pub(crate) fn refuse(&mut self, rejection: Rejection) {
-        self.give_up(Setback::Refused(Some(rejection)));
+        self.give_up(ConnectError::Refused(Some(rejection)));
     }
 
     /// Fails the handshake, unless it is over.
-    pub(super) fn give_up(&mut self, setback: Setback) {
+    pub(super) fn give_up(&mut self, cause: ConnectError) {
         let state = self.state();
-        if state.endpoint.is_none() && state.setback.is_none() {
-            state.setback = Some(setback);
+        if state.endpoint.is_none() && state.connect_error.is_none() {
+            state.connect_error = Some(cause);
             self.touch();
         }
     }
@@ -225,8 +225,7 @@ impl<'a> Session<'a> {
         if must_end || unsettled || news.backlog {
             connection.post(Note::Attention);
         }
-        if (core::mem::take(&mut self.changed) || published)
-            && connection.attendants.load(Relaxed) > 1
+        if (core::mem::take(&mut self.changed) || published) && connection.waiters.load(Relaxed) > 1
         {
             connection.sleepers.wake_all();
         }
@@ -246,7 +245,7 @@ impl<'a> Session<'a> {
             return false;
         }
         let end = now().after(Span(budget.into()));
-        while now() < end && !task::should_yield() && connection.attendants.load(Relaxed) == 1 {
+        while now() < end && !task::should_yield() && connection.waiters.load(Relaxed) == 1 {
             if self.advance() {
                 self.state().spin_penalty = 0;
                 return true;
@@ -260,7 +259,7 @@ impl<'a> Session<'a> {
     }
 
     /// Lets go of the lock inside `sleep`, which gets the queue and a check to make once on it.
-    fn doze(&mut self, sleep: impl FnOnce(&WaitQueue, &mut dyn FnMut() -> bool)) {
+    fn sleep(&mut self, sleep: impl FnOnce(&WaitQueue, &mut dyn FnMut() -> bool)) {
         if self.spin() || self.settle() {
             return;
         }
@@ -281,13 +280,13 @@ impl<'a> Session<'a> {
     /// The same, for at most so many jiffies.
     pub(crate) fn wait_up_to(&mut self, wait: &mut Wait, most: isize) -> Result {
         wait.check()?;
-        self.doze(|queue, signalled| wait.sleep([Some(queue), None], most, signalled));
+        self.sleep(|queue, signalled| wait.sleep([Some(queue), None], most, signalled));
         Ok(())
     }
 
     /// Waits for a change that a call cannot return without. Returns the jiffies that are left.
     pub(crate) fn wait_regardless(&mut self, until: Until, mut jiffies: isize) -> isize {
-        self.doze(|queue, signalled| {
+        self.sleep(|queue, signalled| {
             jiffies = task::sleep([Some(queue), None], until, jiffies, signalled)
         });
         jiffies
@@ -313,10 +312,10 @@ impl<'a> Session<'a> {
     }
 
     /// Does something that could take long, with the connection left to the work item.
-    pub(crate) fn away<T>(&mut self, errand: impl FnOnce() -> T) -> T {
+    pub(crate) fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> T {
         self.leave();
-        let result = errand();
-        self.connection.attendants.fetch_add(1, SeqCst);
+        let result = work();
+        self.connection.waiters.fetch_add(1, SeqCst);
         self.advance();
         result
     }
@@ -324,15 +323,15 @@ impl<'a> Session<'a> {
     fn leave(&mut self) {
         self.settle();
         self.state = None;
-        self.connection.attendants.fetch_sub(1, SeqCst);
+        self.connection.waiters.fetch_sub(1, SeqCst);
         // The callback may have counted on this thread.
         if self.connection.signalled.load(SeqCst) {
-            self.connection.rouse();
+            self.connection.wake();
         }
     }
 }
 
-impl Drop for Session<'_> {
+impl Drop for ConnectionGuard<'_> {
     fn drop(&mut self) {
         self.leave();
     }
@@ -340,8 +339,8 @@ impl Drop for Session<'_> {
 
 impl Connection {
     /// Has somebody poll the completion queue. It may be called in any context.
-    pub(super) fn rouse(self: &Arc<Self>) {
-        if self.attendants.load(SeqCst) > 0 {
+    pub(super) fn wake(self: &Arc<Self>) {
+        if self.waiters.load(SeqCst) > 0 {
             self.sleepers.wake_all();
         } else {
             Work::<Step>::schedule(self);
@@ -351,20 +350,20 @@ impl Connection {
 
 /// Brings the timer forward if need be. One that runs early costs less than moving it each time.
 #[inline(always)]
-fn set_timer(connection: &Arc<Connection>, state: &mut State) {
+fn set_timer(connection: &Arc<Connection>, state: &mut ConnectionState) {
     let will_do = |endpoint: &Endpoint| state.timer.is_some_and(|set| endpoint.can_wait_until(set));
     let endpoint = state
         .endpoint
         .as_deref()
         .filter(|endpoint| !will_do(endpoint))
         .and_then(Endpoint::deadline);
-    let deadlines = [endpoint, state.patience, state.stalls];
+    let deadlines = [endpoint, state.cm_deadline, state.stalls];
     if deadlines.iter().any(Option::is_some) {
         move_timer(connection, state, deadlines.into_iter().flatten().min());
     }
 }
 
-fn move_timer(connection: &Arc<Connection>, state: &mut State, due: Option<Instant>) {
+fn move_timer(connection: &Arc<Connection>, state: &mut ConnectionState, due: Option<Instant>) {
     if let Some(due) =
         due.filter(|&due| !state.has_ended && state.timer.is_none_or(|set| due < set))
     {

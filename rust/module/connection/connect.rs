@@ -3,12 +3,14 @@
 //! Starting a connection, from either side, and the ways in which that fails.
 
 use super::inbox::{Note, Notes};
-use super::life::{Life, Stage};
+use super::life::{CmState, Life};
 use super::{Connection, CONNECTIONS};
 use crate::base::params;
 use crate::base::stats::Counter;
 use crate::protocol::wire::Purpose;
-use crate::rdma::{scoped, transport_port, Caller, Devices, Rejection, Seat, UPGRADE_PORT};
+use crate::rdma::{
+    scoped, transport_port, Caller, DeviceRegistration, Devices, Rejection, UPGRADE_PORT,
+};
 use crate::sys::cm::{Request, Resolver};
 use crate::sys::net::{Net, Netdev};
 use crate::sys::prelude::*;
@@ -25,7 +27,7 @@ const MAX_ATTEMPTS: u8 = 16;
 
 /// Why a handshake failed.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Setback {
+pub(crate) enum ConnectError {
     /// The address or the route could not be resolved.
     Unresolved(Error),
     /// The peer refused, and said why unless nothing listens there.
@@ -41,7 +43,7 @@ pub(crate) enum Setback {
     DeviceRemoved,
 }
 
-impl Setback {
+impl ConnectError {
     pub(crate) fn error(self) -> Error {
         match self {
             // As for TCP, when ARP gets no answer.
@@ -55,14 +57,14 @@ impl Setback {
     }
 }
 
-impl From<Error> for Setback {
+impl From<Error> for ConnectError {
     fn from(error: Error) -> Self {
         Self::Broken(error)
     }
 }
 
 /// Whom to connect to.
-pub(crate) struct Dial {
+pub(crate) struct ConnectParams {
     /// The addresses that the Hello names.
     pub(crate) source: SocketAddr,
     pub(crate) destination: SocketAddr,
@@ -74,9 +76,9 @@ pub(crate) struct Dial {
     pub(crate) credential: Option<KBox<dyn Credential>>,
 }
 
-/// A dial that is under way.
+/// A connect that is under way.
 pub(super) struct Attempt {
-    pub(super) dial: Dial,
+    pub(super) request: ConnectParams,
     net: ARef<Net>,
     number: u8,
 }
@@ -84,7 +86,7 @@ pub(super) struct Attempt {
 impl Attempt {
     /// Whether it may begin. An upgrade waits until its socket has traced its own packets.
     pub(super) fn is_admitted(&self, notes: Notes) -> bool {
-        !self.dial.is_upgrade() || self.number > 1 || notes.has(Note::Admitted)
+        !self.request.is_upgrade() || self.number > 1 || notes.has(Note::Admitted)
     }
 }
 
@@ -102,7 +104,7 @@ pub(crate) trait Credential: Send {
     }
 }
 
-impl Dial {
+impl ConnectParams {
     fn is_upgrade(&self) -> bool {
         matches!(self.credential.as_ref().map(|it| it.purpose()), Some(Purpose::Upgrade(_)))
     }
@@ -120,40 +122,40 @@ impl Dial {
 impl Connection {
     /// Starts connecting, if the caller `allows` the interface. Fails with `ENODEV` if no RDMA
     /// device has the source address.
-    pub(crate) fn dial(
+    pub(crate) fn connect(
         self: &Arc<Self>,
         net: &Net,
-        dial: Dial,
+        request: ConnectParams,
         allows: impl FnOnce(Netdev) -> Result,
     ) -> Result {
-        let (resolver, target) = self.find_device(net, &dial)?;
+        let (resolver, target) = self.find_device(net, &request)?;
         let netdev = resolver.netdev(net)?;
         allows(netdev)?;
         if params::INFINIBAND_ONLY.get() != 0 && !resolver.is_infiniband() {
             return Err(ENETUNREACH);
         }
-        let seat = Devices::join(resolver.device(), self.clone())?;
-        if seat.device.quirks().uses_kernel_tcp && !net.is_initial() {
+        let registration = Devices::join(resolver.device(), self.clone())?;
+        if registration.device.quirks().uses_kernel_tcp && !net.is_initial() {
             return Err(ENODEV);
         }
         self.count(Counter::Connects);
-        let attempt = Attempt { dial, net: net.into(), number: 1 };
-        self.start(seat, netdev, Stage::Bound { resolver, attempt, target });
+        let attempt = Attempt { request, net: net.into(), number: 1 };
+        self.start(registration, netdev, CmState::Bound { resolver, attempt, target });
         Ok(())
     }
 
-    /// Begins again after [`Setback::Stale`], which gets the connection another queue pair.
-    pub(super) fn redial(
+    /// Begins again after [`ConnectError::Stale`], which gets the connection another queue pair.
+    pub(super) fn reconnect(
         self: &Arc<Self>,
         attempt: Attempt,
         device: &Device,
-    ) -> Result<Stage, Setback> {
-        let (resolver, target) = self.find_device(&attempt.net, &attempt.dial)?;
+    ) -> Result<CmState, ConnectError> {
+        let (resolver, target) = self.find_device(&attempt.net, &attempt.request)?;
         if attempt.number == MAX_ATTEMPTS || resolver.device() != device.id() {
-            return Err(Setback::Stale);
+            return Err(ConnectError::Stale);
         }
         let attempt = Attempt { number: attempt.number.saturating_add(1), ..attempt };
-        Ok(Stage::Bound { resolver, attempt, target })
+        Ok(CmState::Bound { resolver, attempt, target })
     }
 
     /// Binds a resolver, and returns it with the address that it is to resolve. A local connection
@@ -161,14 +163,14 @@ impl Connection {
     fn find_device(
         self: &Arc<Self>,
         net: &Net,
-        dial: &Dial,
+        request: &ConnectParams,
     ) -> Result<(Resolver<Self>, SocketAddr)> {
         let bind = |from: IpAddr, to: IpAddr, interface: i32| {
             let resolver = Resolver::new(net, self.clone(), scoped(from, 0, interface))?;
-            Ok((resolver, scoped(to, transport_port(dial.port()), interface)))
+            Ok((resolver, scoped(to, transport_port(request.port()), interface)))
         };
-        if !dial.is_local {
-            return bind(dial.source.ip(), dial.destination.ip(), dial.interface);
+        if !request.is_local {
+            return bind(request.source.ip(), request.destination.ip(), request.interface);
         }
         let interfaces =
             net.interfaces().filter(|interface| interface.is_usable()).take(MAX_CARRIERS);
@@ -189,16 +191,20 @@ impl Connection {
         caller: &Caller,
         credential: Option<KBox<dyn Credential>>,
     ) -> Result {
-        let seat = Devices::join(request.device, self.clone())?;
-        let cm_id = request.adopt(self.clone(), &seat.device)?;
-        self.start(seat, caller.netdev, Stage::Parked { cm_id, peer: caller.params, credential });
+        let registration = Devices::join(request.device, self.clone())?;
+        let cm_id = request.adopt(self.clone(), &registration.device)?;
+        self.start(
+            registration,
+            caller.netdev,
+            CmState::Parked { cm_id, peer: caller.params, credential },
+        );
         Ok(())
     }
 
-    fn start(self: &Arc<Self>, seat: Seat, netdev: Netdev, stage: Stage) {
+    fn start(self: &Arc<Self>, registration: DeviceRegistration, netdev: Netdev, stage: CmState) {
         self.netdev.populate(netdev);
         CONNECTIONS.fetch_add(1, Ordering::Relaxed);
         self.count(Counter::Connections);
-        self.mail(|mail| mail.start = Some(Life { stage, seat: Some(seat) }));
+        self.mail(|mail| mail.start = Some(Life { stage, registration: Some(registration) }));
     }
 }

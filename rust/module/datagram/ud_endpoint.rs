@@ -4,13 +4,13 @@
 
 use super::route::scope;
 use super::upkeep::Upkeep;
-use super::{inbox, now, Datagram, State};
+use super::{inbox, now, Datagram, DatagramState};
 use crate::base::owner::{Need, Reservation, Resource, Share};
 use crate::base::params;
 use crate::base::stats::Counter;
 use crate::protocol::datagram::Route;
 use crate::protocol::Instant;
-use crate::rdma::{scoped, DeviceUser, Devices, Seat};
+use crate::rdma::{scoped, DeviceRegistration, DeviceUser, Devices};
 use crate::sys::cm::{Event, Handler, Resolver};
 use crate::sys::net::Netdev;
 use crate::sys::prelude::*;
@@ -111,7 +111,7 @@ fn memory_for(receives: usize) -> usize {
 }
 
 /// Dropping one sleeps, for as long as the device takes.
-pub(super) struct Station {
+pub(super) struct UdEndpoint {
     pub(super) address: SocketAddr,
     pub(super) netdev: Netdev,
     pub(super) pair: UdQueuePair,
@@ -125,11 +125,11 @@ pub(super) struct Station {
     pub(super) is_drained: bool,
     has_seen_burst: bool,
     watch: Arc<Watch>,
-    _seat: Seat,
+    _registration: DeviceRegistration,
     _permit: Permit,
 }
 
-impl Station {
+impl UdEndpoint {
     /// Fails with `ENODEV` unless a device that has unreliable datagrams has the address. The
     /// caller says whether it `allows` that device's interface.
     pub(super) fn open(
@@ -139,8 +139,8 @@ impl Station {
     ) -> Result<Self> {
         let watch = Watch::new(socket)?;
         let resolver = Resolver::new(socket.udp.net(), watch.clone(), address)?;
-        let seat = Devices::join(resolver.device(), watch.clone())?;
-        let port = resolver.port(&seat.device)?;
+        let registration = Devices::join(resolver.device(), watch.clone())?;
+        let port = resolver.port(&registration.device)?;
         if params::INFINIBAND_ONLY.get() != 0 && !port.is_infiniband {
             return Err(ENODEV);
         }
@@ -150,7 +150,7 @@ impl Station {
         let memory =
             socket.owner.reserve(memory_for(receives_for(&socket.udp, MAX_PACKET)), Need::Busy)?;
         let pair = UdQueuePair::new(port, socket.clone(), params::INLINE_THRESHOLD.get())?;
-        let mut station = Self {
+        let mut endpoint = Self {
             address,
             netdev,
             pair,
@@ -161,12 +161,12 @@ impl Station {
             is_drained: true,
             has_seen_burst: false,
             watch,
-            _seat: seat,
+            _registration: registration,
             _permit: permit,
         };
-        station.stock(&socket.udp)?;
-        station.pair.arm(true);
-        Ok(station)
+        endpoint.refill(&socket.udp)?;
+        endpoint.pair.arm(true);
+        Ok(endpoint)
     }
 
     /// Whether it can still be used.
@@ -193,7 +193,7 @@ impl Station {
     /// A packet that finds none is lost, however empty the inbox is. So there is one for each
     /// datagram that would fit in `SO_RCVBUF`. While memory is scarce and there has been no burst,
     /// they take no more than that.
-    pub(super) fn stock(&mut self, udp: &Udp) -> Result {
+    pub(super) fn refill(&mut self, udp: &Udp) -> Result {
         let need = if self.has_seen_burst { Need::Growth } else { Need::Spare };
         for (each, need) in [(inbox::OVERHEAD, need), (MAX_PACKET, Need::Growth)] {
             let count = receives_for(udp, each);
@@ -209,7 +209,7 @@ impl Station {
         self.batch = self.batch.saturating_add(1);
         if self.batch == BURST && !core::mem::replace(&mut self.has_seen_burst, true) {
             // Without the memory it goes on with what it has, and tries again at the next tick.
-            let _ = self.stock(udp);
+            let _ = self.refill(udp);
         }
     }
 
@@ -219,16 +219,19 @@ impl Station {
     }
 }
 
-/// The sound station that serves a route.
-pub(super) fn find<'a>(stations: &'a mut [Station], route: &Route) -> Option<&'a mut Station> {
+/// The sound endpoint that serves a route.
+pub(super) fn find<'a>(
+    endpoints: &'a mut [UdEndpoint],
+    route: &Route,
+) -> Option<&'a mut UdEndpoint> {
     let address = address_for(route);
-    stations.iter_mut().find(|station| station.address == address && station.is_sound())
+    endpoints.iter_mut().find(|endpoint| endpoint.address == address && endpoint.is_sound())
 }
 
-impl State {
+impl DatagramState {
     /// The memory that sends still hold, on both paths.
     pub(super) fn unsent(&self, udp: &Udp) -> usize {
-        let bytes = self.stations.iter().map(|station| station.pair.unsent().1);
+        let bytes = self.endpoints.iter().map(|endpoint| endpoint.pair.unsent().1);
         bytes.fold(udp.unsent().max(0) as usize, usize::saturating_add)
     }
 }
