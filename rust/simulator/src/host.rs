@@ -170,7 +170,8 @@ impl Host {
         let (name, config) = (self.nic.name, &self.machine.config);
         let posted = self.nic.receives.borrow().len();
         assert!(posted <= config.max_posted.into(), "the receive queue of {name} overflows");
-        let limit = memory_limit(config, &self.machine.settings, &self.machine.device);
+        let limit = memory_limit(config, &self.machine.settings, &self.machine.device)
+            + self.nic.remapped.get();
         let memory = self.nic.memory.get();
         assert!(memory <= limit, "{name} holds {memory} bytes, more than {limit}");
     }

@@ -152,6 +152,8 @@ pub struct Nic {
     pub memory: Rc<Cell<usize>>,
     /// What the endpoint last said that it holds.
     pub held: Cell<usize>,
+    /// The longest receive buffer that was found remapped, whose bytes the endpoint had to queue.
+    pub remapped: Cell<usize>,
     /// Whether the latest allocation failed.
     pub is_short_of_memory: Cell<bool>,
     /// Whether `Link::trim` would free anything.
@@ -179,6 +181,7 @@ impl Nic {
             doorbell: Bell::default(),
             memory: Rc::default(),
             held: Cell::new(0),
+            remapped: Cell::new(0),
             is_short_of_memory: Cell::new(false),
             keeps_registrations: Cell::new(false),
             tally,
@@ -330,8 +333,13 @@ impl Link for SimLink {
         self.0.device.get().lingers
     }
 
-    fn is_in_place(&mut self, _: &mut Pages) -> bool {
-        !self.0.strikes(self.0.device.get().remaps, "receive buffer remapped")
+    fn is_in_place(&mut self, pages: &mut Pages) -> bool {
+        let is_remapped = self.0.strikes(self.0.device.get().remaps, "receive buffer remapped");
+        if is_remapped {
+            let landed = pages.len.min(self.0.device.get().max_registration);
+            self.0.remapped.set(self.0.remapped.get().max(landed));
+        }
+        !is_remapped
     }
 
     fn mr_is_in_place(&mut self, _: MrId) -> bool {

@@ -11,7 +11,7 @@ use crate::random::{delay, Chance};
 use crate::scenario::{Mishap, Pairing, Scenario, KEEPALIVE};
 use crate::scheduler::{self, now, sleep, spawn, trace};
 use sdp_protocol::wire::{HelloParams, Purpose};
-use sdp_protocol::{Endpoint, Failure, Instant, Peer, Span};
+use sdp_protocol::{Endpoint, Failure, Instant, Path, Peer, Span};
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
@@ -130,7 +130,11 @@ impl World {
     }
 
     fn progress(&self) -> usize {
-        self.plan.flows.iter().map(|flow| flow.stream.written.get() + flow.stream.read.get()).sum()
+        let flows = self.plan.flows.iter();
+        let streamed: usize =
+            flows.map(|flow| flow.stream.written.get() + flow.stream.read.get()).sum();
+        let sent = self.programs[0].host.nic.tally.borrow().bytes_out;
+        streamed + (sent[Path::Placed as usize] + sent[Path::PlacedCopy as usize]) as usize
     }
 
     /// Runs until nothing is left to do, and fails if bytes stop moving before that.

@@ -11,8 +11,10 @@ use sdp_protocol::{
 };
 use std::rc::Rc;
 
-/// The most rounds of posting and completing that one event may set off.
+/// The most rounds of posting and completing that one event may set off without sending a byte.
 const SETTLE_LIMIT: usize = 1000;
+/// The same in all. A peer with tiny buffers makes many messages of what is queued.
+const DRAIN_LIMIT: usize = 1_000_000;
 
 /// An operation that the endpoint posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -231,15 +233,19 @@ impl Script {
 
     /// Completes everything until nothing more is posted, and returns what was.
     pub fn settle(&mut self) -> Vec<Posted> {
-        let mut all = Vec::new();
-        for _ in 0..SETTLE_LIMIT {
-            all.extend(self.posted());
+        let (mut all, mut idle_rounds) = (Vec::new(), 0);
+        while idle_rounds < SETTLE_LIMIT && all.len() < DRAIN_LIMIT {
+            let posted = self.posted();
+            let has_payload =
+                |it: &Posted| matches!(it, Posted::Send(Message::Data { payload: 1.., .. }));
+            idle_rounds += usize::from(!posted.iter().any(has_payload));
+            all.extend(posted);
             if self.shown == 0 {
                 return all;
             }
             self.complete(usize::MAX);
         }
-        panic!("the endpoint posts without end");
+        panic!("the endpoint posts without end: {:?}", &all[all.len().saturating_sub(8)..]);
     }
 
     /// Fails the oldest operation, and with it the link.
