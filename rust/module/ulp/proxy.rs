@@ -107,8 +107,12 @@ pub(super) fn connect(
         return result;
     }
     let proxy = (mode == Mode::Both).then(|| Proxy::ensure(this, &mut control)).transpose()?;
-    let began =
-        || proxy.iter().for_each(|it| *it.destination.lock() = address::parse(address).ok());
+    let aim = |at| proxy.iter().for_each(|proxy| *proxy.destination.lock() = at);
+    if this.tcp.state() == Status::CLOSE {
+        // TCP may refuse at once, and the last destination is no longer wanted.
+        aim(None);
+    }
+    let began = || aim(address::parse(address).ok());
     match this.connect_tcp((control, socket), address, blocking, began) {
         Err(ECONNREFUSED) if mode == Mode::Both => turn_native(this, this.lock(), socket, blocking),
         result => result,

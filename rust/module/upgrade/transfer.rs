@@ -8,7 +8,7 @@
 use super::{Note, Upgrade};
 use crate::base::status::Reason;
 use crate::connection::{Connection, Status, Wait};
-use crate::protocol::upgrade::{SkState, View};
+use crate::protocol::upgrade::{Machine, SkState, View};
 use crate::stream::{self, Reading, Stop, POLL_ERROR, POLL_HANG_UP, POLL_OUT};
 use crate::sys::abi::{
     MSG_DONTWAIT, MSG_ERRQUEUE, MSG_FASTOPEN, MSG_NOSIGNAL, MSG_OOB, MSG_PEEK, MSG_TRUNC,
@@ -120,8 +120,14 @@ impl Upgrade {
             if self.is_strict() {
                 return Err(EOPNOTSUPP);
             }
+            let control = &mut *self.lock();
+            self.act(control, Machine::refresh);
+            if self.view().has_link() {
+                // As in TCP, a connection that has ended is still the socket's.
+                return Err(EISCONN);
+            }
             // The payload in its SYN would upset the counts.
-            self.act(&mut self.lock(), |machine| machine.stay(Reason::Disabled));
+            self.act(control, |machine| machine.stay(Reason::Disabled));
         }
         if self.is_plain() {
             return socket.send(message);

@@ -71,9 +71,13 @@ pub(super) struct Close {
 }
 
 impl Close {
+    pub(super) fn is_up(&self) -> bool {
+        self.link_state == LinkState::Up && self.failure.is_none()
+    }
+
     /// Whether no step towards the end has been taken.
     pub(super) fn is_open(&self, shutdown: &Shutdown) -> bool {
-        self.link_state == LinkState::Up && self.failure.is_none() && shutdown.is_open()
+        self.is_up() && shutdown.is_open()
     }
 
     pub(super) fn has_sent_disconn(&self) -> bool {

@@ -31,7 +31,7 @@ impl<L: Link> Endpoint<L> {
             Completion::Failed(failure) => self.break_link(failure),
             Completion::Sent(buffer, payload) => {
                 self.retire(self.config.sends_are_acknowledged)?;
-                self.stream.tx.completed(payload, self.close.failure.is_some())?;
+                self.stream.tx.completed(payload, !self.close.is_up())?;
                 if let Some(buffer) = buffer {
                     self.pool.put(buffer);
                 }
@@ -39,7 +39,7 @@ impl<L: Link> Endpoint<L> {
             Completion::Probed => self.retire(!self.needs_pings())?,
             Completion::Written(mr, count) => {
                 self.retire(self.config.sends_are_acknowledged)?;
-                self.stream.tx.completed(count, self.close.failure.is_some())?;
+                self.stream.tx.completed(count, !self.close.is_up())?;
                 if !self.zcopy_send.finished_write(mr, self.now)? {
                     self.placement_written(count);
                 }

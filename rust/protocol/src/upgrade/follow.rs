@@ -59,14 +59,15 @@ impl Machine {
     fn follow(&mut self, now: Instant, tcp: &TcpFacts, link: LinkFacts) -> Option<Instant> {
         let refusal = match link {
             LinkFacts::Connecting => return self.prepare(now, tcp, None),
+            LinkFacts::TryAgain if self.is_closed() => return self.prepare(now, tcp, None),
             LinkFacts::Open(endpoint) => return self.follow_open(now, tcp, &endpoint),
             LinkFacts::TryAgain => match self.policy.retry(now) {
-                Some(due) if !self.is_closed() => {
+                Some(due) => {
                     self.phase = Phase::Young { due, is_watched: true };
                     self.actions.push(Action::CloseLink);
                     return Some(due);
                 }
-                _ => Reason::PeerRefused,
+                None => Reason::PeerRefused,
             },
             LinkFacts::Failed(reason) => reason,
         };

@@ -247,11 +247,19 @@ impl Machine {
         self.actions.push_if(had_switched && self.shutdown.write && !is_closed, Action::SendFin);
         self.actions.push_if(had_switched, Action::WakePollers);
         self.actions.push_if(is_closed, Action::Conclude);
-        self.stay(reason);
+        self.settle(reason);
     }
 
-    /// The connection, which has no link, stays on TCP. A strict one is reset.
+    /// The connection stays on TCP, and a strict one is reset. A link that it has is dropped first.
     pub fn stay(&mut self, reason: Reason) {
+        if self.has_link() {
+            self.give_up(reason)
+        } else {
+            self.settle(reason)
+        }
+    }
+
+    fn settle(&mut self, reason: Reason) {
         self.note_reason(reason);
         self.actions.push(Action::Release);
         let may_ask_again = !self.is_server && !self.is_strict && !self.policy.was_busy;

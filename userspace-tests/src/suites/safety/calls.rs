@@ -21,6 +21,7 @@ use crate::Registry;
 
 pub fn register(tests: &mut Registry) {
     add(tests, "safety::calls::fast_open", fast_open);
+    add(tests, "safety::calls::fast_open_after_a_reset", fast_open_after_a_reset);
     add(tests, "safety::calls::poll_never_sleeps", poll_never_sleeps).rxe_only();
     add(tests, "safety::calls::bind_finds_a_native_listener", bind_finds_a_native_listener)
         .rxe_only();
@@ -54,6 +55,27 @@ fn fast_open() {
         }
     }
     Side::BOTH.iter().zip(former).for_each(|(side, value)| side.run(|| set(path, value)));
+}
+
+/// The socket keeps its old connection, and a send in any mode then fails and does not spin.
+fn fast_open_after_a_reset() {
+    for transport in [Transport::Tcp, Transport::Auto] {
+        let (client, server) = transport.pair();
+        let address = client.peer_addr().unwrap();
+        if transport == Transport::Auto {
+            await_upgrade([&client, &server]);
+            assert_on_rdma(&client, &server);
+        }
+        server.set_linger(Some(Duration::ZERO)).unwrap();
+        drop(server);
+        assert_eq!(errno((&client).read(&mut [0])), libc::ECONNRESET);
+        let flags = libc::MSG_FASTOPEN | libc::MSG_NOSIGNAL;
+        assert_eq!(errno(client.send_to_with_flags(b"x", &address, flags)), libc::EISCONN);
+        if transport == Transport::Auto {
+            set_int_option(&client, SOL_TCP, SDP_MODE, SDP_MODE_STRICT).unwrap();
+        }
+        assert_eq!(errno(client.send_with_flags(b"x", libc::MSG_NOSIGNAL)), libc::EPIPE);
+    }
 }
 
 fn poll_never_sleeps() {
