@@ -178,9 +178,10 @@ impl Host {
         let kind = if matches!(call, Call::Recv(_)) { "recv" } else { "send" };
         trace!("{name} {kind}: {step:?} after {}", call.count());
         let moved = call.count() != before;
-        // A pinned range that could not be copied for want of memory may be at any time, which
-        // makes room.
-        let uncalled = uncalled && (kind == "recv" || !was_short);
+        // An allocation that has failed may succeed at any time. That makes room for a sender, and
+        // gives a reader the credit with which to advertise its buffer.
+        let is_excused = was_short && (kind == "send" || !moved && matches!(step, Step::Pin(_)));
+        let uncalled = uncalled && !is_excused;
         assert!(!uncalled || !moved && last == Some(step), "{name} missed a wake-up in {last:?}");
         if moved || !waits(step) || last.is_some_and(holds_turn) && last != Some(step) {
             self.wake_calls();
