@@ -3,7 +3,7 @@
 //! One namespace's counters, and `/proc/net/sdpstats`.
 
 use super::status::Reason;
-use crate::protocol::wire::Message;
+use crate::protocol::wire::{Message, MESSAGE_NAMES};
 use crate::sys::counters::PerCpu;
 use crate::sys::prelude::*;
 use core::sync::atomic::{AtomicU64, Ordering};
@@ -88,64 +88,10 @@ counters! {
     TxPlacedCopy = "tx_iowrite_copied_bytes",
 }
 
-/// The names of the message types, in the order of [`kind`].
-const KINDS: [&CStr; 20] = [
-    c"DISCONN",
-    c"ABORT",
-    c"SENDSM",
-    c"RDMARDCOMPL",
-    c"SRCAVAIL_CANCEL",
-    c"CHRCVBUF",
-    c"CHRCVBUF_ACK",
-    c"SRCAVAIL",
-    c"DATA",
-    c"SWITCH",
-    c"PATH_PROBE",
-    c"PING",
-    c"MODE_CHANGE",
-    c"SINKAVAIL",
-    c"RDMAWRCOMPL",
-    c"SINKAVAIL_CANCEL",
-    c"SINK_CANCEL_ACK",
-    c"MAP",
-    c"UNMAP",
-    c"UNMAP_ACK",
-];
-
-#[inline(always)]
-fn kind(message: &Message) -> usize {
-    match message {
-        Message::DisConn => 0,
-        Message::AbortConn => 1,
-        Message::SendSm => 2,
-        Message::RdmaRdCompl(_) => 3,
-        Message::SrcAvailCancel => 4,
-        Message::ChRcvBuf(_) => 5,
-        Message::ChRcvBufAck(_) => 6,
-        Message::SrcAvail { .. } => 7,
-        Message::Data { .. } => 8,
-        Message::Switch(_) => 9,
-        Message::PathProbe(_) => 10,
-        Message::Ping => 11,
-        Message::ModeChange { .. } => 12,
-        Message::SinkAvail { .. } => 13,
-        Message::RdmaWrCompl(_) => 14,
-        Message::SinkAvailCancel => 15,
-        Message::SinkCancelAck => 16,
-        Message::Map(_) => 17,
-        Message::Unmap { .. } => 18,
-        Message::UnmapAck => 19,
-    }
-}
-
-pub(crate) fn message_name(message: &Message) -> &'static CStr {
-    KINDS.get(kind(message)).copied().unwrap_or_default()
-}
-
 /// Where the counters of each type of message begin, after those of [`Counter`].
 const SENT: usize = COUNTERS.len();
-const RECEIVED: usize = SENT + KINDS.len();
-const REASONS: usize = RECEIVED + KINDS.len();
+const RECEIVED: usize = SENT + MESSAGE_NAMES.len();
+const REASONS: usize = RECEIVED + MESSAGE_NAMES.len();
 const SLOTS: usize = REASONS + Reason::ALL.len();
 
 pub(crate) struct Stats {
@@ -174,7 +120,7 @@ impl Stats {
 
     #[inline(always)]
     pub(crate) fn count_message(&self, sent: bool, message: &Message) {
-        self.counts.add(kind(message).saturating_add(if sent { SENT } else { RECEIVED }), 1);
+        self.counts.add(message.kind().saturating_add(if sent { SENT } else { RECEIVED }), 1);
     }
 
     /// Counts a connection that stayed on TCP.
@@ -203,7 +149,7 @@ impl Stats {
         seq_print!(file, "SDP statistics:\n");
         for (prefix, first) in [("post_send SDP_MID_", SENT), ("recv SDP_MID_", RECEIVED)] {
             (first..)
-                .zip(KINDS)
+                .zip(MESSAGE_NAMES)
                 .for_each(|(slot, name)| line(prefix, name.to_str().unwrap_or_default(), slot));
         }
         for (slot, reason) in (REASONS..).zip(Reason::ALL).skip(1) {

@@ -98,17 +98,19 @@ pub(crate) fn state_name(state: u8) -> &'static CStr {
     NAMES.get(usize::from(state)).copied().unwrap_or(c"UNKNOWN")
 }
 
-/// One connection's bytes, by the path that they took.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Paths {
-    pub(crate) buffered_out: u64,
-    pub(crate) buffered_in: u64,
-    pub(crate) direct_out: u64,
-    pub(crate) direct_in: u64,
-    pub(crate) staged_in: u64,
-    pub(crate) staged_out: u64,
-    pub(crate) placed_out: u64,
+/// The paths by which a connection's bytes are counted, in the order of `struct sdp_status`.
+#[derive(Clone, Copy)]
+pub(crate) enum Column {
+    BcopyTx,
+    BcopyRx,
+    ZcopyTx,
+    ZcopyRx,
+    StagedRx,
+    StagedTx,
+    PlacedTx,
 }
+
+pub(crate) type ByteCounts = [u64; 7];
 
 /// `struct sdp_status`.
 #[derive(Clone, Copy)]
@@ -117,32 +119,14 @@ pub(crate) struct Report {
     pub(crate) reason: Reason,
     /// The bytes that TCP has sent and received.
     pub(crate) tcp: (u64, u64),
-    pub(crate) paths: Paths,
+    pub(crate) rdma: ByteCounts,
 }
 
 impl Report {
     /// The counts, in the order of the structure.
     pub(crate) fn bytes(&self) -> [u64; 9] {
-        let Paths {
-            buffered_out,
-            buffered_in,
-            direct_out,
-            direct_in,
-            staged_in,
-            staged_out,
-            placed_out,
-        } = self.paths;
-        [
-            self.tcp.0,
-            self.tcp.1,
-            buffered_out,
-            buffered_in,
-            direct_out,
-            direct_in,
-            staged_in,
-            staged_out,
-            placed_out,
-        ]
+        let [a, b, c, d, e, f, g] = self.rdma;
+        [self.tcp.0, self.tcp.1, a, b, c, d, e, f, g]
     }
 
     pub(crate) fn write(&self, out: &OptionOut) -> Result {

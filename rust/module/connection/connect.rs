@@ -7,10 +7,8 @@ use super::life::{CmState, Life};
 use super::{Connection, CONNECTIONS};
 use crate::base::params;
 use crate::base::stats::Counter;
-use crate::protocol::wire::Purpose;
-use crate::rdma::{
-    scoped, transport_port, Caller, DeviceRegistration, Devices, Rejection, UPGRADE_PORT,
-};
+use crate::protocol::wire::{Purpose, Rejection};
+use crate::rdma::{scoped, transport_port, Caller, DeviceRegistration, Devices, UPGRADE_PORT};
 use crate::sys::cm::{Request, Resolver};
 use crate::sys::net::{Net, Netdev};
 use crate::sys::prelude::*;

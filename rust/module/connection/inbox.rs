@@ -5,8 +5,7 @@
 use super::life::{Life, Step};
 use super::{ConnectError, Connection};
 use crate::base::stats::Counter;
-use crate::protocol::wire::HelloParams;
-use crate::rdma::Rejection;
+use crate::protocol::wire::{HelloParams, Rejection};
 use crate::sys::cm::{Event, Handler};
 use crate::sys::prelude::*;
 use crate::sys::verbs::CompletionHandler;

@@ -28,7 +28,7 @@ pub(crate) use status::Status;
 use crate::base::namespace::Namespace;
 use crate::base::owner::{Owner, Reservation};
 use crate::base::stats::Counter;
-use crate::base::status::Paths;
+use crate::base::status::ByteCounts;
 use crate::rdma::DeviceUser;
 use crate::sys::net::Netdev;
 use crate::sys::prelude::*;
@@ -177,8 +177,8 @@ impl Connection {
     }
 
     /// Its bytes so far, by the path that they took.
-    pub(crate) fn paths(self: &Arc<Self>) -> Paths {
-        self.lock().endpoint().map(|endpoint| endpoint.link().paths).unwrap_or_default()
+    pub(crate) fn bytes(self: &Arc<Self>) -> ByteCounts {
+        self.lock().endpoint().map(|endpoint| endpoint.link().bytes).unwrap_or_default()
     }
 
     /// Lets go of the socket, which is being closed. The connection delivers what is queued and

@@ -55,7 +55,7 @@ impl Native {
     }
 
     pub(crate) fn report(&self) -> Report {
-        let paths = self.connection().map(|connection| connection.paths()).unwrap_or_default();
-        Report { transport: Transport::Native, reason: Reason::None, tcp: (0, 0), paths }
+        let rdma = self.connection().map(|connection| connection.bytes()).unwrap_or_default();
+        Report { transport: Transport::Native, reason: Reason::None, tcp: (0, 0), rdma }
     }
 }

@@ -3,8 +3,8 @@
 //! Finding the listener that a request from the fabric, or from this namespace, is for.
 
 use super::{Native, Ports};
-use crate::protocol::wire::{Marker, Purpose};
-use crate::rdma::{ConnectRequest, Rejection, ServiceHandler};
+use crate::protocol::wire::{Marker, Purpose, Rejection};
+use crate::rdma::{ConnectRequest, ServiceHandler};
 use crate::sys::cm::Refusal;
 
 impl ServiceHandler for Native {

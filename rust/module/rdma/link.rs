@@ -5,8 +5,8 @@
 use crate::base::namespace::Namespace;
 use crate::base::owner::{Need, Owner, Reservation};
 use crate::base::params;
-use crate::base::stats::{self, Counter};
-use crate::base::status::Paths;
+use crate::base::stats::Counter;
+use crate::base::status::{ByteCounts, Column};
 use crate::protocol::wire::Message;
 use crate::protocol::{
     self, Access, Completion, Config, Event, Failure, MrId, MrRegistration, Path, Pinned, Remote,
@@ -32,7 +32,7 @@ const IDLE_BUFFERS: usize = 64 << 10;
 pub(crate) struct Link {
     /// `None` while the handshake or the teardown has it.
     pub(crate) pair: Option<KBox<QueuePair>>,
-    pub(crate) paths: Paths,
+    pub(crate) bytes: ByteCounts,
     /// `None` while the connection is idle.
     page_lists: Option<Arc<PageListCache>>,
     connection: u64,
@@ -93,7 +93,7 @@ impl Link {
     ) -> Self {
         Self {
             pair: Some(pair),
-            paths: Paths::default(),
+            bytes: ByteCounts::default(),
             page_lists: None,
             connection,
             namespace,
@@ -144,15 +144,12 @@ impl Link {
         self.memory.owner().charge(|| post(pair)).map_err(|error| self.refused(error))
     }
 
-    fn note_bytes(
-        &mut self,
-        counters: &[Counter],
-        total: fn(&mut Paths) -> &mut u64,
-        count: usize,
-    ) {
+    #[inline(always)]
+    fn note_bytes(&mut self, counters: &[Counter], column: Column, count: usize) {
         counters.iter().for_each(|&counter| self.namespace.stats.add(counter, count));
-        let total = total(&mut self.paths);
-        *total = total.wrapping_add(count as u64);
+        if let Some(total) = self.bytes.get_mut(column as usize) {
+            *total = total.wrapping_add(count as u64);
+        }
     }
 
     #[inline(always)]
@@ -161,7 +158,7 @@ impl Link {
         if trace::wants_messages() {
             let len = message.wire_len() as u32;
             let fields = (len, header.credits, header.sequence.0, header.acknowledged.0);
-            trace::message(self.connection, sent, stats::message_name(message), fields);
+            trace::message(self.connection, sent, message.name(), fields);
         }
     }
 }
@@ -318,7 +315,7 @@ impl protocol::Link for Link {
 
     #[inline(always)]
     fn note(&mut self, event: Event) {
-        use Counter::*;
+        use {Column::*, Counter::*};
         let stats = &self.namespace.stats;
         match event {
             Event::Sent(header, message) => {
@@ -332,40 +329,18 @@ impl protocol::Link for Link {
             }
             Event::Received(header, message) => self.note_message(false, &header, &message),
             Event::BytesOut(path, count) => match path {
-                Path::Buffered => {
-                    self.note_bytes(&[TxBytes, TxBuffered], |paths| &mut paths.buffered_out, count)
-                }
-                Path::Direct => {
-                    self.note_bytes(&[TxBytes, TxDirect], |paths| &mut paths.direct_out, count)
-                }
-                Path::Written => self.note_bytes(
-                    &[TxBytes, TxDirect, TxWritten],
-                    |paths| &mut paths.direct_out,
-                    count,
-                ),
-                Path::Staged => self.note_bytes(
-                    &[TxBytes, TxStaged, TxWritten],
-                    |paths| &mut paths.staged_out,
-                    count,
-                ),
-                Path::Placed => self.note_bytes(&[TxPlaced], |paths| &mut paths.placed_out, count),
-                Path::PlacedCopy => {
-                    self.note_bytes(&[TxPlaced, TxPlacedCopy], |paths| &mut paths.placed_out, count)
-                }
+                Path::Buffered => self.note_bytes(&[TxBytes, TxBuffered], BcopyTx, count),
+                Path::Direct => self.note_bytes(&[TxBytes, TxDirect], ZcopyTx, count),
+                Path::Written => self.note_bytes(&[TxBytes, TxDirect, TxWritten], ZcopyTx, count),
+                Path::Staged => self.note_bytes(&[TxBytes, TxStaged, TxWritten], StagedTx, count),
+                Path::Placed => self.note_bytes(&[TxPlaced], PlacedTx, count),
+                Path::PlacedCopy => self.note_bytes(&[TxPlaced, TxPlacedCopy], PlacedTx, count),
             },
             Event::BytesIn(path, count) => match path {
-                Path::Buffered => {
-                    self.note_bytes(&[RxBytes, RxBuffered], |paths| &mut paths.buffered_in, count)
-                }
-                Path::Staged => {
-                    self.note_bytes(&[RxBytes, RxStaged], |paths| &mut paths.staged_in, count)
-                }
-                Path::Written => self.note_bytes(
-                    &[RxBytes, RxDirect, RxWritten],
-                    |paths| &mut paths.direct_in,
-                    count,
-                ),
-                _ => self.note_bytes(&[RxBytes, RxDirect], |paths| &mut paths.direct_in, count),
+                Path::Buffered => self.note_bytes(&[RxBytes, RxBuffered], BcopyRx, count),
+                Path::Staged => self.note_bytes(&[RxBytes, RxStaged], StagedRx, count),
+                Path::Written => self.note_bytes(&[RxBytes, RxDirect, RxWritten], ZcopyRx, count),
+                _ => self.note_bytes(&[RxBytes, RxDirect], ZcopyRx, count),
             },
             Event::OutOfCredits => stats.count(OutOfCredits),
             Event::AdvertisementExpired => stats.count(ExpiredAdvertisements),

@@ -9,5 +9,5 @@ pub(crate) mod route;
 mod service;
 
 pub(crate) use device::{DeviceRegistration, DeviceUser, Devices};
-pub(crate) use request::{scoped, Caller, ConnectRequest, Rejection, ServiceHandler};
+pub(crate) use request::{scoped, Caller, ConnectRequest, ServiceHandler};
 pub(crate) use service::{transport_port, PortHold, Service, Services, UPGRADE_PORT};

@@ -5,45 +5,11 @@
 
 use crate::base::namespace::Namespace;
 use crate::base::stats::Counter;
-use crate::protocol::wire::{Hello, HelloParams};
+use crate::protocol::wire::{Hello, HelloParams, Rejection};
 use crate::sys::cm::{Refusal, Request, RequestHandler};
 use crate::sys::net::{Net, Netdev};
 use core::marker::PhantomData;
 use core::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
-
-/// Why we refuse a request, as our peers are told.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Rejection {
-    /// Nothing here wants it.
-    Unwanted = 1,
-    /// We lack the memory or the queue pair.
-    NoResources = 2,
-    /// The TCP connection that it names has not finished its handshake here.
-    TryAgain = 3,
-    /// On this side its packets are under IPsec, or take another way than RDMA would.
-    Secured = 4,
-    Diverted = 5,
-}
-
-impl Rejection {
-    const MAGIC: [u8; 3] = *b"SDP";
-
-    /// Reads a refusal's private data. Any other peer's says only that it refused.
-    pub(crate) fn parse(private: &[u8]) -> Self {
-        match private.strip_prefix(&Self::MAGIC) {
-            Some([2, ..]) => Self::NoResources,
-            Some([3, ..]) => Self::TryAgain,
-            Some([4, ..]) => Self::Secured,
-            Some([5, ..]) => Self::Diverted,
-            _ => Self::Unwanted,
-        }
-    }
-
-    pub(crate) fn private_data(self) -> [u8; 4] {
-        let [a, b, c] = Self::MAGIC;
-        [a, b, c, self as u8]
-    }
-}
 
 impl From<Rejection> for Refusal {
     fn from(rejection: Rejection) -> Self {

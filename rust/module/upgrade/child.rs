@@ -2,16 +2,14 @@
 
 //! The side that a listener has made, and that is asked for the upgrade.
 
-use super::proof::Secret;
+use super::proof::credential;
 use super::{Note, Rendezvous, Upgrade};
 use crate::base::owner::Owner;
 use crate::base::status::{Mode, Reason};
 use crate::connection::{Connection, Credential};
 use crate::protocol::upgrade::Machine;
-use crate::protocol::wire::{Marker, Purpose};
-use crate::rdma::{
-    transport_port, Caller, ConnectRequest, PortHold, Rejection, ServiceHandler, UPGRADE_PORT,
-};
+use crate::protocol::wire::{Marker, Purpose, Rejection, Secret};
+use crate::rdma::{transport_port, Caller, ConnectRequest, PortHold, ServiceHandler, UPGRADE_PORT};
 use crate::sys::cm::{Refusal, Request};
 use crate::sys::net::LOOPBACK_INDEX;
 use crate::sys::prelude::*;
@@ -121,7 +119,7 @@ impl Upgrade {
         }
         let answered = self.obstacle().and_then(|()| {
             let connection = self.new_connection()?;
-            connection.answer(request, caller, Some(secret.boxed(&self.owner()?)?))?;
+            connection.answer(request, caller, Some(credential(secret, &self.owner()?)?))?;
             Ok(connection)
         });
         match &answered {

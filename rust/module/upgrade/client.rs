@@ -3,12 +3,13 @@
 //! The side that connects, and asks for the upgrade.
 
 use super::actions::Tick;
-use super::proof::Secret;
+use super::proof::credential;
 use super::{Control, Rendezvous, Upgrade};
 use crate::base::status::{Mode, Reason};
 use crate::base::{now, params};
 use crate::connection::{ConnectParams, Status, Wait};
 use crate::protocol::upgrade::{Machine, View};
+use crate::protocol::wire::Secret;
 use crate::protocol::Span;
 use crate::sys::prelude::*;
 use crate::sys::socket::TcpSocket;
@@ -148,7 +149,7 @@ impl Upgrade {
         }
         let initial = self.tcp.initial_sequences(&self.tcp.lock().map_err(|_| Reason::Closing)?);
         let secret = Secret { client: source, server: destination, initial, is_server: false };
-        let (credential, traffic_class) = (Some(secret.boxed(&owner)?), flow.traffic_class);
+        let (credential, traffic_class) = (Some(credential(secret, &owner)?), flow.traffic_class);
         let connection = self.new_connection()?;
         let request =
             ConnectParams { source, destination, interface, traffic_class, is_local, credential };

@@ -1,29 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! How each end of a TCP connection proves, over RDMA, that it is that end.
+//! The credential of a connection that is to carry a TCP socket's stream.
 
 use crate::base::owner::Owner;
 use crate::connection::Credential;
-use crate::protocol::wire::Purpose;
+use crate::protocol::wire::{Purpose, Secret};
 use crate::sys::hash::siphash;
 use crate::sys::prelude::*;
-use core::net::{IpAddr, SocketAddr};
 
-/// What only the two ends of a TCP connection know, and anyone on the path between them.
-#[derive(Clone, Copy)]
-pub(super) struct Secret {
-    pub(super) client: SocketAddr,
-    pub(super) server: SocketAddr,
-    /// The client's initial sequence number, and the server's.
-    pub(super) initial: (u32, u32),
-    /// Which end we are. A proof names its side, so that it cannot be reflected.
-    pub(super) is_server: bool,
-}
-
-impl Secret {
-    pub(super) fn boxed(self, owner: &Owner) -> Result<KBox<dyn Credential>> {
-        Ok(owner.charge(|| KBox::new(self, GFP_MAYFAIL))?)
-    }
+pub(super) fn credential(secret: Secret, owner: &Owner) -> Result<KBox<dyn Credential>> {
+    Ok(owner.charge(|| KBox::new(secret, GFP_MAYFAIL))?)
 }
 
 impl Credential for Secret {
@@ -31,28 +17,8 @@ impl Credential for Secret {
         Purpose::Upgrade(self.server.port())
     }
 
-    /// Two SipHash values, keyed by the sequence numbers, of the addresses and the queue pair that
-    /// the prover speaks from.
     fn proof(&self, queue_pair: u32) -> [u8; 16] {
-        let ip = |address: SocketAddr| match address.ip() {
-            IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
-            IpAddr::V6(ip) => ip.octets(),
-        };
-        let half = |index: u8| {
-            let (client, server) = (ip(self.client), ip(self.server));
-            let ports = [self.client.port().to_be_bytes(), self.server.port().to_be_bytes()];
-            let fields: [&[u8]; 5] = [
-                &client,
-                &server,
-                ports.as_flattened(),
-                &queue_pair.to_be_bytes(),
-                &[if self.is_server { index | 2 } else { index }],
-            ];
-            let mut message = [0; 41];
-            message.iter_mut().zip(fields.into_iter().flatten()).for_each(|(to, from)| *to = *from);
-            siphash((self.initial.0.into(), self.initial.1.into()), &message)
-        };
-        (u128::from(half(0)) << 64 | u128::from(half(1))).to_be_bytes()
+        self.sign(queue_pair, siphash)
     }
 
     fn verifies(&self, queue_pair: u32, proof: Option<&[u8; 16]>) -> bool {

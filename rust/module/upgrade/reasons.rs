@@ -1,11 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Turning each way of failing into a reason for staying on TCP, and a reason into a refusal.
+//! Turning each way of failing into a reason for staying on TCP.
 
 use crate::base::status::Reason;
 use crate::connection::ConnectError;
 use crate::rdma::route::Detour;
-use crate::rdma::Rejection;
 use crate::sys::prelude::*;
 
 /// What a strict connect fails with.
@@ -22,12 +21,8 @@ impl From<ConnectError> for Reason {
         match cause {
             ConnectError::Unresolved(_) => Self::Unresolved,
             ConnectError::Refused(None) => Self::PeerWithoutSdp,
-            ConnectError::Refused(Some(Rejection::NoResources)) => Self::NoResources,
-            ConnectError::Refused(Some(Rejection::Secured)) => Self::Secured,
-            ConnectError::Refused(Some(Rejection::Diverted)) => Self::Diverted,
-            ConnectError::Refused(Some(_)) | ConnectError::Stale | ConnectError::Malformed => {
-                Self::PeerRefused
-            }
+            ConnectError::Refused(Some(rejection)) => rejection.into(),
+            ConnectError::Stale | ConnectError::Malformed => Self::PeerRefused,
             ConnectError::Silent => Self::PeerSilent,
             ConnectError::Broken(error) => error.into(),
             ConnectError::Aborted => Self::Closing,
@@ -41,18 +36,6 @@ impl From<Detour> for Reason {
         match detour {
             Detour::Secured => Self::Secured,
             Detour::Diverted => Self::Diverted,
-        }
-    }
-}
-
-/// What a client is told of the server's reason.
-impl From<Reason> for Rejection {
-    fn from(reason: Reason) -> Self {
-        match reason {
-            Reason::NoResources => Self::NoResources,
-            Reason::Secured => Self::Secured,
-            Reason::Diverted => Self::Diverted,
-            _ => Self::Unwanted,
         }
     }
 }

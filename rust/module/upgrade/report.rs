@@ -71,7 +71,7 @@ impl Upgrade {
             transport: if view.has_switched() { Transport::Upgraded } else { Transport::Tcp },
             reason,
             tcp: if is_counted { self.tcp_bytes() } else { (0, 0) },
-            paths: connection.map(|connection| connection.paths()).unwrap_or_default(),
+            rdma: connection.map(|connection| connection.bytes()).unwrap_or_default(),
         }
     }
 

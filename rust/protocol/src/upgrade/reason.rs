@@ -2,6 +2,8 @@
 
 //! Why a connection is on TCP.
 
+use super::super::wire::Rejection;
+
 /// The `SDP_REASON_*` of `rdma/sdp_socket.h`, which explains each, and with its numbers.
 #[allow(missing_docs)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,5 +36,28 @@ impl Reason {
             self,
             Self::Unresolved | Self::PeerSilent | Self::PeerWithoutSdp | Self::ProbeFailed
         )
+    }
+}
+
+/// What a client is told of the server's reason.
+impl From<Reason> for Rejection {
+    fn from(reason: Reason) -> Self {
+        match reason {
+            Reason::NoResources => Self::NoResources,
+            Reason::Secured => Self::Secured,
+            Reason::Diverted => Self::Diverted,
+            _ => Self::Unwanted,
+        }
+    }
+}
+
+impl From<Rejection> for Reason {
+    fn from(rejection: Rejection) -> Self {
+        match rejection {
+            Rejection::NoResources => Self::NoResources,
+            Rejection::Secured => Self::Secured,
+            Rejection::Diverted => Self::Diverted,
+            Rejection::Unwanted | Rejection::TryAgain => Self::PeerRefused,
+        }
     }
 }

@@ -4,13 +4,19 @@
 
 pub(super) mod cursor;
 mod hello;
+mod kind;
 mod message;
+mod proof;
+mod rejection;
 mod remote;
 
 pub use hello::{Capabilities, Hello, HelloParams, Marker, Purpose, HELLO_ACK_LEN, HELLO_LEN};
+pub use kind::MESSAGE_NAMES;
 pub use message::{
     Extent, Header, Message, Mode, Sequence, HEADER_LEN, MAX_ADVERTS, SRC_AVAIL_LEN,
 };
+pub use proof::Secret;
+pub use rejection::Rejection;
 pub use remote::Remote;
 
 /// The connection manager's service ID for an SDP port.
