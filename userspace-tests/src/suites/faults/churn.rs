@@ -1,8 +1,9 @@
 //! Connections and listeners that come and go while others use them.
 
 use super::Suite;
+use crate::fixture::Transport;
 use crate::harness::Test;
-use crate::testbed::fabric::Fabric;
+use crate::testbed::fabric::{self, Fabric};
 use crate::testbed::flow::{self, bytes};
 use crate::testbed::ledger::Ledger;
 use std::collections::BTreeMap;
@@ -13,6 +14,8 @@ use std::{fs, thread};
 
 const PORT: u16 = 5002;
 const CLIENTS: usize = 3;
+/// In place of an error's number.
+const END_OF_FILE: i32 = 0;
 
 pub fn register(suite: &mut Suite) {
     suite.add("churn::status_files", || status_files(30));
@@ -63,7 +66,7 @@ fn listener(rounds: usize) {
     let client = || {
         let mut errors = Vec::new();
         while round.load(Relaxed) < rounds {
-            errors.push(attempt().err().map(|error| error.raw_os_error().expect("end of file")));
+            errors.push(attempt().err().map(|error| error.raw_os_error().unwrap_or(END_OF_FILE)));
         }
         errors
     };
@@ -89,6 +92,12 @@ fn listener(rounds: usize) {
     });
     println!("{outcomes:?}");
     assert_eq!(outcomes.remove(&None), Some((0..rounds).map(|number| number % 3).sum()));
-    assert!(outcomes.keys().flatten().all(|e| [libc::ECONNREFUSED, libc::ECONNRESET].contains(e)));
+    let mut endings = vec![libc::ECONNREFUSED, libc::ECONNRESET];
+    if fabric::transport() != Transport::Sdp {
+        // A child that TCP clones from a closing listener copies its `sk_shutdown`, and so sends
+        // FIN before its reset. The count above shows that no client who was served ended so.
+        endings.extend([END_OF_FILE, libc::EPIPE]);
+    }
+    assert!(outcomes.keys().flatten().all(|ending| endings.contains(ending)));
     ledger.settle();
 }
