@@ -22,6 +22,8 @@ use std::{env, thread};
 use lexopt::prelude::*;
 use report::Report;
 
+/// A guest keeps little more than one core busy, and there are only so many long ones.
+const MAX_JOBS: usize = 4;
 const USAGE: &str = "\
 usage: sdp-runner test|soak [--kernel stock|debug]... [--jobs N] [FILTER]...
        sdp-runner layers";
@@ -38,8 +40,12 @@ struct Plan {
 impl Plan {
     fn parse() -> Result<Self, lexopt::Error> {
         let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
-        let mut plan =
-            Self { soak: false, kernels: Vec::new(), jobs: cores.div_ceil(2), filters: Vec::new() };
+        let mut plan = Self {
+            soak: false,
+            kernels: Vec::new(),
+            jobs: cores.min(MAX_JOBS),
+            filters: Vec::new(),
+        };
         let mut parser = lexopt::Parser::from_env();
         plan.soak = match parser.value()?.string()?.as_str() {
             "test" => false,
