@@ -39,6 +39,6 @@ impl Secret {
             message.iter_mut().zip(fields.into_iter().flatten()).for_each(|(to, from)| *to = *from);
             siphash((self.initial.0.into(), self.initial.1.into()), &message)
         };
-        (u128::from(half(0)) << 64 | u128::from(half(1))).to_be_bytes()
+        ((u128::from(half(0)) << 64) | u128::from(half(1))).to_be_bytes()
     }
 }
