@@ -11,6 +11,7 @@ use super::memory_region::{Invalidation, MemoryRegion, RegisterRequest};
 use super::queues::{Queues, RECEIVE_DEPTH, SEND_DEPTH};
 use super::registrations::Slot;
 use super::{slots, zeroed_buffer, Buffer, Device};
+use crate::protocol::invariant::invariant;
 use crate::sys::prelude::*;
 use core::ptr;
 use kernel::sync::Arc;
@@ -430,7 +431,7 @@ impl QueuePair {
             (bindings::IB_WC_SUCCESS, RECEIVE) if !self.broken => self.received(&completion),
             (bindings::IB_WC_SUCCESS, SIGNALLED) if !self.broken => self.sent(),
             (bindings::IB_WC_SUCCESS, PROBE) if !self.broken => {
-                self.requests = self.requests.saturating_sub(1);
+                self.retire(1);
                 WorkCompletion::Probed
             }
             (status, _) => WorkCompletion::Failed(status),
@@ -440,6 +441,13 @@ impl QueuePair {
             WorkCompletion::Flushed | WorkCompletion::Unanswered | WorkCompletion::Failed(_)
         );
         Some(done)
+    }
+
+    /// Frees the places of requests that have completed. A wrong count would overflow the queue.
+    #[inline(always)]
+    fn retire(&mut self, requests: usize) {
+        self.broken |= invariant!(requests <= self.requests).is_err();
+        self.requests = self.requests.saturating_sub(requests);
     }
 
     #[inline]
@@ -466,7 +474,7 @@ impl QueuePair {
         let Some((operation, requests)) = self.sends.pop() else {
             return WorkCompletion::Failed(0);
         };
-        self.requests = self.requests.saturating_sub(requests);
+        self.retire(requests);
         self.operations.1 = self.operations.1.wrapping_add(1);
         // SAFETY: Operations complete in order, since each Read is fenced or on a device that keeps
         // the order, so this is the one that has.
