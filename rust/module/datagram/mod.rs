@@ -7,7 +7,7 @@
 //! answers control messages (`exchange.rs`), and makes and destroys RDMA objects (`upkeep.rs`).
 //! Callbacks record and wake.
 //!
-//! Lock order: the namespace's list of sockets, `lookups`, `state`, UDP's own locks. `cork` is taken
+//! Lock order: `lookups`, `state`, UDP's own locks. `cork` is taken
 //! alone. None is held across a page fault, nor `state` while a queue pair is made or destroyed.
 
 mod calls;

@@ -2,7 +2,7 @@
 
 //! Sockets of families 27 and 28, which are on RDMA from their first byte.
 //!
-//! Lock order: the namespace's list of sockets, `control`, the services, a connection, the port
+//! Lock order: `control`, the services, a connection, the port
 //! table, a listener, `role`.
 
 mod address;

@@ -7,7 +7,8 @@
 //! each direction takes, `actions.rs` carries that out, and the calls read and write across the
 //! boundary (`transfer.rs`). A socket is a [`Listener`], a [`Client`] or a listener's [`Child`].
 //!
-//! Lock order: `control`, the services, TCP's socket lock, a connection, the rendezvous, `state`.
+//! Lock order: `control`, the services, a connection, the rendezvous, `state`. TCP's socket lock is
+//! taken under `control` or alone.
 
 mod actions;
 mod child;
