@@ -10,11 +10,13 @@ use std::time::{Duration, Instant};
 use nix::mount::{mount, umount2, MntFlags, MsFlags};
 use socket2::Socket;
 
-use super::sys::{receive_all, Stall};
+use super::sys::{hook_udp_sends, receive_all, Stall};
 use super::{allow_many_descriptors, upgraded_pair};
 use crate::fixture::datagram::Protocol;
 use crate::fixture::launch::{scratch, sockets, write};
-use crate::fixture::{eventually_within, kernel, local_address, parameter, switch_after_bytes};
+use crate::fixture::{
+    eventually, eventually_within, kernel, local_address, parameter, switch_after_bytes,
+};
 use crate::fixture::{Side, Transport};
 use crate::suites::datagram::forged::{over_udp, HAIL};
 use crate::suites::upgrade::assert_on_rdma;
@@ -30,6 +32,7 @@ pub fn register(tests: &mut Registry) {
     add(tests, "safety::stalls::streams", streams).timeout(240);
     add(tests, "safety::stalls::file_pages", file_pages).stock_only();
     add(tests, "safety::stalls::datagrams", datagrams).rxe_only().timeout(240);
+    add(tests, "safety::stalls::datagram_options", datagram_options).stock_only().timeout(40);
 }
 
 /// Has a user open sockets, each of which then sends from a page that never comes. `provoke` gives
@@ -78,6 +81,32 @@ fn streams() {
         client
     };
     stall(open, 0, |_| thread::sleep(age.saturating_sub(last.lock().unwrap().elapsed())));
+}
+
+/// With a cgroup's hook, a control message needs UDP's lock, which the hailed socket's program keeps.
+fn datagram_options() {
+    let _hook = hook_udp_sends();
+    let [stalled, other] = [(); 2].map(|()| Protocol::Sdp.on(Side::A, false));
+    let peer = Protocol::Sdp.on(Side::B, false);
+    thread::scope(|scope| {
+        let page = Stall::new();
+        let (set, stalled) = (page.setter(), &stalled);
+        let address = stalled.address();
+        scope.spawn(move || set(stalled).unwrap());
+        eventually("the call to stall", || page.waiters() == 1);
+        let received = Side::A.stats()["dgram_rx_udp"];
+        for _ in 0..10 {
+            peer.send_to(b"hail", address).unwrap();
+            thread::sleep(Duration::from_millis(100));
+        }
+        assert!(Side::A.stats()["dgram_rx_udp"] > received, "the socket was never hailed");
+
+        other.warm(&peer, peer.address());
+        assert!(other.count("ud_tx") > 0);
+        let (client, server) = Transport::Sdp.pair();
+        assert_on_rdma(&client, &server);
+        assert_eq!(page.waiters(), 1);
+    });
 }
 
 /// Each socket is hailed while it is stalled, and has that to answer.
