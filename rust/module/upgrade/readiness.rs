@@ -51,6 +51,10 @@ impl Upgrade {
         may_wait: bool,
     ) -> Option<Arc<Connection>> {
         let status = connection.status();
+        // The work item holds the machine for most of a handshake, and wakes the poller after it.
+        if !may_wait && self.view().is_held() && self.tcp.state() == Status::ESTABLISHED {
+            return Some(connection);
+        }
         let behind = self.tcp.is_taken()
             || self.view().is_behind(
                 (self.tcp.state().into(), self.tcp.rcv_nxt()),
@@ -58,10 +62,8 @@ impl Upgrade {
                 status.has(Status::FAILED),
                 status.state() == Status::CLOSE,
             );
-        if !may_wait
-            && (behind || self.has_two_marks(&connection))
-            && self.tcp.is_stuck(STUCK_JIFFIES)
-        {
+        let needs_tcp = || behind || self.has_two_marks(&connection);
+        if !may_wait && needs_tcp() && self.tcp.is_stuck(STUCK_JIFFIES) {
             self.kick();
             return Some(connection);
         }

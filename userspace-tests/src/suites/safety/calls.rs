@@ -83,6 +83,8 @@ fn poll_never_sleeps() {
     let listener = Transport::Strict.listener_at(Side::A, (Ipv4Addr::LOCALHOST, 0).into());
     let sleeps = || getrusage(UsageWho::RUSAGE_THREAD).unwrap().voluntary_context_switches();
     let mut slept = 0;
+    // Reading the code in would count as a sleep.
+    poll(&listener, POLLOUT, Duration::ZERO);
     for _ in 0..ROUNDS {
         let client = socket_in_mode(Side::A, false, SDP_MODE_STRICT);
         client.set_nonblocking(true).unwrap();
