@@ -21,7 +21,7 @@ mod sys;
 mod verdict;
 mod way;
 
-use crate::fixture::{kernel, Kernel};
+use crate::fixture::{kernel, provider, Kernel, Provider};
 use crate::harness::Test;
 use crate::{testbed, Registry};
 use case::Case;
@@ -81,7 +81,9 @@ fn check(tunnel: &Tunnel, cases: &[Case]) {
     let size = if kernel() == Kernel::Debug { BATCH / 2 } else { BATCH };
     let mut faults = Vec::new();
     for (index, batch) in cases.chunks(size).enumerate() {
-        let batch = [batch, &case::controls(index)].concat();
+        // iWARP has no datagrams.
+        let controls = if provider() == Provider::Siw { 1 } else { 2 };
+        let batch = [batch, &case::controls(index)[..controls]].concat();
         faults.extend(verdict::judge(Some(tunnel), &conversation::hold(&site.hosts, &batch)));
     }
     println!("{} cases", cases.len());
