@@ -129,7 +129,8 @@ fn all_busy(address: SocketAddr) -> Vec<Socket> {
 
 /// A socket that already listens is given the protocol, as under socket activation.
 fn inherited_listener() {
-    const COUNT: usize = 8;
+    /// A cgroup's statistics may lag by 64 pages for each CPU, so a few would not show.
+    const COUNT: usize = 64;
     /// Less than the receive buffers of one connection.
     const EACH: i64 = 24 << 10;
     let (_trigger, group) = (switch_after_bytes(1), Cgroup::enter());
