@@ -11,8 +11,8 @@ use super::upgraded_pair;
 use crate::abi::SDP_REASON_DIRECT_READER;
 use crate::fixture::launch::run;
 use crate::fixture::sys::option;
-use crate::fixture::{eventually, switch_after_bytes, Side, Status, Transport};
-use crate::suites::upgrade::{assert_on_rdma, assert_stays, exchange};
+use crate::fixture::{switch_after_bytes, Side, Status, Transport};
+use crate::suites::upgrade::{await_upgrade, pass, assert_on_rdma, assert_stays, exchange};
 use crate::testbed::{add, errno};
 use crate::Registry;
 
@@ -119,9 +119,18 @@ fn iscsi() {
     assert_eq!(Status::of(&server).rdma_received, 0);
     drop(initiator);
 
-    let (client, _server) = upgraded_pair();
+    // One that has switched, and has carried nothing since, goes back.
+    let (client, server) = Transport::Auto.pair();
+    pass(&client, &server);
+    await_upgrade([&client, &server]);
+    let initiator = Initiator::on(&client);
+    pass(&client, &server);
+    assert_stays(&client, SDP_REASON_DIRECT_READER);
+    assert_eq!(Status::of(&server).rdma_received, 0);
+    drop(initiator);
+
+    let (client, server) = upgraded_pair();
+    assert_on_rdma(&client, &server);
     let _initiator = Initiator::on(&client);
-    eventually("its first send to fail", || {
-        client.send_with_flags(b"a login", libc::MSG_NOSIGNAL).is_err()
-    });
+    assert_eq!(errno(client.send_with_flags(b"a login", libc::MSG_NOSIGNAL)), libc::ECONNRESET);
 }
