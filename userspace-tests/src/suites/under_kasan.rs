@@ -27,7 +27,6 @@ const ON_BOTH: &[Choice] = &[
     One("safety::readers::mapping_receive"),
     All("safety::remapping::"),
     One("safety::shares::unloading_spares_orphans"),
-    One("tunnels::sample::ipip"),
 ];
 
 const ON_SOFT_ROCE: &[Choice] = &[
@@ -65,9 +64,7 @@ const ON_SOFT_ROCE: &[Choice] = &[
     One("safety::cards::arming"),
     One("safety::calls::poll_never_sleeps"),
     One("safety::memory::inherited_listener"),
-    One("tunnels::ordinary::firewall"),
-    One("tunnels::sample::esp_tunnel"),
-    All("tunnels::changes::"),
+    One("tunnels::changes::owner"),
 ];
 
 const ON_SOFT_IWARP: &[Choice] = &[

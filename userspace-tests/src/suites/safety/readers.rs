@@ -12,7 +12,7 @@ use crate::abi::SDP_REASON_DIRECT_READER;
 use crate::fixture::launch::run;
 use crate::fixture::sys::option;
 use crate::fixture::{switch_after_bytes, Side, Status, Transport};
-use crate::suites::upgrade::{await_upgrade, pass, assert_on_rdma, assert_stays, exchange};
+use crate::suites::upgrade::{assert_on_rdma, assert_stays, await_upgrade, exchange, pass};
 use crate::testbed::{add, errno};
 use crate::Registry;
 
