@@ -13,11 +13,11 @@ use socket2::Socket;
 use super::sys::{hook_udp_sends, receive_all, Stall};
 use super::{allow_many_descriptors, upgraded_pair};
 use crate::fixture::datagram::Protocol;
-use crate::fixture::launch::{scratch, sockets, write};
+use crate::fixture::launch::{run, scratch, sockets, write};
 use crate::fixture::{
     eventually, eventually_within, kernel, local_address, parameter, switch_after_bytes,
 };
-use crate::fixture::{Side, Transport};
+use crate::fixture::{provider, rebuild_network, Side, Transport};
 use crate::suites::datagram::forged::{over_udp, HAIL};
 use crate::suites::upgrade::assert_on_rdma;
 use crate::testbed::add;
@@ -105,8 +105,12 @@ fn datagram_options() {
         assert!(other.count("ud_tx") > 0);
         let (client, server) = Transport::Sdp.pair();
         assert_on_rdma(&client, &server);
+        // That waits for every work item that has a queue pair on the device.
+        run(Side::A, &format!("rdma link delete {}", Side::A.device()));
         assert_eq!(page.waiters(), 1);
     });
+    drop((stalled, other, peer));
+    rebuild_network(provider());
 }
 
 /// Each socket is hailed while it is stalled, and has that to answer.
