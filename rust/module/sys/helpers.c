@@ -13,6 +13,7 @@
 #include <linux/sched/mm.h>
 #include <linux/seq_file_net.h>
 #include <linux/user_namespace.h>
+#include <linux/netfilter_ipv4.h>
 #include <net/addrconf.h>
 #include <net/icmp.h>
 #include <net/inet6_hashtables.h>
@@ -589,8 +590,25 @@ struct dst_entry *sdp_flow_route_v6(struct net *net, struct sock *sk, const stru
 }
 GET(net, bool, has_routing_rules, fib4_has_custom_rules(it) || fib6_has_custom_rules(it))
 #ifdef CONFIG_NETFILTER
-#define FILTERS_OUTPUT(hooks) (rcu_access_pointer(hooks[NF_INET_LOCAL_OUT]) || rcu_access_pointer(hooks[NF_INET_POST_ROUTING]))
-GET(net, bool, filters_output, FILTERS_OUTPUT(it->nf.hooks_ipv4) || FILTERS_OUTPUT(it->nf.hooks_ipv6))
+/* Whether a hook point has any but the security modules' hooks, which choose no route. */
+static bool has_rules(const struct nf_hook_entries *entries)
+{
+	for (int i = 0; entries && i < entries->num_hook_entries; i++) {
+		const struct nf_hook_ops *ops = READ_ONCE(nf_hook_entries_get_hook_ops(entries)[i]);
+
+		if (ops->hook_ops_type != NF_HOOK_OP_UNDEFINED ||
+		    (ops->priority != NF_IP_PRI_SELINUX_FIRST && ops->priority != NF_IP_PRI_SELINUX_LAST))
+			return true;
+	}
+	return false;
+}
+#define FILTERS_OUTPUT(hooks) \
+	(has_rules(rcu_dereference(hooks[NF_INET_LOCAL_OUT])) || has_rules(rcu_dereference(hooks[NF_INET_POST_ROUTING])))
+bool sdp_net_filters_output(struct net *net)
+{
+	guard(rcu)();
+	return FILTERS_OUTPUT(net->nf.hooks_ipv4) || FILTERS_OUTPUT(net->nf.hooks_ipv6);
+}
 #else
 GET(net, bool, filters_output, false)
 #endif

@@ -84,7 +84,7 @@ impl Net {
         pub(crate) fn port_is_tcps(port: u16) -> bool = sdp_net_port_is_tcps;
         /// Whether `ip rule` has ever changed the default rules.
         pub(crate) fn has_routing_rules() -> bool = sdp_net_has_routing_rules;
-        /// Whether netfilter sees the packets that its sockets send.
+        /// Whether netfilter has rules for the packets that its sockets send.
         pub(crate) fn filters_output() -> bool = sdp_net_filters_output;
         fn port_is_privileged(port: u16) -> bool = sdp_net_port_is_privileged;
         fn port_range() -> u32 = sdp_net_port_range;
