@@ -2,8 +2,7 @@
 
 //! The Sockets Direct Protocol: stream and datagram sockets over RDMA.
 //!
-//! Each folder imports only those that are declared before it here, and `native`, `upgrade` and
-//! `datagram` never import each other. `Documentation/architecture.md` is the guide.
+//! `Documentation/architecture.md` draws the layers, and follows a byte through them.
 
 #![deny(unsafe_code)]
 // A panic is a kernel BUG.
@@ -20,21 +19,15 @@
 #[path = "../protocol/src/mod.rs"]
 mod protocol;
 
-mod sys;
-
 mod base;
-
-mod rdma;
-
 mod connection;
-
-mod stream;
-
 mod datagram;
 mod native;
-mod upgrade;
-
+mod rdma;
+mod stream;
+mod sys;
 mod ulp;
+mod upgrade;
 
 use crate::sys::prelude::*;
 

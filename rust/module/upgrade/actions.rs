@@ -195,7 +195,7 @@ impl Upgrade {
             is_busy: self.client.is_busy(),
             is_taken: tcp.is_taken(),
             has_low_water: tcp.low_water() > 1,
-            has_time_limit: tcp.flag(Flag::Keepalive) || tcp.user_timeout() != 0,
+            has_time_limit: self.has_time_limit(),
             is_destroyed: self.has(Note::Destroyed),
         };
         let (link, now) = (connection.map(link_facts), now());
@@ -203,6 +203,10 @@ impl Upgrade {
             self.tick_at(due);
         }
         connection.into_iter().for_each(|connection| self.rename_reset(connection));
+    }
+
+    pub(super) fn has_time_limit(&self) -> bool {
+        self.tcp.flag(Flag::Keepalive) || self.tcp.user_timeout() != 0
     }
 
     fn commit(&self, control: &mut Control) {

@@ -6,6 +6,7 @@ use super::Upgrade;
 use crate::base::namespace::Row;
 use crate::base::status::{Reason, Report, Transport};
 use crate::connection::{Connection, Status};
+use crate::protocol::Failure;
 use crate::stream;
 use crate::sys::abi::{tcp_info, SIOCOUTQ};
 use crate::sys::address::shown;
@@ -91,14 +92,16 @@ impl Upgrade {
         })
     }
 
-    /// A reset after the peer's end of file is `EPIPE`, but TCP has not seen that end. Every call
-    /// that may report the error does this first, since the machine may not have run yet.
+    /// A reset after the peer's end of file is `EPIPE`, but TCP has not seen that end. One that
+    /// answers our own timeout is `ETIMEDOUT`. Every call that may report the error does this first,
+    /// since the machine may not have run yet.
     pub(super) fn rename_reset(&self, connection: &Arc<Connection>) {
-        let is_broken_pipe = self.tcp.error() == Some(ECONNRESET)
-            && !self.view().is_write_shut()
-            && connection.lock().endpoint().is_some_and(|endpoint| endpoint.peer_ended())
-            && self.has_prefix_arrived();
-        if is_broken_pipe {
+        let mut guard = (self.tcp.error() == Some(ECONNRESET)).then(|| connection.lock());
+        let Some(endpoint) = guard.as_mut().and_then(|guard| guard.endpoint()) else { return };
+        if endpoint.failure() == Some(Failure::TimedOut) && self.has_time_limit() {
+            self.tcp.replace_error(ECONNRESET, ETIMEDOUT);
+        } else if endpoint.peer_ended() && !self.view().is_write_shut() && self.has_prefix_arrived()
+        {
             self.tcp.replace_error(ECONNRESET, EPIPE);
         }
     }
