@@ -27,6 +27,8 @@ pub(crate) enum Detour {
     Secured,
     /// It takes a tunnel, NAT, another interface or another neighbour.
     Diverted,
+    /// No packet has left, because its next hop does not answer.
+    Unresolved,
 }
 
 /// The way that a flow and RDMA share.
@@ -214,10 +216,8 @@ impl Trace {
             require(!tap.as_ref().is_some_and(Tap::was_redirected))?;
             // The next hop's address may have become known since the check.
             let again = |_| check(sock, flow, netdev)?.check_capture(capture);
-            return passage
-                .check_capture(capture)
-                .or_else(again)
-                .map(|()| Finding::Shared(passage));
+            passage.check_capture(capture).or_else(again)?;
+            return Ok(Finding::Shared(passage));
         }
         // A stream has one flow, so its other packets were encrypted or translated. One that was
         // merely on its way past the tap has been seen by the next look.
@@ -228,7 +228,10 @@ impl Trace {
             let is_secured = tap.as_ref().is_some_and(Tap::has_seen_ipsec);
             return Err(if is_secured { Detour::Secured } else { Detour::Diverted });
         }
-        require(waited < TRACE_LIMIT)?;
+        if waited >= TRACE_LIMIT {
+            let is_unknown = passage.exit.is_some_and(|exit| exit.link_address == Some([0; 6]));
+            return Err(if is_unknown { Detour::Unresolved } else { Detour::Diverted });
+        }
         self.tap = tap.zip(share.or_else(|| owner.claim(Resource::Tap).ok()));
         Ok(Finding::Later(now.after(waited.max(FIRST_PAUSE))))
     }

@@ -6,7 +6,7 @@ use super::proof::credential;
 use super::{Note, Rendezvous, Upgrade};
 use crate::base::owner::Owner;
 use crate::base::status::{Mode, Reason};
-use crate::connection::{Connection, Credential};
+use crate::connection::Credential;
 use crate::protocol::upgrade::Machine;
 use crate::protocol::wire::{Marker, Purpose, Rejection, Secret};
 use crate::rdma::{transport_port, Caller, ConnectRequest, PortHold, ServiceHandler, UPGRADE_PORT};
@@ -122,20 +122,14 @@ impl Upgrade {
             connection.answer(request, caller, Some(credential(secret, &self.owner()?)?))?;
             Ok(connection)
         });
-        match &answered {
-            Ok(connection) => self.take_link(connection),
-            Err(reason) => self.tell(|machine| machine.claim_refused(*reason)),
-        }
+        self.update(|state| match &answered {
+            Ok(link) if state.machine.claim_accepted() => state.connection = Some(link.clone()),
+            // The socket has closed or settled meanwhile.
+            Ok(link) => link.abort_later(),
+            Err(reason) => state.machine.claim_refused(*reason),
+        });
         self.kick();
         answered.map(drop)
-    }
-
-    /// Gives the machine a claim's connection, unless the socket has closed or settled meanwhile.
-    fn take_link(&self, connection: &Arc<Connection>) {
-        self.update(|state| match state.machine.claim_accepted() {
-            true => state.connection = Some(connection.clone()),
-            false => connection.abort_later(),
-        });
     }
 
     /// Gives an accepted socket what it could not inherit in softirq.

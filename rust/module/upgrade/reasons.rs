@@ -36,6 +36,7 @@ impl From<Detour> for Reason {
         match detour {
             Detour::Secured => Self::Secured,
             Detour::Diverted => Self::Diverted,
+            Detour::Unresolved => Self::Unresolved,
         }
     }
 }
