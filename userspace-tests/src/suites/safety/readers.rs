@@ -132,5 +132,7 @@ fn iscsi() {
     let (client, server) = upgraded_pair();
     assert_on_rdma(&client, &server);
     let _initiator = Initiator::on(&client);
-    assert_eq!(errno(client.send_with_flags(b"a login", libc::MSG_NOSIGNAL)), libc::ECONNRESET);
+    // iscsi_tcp hears of the reset too, and may replace its error.
+    let error = errno(client.send_with_flags(b"a login", libc::MSG_NOSIGNAL));
+    assert!([libc::ECONNRESET, libc::EIO].contains(&error), "{error}");
 }
