@@ -124,7 +124,11 @@ fn reader_never_reads(run: &Run) {
     let (client, server) = run.pair_with(|socket| socket.set_recv_buffer_size(16 * KIB).unwrap());
     let sent = client.fill();
     let held = sys::ioctl(server.raw(), sys::SIOCINQ).unwrap() as usize;
-    let allowed = client.raw().send_buffer_size().unwrap();
+    let allowed = match run.transport {
+        // The option reads as TCP has tuned it, and RDMA has its own default.
+        Transport::Strict | Transport::Auto => MIB,
+        _ => client.raw().send_buffer_size().unwrap(),
+    };
     println!("{:?}: {sent} bytes taken, {held} at the reader, SO_SNDBUF {allowed}", run.transport);
     expect(run, "the reader holds little", held <= 128 * KIB, true);
     expect(run, "the sender holds its buffer", sent <= allowed + 256 * KIB, true);
