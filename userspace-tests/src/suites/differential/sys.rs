@@ -205,9 +205,10 @@ pub fn interface_ioctl(socket: &impl AsFd, request: u64, link: &str) -> io::Resu
     Ok(ifreq[libc::IFNAMSIZ..].into())
 }
 
+const F_SETSIG: c_int = 10;
+
 /// Has SIGURG sent to this process and, with `io`, SIGIO with its reason.
 pub fn own(socket: &impl AsFd, io: bool) {
-    const F_SETSIG: c_int = 10;
     let set = |command, value: c_int| {
         // SAFETY: Each of the commands below takes an int.
         Errno::result(unsafe { libc::fcntl(fd(socket), command, value) }).unwrap()
@@ -296,6 +297,22 @@ pub fn catch(signal: Signal, flags: SaFlags) {
     // SAFETY: The handler only updates an atomic.
     unsafe { sigaction(signal, &action) }.unwrap();
     CAUGHT[signal as usize].store(0, Ordering::SeqCst);
+}
+
+/// Has a socket send a real-time signal in place of `SIGIO`, which counts as that when it is caught.
+/// `SIGIO` itself is dropped while another is pending, and its `si_code` with it.
+pub fn queue_io_signals(socket: &impl AsFd) {
+    extern "C" fn record_as_io(_: c_int, info: *mut libc::siginfo_t, context: *mut libc::c_void) {
+        record(libc::SIGIO, info, context);
+    }
+    let handler = SigHandler::SigAction(record_as_io);
+    let action: libc::sigaction =
+        SigAction::new(handler, SaFlags::SA_RESTART, SigSet::empty()).into();
+    // SAFETY: The action is valid, and its handler only updates an atomic.
+    Errno::result(unsafe { libc::sigaction(libc::SIGRTMIN(), &action, std::ptr::null_mut()) })
+        .unwrap();
+    // SAFETY: The command takes an int.
+    Errno::result(unsafe { libc::fcntl(fd(socket), F_SETSIG, libc::SIGRTMIN()) }).unwrap();
 }
 
 pub fn caught(signal: Signal) -> bool {

@@ -158,6 +158,7 @@ fn signals() {
         let client = kind.socket(Side::A, false);
         arm();
         sys::own(&client, true);
+        sys::queue_io_signals(&client);
         live(&client, kind, true, arm, |event| {
             let code = CODES[usize::from(event == POLLOUT)];
             eventually(&format!("SIGIO {code}"), || sys::caught_with(Signal::SIGIO, code));
