@@ -45,7 +45,7 @@
  * and may then choose its mode, before connect() or listen().
  */
 #define SDP_MODE 82
-#define SDP_MODE_AUTO 0		/* upgrade once long-lived or busy, except on loopback */
+#define SDP_MODE_AUTO 0		/* use RDMA while busy, except on loopback */
 #define SDP_MODE_STRICT 1	/* no payload on TCP: upgrade at once, or fail */
 #define SDP_MODE_NATIVE 2	/* connect or listen natively */
 #define SDP_MODE_BOTH 3		/* as AUTO, and native where TCP is not on offer */
@@ -73,7 +73,7 @@ struct sdp_status {
 #define SDP_TRANSPORT_NATIVE 2
 
 #define SDP_REASON_NONE 0
-#define SDP_REASON_YOUNG 1		/* not yet long-lived or busy */
+#define SDP_REASON_YOUNG 1		/* not yet busy */
 #define SDP_REASON_PENDING 2		/* the upgrade is under way */
 #define SDP_REASON_UNASKED 3		/* accepted, and the client has not asked */
 #define SDP_REASON_LOOPBACK 4
@@ -91,6 +91,20 @@ struct sdp_status {
 #define SDP_REASON_DIVERTED 16		/* its packets take a tunnel, NAT or another route than RDMA's */
 #define SDP_REASON_DIRECT_READER 17	/* something reads TCP's queue without recv() */
 #define SDP_REASON_PORT_TAKEN 18	/* another socket has iWARP's port for upgrades */
+#define SDP_REASON_LINK_FAILED 19	/* it has left RDMA, whose device reported a failure */
+#define SDP_REASON_LINK_STALLED 20	/* it has left RDMA, which went silent or crawled */
+#define SDP_REASON_PEER_LEFT 21		/* it has followed its peer back to TCP */
+#define SDP_REASON_TCP_SILENT 22	/* it has left RDMA, since TCP's own packets no longer pass */
+#define SDP_REASON_IDLE 23		/* it has given its queue pair back */
+#define SDP_REASON_SOCKET_OPTION 24	/* the program uses something that only TCP can do */
+#define SDP_REASON_REQUESTED 25		/* by SDP_MOVE */
+
+/*
+ * Write only: an SDP_TRANSPORT_*. A stream in auto mode begins to move there,
+ * whatever its traffic. Only the side that connected can ask for
+ * SDP_TRANSPORT_UPGRADED. SDP_STATUS shows the outcome.
+ */
+#define SDP_MOVE 84
 
 /* The ioctls behind <rdma/sdp_iomap.h>. Each takes a struct sdp_iorange. */
 #define SDP_IOC_MAP 0x89E0

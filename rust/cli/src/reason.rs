@@ -67,6 +67,11 @@ pub fn explain(reason: c_int) -> (&'static str, &'static str, &'static str) {
             "small RDMA packets pass, but full-size ones do not",
             "give both hosts, and every switch between them, the same MTU",
         ),
+        SDP_REASON_LINK_FAILED | SDP_REASON_LINK_STALLED | SDP_REASON_PEER_LEFT => (
+            "link_failed",
+            "RDMA failed after the connection had moved, so it went back to TCP",
+            "look at `rdma link` and the kernel's log on both hosts",
+        ),
         _ => (
             "unfinished",
             "the upgrade did not finish",

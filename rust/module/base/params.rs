@@ -33,12 +33,18 @@ crate::sys::param::parameters! {
     INITIAL_BUFFER_SIZE: rcvbuf_initial_size = 4096 in (0..);
     /// 0 stops new upgrades of TCP connections
     UPGRADE: upgrade = 1 in (0..=1);
-    /// A TCP connection is upgraded once it has lasted so many milliseconds
-    UPGRADE_AFTER_MS: upgrade_after_ms = 100 in (0..);
-    /// A TCP connection is upgraded once it has carried so many bytes
+    /// A TCP connection is upgraded once it has lasted so many milliseconds (4294967295: never)
+    UPGRADE_AFTER_MS: upgrade_after_ms = 4294967295 in (0..);
+    /// A TCP connection is upgraded once it has carried so many bytes in 10 seconds
     UPGRADE_AFTER_BYTES: upgrade_after_bytes = 262144 in (0..);
+    /// So many sends and receives, however short, count as much as those bytes (0: they do not)
+    UPGRADE_AFTER_CALLS: upgrade_after_calls = 256 in (0..);
+    /// A stream goes back to TCP if it carries under a quarter of that in so many seconds (0: never)
+    UPGRADE_IDLE: upgrade_idle_s = 20 in (0..=3600);
+    /// A stream goes back to TCP if its peer leaves it unanswered for so many milliseconds, from 20
+    FAILOVER_MS: failover_ms = 500 in (20..=60_000);
     /// Seconds for which a peer that could not be upgraded to is not tried again
-    UPGRADE_MEMORY: upgrade_memory_s = 60 in (0..);
+    UPGRADE_MEMORY: upgrade_memory_s = 10 in (0..);
     /// The most queue pairs
     MAX_CONNECTIONS: max_connections = 65536 in (0..);
     /// The most connections that deliver data after their sockets were closed

@@ -55,6 +55,8 @@ counters! {
     Allocations = "allocations",
     AllocationFailures = "allocation_failures",
     Upgrades = "upgrades",
+    Returns = "returns",
+    TxReplayed = "tx_replayed_bytes",
     UpgradePortTaken = "upgrade_port_taken",
     TxTcp = "tx_tcp_bytes",
     RxTcp = "rx_tcp_bytes",
@@ -92,7 +94,8 @@ counters! {
 const SENT: usize = COUNTERS.len();
 const RECEIVED: usize = SENT + MESSAGE_NAMES.len();
 const REASONS: usize = RECEIVED + MESSAGE_NAMES.len();
-const SLOTS: usize = REASONS + Reason::ALL.len();
+const RETURNS: usize = REASONS + Reason::ALL.len();
+const SLOTS: usize = RETURNS + Reason::ALL.len();
 
 pub(crate) struct Stats {
     counts: PerCpu<SLOTS>,
@@ -128,6 +131,12 @@ impl Stats {
         self.counts.add(REASONS.saturating_add(reason as usize), 1);
     }
 
+    /// Counts a stream that has gone back to TCP.
+    pub(crate) fn count_return(&self, reason: Reason) {
+        self.count(Counter::Returns);
+        self.counts.add(RETURNS.saturating_add(reason as usize), 1);
+    }
+
     fn value(&self, slot: usize) -> u64 {
         let cleared = self.cleared.get(slot).map_or(0, |cleared| cleared.load(Ordering::Relaxed));
         // A sum over CPUs is not taken at one instant, so a gauge may dip below zero.
@@ -152,8 +161,8 @@ impl Stats {
                 .zip(MESSAGE_NAMES)
                 .for_each(|(slot, name)| line(prefix, name.to_str().unwrap_or_default(), slot));
         }
-        for (slot, reason) in (REASONS..).zip(Reason::ALL).skip(1) {
-            line("stayed_tcp ", reason.name(), slot);
+        for (prefix, first) in [("stayed_tcp ", REASONS), ("left_rdma ", RETURNS)] {
+            (first..).zip(Reason::ALL).skip(1).for_each(|(slot, it)| line(prefix, it.name(), slot));
         }
         for &(counter, label) in COUNTERS {
             match counter {

@@ -76,6 +76,13 @@ named! {
         Diverted = SDP_REASON_DIVERTED "diverted",
         DirectReader = SDP_REASON_DIRECT_READER "direct_reader",
         PortTaken = SDP_REASON_PORT_TAKEN "port_taken",
+        LinkFailed = SDP_REASON_LINK_FAILED "link_failed",
+        LinkStalled = SDP_REASON_LINK_STALLED "link_stalled",
+        PeerLeft = SDP_REASON_PEER_LEFT "peer_left",
+        TcpSilent = SDP_REASON_TCP_SILENT "tcp_silent",
+        Idle = SDP_REASON_IDLE "idle",
+        SocketOption = SDP_REASON_SOCKET_OPTION "socket_option",
+        Requested = SDP_REASON_REQUESTED "requested",
     }
 }
 

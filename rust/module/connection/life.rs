@@ -200,17 +200,22 @@ impl Connection {
         let Some(endpoint) = guard.endpoint().filter(|endpoint| endpoint.is_finished()) else {
             return CmState::Open { cm_id, _pair };
         };
-        let pair = endpoint.link_mut().dismantle();
+        let mut pair = endpoint.link_mut().dismantle();
         drop(guard);
 
         // 1. Tell the peer.
         let must_repeat = cm_id.disconnect() && !notes.has(Note::DeviceRemoved);
         let cm_id = must_repeat.then_some(cm_id);
-        // 2. Stop the device, invalidate the keys, and release the pages and buffers.
-        let sink_pages = pair.and_then(|mut pair| pair.stop());
-        drop(_pair);
-        // 3. Only now may a call whose pages were in zero copy return.
-        self.lock().apply(|endpoint| endpoint.link_destroyed(sink_pages));
+        // 2. Stop the device, and invalidate the keys.
+        let sink_pages = pair.as_mut().and_then(|pair| pair.stop());
+        // 3. Only now may a call whose pages were in zero copy return, or TCP repeat its bytes.
+        self.lock().apply(|endpoint| {
+            while let Some(salvage) = pair.as_mut().and_then(|pair| pair.salvage()) {
+                endpoint.salvage(salvage);
+            }
+            endpoint.link_destroyed(sink_pages)
+        });
+        drop((pair, _pair));
         // 4. Repeat the disconnect until it is answered.
         cm_id.map_or(CmState::None, |_cm_id| {
             self.set_cm_timeout(ANSWER_LIMIT);

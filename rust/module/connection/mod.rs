@@ -188,8 +188,9 @@ impl Connection {
         self.finish(linger);
     }
 
-    /// The same, for a host that still wants to be told how the connection ends.
-    pub(crate) fn finish(self: &Arc<Self>, linger: Option<isize>) {
+    /// The same, for a host that still wants to be told how the connection ends. Returns what is
+    /// left of `linger`.
+    pub(crate) fn finish(self: &Arc<Self>, linger: Option<isize>) -> Option<isize> {
         let mut guard = self.lock();
         match guard.endpoint().filter(|_| linger != Some(0)) {
             Some(endpoint) => endpoint.close(),
@@ -202,6 +203,7 @@ impl Connection {
             && guard.wait(&mut wait).is_ok()
         {}
         guard.orphan();
+        wait.left()
     }
 }
 

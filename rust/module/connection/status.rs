@@ -42,6 +42,8 @@ impl Status {
     pub(crate) const USED: u32 = 1 << 20;
     /// A message waits to be sent, and short writes may be able to join it.
     pub(crate) const COALESCING: u32 = 1 << 21;
+    /// The queue pair is destroyed, and the stream's unacknowledged bytes are ready for TCP.
+    const SALVAGED: u32 = 1 << 22;
     /// The bits whose changes a host is told of.
     pub(super) const STAGE: u32 = Self::STATE
         | Self::OPENED
@@ -49,7 +51,8 @@ impl Status {
         | Self::STALLED
         | Self::MAY_SWITCH
         | Self::PEER_SWITCHED
-        | Self::FINISHED;
+        | Self::FINISHED
+        | Self::SALVAGED;
 
     pub(super) fn connecting(active: bool) -> Self {
         Self(if active { Self::SYN_SENT } else { Self::SYN_RECV }.into())
@@ -97,6 +100,7 @@ impl Status {
             .with(Self::PEER_SWITCHED, switch.peer_count.is_some())
             .with(Self::USED, switch.is_used)
             .with(Self::FINISHED, endpoint.is_finished())
+            .with(Self::SALVAGED, endpoint.remains().is_some_and(|it| it.acknowledged.is_some()))
     }
 
     pub(crate) fn with(self, flag: u32, set: bool) -> Self {

@@ -344,12 +344,14 @@ impl protocol::Link for Link {
             },
             Event::OutOfCredits => stats.count(OutOfCredits),
             Event::AdvertisementExpired => stats.count(ExpiredAdvertisements),
-            Event::Failed(Failure::Protocol(violation)) => {
+            Event::Failed(Failure::Protocol(violation))
+            | Event::Stranded(Failure::Protocol(violation)) => {
                 trace::failure(self.connection, c"violation", violation as i32);
                 stats.count(ProtocolErrors);
             }
             Event::Failed(Failure::TimedOut) => stats.count(Timeouts),
             Event::Failed(_) => stats.count(Resets),
+            Event::Stranded(_) => {}
         }
     }
 }

@@ -35,6 +35,8 @@ pub(crate) enum Stop {
     EndOfStream,
     /// The connection has failed, or this direction of it is shut.
     Closed,
+    /// This direction has gone back to TCP, where the call is to go on.
+    Moved,
     Error(Error),
 }
 

@@ -189,6 +189,7 @@ impl Options {
                     self.unsent_limit as u32 as usize
                 },
                 reader_is_behind: false,
+                failover: None,
                 urgent_inline: sock.flag(Flag::UrgentInline),
                 cork: self.cork != 0,
                 keepalive: sock.flag(Flag::Keepalive).then_some(keepalive),

@@ -3,7 +3,7 @@
 //! Asking about a connection: poll, the queue ioctls and `TCP_INFO`.
 
 use crate::base::now;
-use crate::connection::{Connection, Endpoint, Status};
+use crate::connection::{Connection, Status};
 use crate::protocol::Span;
 use crate::sys::abi::{tcp_info, SIOCATMARK, SIOCINQ, SIOCOUTQ, SIOCOUTQNSD};
 use crate::sys::socket::Socket;
@@ -38,15 +38,10 @@ pub(crate) fn poll_mask(socket: &Socket, status: Status) -> u32 {
         .fold(0, |mask, (happened, events)| if happened { mask | events } else { mask })
 }
 
-/// The bytes that have been written and are not known to have arrived.
-fn unacknowledged(endpoint: &Endpoint) -> usize {
-    endpoint.unsent().saturating_add(endpoint.in_flight())
-}
-
 /// The bytes that wait to be read, and to be acknowledged.
 pub(crate) fn queue_lengths(connection: &Arc<Connection>) -> (usize, usize) {
     let mut guard = connection.lock();
-    guard.endpoint().map_or((0, 0), |endpoint| (endpoint.queued(), unacknowledged(endpoint)))
+    guard.endpoint().map_or((0, 0), |endpoint| (endpoint.queued(), endpoint.unacknowledged()))
 }
 
 /// Answers an ioctl about the queues, or returns `None` for any other.
@@ -62,7 +57,10 @@ pub(crate) fn queue_ioctl(connection: Option<&Arc<Connection>>, command: u32) ->
                     endpoint.want_all_queued();
                     endpoint.unread()
                 }
-                SIOCOUTQ => unacknowledged(endpoint),
+                SIOCOUTQ => {
+                    endpoint.want_acknowledged();
+                    endpoint.unacknowledged()
+                }
                 SIOCOUTQNSD => endpoint.unsent(),
                 _ => endpoint.is_at_mark().into(),
             }

@@ -63,7 +63,7 @@ impl Reading {
         match stop {
             _ if self.count > 0 => Ok(self.count),
             Stop::Done | Stop::EndOfStream => Ok(0),
-            Stop::Closed => sock.take_error().map(|()| 0),
+            Stop::Closed | Stop::Moved => sock.take_error().map(|()| 0),
             Stop::Error(error) => Err(error),
         }
     }
@@ -134,12 +134,13 @@ fn recv_in_steps(
         let outcome = match step {
             Step::Done => Err(Stop::Done),
             Step::Closed => Err(if ended { Stop::EndOfStream } else { Stop::Closed }),
-            Step::Blocked | Step::NoMemory
+            Step::Blocked | Step::NoMemory | Step::Moved
                 if reading.count.saturating_add(call.count()) >= reading.target =>
             {
                 Err(Stop::Done)
             }
             Step::Blocked | Step::NoMemory => guard.wait(&mut reading.wait).map_err(Stop::Error),
+            Step::Moved => Err(Stop::Moved),
             Step::Busy => wait_busy(guard),
             Step::Fault => fault_in(guard, message),
             Step::Pin(len) => {
@@ -161,7 +162,7 @@ fn recv_in_steps(
     reading.count = reading.count.saturating_add(count);
     socket.sock().move_peek_offset(count, peek);
     let as_control = guard.tuning().report_unread;
-    let succeeds = reading.count > 0 || !matches!(stop, Stop::Error(_));
+    let succeeds = stop != Stop::Moved && (reading.count > 0 || !matches!(stop, Stop::Error(_)));
     if succeeds && (as_control || message.wants_unread()) {
         let count = unread_hint(guard);
         // The control message goes to user memory, which may fault.

@@ -82,6 +82,7 @@ impl Progress {
         match step {
             Step::Done => Err(Stop::Done),
             Step::Closed => Err(Stop::Closed),
+            Step::Moved => Err(Stop::Moved),
             Step::Blocked => {
                 socket.want_space();
                 guard.wait(wait).map_err(Stop::Error)

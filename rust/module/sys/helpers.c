@@ -52,6 +52,8 @@ enum {
 	SDP_GFP_KERNEL = (__force unsigned int)GFP_KERNEL,
 	SDP_GFP_MAYFAIL = (__force unsigned int)(GFP_KERNEL_ACCOUNT | __GFP_RETRY_MAYFAIL | __GFP_NOWARN),
 	SDP_DMA_COHERENT = DMA_ATTR_REQUIRE_COHERENT,
+	SDP_URG_VALID = TCP_URG_VALID,
+	SDP_URG_READ = TCP_URG_READ,
 	SDP_SLAB_ACCOUNT = (__force unsigned int)SLAB_ACCOUNT,
 };
 
@@ -208,6 +210,7 @@ bool sdp_page_is_at(struct page *page, unsigned long address, bool write)
 /* Messages. */
 GET(msghdr, struct iov_iter *, iter, &it->msg_iter)
 GET(msghdr, size_t, left, msg_data_left(it))
+SET(msghdr, size_t, left, iov_iter_reexpand(&it->msg_iter, value))
 GET(msghdr, size_t, user_segment, user_backed_iter(&it->msg_iter) ? iov_iter_single_seg_count(&it->msg_iter) : 0)
 unsigned long sdp_iter_address(struct iov_iter *iter) { return (unsigned long)iter_iov_addr(iter); }
 /* An empty message that only security modules are meant to see. */
@@ -263,7 +266,6 @@ DO(sock, unlock, release_sock(it))
 GET(sock, bool, is_unaccepted, !READ_ONCE(it->sk_socket) && !sock_flag(it, SOCK_DEAD))
 GET(sock, bool, is_locked, READ_ONCE(it->sk_lock.owned))
 GET(sock, struct wait_queue_head *, lock_queue, &it->sk_lock.wq)
-DO(sock, data_ready, READ_ONCE(it->sk_data_ready)(it))
 DO(sock, write_space, READ_ONCE(it->sk_write_space)(it))
 void sdp_sock_wake_writers(struct sock *sk)
 {
@@ -419,6 +421,70 @@ void sdp_sock_try_ack(struct sock *sk)
 		__tcp_send_ack(sk, tcp_sk(sk)->rcv_nxt, 0);
 	bh_unlock_sock(sk);
 	local_bh_enable();
+}
+GET(sock, u32, segs_in, READ_ONCE(tcp_sk(it)->segs_in))
+/* The next six need the socket locked. */
+DO(sock, shut_read, WRITE_ONCE(it->sk_shutdown, it->sk_shutdown | RCV_SHUTDOWN))
+DO(sock, want_space, if (it->sk_socket) set_bit(SOCK_NOSPACE, &it->sk_socket->flags))
+/* Queues bytes without regard to the limits of the send buffer, and holds none of them back. */
+int sdp_sock_force_send(struct sock *sk, const void *bytes, size_t len, unsigned int flags)
+{
+	struct msghdr msg = { .msg_flags = flags | MSG_DONTWAIT | MSG_NOSIGNAL };
+	struct kvec vector = { (void *)bytes, len };
+	struct tcp_sock *tp = tcp_sk(sk);
+	u32 lowat = tp->notsent_lowat;
+	int size = sk->sk_sndbuf, sent;
+	u8 nonagle = tp->nonagle;
+
+	iov_iter_kvec(&msg.msg_iter, ITER_SOURCE, &vector, 1, len);
+	WRITE_ONCE(sk->sk_sndbuf, INT_MAX);
+	WRITE_ONCE(tp->notsent_lowat, UINT_MAX);
+	tp->nonagle = TCP_NAGLE_OFF;
+	sent = tcp_sendmsg_locked(sk, &msg, len);
+	tp->nonagle = nonagle;
+	WRITE_ONCE(tp->notsent_lowat, lowat);
+	WRITE_ONCE(sk->sk_sndbuf, size);
+	return sent;
+}
+/* Copies queued bytes from a sequence number on, and returns how many. */
+size_t sdp_sock_copy_unread(struct sock *sk, u32 seq, void *to, size_t len)
+{
+	struct sk_buff *skb;
+	size_t done = 0;
+
+	skb_queue_walk(&sk->sk_receive_queue, skb) {
+		u32 offset = seq + done - TCP_SKB_CB(skb)->seq - !!(TCP_SKB_CB(skb)->tcp_flags & TCPHDR_SYN);
+		size_t part = offset < skb->len ? min_t(size_t, skb->len - offset, len - done) : 0;
+
+		if (done == len || (part && skb_copy_bits(skb, offset, to + done, part)))
+			break;
+		done += part;
+	}
+	return done;
+}
+DO(sock, purge_unread, __skb_queue_purge(&it->sk_receive_queue); WRITE_ONCE(tcp_sk(it)->copied_seq, tcp_sk(it)->rcv_nxt))
+/* Makes a packet the next to be read. It is charged to a cgroup already, and must not close a window that is promised. */
+void sdp_sock_unread(struct sock *sk, struct sk_buff *skb, bool fin)
+{
+	struct tcp_sock *tp = tcp_sk(sk);
+
+	TCP_SKB_CB(skb)->tcp_flags = fin ? TCPHDR_FIN : 0;
+	TCP_SKB_CB(skb)->end_seq = tp->copied_seq;
+	TCP_SKB_CB(skb)->seq = tp->copied_seq - skb->len - fin;
+	WRITE_ONCE(tp->copied_seq, TCP_SKB_CB(skb)->seq);
+	tp->rcvq_space.seq = tp->copied_seq;
+	skb->truesize = 0;
+	skb_set_owner_r(skb, sk);
+	__skb_queue_head(&sk->sk_receive_queue, skb);
+}
+SET(sock, u32, urg_seq, WRITE_ONCE(tcp_sk(it)->urg_seq, value); tcp_sk(it)->pred_flags = 0)
+struct sk_buff *sdp_alloc_zeroed_skb(unsigned int len)
+{
+	struct sk_buff *skb = alloc_skb(len, (__force gfp_t)SDP_GFP_MAYFAIL);
+
+	if (skb)
+		skb_put_zero(skb, len);
+	return skb;
 }
 /* Copies of TCP's protocols that differ only in the address of recvmsg. io_uring asks that before it reads TCP's queue. */
 static struct proto proto_copies[2];
@@ -588,6 +654,7 @@ struct dst_entry *sdp_flow_route_v6(struct net *net, struct sock *sk, const stru
 	security_sk_classify_flow(sk, flowi6_to_flowi_common(&flow));
 	return ip6_dst_lookup_flow(net, sk_is_inet(sk) ? sk : NULL, &flow, NULL);
 }
+GET(net, u32, route_generation, rt_genid_ipv4(it) + rt_genid_ipv6(it))
 GET(net, bool, has_routing_rules, fib4_has_custom_rules(it) || fib6_has_custom_rules(it))
 #ifdef CONFIG_NETFILTER
 /* Whether a hook point has any but the security modules' hooks, which choose no route. */

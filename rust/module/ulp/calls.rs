@@ -92,6 +92,7 @@ impl ProtoOps for Upgrade {
         if let Some(native) = substitute(&this) {
             return Native::shutdown(native.as_arc_borrow(), socket, how);
         }
+        let this: Arc<Self> = this.into();
         let (open, control) = (this.open(socket)?, &mut *this.lock());
         let (read, write, state) = (how == 0 || how == 2, how == 1 || how == 2, this.state());
         if (read || write) && state == Status::SYN_SENT || read && state == Status::LISTEN {

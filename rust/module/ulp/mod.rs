@@ -31,6 +31,10 @@ impl Ulp for Upgrade {
         }
     }
 
+    fn data_arrived(this: ArcBorrow<'_, Self>) -> bool {
+        Arc::<Self>::from(this).see_data()
+    }
+
     fn abandoned(this: Arc<Self>) {
         this.destroyed();
     }

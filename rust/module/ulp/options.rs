@@ -4,8 +4,9 @@
 
 use super::listen::listen_natively;
 use super::proxy;
-use crate::base::status::{Mode, Reason};
+use crate::base::status::{Mode, Reason, Transport};
 use crate::connection::{Endpoint, Status};
+use crate::protocol::upgrade::View;
 use crate::rdma::route;
 use crate::sys::abi::*;
 use crate::sys::prelude::*;
@@ -45,10 +46,13 @@ fn retune(this: &Upgrade) {
     proxy::native(this).iter().for_each(|native| native.follow(&this.tcp, this.zcopy_threshold()));
 }
 
-/// Fails with `EBUSY` if the stream cannot stay on TCP.
+/// Returns once the program's next bytes go by TCP. Fails with `EBUSY` if they cannot.
 fn keep_on_tcp(this: &Arc<Upgrade>, reason: Reason) -> Result {
-    let control = &mut *this.lock();
-    proxy::substitute(this).map_or_else(|| this.keep_on_tcp(control, reason), |_| Err(EBUSY))
+    let mut control = this.lock();
+    proxy::substitute(this)
+        .map_or_else(|| this.keep_on_tcp(&mut control, reason), |_| Err(EBUSY))?;
+    drop(control);
+    this.await_return(View::has_switched)
 }
 
 pub(super) fn set(
@@ -65,6 +69,11 @@ pub(super) fn set(
         }
         (SOL_TCP, SDP_MODE) => {
             return set_mode(this, socket, Mode::from_number(value.int()? as u32).ok_or(EINVAL)?)
+        }
+        (SOL_TCP, SDP_MOVE) => {
+            let transport = Transport::from_number(value.int()? as u32).ok_or(EINVAL)?;
+            return proxy::substitute(this)
+                .map_or_else(|| this.move_to(transport), |_| Err(EOPNOTSUPP));
         }
         (SOL_TCP, SDP_ZCOPY_THRESH) => match value.int()? as u32 {
             size @ (0 | SDP_ZCOPY_THRESH_MIN..=SDP_ZCOPY_THRESH_MAX) => {
@@ -120,7 +129,8 @@ pub(super) fn get(
         (SOL_TCP, TCP_INFO, None) => out.write_tcp_info(&this.tcp_info()),
         (SOL_TCP, TCP_ZEROCOPY_RECEIVE, _) => {
             let this = this.tcp.ulp_state::<Upgrade>().ok_or(EINVAL)?;
-            keep_on_tcp(&this, Reason::DirectReader).map_err(|_| EOPNOTSUPP)?;
+            let kept = keep_on_tcp(&this, Reason::DirectReader);
+            kept.and_then(|()| this.await_return(View::has_link)).map_err(|_| EOPNOTSUPP)?;
             socket.get_option(level, name, out)
         }
         _ => socket.get_option(level, name, out),

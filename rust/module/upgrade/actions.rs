@@ -4,7 +4,9 @@
 //!
 //! A work item does that, and so does a call that finds the connection ahead of the socket.
 
+use super::close::Closings;
 use super::reasons::strict_error;
+use super::traffic::upkeep;
 use super::{Control, Note, Rendezvous, Upgrade};
 use crate::base::now;
 use crate::base::owner::Owner;
@@ -107,7 +109,7 @@ impl Upgrade {
     pub(super) fn act(self: &Arc<Self>, control: &mut Control, event: impl FnOnce(&mut Machine)) {
         let mut event = Some(event);
         loop {
-            let (action, reason, connection, is_last) = self.update(|state| {
+            let (action, reason, connection) = self.update(|state| {
                 let machine = &mut state.machine;
                 if let Some(event) = event.take() {
                     event(machine);
@@ -115,24 +117,24 @@ impl Upgrade {
                 let (action, connection) = (machine.poll(), state.connection.clone());
                 // The clone outlives this lock, so the connection is not freed under it.
                 state.connection.take_if(|_| !machine.has_link());
-                (action, machine.cause(), connection, !machine.has_actions())
+                (action, machine.cause(), connection)
             });
             let Some(action) = action else { return };
-            let is_answered = self.perform(control, action, reason, connection.as_ref());
-            if is_last && !is_answered {
+            self.perform(control, action, reason, connection.as_ref());
+            // Short connections pay for every look, and nothing follows this.
+            if action == Action::Conclude {
                 return;
             }
         }
     }
 
-    /// Returns whether it has told the machine anything.
     fn perform(
         self: &Arc<Self>,
         control: &mut Control,
         action: Action,
         reason: Reason,
         connection: Option<&Arc<Connection>>,
-    ) -> bool {
+    ) {
         let (tcp, stats) = (&self.tcp, &self.namespace.stats);
         match (action, connection) {
             (Action::Observe, _) => self.observe(connection),
@@ -155,13 +157,26 @@ impl Upgrade {
                 link.close(Some(0));
             }
             (Action::RejectLink, Some(link)) => link.lock().refuse(reason.into()),
-            (Action::DropLink, Some(link)) => self.drop_link(link),
+            (Action::Heartbeat, _) => {
+                tcp.try_acknowledge();
+                self.recheck_route().into_iter().for_each(|why| self.tell(|it| it.give_up(why)));
+            }
+            (Action::DropLink, Some(link)) => self.drop_link(control, link),
+            (Action::Replay, Some(link)) => self.replay(link),
+            (Action::ReadResume, _) => self.read_resume(),
+            (Action::SkipOverlap, _) => self.skip_overlap(),
+            (Action::Rejoin | Action::DiscardUnread, Some(link)) => self.rejoin(link),
+            (Action::Retire, Some(link)) => self.retire(link, reason),
             (Action::ResetTcp, _) => self.reset_tcp(ECONNRESET),
             (Action::ResetTcpBroken, _) => self.reset_tcp(EPIPE),
             (Action::ResetTcpTimedOut, _) => self.reset_tcp(ETIMEDOUT),
-            (Action::FallBack, _) => tcp.bar_direct_readers::<Self>(false),
+            (Action::FallBack, _) => {
+                tcp.bar_direct_readers::<Self>(false);
+                tcp.watch_data::<Self>(false);
+            }
+            (Action::ShutRead, _) => tcp.lock_queues().iter().for_each(|tcp| tcp.shut_read()),
             (Action::SendFin, _) => tcp.shut_write(),
-            (Action::CountShortage, _) => stats.count_reason(Reason::NoResources),
+            (Action::CountReturn, _) => stats.count_return(reason),
             (Action::CountReason, _) => stats.count_reason(reason),
             (Action::RememberPeer, _) => {
                 if let (Ok(rendezvous), Some(owner)) =
@@ -171,7 +186,10 @@ impl Upgrade {
                 }
             }
             (Action::Release, _) => {
-                (control.service, control.trace) = (None, None);
+                control.trace = None;
+                control.service.take_if(|_| self.view().is_settled());
+                control.lingering.take_if(|_| control.closing.is_none());
+                self.traffic.restart(now());
                 self.sleepers.wake_all();
             }
             (Action::FailStrict, _) => {
@@ -181,23 +199,30 @@ impl Upgrade {
             (Action::Conclude, _) => self.conclude(control, reason, connection),
             (_, None) => {}
         }
-        use Action::*;
-        matches!(action, Observe | Connect | Trace | Commit | DropLink)
     }
 
     fn observe(self: &Arc<Self>, connection: Option<&Arc<Connection>>) {
         let tcp = &self.tcp;
+        // FIN changes several of these, one after another.
+        let locked = connection.and_then(|_| tcp.lock().ok());
         let facts = TcpFacts {
             state: tcp.state().into(),
             rcv_nxt: tcp.rcv_nxt(),
+            copied_seq: tcp.copied_seq(),
+            has_fin: tcp.has_ended(),
+            holds_bytes: self.tcp_holds_bytes(),
+            segs_in: tcp.segs_in(),
+            upkeep: upkeep(),
+            is_hurried: Closings::are_hurried(),
             has_connected: tcp.bytes_acked() != 0,
             has_received: tcp.bytes_received() > 0,
-            is_busy: self.client.is_busy(),
+            is_busy: self.traffic.is_busy(),
             is_taken: tcp.is_taken(),
             has_low_water: tcp.low_water() > 1,
             has_time_limit: self.has_time_limit(),
             is_destroyed: self.has(Note::Destroyed),
         };
+        drop(locked);
         let (link, now) = (connection.map(link_facts), now());
         if let Some(due) = self.tell(|machine| machine.observe(now, &facts, link)) {
             self.tick_at(due);
@@ -221,7 +246,9 @@ impl Upgrade {
             });
         match outcome {
             Ok(lingering) => {
-                (control.lingering, control.service) = (Some(lingering), None);
+                control.lingering = Some(lingering);
+                control.service.take_if(|_| !self.view().can_leave());
+                self.tcp.watch_data::<Self>(self.view().can_leave());
                 self.tcp.bar_direct_readers::<Self>(true);
                 self.namespace.stats.count(Counter::Upgrades);
                 let now = now();
@@ -283,16 +310,6 @@ impl Upgrade {
         stop_withholding(self);
         self.local_peer().iter().for_each(|client| stop_withholding(client));
         self.tell_listeners();
-    }
-
-    fn drop_link(&self, connection: &Arc<Connection>) {
-        let mut guard = connection.lock();
-        guard.detach();
-        guard.abort();
-        let was_used = guard.endpoint().is_some_and(|it| it.switch_progress().is_used);
-        drop(guard);
-        connection.close(Some(0));
-        self.tell(|machine| machine.link_dropped(was_used));
     }
 
     fn reset_tcp(&self, error: Error) {

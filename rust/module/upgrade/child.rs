@@ -8,7 +8,7 @@ use crate::base::owner::Owner;
 use crate::base::status::{Mode, Reason};
 use crate::connection::Credential;
 use crate::protocol::upgrade::Machine;
-use crate::protocol::wire::{Marker, Purpose, Rejection, Secret};
+use crate::protocol::wire::{Capabilities, Marker, Purpose, Rejection, Secret};
 use crate::rdma::{transport_port, Caller, ConnectRequest, PortHold, ServiceHandler, UPGRADE_PORT};
 use crate::sys::cm::{Refusal, Request};
 use crate::sys::net::LOOPBACK_INDEX;
@@ -35,7 +35,8 @@ pub(super) struct Child {
 impl ServiceHandler for Child {
     fn request(request: ConnectRequest<'_, '_>) -> Result<(), Refusal> {
         let (hello, net) = (&request.hello, request.net);
-        let Some(Marker { purpose: Purpose::Upgrade(port), proof, .. }) = hello.params.marker
+        let Some(Marker { purpose: Purpose::Upgrade(port), proof, capabilities }) =
+            hello.params.marker
         else {
             return Err(Rejection::Unwanted.into());
         };
@@ -61,19 +62,21 @@ impl ServiceHandler for Child {
             Lookup::Nothing => return Err(Rejection::Unwanted.into()),
         };
         let Child { iss, irs, born } = upgrade.child.ok_or(Rejection::Unwanted)?;
-        let secret = Secret {
-            client: caller.peer,
-            server: caller.local,
-            initial: (irs, iss),
-            is_server: true,
-        };
+        let (client, server, initial) = (caller.peer, caller.local, (irs, iss));
+        let mut secrets = (upgrade.tell(|machine| machine.move_numbers()).into_iter())
+            .map(|moves| Secret { client, server, initial, is_server: true, moves });
+        let secret =
+            secrets.find(|secret| secret.verifies(request.cm.peer_queue_pair, Some(&proof)));
         // No proof is bound to an iWARP connection, so whoever has heard this one could repeat it.
         let may_be_replayed =
             request.cm.is_iwarp() && !PortHold::of(net).is_ok_and(|it| it.covers(born));
-        if may_be_replayed || !secret.verifies(request.cm.peer_queue_pair, Some(&proof)) {
-            return Err(Rejection::Unwanted.into());
+        let secret = secret.filter(|_| !may_be_replayed).ok_or(Rejection::Unwanted)?;
+        // A server follows its client back to TCP, and may not have got there yet.
+        if upgrade.view().has_link() {
+            return Err(Rejection::TryAgain.into());
         }
-        Ok(upgrade.answer(request.cm, &caller, secret).map_err(Rejection::from)?)
+        let resumes = capabilities.has(Capabilities::RESUMES) && !upgrade.is_strict();
+        Ok(upgrade.answer(request.cm, &caller, secret, resumes).map_err(Rejection::from)?)
     }
 }
 
@@ -113,6 +116,7 @@ impl Upgrade {
         request: &mut Request<'_>,
         caller: &Caller,
         secret: Secret,
+        resumes: bool,
     ) -> Result<(), Reason> {
         if !self.tell(Machine::claim) {
             return Err(Reason::PeerRefused);
@@ -123,7 +127,9 @@ impl Upgrade {
             Ok(connection)
         });
         self.update(|state| match &answered {
-            Ok(link) if state.machine.claim_accepted() => state.connection = Some(link.clone()),
+            Ok(link) if state.machine.claim_accepted(secret.moves, resumes) => {
+                state.connection = Some(link.clone())
+            }
             // The socket has closed or settled meanwhile.
             Ok(link) => link.abort_later(),
             Err(reason) => state.machine.claim_refused(*reason),
@@ -145,6 +151,7 @@ impl Upgrade {
         let control = &mut *child.lock();
         child.list(control);
         if !child.view().is_unasked() {
+            control.service = service.filter(|_| child.view().defers_read_shut());
             if self.zcopy_threshold() != -1 {
                 child.retune();
             }

@@ -10,38 +10,18 @@ use crate::base::{now, params};
 use crate::connection::{ConnectParams, Status, Wait};
 use crate::protocol::upgrade::{Machine, View};
 use crate::protocol::wire::Secret;
-use crate::protocol::Span;
+use crate::protocol::{Instant, Span};
 use crate::sys::prelude::*;
 use crate::sys::socket::TcpSocket;
 use crate::sys::task;
 use crate::sys::work::Work;
-use core::sync::atomic::{AtomicUsize, Ordering};
+use core::sync::atomic::Ordering;
 use kernel::sync::{Arc, MutexGuard};
-
-/// Measures a client's traffic, which earns it an upgrade before its time.
-#[derive(Default)]
-pub(super) struct Client {
-    traffic: AtomicUsize,
-}
-
-impl Client {
-    /// Returns whether it has become busy just now.
-    #[inline(always)]
-    fn count(&self, bytes: usize) -> bool {
-        let before = self.traffic.fetch_add(bytes, Ordering::Relaxed);
-        let limit = params::UPGRADE_AFTER_BYTES.get() as usize;
-        before < limit && before.saturating_add(bytes) >= limit
-    }
-
-    pub(super) fn is_busy(&self) -> bool {
-        self.traffic.load(Ordering::Relaxed) >= params::UPGRADE_AFTER_BYTES.get() as usize
-    }
-}
 
 impl Upgrade {
     #[inline(always)]
     pub(super) fn note_traffic(self: &Arc<Self>, count: usize) {
-        if count != 0 && self.child.is_none() && self.client.count(count) {
+        if count != 0 && self.child.is_none() && self.traffic.count(count) {
             self.kick();
         }
     }
@@ -99,15 +79,19 @@ impl Upgrade {
 
     fn begin(self: &Arc<Self>, control: &mut Control) {
         let millis = if self.is_strict() { 0 } else { params::UPGRADE_AFTER_MS.get() };
-        let delay = Span::millis(millis.into());
-        let due = now().after(delay);
+        let (now, delay) = (now(), (millis != u32::MAX).then(|| Span::millis(millis.into())));
+        let due = delay.map_or(Instant::NEVER, |delay| now.after(delay));
         self.forget(control, |machine| machine.connect(due));
+        self.traffic.restart(now);
         self.tcp.watch_state::<Self>();
         // A socket that was once accepted would be taken for the server.
         if self.mode() == Mode::Tcp || self.tcp.defers_connect() || self.child.is_some() {
-            return self.act(control, |machine| machine.stay(Reason::Disabled));
+            return self.act(control, |machine| machine.pin(Reason::Disabled));
         }
-        Work::<Tick>::schedule_in(self, task::jiffies(delay.0));
+        // A threshold of nothing is met before any call.
+        if let Some(delay) = if self.traffic.is_busy() { Some(Span(0)) } else { delay } {
+            Work::<Tick>::schedule_in(self, task::jiffies(delay.0));
+        }
     }
 
     /// Ends whatever the socket was doing beside TCP, which is about to become unconnected.
@@ -120,16 +104,16 @@ impl Upgrade {
     fn forget(&self, control: &mut Control, event: impl FnOnce(&mut Machine)) {
         // No call may take TCP while the connection still takes bytes.
         self.connection().iter().for_each(|connection| connection.close(Some(0)));
-        let late = self.update(|state| {
+        let (late, _history) = self.update(|state| {
             event(&mut state.machine);
-            state.connection.take()
+            (state.connection.take(), state.history.take())
         });
         if let Some(connection) = late {
             connection.close(Some(0));
             self.tcp.bar_direct_readers::<Self>(false);
+            self.tcp.watch_data::<Self>(false);
         }
         self.notes.store(0, Ordering::SeqCst);
-        self.client.traffic.store(0, Ordering::Relaxed);
         (control.trace, control.generation) = (None, control.generation.wrapping_add(1));
         self.sleepers.wake_all();
     }
@@ -148,7 +132,9 @@ impl Upgrade {
             return Err(Reason::PeerRemembered);
         }
         let initial = self.tcp.initial_sequences(&self.tcp.lock().map_err(|_| Reason::Closing)?);
-        let secret = Secret { client: source, server: destination, initial, is_server: false };
+        let [moves, _] = self.tell(|machine| machine.move_numbers());
+        let secret =
+            Secret { client: source, server: destination, initial, is_server: false, moves };
         let (credential, traffic_class) = (Some(credential(secret, &owner)?), flow.traffic_class);
         let connection = self.new_connection()?;
         let request =

@@ -7,23 +7,78 @@ use super::{Control, Upgrade};
 use crate::base::stats::Counter;
 use crate::base::status::Reason;
 use crate::connection::{Connection, Status, Wait};
-use crate::protocol::upgrade::{CloseFacts, POLL_INTERVAL};
+use crate::protocol::upgrade::{CloseFacts, Machine, POLL_INTERVAL};
+use crate::stream;
 use crate::sys::abi::SIOCINQ;
 use crate::sys::prelude::*;
 use crate::sys::socket::{Flag, KernelSocket, TcpSocket};
 use crate::sys::task;
 use crate::sys::work::Work;
+use core::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use kernel::sync::Arc;
+
+static CLOSINGS: AtomicU32 = AtomicU32::new(0);
+static ARE_HURRIED: AtomicBool = AtomicBool::new(false);
+
+/// Counts a closed socket whose machine still runs.
+pub(super) struct Closing(());
+
+impl Closing {
+    fn new() -> Self {
+        CLOSINGS.fetch_add(1, Ordering::SeqCst);
+        Self(())
+    }
+}
+
+impl Drop for Closing {
+    fn drop(&mut self) {
+        CLOSINGS.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
+/// Dropping it waits for all such sockets, which have lost their links by then. Each has a second
+/// or two left to give its stream to TCP.
+pub(crate) struct Closings;
+
+impl Closings {
+    pub(super) fn are_hurried() -> bool {
+        ARE_HURRIED.load(Ordering::Relaxed)
+    }
+}
+
+impl Drop for Closings {
+    fn drop(&mut self) {
+        ARE_HURRIED.store(true, Ordering::Relaxed);
+        while CLOSINGS.load(Ordering::SeqCst) > 0 {
+            task::pause(POLL_INTERVAL.0);
+        }
+    }
+}
 
 impl Upgrade {
     /// Shuts a connected socket. After the switch that sends DisConn, and no FIN.
-    pub(crate) fn shut(&self, _: &mut Control, socket: TcpSocket<'_>, how: i32) -> Result {
+    pub(crate) fn shut(
+        self: &Arc<Self>,
+        control: &mut Control,
+        socket: TcpSocket<'_>,
+        how: i32,
+    ) -> Result {
         let (read, write, state) = (how != 1, how != 0, self.state());
         self.tell(|machine| machine.shut(read, write, state == Status::ESTABLISHED));
-        let Some(connection) = self.sending_connection() else { return socket.shutdown(how) };
-        self.pass_shutdown(&mut connection.lock());
+        let (view, connection) = (self.view(), self.connection());
+        let defers = read && view.defers_read_shut();
+        if !view.has_switched() && !defers {
+            return socket.shutdown(how);
+        }
+        connection.iter().for_each(|connection| self.pass_shutdown(&mut connection.lock()));
         socket.finish_connecting();
-        if read {
+        if write && !view.has_switched() {
+            socket.shutdown(1)?;
+        }
+        if defers {
+            self.tcp.state_change();
+            self.act(control, Machine::refresh);
+        } else if read {
             socket.shutdown(0)?;
         }
         (state != Status::CLOSE).then_some(()).ok_or(ENOTCONN)
@@ -40,40 +95,54 @@ impl Upgrade {
         if core::mem::replace(&mut control.is_listed, true) {
             self.namespace.unlist(&**self);
         }
-        let Some(connection) = self.sending_connection() else {
+        let Some(connection) = self.connection().filter(|_| self.view().lingers()) else {
             control.lingering = None;
             return self.act(&mut control, |machine| machine.close(CloseFacts::default()));
         };
         let (status, linger) = (connection.status(), self.tcp.linger());
         let facts = CloseFacts {
-            has_unread: self.tcp.queue_ioctl(SIOCINQ).is_ok_and(|count| count > 0)
-                || self.prefix_left().is_some_and(|left| left > 0),
+            has_unread: self.prefix_left().map_or_else(
+                || self.tcp.queue_ioctl(SIOCINQ).is_ok_and(|count| count > 0),
+                |left| left > 0,
+            ),
             has_zero_linger: linger == Some(0),
             is_complete: status.state() == Status::CLOSE
                 && !status.has(Status::FAILED)
+                && stream::queue_lengths(&connection).1 == 0
                 && self.has_prefix_arrived()
                 && !self.tcp_holds_bytes(),
         };
         self.tell(|machine| machine.close(facts));
-        if facts.is_complete {
-            self.tcp.discard_unread();
+        if let Some((end, tcp)) =
+            self.view().prefix_end().filter(|_| facts.is_complete).zip(self.tcp.lock_queues().ok())
+        {
+            tcp.discard_until(end);
         }
         if let Some(Ok(locked)) = (!facts.resets()).then(|| self.tcp.lock()) {
             locked.set_flag(Flag::Linger, false);
         }
         control.lingering.iter().for_each(keep);
+        control.closing = Some(Closing::new());
         // The machine must be able to run for as long as this lingers.
         drop(control);
         let linger = if facts.resets() { Some(0) } else { linger.filter(|_| !facts.is_complete) };
-        connection.finish(self.linger_over_prefix(linger));
+        let linger = connection.finish(self.linger_while(linger, || self.tcp_holds_bytes()));
         self.progress();
+        // What the link has not delivered goes by TCP.
+        let is_replaying =
+            || self.view().is_returning() && self.view().has_switched() || self.tcp_holds_bytes();
+        self.linger_while(linger, is_replaying);
     }
 
-    /// Spends `SO_LINGER` on the bytes that TCP still holds, and returns what is left of it.
-    fn linger_over_prefix(&self, linger: Option<isize>) -> Option<isize> {
+    /// Spends `SO_LINGER` on bytes that are still to be delivered, and returns what is left of it.
+    fn linger_while(
+        &self,
+        linger: Option<isize>,
+        is_delivering: impl Fn() -> bool,
+    ) -> Option<isize> {
         let Some(jiffies @ 1..) = linger else { return linger };
         let mut wait = Wait::new(if task::is_exiting() { 0 } else { jiffies });
-        while self.tcp_holds_bytes() {
+        while is_delivering() {
             wait.check().ok()?;
             wait.sleep([Some(&self.sleepers), None], task::jiffies(POLL_INTERVAL.0), || false);
         }
@@ -98,5 +167,6 @@ impl Upgrade {
         }
         (control.service, control.lingering, control.trace) = (None, None, None);
         Work::<Tick>::cancel(self);
+        control.closing = None;
     }
 }

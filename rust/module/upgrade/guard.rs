@@ -2,19 +2,25 @@
 
 //! What must keep a stream on TCP: its protections, its route, and readers that go past us.
 
+use super::resume::distance;
 use super::{Control, Note, Upgrade};
-use crate::base::status::{Mode, Reason};
+use crate::base::status::{Mode, Reason, Transport};
 use crate::base::{now, params};
 use crate::connection::{Connection, Status};
 use crate::protocol::upgrade::{Machine, UPGRADE_TIMEOUT};
-use crate::protocol::Instant;
+use crate::protocol::{Instant, Span};
 use crate::rdma::route::{self, Detour, Finding, Trace};
 use crate::sys::abi::*;
 use crate::sys::prelude::*;
 use crate::sys::socket::route::Flow;
 use crate::sys::socket::OptionIn;
 use crate::sys::task;
+use core::sync::atomic::Ordering;
 use kernel::sync::Arc;
+
+/// A stream moves again only once TCP has at most this much left of its last link's bytes, since
+/// they are beyond the socket's buffer.
+const MAX_REJOINED: usize = 64 << 10;
 
 /// Whether an option would guard TCP's packets, and so nothing that goes by RDMA.
 pub(crate) fn protects(level: u32, name: u32, value: &OptionIn) -> bool {
@@ -44,7 +50,7 @@ impl Upgrade {
     /// Whether something reads TCP's queue without our calls, and would wait there for ever.
     fn has_direct_reader(&self) -> bool {
         // In this order, bytes that arrive meanwhile do not look as if they had been read.
-        let (received, unread) = (self.tcp.bytes_received(), self.tcp.unread());
+        let ((_, received), unread) = (self.tcp_bytes(), self.tcp.unread());
         self.tcp.is_taken() || received > unread as u64 && !self.has(Note::HasRead)
     }
 
@@ -58,6 +64,10 @@ impl Upgrade {
             Err(Reason::Closing)
         } else if self.has_direct_reader() {
             Err(Reason::DirectReader)
+        } else if self.history().rejoined.is_some_and(|end| {
+            (MAX_REJOINED..=self.tcp.unread()).contains(&distance(self.tcp.copied_seq(), end))
+        }) {
+            Err(Reason::NoResources)
         } else {
             Ok(())
         }
@@ -79,6 +89,11 @@ impl Upgrade {
     /// Returns when to look again.
     fn look(&self, trace: &mut Trace, connection: &Connection) -> Result<Option<Instant>, Reason> {
         self.obstacle()?;
+        // Such a reader would take a record for payload. Later ones see the link.
+        if self.free_readers.load(Ordering::SeqCst) != 0 {
+            return Ok(Some(now().after(Span::millis(1))));
+        }
+        self.route_generation.store(self.tcp.net().route_generation(), Ordering::Relaxed);
         if !self.is_strict() && !self.tcp.is_accepted() && self.tcp.net().filters_output() {
             // See `trace_accepted`. Accepting it runs the machine sooner.
             return Ok(Some(now().after(UPGRADE_TIMEOUT)));
@@ -124,8 +139,40 @@ impl Upgrade {
         route::check(&self.tcp, &self.flow(), netdev)?.check_arrival(self.tcp.arrival_interface())
     }
 
-    /// Has the present connection stay on TCP. Fails with `EBUSY` if it is too late for that.
+    /// Whether any route, rule or IPsec policy has changed since the link's way was checked.
+    #[inline(always)]
+    pub(super) fn may_be_diverted(&self) -> bool {
+        self.route_generation.load(Ordering::Relaxed) != self.tcp.net().route_generation()
+    }
+
+    /// Checks it again, and returns the reason to leave if there is one.
+    pub(super) fn recheck_route(&self) -> Option<Reason> {
+        let generation = self.tcp.net().route_generation();
+        let detour = self.view().can_leave().then(|| self.check_route().err()).flatten();
+        if detour.is_none() {
+            self.route_generation.store(generation, Ordering::Relaxed);
+        }
+        detour.map(Reason::from)
+    }
+
+    /// `SDP_MOVE`.
+    pub(crate) fn move_to(self: &Arc<Self>, transport: Transport) -> Result {
+        let (control, mut result) = (&mut *self.lock(), Err(EINVAL));
+        self.act(control, Machine::refresh);
+        self.act(control, |machine| match transport {
+            Transport::Tcp => result = machine.move_to_tcp(Reason::Requested).or(Err(EBUSY)),
+            Transport::Upgraded => result = machine.want_link().then_some(()).ok_or(EOPNOTSUPP),
+            Transport::Native => {}
+        });
+        result
+    }
+
+    /// Has the present connection stay on TCP, or begin to go back there for good. Fails with
+    /// `EBUSY` if it cannot.
     pub(crate) fn keep_on_tcp(self: &Arc<Self>, control: &mut Control, reason: Reason) -> Result {
+        if self.view().has_link() {
+            self.act(control, Machine::refresh);
+        }
         let mut result = Ok(());
         self.act(control, |machine| result = machine.keep_on_tcp(reason));
         result.map_err(|_| EBUSY)

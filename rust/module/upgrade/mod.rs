@@ -5,24 +5,28 @@
 //! The program keeps its own TCP socket, with one file and one wait queue, so that epoll, fork,
 //! ports, firewalls and security modules stay TCP's. The protocol's [`Machine`] decides which path
 //! each direction takes, `actions.rs` carries that out, and the calls read and write across the
-//! boundary (`transfer.rs`). A socket is a [`Listener`], a [`Client`] or a listener's [`Child`].
+//! boundary (`transfer.rs`). A socket is a [`Listener`], a client or a listener's [`Child`].
 //!
-//! Lock order: `control`, the services, a connection, the rendezvous, `state`. TCP's socket lock is
-//! taken under `control` or alone.
+//! Lock order: `control` or `reading`, TCP's socket lock, the services, a connection, the
+//! rendezvous, `state`.
 
 mod actions;
 mod child;
 mod client;
 mod close;
 mod guard;
+mod history;
 mod listener;
 mod proof;
 mod readiness;
 mod reasons;
 mod rendezvous;
 mod report;
+mod resume;
+mod traffic;
 mod transfer;
 
+pub(crate) use close::Closings;
 pub(crate) use guard::protects;
 pub(crate) use rendezvous::Rendezvous;
 
@@ -32,6 +36,7 @@ use crate::base::params;
 use crate::base::status::{Mode, Reason};
 use crate::connection::{Connection, Host, Status, Tuning};
 use crate::protocol::upgrade::{Machine, View};
+use crate::protocol::Span;
 use crate::rdma::link::IDLE_MEMORY;
 use crate::rdma::route::Trace;
 use crate::rdma::Service;
@@ -42,23 +47,29 @@ use crate::sys::task::WaitQueue;
 use crate::sys::work::Work;
 use actions::{Kick, Tick};
 use child::Child;
-use client::Client;
+use close::Closing;
 use core::any::Any;
 use core::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, AtomicU8, Ordering};
+use history::History;
 use kernel::alloc::Flags;
 use kernel::sync::aref::ARef;
 use kernel::sync::{new_mutex, new_spinlock, Arc, Mutex, MutexGuard, SetOnce, SpinLock};
 use listener::Listener;
+use traffic::Traffic;
 
 /// A stream that has carried this much is not idle. It is less than what makes a client ask, since
 /// the server may not have all of that yet.
 const BUSY_BYTES: u32 = 16 << 10;
+/// The same for short exchanges.
+const BUSY_SEGMENTS: u32 = 32;
 
 /// The connection managers' callbacks and the readers change this too, so it has a spin lock.
 struct Shared {
     machine: Machine,
     /// Set while the machine has a link.
     connection: Option<Arc<Connection>>,
+    /// Set once the stream has begun to leave a link.
+    history: Option<KBox<History>>,
 }
 
 /// What the actions use. Holding it is the right to carry them out.
@@ -73,6 +84,7 @@ pub(crate) struct Control {
     service: Option<Arc<Service>>,
     /// Keeps TCP open after the program has closed the socket, until the stream is delivered.
     lingering: Option<KernelSocket>,
+    closing: Option<Closing>,
     is_listed: bool,
 }
 
@@ -96,7 +108,7 @@ enum Note {
 pub(crate) struct Upgrade {
     pub(crate) tcp: ARef<Tcp>,
     namespace: Arc<Namespace>,
-    client: Client,
+    traffic: Traffic,
     child: Option<Child>,
     /// A child gets its listener's, which it cannot reach in softirq, when it first needs one.
     owner: SetOnce<Owner>,
@@ -109,6 +121,13 @@ pub(crate) struct Upgrade {
     notes: AtomicU8,
     /// How often in a row its jobs have found TCP's lock stuck.
     deferrals: AtomicU8,
+    /// The namespace's, when the link's route was last checked.
+    route_generation: AtomicU32,
+    /// The calls that read TCP without a limit, having seen no link.
+    free_readers: AtomicU32,
+    /// Held by a call that reads TCP up to a limit, so that no other moves it past that.
+    #[pin]
+    reading: Mutex<()>,
     #[pin]
     state: SpinLock<Shared>,
     #[pin]
@@ -131,7 +150,7 @@ impl Upgrade {
         let upgrade = pin_init!(Self {
             tcp: tcp.into(),
             namespace,
-            client: Client::default(),
+            traffic: Traffic::default(),
             child,
             owner: SetOnce::new(),
             mode: AtomicU32::new(mode as u32),
@@ -140,7 +159,10 @@ impl Upgrade {
             view: AtomicU64::new(machine.view().0),
             notes: AtomicU8::new(0),
             deferrals: AtomicU8::new(0),
-            state <- new_spinlock!(Shared { machine, connection: None }),
+            route_generation: AtomicU32::new(0),
+            free_readers: AtomicU32::new(0),
+            reading <- new_mutex!(()),
+            state <- new_spinlock!(Shared { machine, connection: None, history: None }),
             control <- new_mutex!(Control::default()),
             sleepers <- WaitQueue::new(),
             kick <- Work::new(),
@@ -198,6 +220,11 @@ impl Upgrade {
         self.view().has_switched().then(|| self.stored_connection())?
     }
 
+    /// Whether the program has shut its reading, or TCP has.
+    fn is_read_shut(&self) -> bool {
+        self.view().is_read_shut() || self.tcp.is_read_shut()
+    }
+
     fn has(&self, note: Note) -> bool {
         self.notes.load(Ordering::SeqCst) & note as u8 != 0
     }
@@ -253,7 +280,8 @@ impl Upgrade {
     fn new_connection(self: &Arc<Self>) -> Result<Arc<Connection>, Reason> {
         let (owner, (sent, received)) = (self.owner()?, self.tcp_bytes());
         let is_busy = sent.saturating_add(received)
-            >= params::UPGRADE_AFTER_BYTES.get().min(BUSY_BYTES).into();
+            >= params::UPGRADE_AFTER_BYTES.get().min(BUSY_BYTES).into()
+            || self.tcp.segs_in() >= BUSY_SEGMENTS;
         let memory = if self.is_strict() {
             Reservation::new(&owner)
         } else {
@@ -271,6 +299,8 @@ impl Upgrade {
         let mark = &mut tuning.settings.low_water;
         *mark = mark.saturating_sub(self.prefix_readable().unwrap_or(0)).max(1);
         tuning.settings.reader_is_behind = self.prefix_left() != Some(0);
+        let failover = Span::millis(params::FAILOVER_MS.get().into());
+        tuning.settings.failover = (!self.is_strict()).then_some(failover);
         tuning
     }
 

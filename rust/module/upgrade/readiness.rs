@@ -21,9 +21,8 @@ impl Upgrade {
         if view.is_drained() || !view.peer_has_switched() {
             return view.is_drained().then_some(0);
         }
-        let copied_seq = self.tcp.copied_seq();
-        let left = view.prefix_left(copied_seq).filter(|&left| left > 0);
-        left.or_else(|| self.tell(|machine| machine.drained(copied_seq)).then_some(0))
+        let left = view.prefix_left(self.tcp.copied_seq()).filter(|&left| left > 0);
+        left.or_else(|| self.tell(|machine| machine.drained(self.tcp.copied_seq())).then_some(0))
     }
 
     /// The same, less an urgent byte that the next read will skip.
@@ -78,18 +77,24 @@ impl Upgrade {
         Some(connection)
     }
 
+    /// Whether TCP has an urgent byte that is not hidden behind the peer's prefix.
+    pub(super) fn has_tcp_mark(&self) -> bool {
+        let left = self.prefix_left().unwrap_or(usize::MAX);
+        self.tcp.distance_to_mark().is_some_and(|distance| distance < left)
+    }
+
     fn has_two_marks(&self, connection: &Connection) -> bool {
         (self.has(Note::Superseded) || connection.status().has(Status::URGENT))
-            && self.tcp.distance_to_mark().is_some()
+            && self.has_tcp_mark()
     }
 
     /// A stream has only one urgent byte, which is the latest on either path.
-    fn keep_one_mark(&self, connection: &Connection) {
+    pub(super) fn keep_one_mark(&self, connection: &Connection) {
         if self.prefix_left().is_some_and(|left| left > 0) {
             if connection.status().has(Status::URGENT) {
                 self.note(Note::Superseded);
             }
-            if self.has(Note::Superseded) && self.tcp.distance_to_mark().is_some() {
+            if self.has(Note::Superseded) && self.has_tcp_mark() {
                 self.tcp.supersede_urgent();
                 self.share_prefix();
             }
@@ -158,10 +163,10 @@ impl Upgrade {
         let (status, has) = (connection.poll(), |events: u32| tcp & events != 0);
         let is_reset = self.tcp.state() == Status::CLOSE;
         let (readable, read_shut) = match self.prefix_left() {
-            None => (has(POLL_IN), has(POLL_READ_HANG_UP)),
+            None => (has(POLL_IN), has(POLL_READ_HANG_UP) || self.view().is_read_shut()),
             Some(0) => (status.has(Status::READABLE), status.has(Status::READ_SHUT)),
             Some(_) if !self.has_prefix_arrived() => {
-                (has(POLL_IN) && self.tcp.unread() > 0, self.tcp.is_read_shut())
+                (has(POLL_IN) && self.tcp.unread() > 0, self.is_read_shut())
             }
             Some(left) => {
                 let left = self.prefix_readable().unwrap_or(left);
@@ -178,8 +183,8 @@ impl Upgrade {
         } else {
             (has(POLL_OUT), self.tcp.is_write_shut())
         };
-        let urgent =
-            has(POLL_PRIORITY) || self.view().peer_has_switched() && status.has(Status::URGENT);
+        let urgent = has(POLL_PRIORITY) && self.has_tcp_mark()
+            || self.view().peer_has_switched() && status.has(Status::URGENT);
         let merged = Status::established()
             .with(Status::READABLE, readable)
             .with(Status::READ_SHUT, read_shut || is_reset)
@@ -204,7 +209,7 @@ impl Upgrade {
             (SIOCINQ | SIOCATMARK, _) if self.view().is_held() => 0,
             (SIOCINQ | SIOCATMARK, Some(0)) => beside,
             // Bytes that are still to come, or an urgent one, stand between the two.
-            (SIOCINQ, Some(left)) if tcp as usize == left => tcp.saturating_add(beside),
+            (SIOCINQ, Some(left)) if tcp as usize >= left => (left as i32).saturating_add(beside),
             (SIOCINQ | SIOCATMARK, _) => tcp,
             _ => tcp.saturating_add(beside),
         }))
@@ -215,7 +220,7 @@ impl Upgrade {
         let (beside_in, beside_out) =
             self.connection().as_ref().map_or((0, 0), stream::queue_lengths);
         // SIOCINQ would wait for the socket's lock.
-        let unread = self.tcp.unread();
+        let unread = self.tcp.unread().min(self.prefix_left().unwrap_or(usize::MAX));
         let unsent = self.tcp.queue_ioctl(SIOCOUTQ).unwrap_or(0) as usize;
         (unread.saturating_add(beside_in), unsent.saturating_add(beside_out))
     }

@@ -2,6 +2,8 @@
 
 //! The state, the error and the counts that the program sees, made from those of both paths.
 
+use super::history::History;
+use super::resume::distance;
 use super::Upgrade;
 use crate::base::namespace::Row;
 use crate::base::status::{Reason, Report, Transport};
@@ -23,9 +25,20 @@ impl Upgrade {
                 .is_ok_and(|count| count > self.tcp.is_write_shut().into())
     }
 
-    /// The bytes that TCP has been given, and has received.
+    pub(super) fn history(&self) -> History {
+        self.state.lock().history.as_deref().copied().unwrap_or_default()
+    }
+
+    /// The bytes of the stream that TCP has been given, and has brought first.
     pub(super) fn tcp_bytes(&self) -> (u64, u64) {
-        (self.tcp.bytes_written(self.child.is_none()), self.tcp.bytes_received())
+        let (tcp, state) = (&self.tcp, self.state.lock());
+        let (sent, received) = (tcp.bytes_written(self.child.is_none()), tcp.bytes_received());
+        let data_end = tcp.rcv_nxt().wrapping_sub(tcp.has_ended().into());
+        let hidden = self.view().prefix_end().map_or(0, |end| distance(end, data_end));
+        let received = received.saturating_sub(hidden as u64);
+        let Some(history) = &state.history else { return (sent, received) };
+        let sent = history.replay_began.unwrap_or(sent);
+        (sent.saturating_sub(history.surplus.0), received.saturating_sub(history.surplus.1))
     }
 
     /// TCP's own state stands still once the stream has left it.
@@ -45,15 +58,18 @@ impl Upgrade {
     }
 
     pub(crate) fn tcp_info(&self) -> tcp_info {
-        let mut info = self.tcp.info();
+        let (mut info, history) = (self.tcp.info(), self.history());
+        let sent = history.bypassed.0.wrapping_sub(history.surplus.0);
+        let received = history.bypassed.1.wrapping_sub(history.surplus.1);
+        info.tcpi_bytes_sent = info.tcpi_bytes_sent.saturating_add_signed(sent as i64);
+        info.tcpi_bytes_acked = info.tcpi_bytes_acked.saturating_add_signed(sent as i64);
+        info.tcpi_bytes_received = info.tcpi_bytes_received.saturating_add_signed(received as i64);
         if let Some(connection) = self.sending_connection() {
             let beside = stream::tcp_info(&connection);
             info = tcp_info {
                 tcpi_bytes_sent: info.tcpi_bytes_sent.wrapping_add(beside.tcpi_bytes_sent),
                 tcpi_bytes_acked: info.tcpi_bytes_acked.wrapping_add(beside.tcpi_bytes_acked),
-                tcpi_bytes_received: self
-                    .tcp
-                    .bytes_received()
+                tcpi_bytes_received: (self.tcp_bytes().1.wrapping_add(history.bypassed.1))
                     .wrapping_add(beside.tcpi_bytes_received),
                 tcpi_notsent_bytes: info.tcpi_notsent_bytes.wrapping_add(beside.tcpi_notsent_bytes),
                 ..beside
@@ -66,13 +82,21 @@ impl Upgrade {
         let state = self.state.lock();
         let (reason, view, connection) =
             (state.machine.reason(), state.machine.view(), state.connection.clone());
+        let mut history = state.history.as_deref().copied().unwrap_or_default();
         drop(state);
-        let is_counted = reason != Reason::None || connection.is_some();
+        // A stream that has ended on RDMA has not gone back to TCP, unless it is written to again.
+        let written = self.tcp.bytes_written(self.child.is_none());
+        let has_ended = reason == Reason::Closing && history.ended.is_some_and(|it| written <= it);
+        let reason = if has_ended { Reason::None } else { reason };
+        let is_upgraded = view.lingers() && reason == Reason::None || has_ended;
+        let is_counted = reason != Reason::None || connection.is_some() || has_ended;
+        let bytes = connection.map(|connection| connection.bytes()).unwrap_or_default();
+        history.rdma.iter_mut().zip(bytes).for_each(|(sum, more)| *sum = sum.wrapping_add(more));
         Report {
-            transport: if view.has_switched() { Transport::Upgraded } else { Transport::Tcp },
+            transport: if is_upgraded { Transport::Upgraded } else { Transport::Tcp },
             reason,
             tcp: if is_counted { self.tcp_bytes() } else { (0, 0) },
-            rdma: connection.map(|connection| connection.bytes()).unwrap_or_default(),
+            rdma: history.rdma,
         }
     }
 

@@ -5,6 +5,7 @@
 //! While a stream may still move, no call blocks inside TCP: each takes what TCP has without
 //! waiting, and does its own sleeping, so that it can go on over the connection afterwards.
 
+use super::resume::distance;
 use super::{Note, Upgrade};
 use crate::base::status::Reason;
 use crate::connection::{Connection, Status, Wait};
@@ -15,8 +16,9 @@ use crate::sys::abi::{
     MSG_WAITALL, MSG_ZEROCOPY, SIOCATMARK,
 };
 use crate::sys::prelude::*;
-use crate::sys::socket::{Incoming, Outgoing, Socket, TcpSocket};
+use crate::sys::socket::{Flag, Incoming, Outgoing, Socket, TcpSocket};
 use crate::sys::task::FOREVER;
+use core::sync::atomic::Ordering;
 use kernel::sync::Arc;
 
 /// How long to pause when TCP refuses bytes although it reports room, as it does short of memory.
@@ -86,12 +88,43 @@ impl Upgrade {
     ) -> Option<Result<usize>> {
         let flags = message.flags();
         let connection = (flags & MSG_ZEROCOPY == 0).then(|| self.sole_carrier())??;
+        (!self.may_be_diverted()).then_some(())?;
         message.check_control(&self.tcp).ok()?;
         let wait = &mut stream::timeout(flags, self.tcp.send_timeout());
         match stream::send(&connection, socket, message, wait) {
             (0, Stop::Closed) => None,
             (0, Stop::Error(error)) => Some(Err(error)),
+            (count, Stop::Moved) => Some(self.send_rest(socket, message, wait, count)),
             (count, _) => Some(Ok(count)),
+        }
+    }
+
+    /// Goes on with a call that has sent `count` bytes on a link that has ended since.
+    #[cold]
+    fn send_rest(
+        &self,
+        socket: &Socket,
+        message: &mut Outgoing,
+        wait: &mut Wait,
+        count: usize,
+    ) -> Result<usize> {
+        let (this, whole) =
+            (self.tcp.ulp_state::<Self>().ok_or(EINVAL)?, count.saturating_add(message.left()));
+        this.send_whole(self.open(socket)?, message, wait, whole)
+    }
+
+    /// Sends what is left of `whole`. As in TCP, bytes come before errors.
+    fn send_whole(
+        self: &Arc<Self>,
+        socket: TcpSocket<'_>,
+        message: &mut Outgoing,
+        wait: &mut Wait,
+        whole: usize,
+    ) -> Result<usize> {
+        let stop = self.send_parts(socket, message, wait, whole);
+        match whole.saturating_sub(message.left()) {
+            0 => stop.map(|()| 0),
+            sent => Ok(sent),
         }
     }
 
@@ -107,8 +140,21 @@ impl Upgrade {
         let mut reading = Reading::new(&self.tcp, message, flags);
         match stream::recv(&connection, socket, message, &mut reading) {
             Stop::Closed if reading.count == 0 => None,
+            Stop::Moved => Some(self.recv_rest(socket, message, reading)),
             stop => Some(reading.result(&self.tcp, stop)),
         }
+    }
+
+    /// Goes on with a call that has waited on a link that has ended since.
+    #[cold]
+    fn recv_rest(
+        &self,
+        socket: &Socket,
+        message: &mut Incoming,
+        reading: Reading,
+    ) -> Result<usize> {
+        let this = self.tcp.ulp_state::<Self>().ok_or(EINVAL)?;
+        this.recv_counted(self.open(socket)?, message, reading)
     }
 
     pub(crate) fn send_stream(
@@ -127,7 +173,7 @@ impl Upgrade {
                 return Err(EISCONN);
             }
             // The payload in its SYN would upset the counts.
-            self.act(control, |machine| machine.stay(Reason::Disabled));
+            self.act(control, |machine| machine.pin(Reason::Disabled));
         }
         if self.is_plain() {
             return socket.send(message);
@@ -135,12 +181,7 @@ impl Upgrade {
         let mut wait = stream::timeout(message.flags(), self.tcp.send_timeout());
         self.await_handshake(socket, &mut wait, View::is_connecting)?;
         message.notifying(&self.tcp, |message| {
-            let whole = message.left();
-            let stop = self.send_parts(socket, message, &mut wait);
-            match whole.saturating_sub(message.left()) {
-                0 => stop.map(|()| 0),
-                sent => Ok(sent),
-            }
+            self.send_whole(socket, message, &mut wait, message.left())
         })
     }
 
@@ -149,15 +190,18 @@ impl Upgrade {
         socket: TcpSocket<'_>,
         message: &mut Outgoing,
         wait: &mut Wait,
+        whole: usize,
     ) -> Result {
-        let (whole, blocking) = (message.left(), message.flags() & MSG_DONTWAIT == 0);
+        let blocking = message.flags() & MSG_DONTWAIT == 0;
         let mut refused = false;
         loop {
             let (seen, has_sent) = (self.view(), message.left() < whole);
-            if let Some(connection) = self.view().has_switched().then(|| self.current()).flatten() {
+            if let Some(connection) = seen.has_switched().then(|| self.current_to_send()).flatten()
+            {
                 message.check_control(&self.tcp)?;
                 match stream::send(&connection, socket.socket, message, wait) {
                     (_, Stop::Error(error)) => return Err(error),
+                    (_, Stop::Moved) => continue,
                     (_, Stop::Closed) if self.current().is_none() => continue,
                     (0, Stop::Closed) if !has_sent => {
                         return Err(self.tcp.broken_pipe(message.flags()))
@@ -201,13 +245,22 @@ impl Upgrade {
         }
     }
 
+    /// The connection, if the program's next bytes are to go to it. A route that has changed takes
+    /// effect first.
+    fn current_to_send(self: &Arc<Self>) -> Option<Arc<Connection>> {
+        if let Some(reason) = self.may_be_diverted().then(|| self.recheck_route()).flatten() {
+            self.act(&mut self.lock(), |machine| machine.give_up(reason));
+        }
+        self.current().filter(|_| self.view().has_switched())
+    }
+
     /// The connection for direct placement, whose Writes must keep their place in the stream.
     pub(crate) fn placing_connection(self: &Arc<Self>) -> Result<Arc<Connection>> {
         // The program may have read bytes from behind a Switch that has yet to be answered.
         if !self.view().has_switched() && self.view().has_link() {
             self.progress();
         }
-        match self.view().has_switched().then(|| self.current()).flatten() {
+        match self.view().has_switched().then(|| self.current_to_send()).flatten() {
             Some(connection) => Ok(connection),
             None if [Status::CLOSE, Status::SYN_SENT, Status::LISTEN].contains(&self.state()) => {
                 Err(ENOTCONN)
@@ -234,15 +287,29 @@ impl Upgrade {
             }) {
                 Some(connection) => stream::recv_urgent(&connection, message, flags),
                 None if self.view().is_held() && self.tcp.state() != Status::LISTEN => Err(EINVAL),
+                None if self.tcp.distance_to_mark().is_some() && !self.has_tcp_mark() => {
+                    Err(EINVAL)
+                }
                 None => socket.recv(message, flags),
             };
         }
+        self.recv_counted(socket, message, Reading::new(&self.tcp, message, flags))
+    }
+
+    /// Receives, and says what is left if the program has asked for that.
+    #[inline(always)]
+    fn recv_counted(
+        self: &Arc<Self>,
+        socket: TcpSocket<'_>,
+        message: &mut Incoming,
+        reading: Reading,
+    ) -> Result<usize> {
         let as_control = self.tcp.reports_unread();
-        if self.view().is_drained() || !(as_control || message.wants_unread()) {
-            return self.recv_parts(socket, message, flags);
+        if !(as_control || message.wants_unread()) {
+            return self.recv_parts(socket, message, reading);
         }
         // Each part would report what is left on its own path.
-        let recv = |message: &mut Incoming| self.recv_parts(socket, message, flags);
+        let recv = |message: &mut Incoming| self.recv_parts(socket, message, reading);
         let count = if as_control { message.without_control(recv) } else { recv(message) }?;
         stream::report_unread(message, self.unread_hint(), as_control);
         Ok(count)
@@ -252,9 +319,9 @@ impl Upgrade {
         self: &Arc<Self>,
         socket: TcpSocket<'_>,
         message: &mut Incoming,
-        flags: u32,
+        mut reading: Reading,
     ) -> Result<usize> {
-        let mut reading = Reading::new(&self.tcp, message, flags);
+        let flags = reading.flags;
         self.await_handshake(socket, &mut reading.wait, View::is_held)?;
         // Whatever came by TCP for a strict socket is never delivered.
         if self.view().is_held() && self.tcp.bytes_received() > 0 {
@@ -263,13 +330,12 @@ impl Upgrade {
         loop {
             let seen = (self.view(), self.tcp.rcv_nxt(), self.tcp.state());
             let connection = self.current();
-            // A peek that was past TCP's bytes cannot go back to them.
-            if flags & MSG_PEEK != 0
-                && reading.count > 0
-                && self.tcp.peek_offset() < 0
-                && connection.is_none()
-            {
-                return Ok(reading.count);
+            // A peek that was past TCP's bytes begins again, now that TCP has them all.
+            let is_peeking_on =
+                flags & MSG_PEEK != 0 && reading.count > 0 && self.tcp.peek_offset() < 0;
+            if is_peeking_on && !self.view().peer_has_switched() {
+                message.rewind();
+                reading.count = 0;
             }
             // Having skipped a last, urgent byte, TCP would report its error ahead of later bytes.
             if flags & MSG_PEEK == 0
@@ -298,6 +364,7 @@ impl Upgrade {
                 (Some(connection), Some(beyond)) => {
                     reading.peek_offset = beyond;
                     match stream::recv(connection, socket.socket, message, &mut reading) {
+                        Stop::Moved => continue,
                         Stop::Closed if self.current().is_none() => continue,
                         stop => stop,
                     }
@@ -309,6 +376,51 @@ impl Upgrade {
             };
             return reading.result(&self.tcp, stop);
         }
+    }
+
+    /// Runs a receive on TCP that takes nothing from behind the peer's prefix. Returns `None` if the
+    /// link knows more of that than the machine does.
+    #[inline(always)]
+    fn recv_short_of_overlap(
+        &self,
+        message: &mut Incoming,
+        peeks: bool,
+        recv: impl FnOnce(&mut Incoming) -> Result<usize>,
+    ) -> Option<Result<usize>> {
+        self.free_readers.fetch_add(1, Ordering::SeqCst);
+        if !self.view().has_link() || self.is_strict() || message.left() == 0 {
+            let result = recv(message);
+            self.free_readers.fetch_sub(1, Ordering::SeqCst);
+            return Some(result);
+        }
+        self.free_readers.fetch_sub(1, Ordering::SeqCst);
+        let _reading = self.reading.lock();
+        Some(match self.readable_on_tcp(peeks)? {
+            0 if self.view().is_read_shut() => Ok(0),
+            0 => self.tcp.take_error().and(Err(EAGAIN)),
+            most => message.limited(most, recv),
+        })
+    }
+
+    /// How many bytes a call may take from TCP now.
+    #[cold]
+    fn readable_on_tcp(&self, peeks: bool) -> Option<usize> {
+        let tcp = self.tcp.lock_queues().ok()?;
+        let (view, arrived) = (self.view(), tcp.data_end());
+        if let Some(connection) = self.connection().filter(|_| view.peer_may_switch()) {
+            let mut guard = connection.lock();
+            let has_switched = guard.endpoint().and_then(|it| it.switch_progress().peer_count);
+            has_switched.is_none().then(|| self.tell(|machine| machine.vouch(arrived)))?;
+        }
+        let hidden = view.prefix_end().map_or(0, |end| distance(end, arrived));
+        if hidden == 0 && (tcp.has_ended() || tcp.state() == Status::CLOSE) {
+            return Some(usize::MAX);
+        }
+        let passed = if peeks { tcp.peek_offset().max(0) as usize } else { 0 };
+        let skips = tcp.distance_to_mark() == Some(passed) && !tcp.flag(Flag::UrgentInline);
+        let unseen = hidden.saturating_add(passed).saturating_add(skips.into());
+        let count = distance(tcp.copied_seq(), arrived).saturating_sub(unseen);
+        (count > 0 || !view.is_drained()).then_some(count)
     }
 
     /// Takes what TCP has, and waits if that is not enough. Returns an error to end the call.
@@ -330,10 +442,13 @@ impl Upgrade {
         // Without `SO_PEEK_OFF`, each peek starts again from the first byte.
         let repeats = peeks && self.tcp.peek_offset() < 0;
         let (room, had_switched) = (message.left(), seen.0.peer_has_switched());
-        let result = if repeats {
-            socket.recv_in_place(message, flags)
-        } else {
-            socket.recv(message, flags | MSG_DONTWAIT)
+        let result = self.recv_short_of_overlap(message, peeks, |message| match repeats {
+            true => socket.recv_in_place(message, flags),
+            false => socket.recv(message, flags | MSG_DONTWAIT),
+        });
+        let Some(result) = result else {
+            self.progress();
+            return Ok(());
         };
         let count = match result {
             Ok(0) if room > 0 => {
@@ -360,9 +475,7 @@ impl Upgrade {
         let total = if repeats { count } else { before.saturating_add(count) };
         let is_enough = total >= reading.target
             || meets_mark
-            || (self.tcp.is_read_shut() || self.tcp.has_error() && count > 0)
-                && repeats
-                && !goes_on;
+            || (self.is_read_shut() || self.tcp.has_error() && count > 0) && repeats && !goes_on;
         if !repeats || goes_on || is_enough || reading.wait.check().is_err() {
             reading.count = total;
             // TCP does not move on over bytes that it discards.
@@ -380,7 +493,7 @@ impl Upgrade {
         }
         let has_moved = || {
             (self.tcp.rcv_nxt(), self.tcp.state()) != (seen.1, seen.2)
-                || self.tcp.is_read_shut()
+                || self.is_read_shut()
                 || self.tcp.has_error()
         };
         self.pause(socket, &mut reading.wait, FOREVER, seen.0, has_moved).map_err(Stop::Error)

@@ -16,6 +16,8 @@ pub enum Step {
     Blocked,
     /// The connection has failed, or this direction of it is shut.
     Closed,
+    /// This direction has gone back to TCP, where the call is to go on.
+    Moved,
     /// No buffer could be allocated. Try again after a pause, or return.
     NoMemory,
     /// Fault the next page in and try again, or return.

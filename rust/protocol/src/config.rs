@@ -126,6 +126,8 @@ pub struct Settings {
     pub keepalive: Option<Keepalive>,
     /// `TCP_USER_TIMEOUT`.
     pub user_timeout: Option<Span>,
+    /// For an upgrade that may go back to TCP: how long the peer may leave it unanswered.
+    pub failover: Option<Span>,
 }
 
 impl Default for Settings {
@@ -140,6 +142,7 @@ impl Default for Settings {
             cork: false,
             keepalive: None,
             user_timeout: None,
+            failover: None,
         }
     }
 }

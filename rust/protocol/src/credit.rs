@@ -63,6 +63,10 @@ impl Credits {
         self.available
     }
 
+    pub(super) fn sent(&self) -> Sequence {
+        self.sent
+    }
+
     pub(super) fn granted(&self) -> u16 {
         self.granted
     }

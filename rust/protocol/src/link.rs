@@ -69,6 +69,14 @@ pub enum Completion<B, P> {
     Failed(Failure),
 }
 
+/// What a destroyed link still had of the bytes that it was sending.
+pub enum Salvage<B, P> {
+    /// A buffer. They come in the order in which they were posted, even if that failed.
+    Buffer(B),
+    /// The pages of a region.
+    Pages(MrId, P),
+}
+
 /// Which completions must wake the endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Wake {
@@ -112,6 +120,8 @@ pub enum Event {
     AdvertisementExpired,
     /// The connection failed.
     Failed(Failure),
+    /// The link failed, and the stream is to go on over TCP.
+    Stranded(Failure),
 }
 
 /// One reliable connection, and memory for it.

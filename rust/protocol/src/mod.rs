@@ -23,6 +23,7 @@ pub mod datagram;
 mod endpoint;
 mod error;
 pub(crate) mod invariant;
+mod kept;
 mod link;
 mod placement;
 mod pool;
@@ -38,13 +39,14 @@ mod zcopy;
 pub use call::{Placing, Receiving, RecvOptions, SendOptions, Sending, Step};
 pub use close::TcpState;
 pub use config::{Config, Keepalive, Peer, Settings, QUEUE_SLOTS};
-pub use endpoint::{Endpoint, News, Readiness, Totals};
+pub use endpoint::{Endpoint, News, Readiness, Remains, Totals, Unread};
 pub use error::{Failure, Violation};
 pub use link::{
-    Access, Completion, Event, Link, MrId, MrRegistration, Path, Pinned, Wake, COPY_MAX, COPY_MIN,
+    Access, Completion, Event, Link, MrId, MrRegistration, Path, Pinned, Salvage, Wake, COPY_MAX,
+    COPY_MIN,
 };
 pub use placement::{Buffer, MappingId, Reach, Refusal, MAX_MAPPINGS};
-pub use stream::{Destination, Source, Stream, Urgent};
+pub use stream::{Destination, Source, Urgent};
 pub use switch::Progress;
 pub use time::{Instant, Span};
 pub use wire::Remote;

@@ -75,11 +75,6 @@ impl<L: Link> Pool<L> {
         Some(buffer)
     }
 
-    /// Answers from now on for so many bytes of buffers that another pool allocated.
-    pub(super) fn adopt(&mut self, bytes: usize) {
-        self.owned = self.owned.saturating_add(bytes);
-    }
-
     /// Keeps a buffer, or frees it if there are spares enough.
     pub(super) fn put(&mut self, buffer: L::Buffer) {
         let size = Size::fitting(buffer.len(), &self.config);

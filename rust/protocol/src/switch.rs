@@ -14,8 +14,9 @@
 //! do not. Switch says that its sender wrote so many bytes to TCP, and that the rest follow here.
 //! Neither payload nor DisConn may come before it.
 //!
-//! If the link fails, a side that has neither written nor received anything here goes back to TCP,
-//! and any other resets TCP. So either both go back, or both see a reset.
+//! Between peers that resume, the stream then survives its link (see `endpoint/leaving.rs`). Between
+//! others, a side that has neither written nor received anything here goes back to TCP if the link
+//! fails, and any other resets TCP. So either both go back, or both see a reset.
 //!
 //! A side that has gone back takes FIN for the end of the stream, and its device may acknowledge
 //! Sends that nobody will look at. So a side that has written here is *in doubt* until the peer has
@@ -100,6 +101,11 @@ impl Switch {
     /// Whether the peer might yet go back to TCP without bytes that were written here.
     pub(super) fn is_in_doubt(&self, has_unacknowledged: bool) -> bool {
         self.is_upgrade && (has_unacknowledged || self.is_used && self.theirs.is_none())
+    }
+
+    /// Whether either direction has switched.
+    pub(super) fn has_begun(&self) -> bool {
+        self.ours != Ours::Waiting || self.theirs.is_some()
     }
 
     /// Whether payload and DisConn may be sent.

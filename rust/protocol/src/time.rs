@@ -28,6 +28,9 @@ impl Span {
 pub struct Instant(pub u64);
 
 impl Instant {
+    /// Later than any other.
+    pub const NEVER: Self = Self(u64::MAX);
+
     /// The instant `span` later.
     pub const fn after(self, span: Span) -> Self {
         Self(self.0.saturating_add(span.0))

@@ -123,7 +123,7 @@ impl Host {
             let step = self.attempt(&mut call, &mut buffer, last, uncalled);
             (last, uncalled) = (Some(step), false);
             match step {
-                Step::Done | Step::Closed => break step,
+                Step::Done | Step::Closed | Step::Moved => break step,
                 Step::Blocked | Step::NoMemory if interrupted || call.count() >= enough => {
                     break step
                 }

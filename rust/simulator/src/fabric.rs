@@ -23,6 +23,8 @@ pub struct Fabric {
     pub retries_forever: bool,
     /// Whether it has stopped carrying anything.
     pub cut: Cell<bool>,
+    /// Whether Sends and Writes still complete then, as on a card that acknowledges what it loses.
+    pub swallows: Cell<bool>,
 }
 
 enum Request {
@@ -133,7 +135,11 @@ impl Carrier {
     fn arrive(&mut self) {
         while self.packets.front().is_some_and(|packet| packet.arrives <= now()) {
             let packet = self.packets.pop_front().expect("a packet");
-            let outcome = if self.fabric.cut.get() || self.to.down.get() {
+            let is_swallowed =
+                self.fabric.swallows.get() && !matches!(packet.request, Request::Read(_));
+            let outcome = if is_swallowed {
+                Some((self.soon(), Outcome::Done))
+            } else if self.fabric.cut.get() || self.to.down.get() {
                 let reported =
                     !self.fabric.retries_forever && (self.fabric.cut.get() || !self.fabric.iwarp);
                 reported.then(|| (self.soon().after(delay(RETRY_LIMIT)), Outcome::Lost))

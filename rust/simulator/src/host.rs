@@ -15,13 +15,16 @@ use sdp_protocol::{Endpoint, Failure, Instant, News, Readiness, Settings, Span};
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
+/// Each message that is kept for a replay has its buffer, however short it is.
+const KEPT_BUFFERS: usize = 64;
+
 pub struct Host {
     pub machine: Machine,
     pub nic: Rc<Nic>,
     pub endpoint: RefCell<Endpoint<SimLink>>,
     pub settings: Cell<Settings>,
     /// Where blocked calls wait, and how often they have been woken.
-    pub calls: Bell,
+    pub calls: Rc<Bell>,
     pub wakes: Cell<u64>,
     /// Where `poll` waits, what it reports, and whether epoll has an edge for either direction.
     pub pollers: Bell,
@@ -39,6 +42,11 @@ pub struct Host {
 
 impl Host {
     pub fn new(machine: Machine, nic: Rc<Nic>) -> Rc<Self> {
+        Self::waking(machine, nic, Rc::default())
+    }
+
+    /// One whose `calls` may also be waiting for something else.
+    pub fn waking(machine: Machine, nic: Rc<Nic>, calls: Rc<Bell>) -> Rc<Self> {
         let device = nic.device.get();
         nic.device.set(Device { failed_allocations: Chance::NEVER, ..device });
         let endpoint = Endpoint::new(SimLink(nic.clone()), machine.config, machine.settings, now());
@@ -46,7 +54,7 @@ impl Host {
         Rc::new(Self {
             endpoint: RefCell::new(endpoint.expect("an endpoint")),
             settings: Cell::new(machine.settings),
-            calls: Bell::default(),
+            calls,
             wakes: Cell::new(0),
             pollers: Bell::default(),
             readiness: Cell::default(),
@@ -171,7 +179,8 @@ impl Host {
         let posted = self.nic.receives.borrow().len();
         assert!(posted <= config.max_posted.into(), "the receive queue of {name} overflows");
         let limit = memory_limit(config, &self.machine.settings, &self.machine.device)
-            + self.nic.remapped.get();
+            + self.nic.remapped.get()
+            + self.machine.settings.failover.map_or(0, |_| KEPT_BUFFERS * config.large_buffer);
         let memory = self.nic.memory.get();
         assert!(memory <= limit, "{name} holds {memory} bytes, more than {limit}");
     }
@@ -218,8 +227,16 @@ impl Host {
         sleep(delay(self.machine.latency)).await;
         fabric.disconnect(&self.nic, &peer);
         sleep(delay(self.machine.latency)).await;
+        self.destroy_link();
+    }
+
+    pub fn destroy_link(&self) {
+        let salvage = self.nic.salvage();
         let sink_pages = self.nic.destroy();
-        self.change("destroys its link", |endpoint| endpoint.link_destroyed(sink_pages));
+        self.change("destroys its link", |endpoint| {
+            salvage.into_iter().for_each(|it| endpoint.salvage(it));
+            endpoint.link_destroyed(sink_pages);
+        });
         self.destroyed.set(true);
     }
 }

@@ -10,7 +10,7 @@ use crate::scheduler::{trace, Bell};
 use crate::stream::{self, Pages};
 use crate::watch::Watch;
 use sdp_protocol::{
-    Access, Event, Failure, Link, MrId, MrRegistration, Remote, Span, Wake, COPY_MAX,
+    Access, Event, Failure, Link, MrId, MrRegistration, Remote, Salvage, Span, Wake, COPY_MAX,
 };
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
@@ -251,6 +251,22 @@ impl Nic {
         let (pages, offset) =
             regions.resolve(to, Some(Access::Write)).expect("a Write to registered memory");
         pages.land(offset, bytes);
+    }
+
+    /// Takes out the buffers and pages that it was sending from, as it is being destroyed.
+    pub fn salvage(&self) -> Vec<Salvage<Buffer, Pages>> {
+        let completed = self.completions.take().into_iter().filter_map(|done| match done {
+            Completion::Sent(buffer, _) => buffer,
+            _ => None,
+        });
+        let posted = self.sends.take().into_iter().filter_map(|work| match work {
+            Work::Send { buffer, .. } => buffer,
+            Work::Write { from, .. } => from.err(),
+            _ => None,
+        });
+        let pages = self.regions.borrow_mut().take_sources().into_iter();
+        let buffers = completed.chain(posted).map(Salvage::Buffer);
+        buffers.chain(pages.map(|(mr, pages)| Salvage::Pages(mr, pages))).collect()
     }
 
     /// Destroys the queue pair, which releases all that it holds but the pages of a SinkAvail.

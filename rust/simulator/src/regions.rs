@@ -71,6 +71,14 @@ impl Regions {
         std::mem::replace(&mut self.get(mr).is_live, false)
     }
 
+    /// Takes out the pages that were registered to be sent.
+    pub fn take_sources(&mut self) -> Vec<(MrId, Pages)> {
+        let is_source =
+            |found: &mut Region| found.access != Access::Write && !found.pages.is_mapping();
+        let slots = self.slots.iter_mut().zip(0..);
+        slots.filter_map(|(slot, mr)| Some((mr, slot.take_if(is_source)?.pages))).collect()
+    }
+
     /// The pages of a call that the peer could write to.
     pub fn into_sink_pages(self) -> Option<Pages> {
         let is_it = |found: &Region| found.access == Access::Write && !found.pages.is_mapping();

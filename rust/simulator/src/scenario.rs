@@ -131,6 +131,7 @@ impl Scenario {
             iwarp: ours && one_in(4),
             retries_forever: one_in(3),
             cut: Cell::new(false),
+            swallows: Cell::new(false),
         };
         let base = if ours && one_in(2) { u32::MAX - up_to(200) as u32 } else { 0 };
         let sizes = buffer_sizes();

@@ -103,18 +103,6 @@ pub struct Script {
 
 impl Script {
     pub fn new(setup: Setup) -> Self {
-        Self::start(setup, None)
-    }
-
-    /// Destroys the link, and moves the stream to the endpoint of a new one.
-    pub fn relink(self, setup: Setup) -> Self {
-        let (stream, link) = self.endpoint.into_stream();
-        link.0.destroy();
-        let script = Self::start(setup, Some(stream.expect("a whole stream")));
-        Self { outgoing: self.outgoing, incoming: self.incoming, ..script }
-    }
-
-    fn start(setup: Setup, mut stream: Option<sdp_protocol::Stream<SimLink>>) -> Self {
         let Setup { config, settings, peer, device, upgrade } = setup;
         let (nic, now) = (Nic::new("script", device, Rc::default()), Instant(0));
         let endpoint = Endpoint::new(SimLink(nic.clone()), config, settings, now);
@@ -122,8 +110,6 @@ impl Script {
         if upgrade {
             endpoint.expect_switch();
         }
-        endpoint.adopt(&mut stream);
-        assert!(stream.is_none(), "the stream is refused");
         endpoint.establish(peer, now);
         let base = Sequence(config.sequence_base);
         let last = Header { sequence: base, acknowledged: base, ..Header::default() };

@@ -20,7 +20,7 @@ fn play(seeds: Range<u64>) {
     let failed: Vec<_> = seeds.filter(fails).take(MAX_FAILURES).collect();
     assert!(failed.is_empty(), "seeds {failed:?} fail: {REPLAY} SEED");
     use Outcome::*;
-    assert_eq!(seen, [Stayed, WentBack, Crossed, Reset, Switched].into());
+    assert_eq!(seen, [Stayed, WentBack, Resumed, MovedTwice, Reset, Switched].into());
 }
 
 #[test]

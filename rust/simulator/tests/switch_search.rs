@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Searches every interleaving of the upgrade with two short programs and one mishap.
+//! Searches every interleaving of the upgrade with two short programs and one mishap, between peers
+//! that do not resume.
 
 use sdp_protocol::upgrade::Action::{self, *};
 use sdp_simulator::switch::search::Call::{self, Close, ReadAll, Reset, Shutdown, Write};
@@ -11,10 +12,10 @@ use sdp_simulator::switch::search::{search, Case};
 #[track_caller]
 fn both_ways(a: &'static [Call], b: &'static [Call], mishap: Option<Mishap>, actions: &[Action]) {
     let [(first, seen), (second, more)] =
-        [[a, b], [b, a]].map(|programs| search(Case { programs, mishap }));
+        [[a, b], [b, a]].map(|programs| search(Case { programs, mishap, resumes: false }));
     println!("{first} and {second} states: {a:?}, {b:?}, {mishap:?}");
     let missing: Vec<_> =
-        actions.iter().filter(|it| !seen.contains(it) && !more.contains(it)).collect();
+        actions.iter().filter(|it| !seen.contains_key(it) && !more.contains_key(it)).collect();
     assert!(missing.is_empty(), "no interleaving has {missing:?}");
 }
 

@@ -9,10 +9,12 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use serde_json::Value;
+
 use sdp_tests::abi::SDP_ZCOPY_THRESH;
 use sdp_tests::fixture::launch::{await_listener, command, sockets};
 use sdp_tests::fixture::qperf::Qperf;
-use sdp_tests::fixture::{eventually, module, output, pattern, set_int_option};
+use sdp_tests::fixture::{eventually_within, module, output, pattern, set_int_option};
 use sdp_tests::fixture::{Background, Side, Stats, Transport};
 
 const MIB: usize = 1 << 20;
@@ -90,10 +92,9 @@ fn run(copy: &str, zero_copy: bool) -> f64 {
     uncopied
 }
 
-/// One connection of `redis-cli` stores a value, and fetches it once it is on RDMA.
+/// One connection of `redis-cli` counts, while the server's RDMA device is deleted and added again.
 fn redis() {
     const PORT: u16 = 6379;
-    const VALUE: &str = "hello";
     let mut server = command(Side::B, "sdp run redis-server --protected-mode no --dir /tmp");
     let _server = Background::spawn(typed(&mut server).stdout(Stdio::null()));
     await_listener(Side::B, PORT);
@@ -101,23 +102,31 @@ fn redis() {
     let mut client =
         Background::spawn(typed(&mut client).stdin(Stdio::piped()).stdout(Stdio::piped()));
     let mut replies = BufReader::new(client.stdout.take().expect("a pipe")).lines();
-    let mut ask = |request: &str| {
-        writeln!(client.stdin.as_ref().expect("a pipe"), "{request}").expect("redis-cli");
-        let reply = replies.next().expect("a reply").expect("redis-cli");
-        println!("> {request}\n{reply}");
-        reply
+    let mut count = 0;
+    let mut count_until = |transport: &str| {
+        eventually_within(Duration::from_secs(60), transport, || {
+            for _ in 0..100 {
+                writeln!(client.stdin.as_ref().expect("a pipe"), "INCR visits").expect("redis-cli");
+                count += 1;
+                assert_eq!(replies.next().expect("a reply").expect("redis-cli"), count.to_string());
+            }
+            let is_there = |socket: &Value| socket["transport"] == transport && socket["state"] != "LISTEN";
+            Side::BOTH.iter().all(|&side| sockets(side).iter().any(is_there))
+        });
+        println!("> INCR visits, and so on\n{count}");
+        show(&mut command(Side::A, "sdp sockets"));
     };
 
-    assert_eq!(ask(&format!("SET greeting {VALUE}")), "OK");
-    eventually("the connection to move", || {
-        Side::BOTH.iter().all(|&side| sockets(side).iter().any(|s| s["transport"] == "upgraded"))
-    });
-    let before = Side::A.stats();
-    assert_eq!(ask("GET greeting"), VALUE);
-    let moved = Side::A.stats().since(&before);
-    assert!(moved["tx_bytes"] > 0 && moved["rx_bytes"] > VALUE.len() as u64, "{moved:?}");
-    show(&mut command(Side::A, "sdp sockets"));
-    println!("The connection began as TCP. The GET and its reply went by RDMA.");
+    let (before, device) = (Side::A.stats(), Side::B.device());
+    count_until("upgraded");
+    show(&mut command(Side::B, &format!("rdma link delete {device}")));
+    count_until("tcp");
+    let add = format!("rdma link add {device} type rxe netdev {}", Side::B.link());
+    show(&mut command(Side::B, &add));
+    count_until("upgraded");
+    let since = Side::A.stats().since(&before);
+    assert!(since["upgrades"] >= 2 && since["returns"] >= 1 && since["rx_bytes"] > 0, "{since:?}");
+    println!("One connection went by RDMA, by TCP and by RDMA again, and no request failed.");
 }
 
 fn main() {
@@ -145,7 +154,7 @@ fn main() {
     println!("\n== Debian's qperf, unmodified");
     show(Qperf::start().client().args(["sdp_lat", "sdp_bw"]));
 
-    println!("\n== Debian's Redis, unmodified: a lasting TCP connection moves onto RDMA");
+    println!("\n== Debian's Redis, unmodified: a busy TCP connection moves to RDMA, and survives it");
     redis();
     println!("\nThe RDMA devices are software, so these rates say nothing about a real card.");
 }

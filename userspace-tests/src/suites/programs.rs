@@ -27,6 +27,7 @@ fn demo() {
     module::unload();
     let said = output(&mut Command::new("sdp-demo"));
     print!("{said}");
+    module::set_up();
     let native = ["$ insmod sdp.ko", "MiB/s", "All three are equal.", "sdp_lat:", "sdp_bw:"];
     for part in native.into_iter().chain(["redis-cli[", " upgraded ", "went by RDMA"]) {
         assert!(said.contains(part), "the demo did not say {part:?}");

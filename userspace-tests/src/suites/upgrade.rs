@@ -2,11 +2,16 @@
 //! a failure does. The differential suite compares single calls on such sockets with TCP.
 
 mod boundary;
+mod earning;
+mod failover;
 mod failures;
+mod flow;
 mod load;
 mod modes;
 pub mod network;
 mod reasons;
+mod rejoining;
+mod truth;
 mod unseen;
 
 use std::ffi::c_int;
@@ -15,8 +20,8 @@ use std::net::SocketAddr;
 
 use socket2::Socket;
 
-use crate::abi::SDP_TRANSPORT_TCP;
-use crate::fixture::{eventually, local_address, pattern, Side, Status, Transport};
+use crate::abi::{SDP_MOVE, SDP_TRANSPORT_TCP, SDP_TRANSPORT_UPGRADED};
+use crate::fixture::{eventually, local_address, pattern, set_int_option, Side, Status, Transport};
 use crate::harness::Test;
 use crate::Registry;
 
@@ -27,6 +32,10 @@ pub fn register(tests: &mut Registry) {
     modes::register(tests);
     reasons::register(tests);
     failures::register(tests);
+    failover::register(tests);
+    rejoining::register(tests);
+    earning::register(tests);
+    truth::register(tests);
 }
 
 /// Adds an exclusive test.
@@ -73,6 +82,37 @@ pub fn exchange(client: &Socket, server: &Socket) {
 #[track_caller]
 pub fn await_upgrade(sockets: [&Socket; 2]) {
     eventually("the switch", || sockets.iter().all(|socket| Status::of(socket).is_upgraded()));
+}
+
+#[track_caller]
+pub fn ask_to_move(socket: &Socket, transport: c_int) {
+    set_int_option(socket, libc::IPPROTO_TCP, SDP_MOVE, transport).expect("SDP_MOVE");
+}
+
+/// A connection in auto mode, whose client has asked for RDMA and got it.
+#[track_caller]
+pub fn moved_pair() -> (Socket, Socket) {
+    let (client, server) = Transport::Auto.pair();
+    move_to_rdma(&client, &server);
+    (client, server)
+}
+
+#[track_caller]
+pub fn move_to_rdma(client: &Socket, server: &Socket) {
+    ask_to_move(client, SDP_TRANSPORT_UPGRADED);
+    await_upgrade([client, server]);
+}
+
+/// Has one end leave RDMA, and waits until both have.
+#[track_caller]
+pub fn move_to_tcp(leader: &Socket, follower: &Socket) {
+    ask_to_move(leader, SDP_TRANSPORT_TCP);
+    await_return([leader, follower]);
+}
+
+#[track_caller]
+pub fn await_return(sockets: [&Socket; 2]) {
+    eventually("the return", || sockets.iter().all(|socket| !Status::of(socket).is_upgraded()));
 }
 
 /// Checks that RDMA carries an exchange.

@@ -27,6 +27,8 @@ const MAX_FAULTS_IN_PLACE: u8 = 64;
 /// iterator is a destination if and only if `INCOMING`.
 pub(crate) struct Message<const INCOMING: bool> {
     header: NonNull<bindings::msghdr>,
+    /// How much was left at first, less what [`Incoming::limited`] hides.
+    len: usize,
     /// How much was left at the last fault, and how many faults there have been at that place.
     faults: (usize, u8),
     /// While [`Outgoing::notifying`] runs, and whether any pages have been given a share in it.
@@ -46,6 +48,8 @@ impl<const INCOMING: bool> Message<INCOMING> {
     pub(super) unsafe fn new(header: *mut bindings::msghdr) -> Result<Self> {
         Ok(Self {
             header: NonNull::new(header).ok_or(EINVAL)?,
+            // SAFETY: The caller vouches for the message, which is not null.
+            len: unsafe { bindings::sdp_msghdr_left(header) },
             faults: (0, 0),
             notification: None,
             is_shared: false,
@@ -201,6 +205,25 @@ impl Incoming {
     pub(crate) fn copy_whole_from(&mut self, bytes: &[u8]) -> bool {
         // SAFETY: The iterator is ours and a destination, and `bytes` is readable for its length.
         unsafe { bindings::sdp_copy_whole_to_msg(self.raw(), bytes.as_ptr().cast(), bytes.len()) }
+    }
+
+    /// Goes back to its beginning.
+    pub(crate) fn rewind(&mut self) {
+        // SAFETY: The iterator is ours, and has advanced by this much.
+        unsafe { bindings::iov_iter_revert(self.iterator(), self.len.saturating_sub(self.left())) };
+    }
+
+    /// Runs `receive` with room for at most so many more bytes.
+    pub(crate) fn limited<T>(&mut self, most: usize, receive: impl FnOnce(&mut Self) -> T) -> T {
+        let (header, hidden) = (self.raw(), self.left().saturating_sub(most));
+        self.len = self.len.saturating_sub(hidden);
+        // SAFETY: The message is ours, and less room is always safe.
+        unsafe { bindings::sdp_msghdr_set_left(header, self.left().saturating_sub(hidden)) };
+        let result = receive(self);
+        // SAFETY: The room that was hidden follows what is left.
+        unsafe { bindings::sdp_msghdr_set_left(self.raw(), self.left().saturating_add(hidden)) };
+        self.len = self.len.saturating_add(hidden);
+        result
     }
 
     pub(crate) fn add_flags(&mut self, flags: u32) {

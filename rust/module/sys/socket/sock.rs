@@ -106,12 +106,11 @@ impl Drop for Locked<'_> {
 
 impl Sock {
     accessors! {
-        /// Wakes those who wait for data, for any change, or for an error.
-        pub(crate) fn data_ready() = sdp_sock_data_ready;
         /// Has pollers look again. It names no event, which io_uring would take as read, and sends no signal.
         pub(crate) fn wake_pollers() = sdp_sock_wake_pollers;
         fn own_write_space() = sdp_sock_write_space;
         fn wake_writers() = sdp_sock_wake_writers;
+        /// Wakes those who wait for any change, or for an error.
         pub(crate) fn state_change() = sdp_sock_state_change;
         pub(crate) fn error_report() = sdp_sock_error_report;
         /// Sends `SIGIO` for a connection that has been made.

@@ -78,9 +78,11 @@ impl Tcp {
         /// The sequence numbers of the next byte to arrive, and of the next to be read.
         pub(crate) fn rcv_nxt() -> u32 = sdp_sock_rcv_nxt;
         pub(crate) fn copied_seq() -> u32 = sdp_sock_copied_seq;
+        /// The segments that have arrived, which wraps.
+        pub(crate) fn segs_in() -> u32 = sdp_sock_segs_in;
         fn raw_socket() -> *mut bindings::socket = sdp_sock_socket;
-        fn urg_data() -> u16 = sdp_sock_urg_data;
-        fn urg_seq() -> u32 = sdp_sock_urg_seq;
+        pub(super) fn urg_data() -> u16 = sdp_sock_urg_data;
+        pub(super) fn urg_seq() -> u32 = sdp_sock_urg_seq;
         fn write_seq() -> u32 = sdp_sock_write_seq;
         fn snd_una() -> u32 = sdp_sock_snd_una;
         fn bytes_sent_once() -> u64 = sdp_sock_bytes_sent;
@@ -172,12 +174,6 @@ impl Tcp {
     /// The bytes that have arrived and are not read, with FIN as one.
     pub(crate) fn unread(&self) -> usize {
         (self.rcv_nxt().wrapping_sub(self.copied_seq()) as i32).max(0) as usize
-    }
-
-    pub(crate) fn discard_unread(&self) {
-        let Ok(_locked) = self.lock() else { return };
-        // SAFETY: The socket is TCP's, and locked.
-        unsafe { bindings::tcp_read_done(self.raw(), self.unread()) };
     }
 
     /// Whether the peer's FIN has arrived.

@@ -58,6 +58,9 @@ pub(crate) trait Ulp: ProtoOps {
     /// TCP's state has changed. It runs in any context but an interrupt, with the socket locked.
     fn state_changed(this: ArcBorrow<'_, Self>);
 
+    /// Bytes have arrived. It runs as that does. Returns whether to wake the readers.
+    fn data_arrived(this: ArcBorrow<'_, Self>) -> bool;
+
     /// TCP is destroying a socket that no program closed through us. It must not sleep.
     fn abandoned(this: Arc<Self>);
 
@@ -83,7 +86,7 @@ impl Tcp {
     }
 
     /// Runs `work` under the lock that changes to the upper-layer protocol's fields take.
-    fn with_callbacks_locked<T>(&self, work: impl FnOnce() -> T) -> T {
+    pub(super) fn with_callbacks_locked<T>(&self, work: impl FnOnce() -> T) -> T {
         // SAFETY: The socket is valid, and is unlocked below.
         unsafe { bindings::sdp_sock_lock_callbacks(self.raw()) };
         let result = work();
@@ -169,6 +172,7 @@ impl Tcp {
             unsafe { bindings::sdp_sock_set_ulp_data(self.raw(), new.cast_mut().cast()) };
             // SAFETY: It is the callback that the socket was made with.
             unsafe { bindings::sdp_sock_set_on_state_change(self.raw(), original_state_change()) };
+            self.restore_data_ready();
             // SAFETY: It is a TCP socket.
             unsafe { bindings::sdp_sock_set_proto_copy(self.raw(), false) };
             old.cast_const().cast()
@@ -328,6 +332,7 @@ impl<U: Ulp> Registration<U> {
             if first.is_err_and(|known| known != callback) {
                 return Err(EOPNOTSUPP);
             }
+            tcp.learn_data_ready();
             let state = U::attach(tcp)?;
             // SAFETY: It is getting our protocol, and is locked.
             unsafe { tcp.exchange_ulp_state(Some(state)) };

@@ -7,7 +7,6 @@ use super::Device;
 use crate::sys::prelude::*;
 use core::mem::ManuallyDrop;
 use kernel::alloc::{flags::__GFP_ZERO, Flags};
-use kernel::error::to_result;
 
 /// Memory from `kmalloc`, which can be mapped for DMA where the stack and `vmalloc` cannot.
 pub(crate) type Buffer = KVec<u8>;
@@ -32,16 +31,19 @@ pub(super) struct Mapped {
 }
 
 impl Mapped {
+    /// Hands the buffer back if it fails.
     pub(super) fn new(
         device: &Device,
         mut buffer: Buffer,
         len: usize,
         direction: bindings::dma_data_direction,
-    ) -> Result<Self> {
-        let bytes = buffer.get_mut(..len).filter(|bytes| !bytes.is_empty()).ok_or(EINVAL)?;
+    ) -> Result<Self, Buffer> {
+        let Some(bytes) = buffer.get_mut(..len).filter(|bytes| !bytes.is_empty()) else {
+            return Err(buffer);
+        };
         let mut address = 0;
         // SAFETY: The bytes are from `kmalloc`, and `Self` keeps them until they are unmapped.
-        to_result(unsafe {
+        let status = unsafe {
             bindings::sdp_dma_map(
                 device.raw(),
                 bytes.as_mut_ptr().cast(),
@@ -49,7 +51,10 @@ impl Mapped {
                 direction,
                 &mut address,
             )
-        })?;
+        };
+        if status != 0 {
+            return Err(buffer);
+        }
         Ok(Self { buffer: ManuallyDrop::new(buffer), address, len, direction })
     }
 

@@ -12,6 +12,7 @@ use super::queues::{Queues, RECEIVE_DEPTH, SEND_DEPTH};
 use super::registrations::Slot;
 use super::{slots, zeroed_buffer, Buffer, Device};
 use crate::protocol::invariant::invariant;
+use crate::protocol::Salvage;
 use crate::sys::prelude::*;
 use core::ptr;
 use kernel::sync::Arc;
@@ -128,6 +129,8 @@ pub(crate) struct QueuePair {
     /// The buffer of the Send that completed last, which comes back with the next. Soft-RoCE can
     /// complete a Send on a repeated acknowledgement while it is still retransmitting from it.
     deferred_free: Option<Buffer>,
+    /// The buffer of a Send or a Write that could not be posted.
+    refused: Option<Buffer>,
     /// What the end of a buffer holds until a Read has filled it. Soft-RoCE can report success for
     /// a Read that it has abandoned. One into pages is followed by a request that then fails.
     unfilled: [u8; 8],
@@ -190,6 +193,7 @@ impl QueuePair {
             sink: None,
             scratch,
             deferred_free: None,
+            refused: None,
             unfilled: random(),
             queues,
         })
@@ -255,7 +259,8 @@ impl QueuePair {
             return Err(ENOSPC);
         }
         let len = buffer.len();
-        let memory = Mapped::new(&self.queues.device, buffer, len, bindings::DMA_FROM_DEVICE)?;
+        let memory = Mapped::new(&self.queues.device, buffer, len, bindings::DMA_FROM_DEVICE)
+            .or(Err(ENOMEM))?;
         let mut entry = memory.entry(self.queues.local_key);
         *self.receives.reserve()? = Some(memory);
         let mut request =
@@ -277,7 +282,9 @@ impl QueuePair {
         if message.len() > self.queues.max_inline {
             let mut buffer = self.scratch.pop().ok_or(EMSGSIZE)?;
             buffer.get_mut(..message.len()).ok_or(EMSGSIZE)?.copy_from_slice(message);
-            return self.send_mapped(buffer, message.len(), tag, (true, invalidates));
+            let memory =
+                Mapped::new(&self.queues.device, buffer, message.len(), bindings::DMA_TO_DEVICE);
+            return self.send_mapped(memory.or(Err(ENOMEM))?, tag, (true, invalidates));
         }
         // An inline entry holds a CPU address, which the driver reads while it posts.
         let mut entry = ib_sge {
@@ -294,18 +301,30 @@ impl QueuePair {
 
     /// Sends the first `len` bytes of a buffer.
     pub(crate) fn send(&mut self, buffer: Buffer, len: usize, tag: usize) -> Result {
-        self.check(1)?;
-        self.send_mapped(buffer, len, tag, (false, None))
+        let memory = self.map_to_send(buffer, len)?;
+        self.send_mapped(memory, tag, (false, None))
+    }
+
+    /// Checks for room, and maps the first `len` bytes of a buffer. If either fails, the queue pair
+    /// is broken, and keeps the buffer for [`Self::salvage`].
+    #[inline(always)]
+    pub(super) fn map_to_send(&mut self, buffer: Buffer, len: usize) -> Result<Mapped> {
+        let mapped = match self.check(1) {
+            Ok(()) => Mapped::new(&self.queues.device, buffer, len, bindings::DMA_TO_DEVICE),
+            Err(_) => Err(buffer),
+        };
+        mapped.map_err(|buffer| {
+            (self.refused, self.broken) = (Some(buffer), true);
+            ENOSPC
+        })
     }
 
     fn send_mapped(
         &mut self,
-        buffer: Buffer,
-        len: usize,
+        memory: Mapped,
         tag: usize,
         (is_scratch, invalidates): (bool, Option<u32>),
     ) -> Result {
-        let memory = Mapped::new(&self.queues.device, buffer, len, bindings::DMA_TO_DEVICE)?;
         let mut entry = memory.entry(self.queues.local_key);
         let send = send(&mut entry, 0, invalidates);
         // SAFETY: Both callers have checked for room, and the operation holds the buffer.
@@ -341,7 +360,8 @@ impl QueuePair {
             *end = self.unfilled;
         }
         let memory =
-            Mapped::new(&self.queues.device, buffer, from.len as usize, bindings::DMA_FROM_DEVICE)?;
+            Mapped::new(&self.queues.device, buffer, from.len as usize, bindings::DMA_FROM_DEVICE)
+                .or(Err(ENOMEM))?;
         let mut entry = memory.entry(self.queues.local_key);
         let read = read(SIGNALLED, &mut entry, from);
         // SAFETY: There is room, and the operation holds the buffer.
@@ -441,6 +461,26 @@ impl QueuePair {
             WorkCompletion::Flushed | WorkCompletion::Unanswered | WorkCompletion::Failed(_)
         );
         Some(done)
+    }
+
+    /// Gives up what it was sending from, once it is stopped: the buffers in the order in which it
+    /// was given them, and then the pages of each region.
+    pub(crate) fn salvage(&mut self) -> Option<Salvage<Buffer, Pages>> {
+        if !self.queues.is_stopped() {
+            return None;
+        }
+        while self.deferred_free.is_none() {
+            let Some((operation, _)) = self.sends.pop() else { break };
+            if let Operation::Send { .. } | Operation::ReadToBuffer(_) = operation {
+                // SAFETY: The queue pair is destroyed, and neither of these names a region.
+                unsafe { self.finish(operation) };
+            }
+        }
+        let buffer = self.deferred_free.take().or_else(|| self.refused.take());
+        buffer.map(Salvage::Buffer).or_else(|| {
+            let mut slots = self.regions.iter_mut().zip(0..=u16::MAX);
+            slots.find_map(|(slot, index)| Some(Salvage::Pages(index, slot.source.take()?)))
+        })
     }
 
     /// Frees the places of requests that have completed. A wrong count would overflow the queue.

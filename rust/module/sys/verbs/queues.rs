@@ -76,6 +76,10 @@ impl Queues {
         self.pair.as_ref().map(Owned::raw).ok_or(ENOTCONN)
     }
 
+    pub(super) fn is_stopped(&self) -> bool {
+        self.pair.is_none()
+    }
+
     /// Destroys the queue pair. When this returns, the device touches none of its memory.
     pub(super) fn stop(&mut self) {
         if let Some(pair) = self.pair.take() {

@@ -4,7 +4,6 @@
 
 use super::super::bindings::{self, ib_rdma_wr, ib_sge};
 use super::super::pages::Pages;
-use super::dma::Mapped;
 use super::memory_region::{Invalidation, MemoryRegion};
 use super::queue_pair::{
     local_invalidate, request, with_entry, Operation, SHORTEST_READ, SIGNALLED,
@@ -40,6 +39,8 @@ struct Registration {
 pub(super) struct Slot {
     region: Option<MemoryRegion>,
     registration: Option<Registration>,
+    /// The pages that were being sent from it when the queue pair was stopped.
+    pub(super) source: Option<Pages>,
 }
 
 /// A signalled Write. Soft-iWARP goes on reading the memory of any other after it has completed.
@@ -74,7 +75,9 @@ impl QueuePair {
         remote_access: RemoteAccess,
         alone: bool,
     ) -> Result<Result<(u16, RemoteRange), Pages>> {
-        self.check(SHORTEST_READ)?;
+        if self.check(SHORTEST_READ).is_err() {
+            return Ok(Err(pages));
+        }
         let access = match remote_access {
             RemoteAccess::None => 0,
             RemoteAccess::Read => bindings::IB_ACCESS_REMOTE_READ,
@@ -132,14 +135,8 @@ impl QueuePair {
 
     /// Fills `to` from an offset in a buffer. It completes as a Send does, with its length as tag.
     pub(crate) fn write_buffer(&mut self, buffer: Buffer, from: usize, to: RemoteRange) -> Result {
-        self.check(1)?;
         let tag = to.len as usize;
-        let memory = Mapped::new(
-            &self.queues.device,
-            buffer,
-            from.saturating_add(tag),
-            bindings::DMA_TO_DEVICE,
-        )?;
+        let memory = self.map_to_send(buffer, from.saturating_add(tag))?;
         let whole = memory.entry(self.queues.local_key);
         let mut entry =
             ib_sge { addr: whole.addr.wrapping_add(from as u64), length: to.len, ..whole };
@@ -177,17 +174,22 @@ impl QueuePair {
         region.and_then(MemoryRegion::pages).is_some_and(|pages| pages.is_in_place())
     }
 
-    /// Destroys the queue pair. Returns the pages of a call that the peer may write to.
+    /// Destroys the queue pair and its regions. Returns the pages of a call that the peer may write
+    /// to, and keeps for [`Self::salvage`] those that it was sending.
     pub(crate) fn stop(&mut self) -> Option<Pages> {
         self.broken = true;
         self.queues.stop();
-        self.regions.iter_mut().find_map(|slot| {
-            slot.registration
-                .as_ref()
-                .filter(|registration| registration.remote_access == RemoteAccess::Write)?;
-            slot.region.as_mut()?.pages().filter(|pages| !pages.is_longterm())?;
-            slot.region.take()?.destroy()
-        })
+        self.sink = None;
+        let mut sink_pages = None;
+        for slot in self.regions.iter_mut() {
+            let pages = slot.region.take().and_then(|mut region| region.destroy());
+            let pages = pages.filter(|pages| !pages.is_longterm());
+            match slot.registration.take().map(|registration| registration.remote_access) {
+                Some(RemoteAccess::Write) => sink_pages = sink_pages.or(pages),
+                _ => slot.source = pages,
+            }
+        }
+        sink_pages
     }
 
     /// Invalidates a region's key, or returns its pages if the peer has.

@@ -199,13 +199,14 @@ impl UdQueuePair {
     fn receive(&mut self, index: usize, [header, body]: [Buffer; 2]) -> Result {
         let (pair, device) = (self.pair()?, &self.domain.port.device);
         let slot = self.receives.get_mut(index).filter(|slot| slot.is_none()).ok_or(ENOSPC)?;
-        let header = Mapped::new(device, header, HEADER_ROOM, bindings::DMA_FROM_DEVICE)?;
+        let header =
+            Mapped::new(device, header, HEADER_ROOM, bindings::DMA_FROM_DEVICE).or(Err(ENOMEM))?;
         let body = match Mapped::new(device, body, MAX_PACKET, bindings::DMA_FROM_DEVICE) {
             Ok(body) => body,
-            Err(error) => {
+            Err(_) => {
                 // SAFETY: It was mapped above, and the device has not been given it.
                 unsafe { header.unmap(device) };
-                return Err(error);
+                return Err(ENOMEM);
             }
         };
         let mut entries = [header.entry(self.local_key), body.entry(self.local_key)];
@@ -236,7 +237,8 @@ impl UdQueuePair {
             (entry, None, bindings::IB_SEND_INLINE)
         } else {
             let memory =
-                Mapped::new(&self.domain.port.device, buffer, len, bindings::DMA_TO_DEVICE)?;
+                Mapped::new(&self.domain.port.device, buffer, len, bindings::DMA_TO_DEVICE)
+                    .or(Err(ENOMEM))?;
             (memory.entry(self.local_key), Some(memory), 0)
         };
         *slot = Some(Sending { memory, len, _path: path.handle.clone() });

@@ -64,8 +64,28 @@ impl<L: Link> Endpoint<L> {
         self.fail(Failure::Aborted);
     }
 
-    /// Ends the connection at once. If the link still works, the peer sees a reset.
+    /// Has the stream end with its link, as it would on TCP too. Returns the failure for that.
+    pub(super) fn forfeit(&mut self) -> Failure {
+        self.resumption.is_agreed &= self.is_complete();
+        Failure::Reset
+    }
+
+    /// Whether the stream outlives a failure of its link.
+    fn survives(&self, failure: Failure) -> bool {
+        let is_whole = self.close.failure.is_none() && self.can_leave();
+        failure != Failure::Aborted && (is_whole || self.is_stranded())
+    }
+
+    /// Once both streams are complete there is nothing left to go wrong.
+    fn is_complete(&self) -> bool {
+        self.stream.shutdown.peer && self.close.delivered
+    }
+
+    /// Ends the link at once. Unless the stream resumes, it fails too, and the peer sees a reset.
     pub fn fail(&mut self, failure: Failure) {
+        if self.survives(failure) {
+            return self.strand(Some(failure));
+        }
         if matches!(failure, Failure::TimedOut | Failure::DeviceRemoved) || !self.established {
             return self.break_link(failure);
         }
@@ -87,6 +107,9 @@ impl<L: Link> Endpoint<L> {
 
     /// Ends a connection whose link can carry nothing more.
     pub(super) fn break_link(&mut self, failure: Failure) {
+        if self.survives(failure) {
+            return self.strand(Some(failure));
+        }
         self.close.link_state = LinkState::Down;
         self.record(failure);
     }
@@ -94,8 +117,7 @@ impl<L: Link> Endpoint<L> {
     fn record(&mut self, failure: Failure) {
         self.on_fast_path = false;
         let (peer_ended, write_shut) = (self.stream.shutdown.peer, self.stream.shutdown.write);
-        // Once both streams are complete there is nothing left to go wrong.
-        if self.close.failure.is_some() || peer_ended && self.close.delivered {
+        if self.close.failure.is_some() || self.is_complete() {
             return;
         }
         let failure = match failure {
@@ -106,8 +128,12 @@ impl<L: Link> Endpoint<L> {
         self.close.since = self.now;
         self.link.note(Event::Failed(failure));
         self.stream.tx.clear();
+        self.kept.clear();
         self.stream.rx.hide(0);
         self.zcopy_send.fail(self.now);
+        if self.resumption.is_destroyed() {
+            self.zcopy_send.abandon();
+        }
     }
 
     /// Takes the news that the peer has disconnected. [`Self::advance`] must have come first, for
@@ -139,6 +165,9 @@ impl<L: Link> Endpoint<L> {
         if self.stream.shutdown.peer && orderly && !self.is_in_doubt() {
             // The disconnect may overtake the completion of our DisConn.
             self.close.delivered |= has_ended;
+            if self.resumes() {
+                return self.strand(None);
+            }
             self.close.link_state = LinkState::Down;
             self.stream.tx.clear();
         } else {
@@ -170,7 +199,7 @@ impl<L: Link> Endpoint<L> {
                 // No timer is left to free the buffers that the reader empties.
                 self.pool.clear();
                 // The peer has closed and gone, and this write is the one that learns it.
-                if !self.stream.tx.is_empty() {
+                if !self.stream.tx.is_empty() && !self.resumes() {
                     self.record(Failure::Reset);
                 }
             }
@@ -201,12 +230,16 @@ impl<L: Link> Endpoint<L> {
         if sink_pages.is_some() && !self.sink_avail.is_at_rest() {
             self.landing = sink_pages;
         }
-        self.zcopy_send.abandon();
+        if self.is_stranded() {
+            self.prepare_replay();
+        } else {
+            self.zcopy_send.abandon();
+        }
         self.sink_avail.released();
         self.abandon_placement();
         self.sink.abandon();
         self.pool.clear();
-        self.link.hold(self.stream.rx.memory());
+        self.link.hold(self.stream.rx.memory().saturating_add(self.unacknowledged()));
         self.outstanding = 0;
     }
 

@@ -47,7 +47,9 @@ impl<L: Link> Endpoint<L> {
             && self.posted.is_full()
             && self.clocks.short_of_memory.is_none()
             && !self.credits.owes_update(self.posted.count(), false);
-        if is_idle {
+        if self.needs_acknowledgement() {
+            return self.drive();
+        } else if is_idle {
             self.pushing = false;
             self.clocks.queue_emptied();
         } else if self.stream.tx.has_full_segment() {
@@ -55,6 +57,8 @@ impl<L: Link> Endpoint<L> {
             return self.drive();
         } else if let Err(failure) = self.transmit_fast() {
             return self.fail(failure);
+        } else if self.needs_acknowledgement() {
+            return self.drive();
         }
         debug_assert!(
             self.allows_fast_path() && !(self.link.has_room() && self.post_next() != Ok(false))

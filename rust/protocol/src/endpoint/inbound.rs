@@ -30,11 +30,9 @@ impl<L: Link> Endpoint<L> {
             }
             Completion::Failed(failure) => self.break_link(failure),
             Completion::Sent(buffer, payload) => {
+                buffer.into_iter().for_each(|buffer| self.take_back(buffer));
                 self.retire(self.config.sends_are_acknowledged)?;
                 self.stream.tx.completed(payload, !self.close.is_up())?;
-                if let Some(buffer) = buffer {
-                    self.pool.put(buffer);
-                }
             }
             Completion::Probed => self.retire(!self.needs_pings())?,
             Completion::Written(mr, count) => {
@@ -125,6 +123,7 @@ impl<L: Link> Endpoint<L> {
         self.totals.messages_in = self.totals.messages_in.wrapping_add(1);
         self.credits.receive(&header, &message)?;
         self.last_payload.take_if(|last| self.credits.is_acknowledged(*last));
+        self.release_acknowledged(header.acknowledged)?;
         self.clocks.hear(self.now);
         self.check_agreed(&message)?;
         self.switch.receive(&message)?;
@@ -182,8 +181,9 @@ impl<L: Link> Endpoint<L> {
                     &mut self.pool,
                 )?;
             }
-            return Err(Failure::Reset);
+            return Err(self.forfeit());
         }
+        self.resumption.first_in = self.resumption.first_in.or(buffer.get(part.start).copied());
         self.close.heard_payload = true;
         self.sink_avail.heard_payload(message.wire_len() == self.config.large_buffer);
         if self.credits.granted() < PAYLOAD_CREDITS {
@@ -211,7 +211,10 @@ impl<L: Link> Endpoint<L> {
         match message {
             Message::Ping => self.owes_update = true,
             Message::DisConn => self.take_disconn()?,
-            Message::AbortConn => self.break_link(Failure::Reset),
+            Message::AbortConn => {
+                let failure = self.forfeit();
+                self.break_link(failure)
+            }
             Message::SendSm => {
                 let unasked =
                     self.zcopy_send.declined(header.acknowledged, self.peer.marked, self.now)?;
@@ -223,7 +226,7 @@ impl<L: Link> Endpoint<L> {
             Message::SrcAvail { .. } | Message::RdmaWrCompl(_)
                 if self.stream.shutdown.refuses_payload() =>
             {
-                return Err(Failure::Reset)
+                return Err(self.forfeit())
             }
             Message::SrcAvail { buffer, .. } => {
                 self.sink.offered(buffer, 0, self.sink_avail.is_open())?
@@ -241,12 +244,17 @@ impl<L: Link> Endpoint<L> {
             }
             Message::RdmaWrCompl(count) => {
                 self.sink_avail.written(count, self.now)?;
-                self.close.heard_payload = true;
+                // The writer's call may be waiting to get its pages back.
+                (self.close.heard_payload, self.owes_update) =
+                    (true, self.owes_update || self.resumes());
                 self.count_in(Path::Written, count as usize);
             }
             Message::SinkAvailCancel => self.pipeline.cancelled(),
             Message::SinkCancelAck => self.sink_avail.acknowledged()?,
-            Message::Map(extent) => self.extents.mapped(&mut self.link, extent)?,
+            Message::Map(extent) => {
+                self.resumption.has_mapped = true;
+                self.extents.mapped(&mut self.link, extent)?
+            }
             Message::Unmap { offset, len } => self.extents.unmapped(offset, len),
             Message::UnmapAck => self.mappings.acknowledged()?,
             Message::RdmaRdCompl(count) => {
@@ -303,9 +311,10 @@ impl<L: Link> Endpoint<L> {
         path: Path,
     ) -> Result<Option<L::Buffer>, Violation> {
         let pressure = self.stream.rx.memory() >= self.settings.receive_buffer / 4;
-        self.count_in(path, part.len());
+        let (len, spare) = (part.len(), self.stream.rx.push(buffer, part, pressure)?);
+        self.count_in(path, len);
         self.news.readable = true;
-        self.stream.rx.push(buffer, part, pressure)
+        Ok(spare)
     }
 
     /// Shows the reader the first bytes of an advertisement whose rest will not be staged.

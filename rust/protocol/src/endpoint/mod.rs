@@ -4,8 +4,9 @@
 
 mod closing;
 mod fast_path;
-mod handover;
 mod inbound;
+mod keeping;
+mod leaving;
 mod memory;
 mod outbound;
 mod placing;
@@ -13,14 +14,17 @@ mod recv;
 mod send;
 mod status;
 mod timers;
+mod watchdog;
 mod zero_copy;
 
+pub use leaving::{Remains, Unread};
 pub use status::{News, Readiness, Totals};
 
 use super::call::Turn;
 use super::close::{Close, LinkState};
 use super::config::{Config, Peer, Settings};
 use super::credit::Credits;
+use super::kept::Kept;
 use super::link::Link;
 use super::placement::{Extents, Mappings};
 use super::pool::Pool;
@@ -31,8 +35,10 @@ use super::time::{Instant, Span};
 use super::wire::{Capabilities, HelloParams, Marker, Purpose, Sequence};
 use super::zcopy::{Pipeline, Sink, SinkAvail, ZcopySend};
 use core::hash::{Hash, Hasher};
+use leaving::Resumption;
 use placing::Flight;
 use timers::Clocks;
+use watchdog::Watch;
 
 /// The most completions that one [`Endpoint::advance`] takes, so that a flood cannot hold a CPU.
 const COMPLETION_BUDGET: usize = 256;
@@ -51,7 +57,8 @@ const COMPLETION_BUDGET: usize = 256;
 /// 4. Once [`is_finished`](Self::is_finished), the owner disconnects, destroys the queue pair, and
 ///    says so with [`link_destroyed`](Self::link_destroyed). Unread data can still be read.
 ///
-/// [`into_stream`](Self::into_stream) and [`adopt`](Self::adopt) move the stream to another link.
+/// An upgraded stream that [`resumes`](Self::resumes) does not fail with its link. `leaving.rs` says
+/// how TCP then takes it over.
 pub struct Endpoint<L: Link> {
     link: L,
     config: Config,
@@ -69,6 +76,9 @@ pub struct Endpoint<L: Link> {
     pool: Pool<L>,
     close: Close,
     switch: Switch,
+    kept: Kept<L>,
+    resumption: Resumption,
+    watch: Option<Watch>,
     clocks: Clocks,
     news: News,
     totals: Totals,
@@ -115,6 +125,7 @@ impl<L: Link> Endpoint<L> {
             pool: Pool::new(&mut link, config)?,
             stream: Stream::new(&mut link)?,
             zcopy_send: ZcopySend::new(&mut link, &config)?,
+            kept: Kept::new(&mut link, false)?,
             link,
             config,
             settings,
@@ -136,6 +147,8 @@ impl<L: Link> Endpoint<L> {
             credits: Credits::new(base, 0),
             close: Close::default(),
             switch: Switch::unneeded(),
+            resumption: Resumption::default(),
+            watch: None,
             clocks: Clocks::new(now),
             news: News::default(),
             totals: Totals::default(),
@@ -168,7 +181,8 @@ impl<L: Link> Endpoint<L> {
 
     /// Our half of the handshake.
     pub fn hello_params(&self, purpose: Purpose, proof: [u8; 16]) -> HelloParams {
-        let marker = Some(Marker { purpose, capabilities: self.config.capabilities(), proof });
+        let capabilities = self.config.capabilities().with(Capabilities::RESUMES, self.resumes());
+        let marker = Some(Marker { purpose, capabilities, proof });
         let buffer_size = self.posted.size().bytes(&self.config) as u32;
         HelloParams { credits: self.posted.count(), buffer_size, marker }
     }
@@ -176,7 +190,8 @@ impl<L: Link> Endpoint<L> {
     /// Starts the connection, once the queue pair can send.
     pub fn establish(&mut self, peer: Peer, now: Instant) {
         (self.peer, self.established, self.clocks) = (peer, true, Clocks::new(now));
-        self.clocks.unverified = self.switch.is_upgrade();
+        self.resumption.is_agreed &= peer.has(Capabilities::RESUMES);
+        self.clocks.unverified = self.switch.is_upgrade() && !self.resumes();
         self.credits.open(peer.credits, peer.marked, self.config.active);
         self.peer_buffers = PeerBuffers::new(peer.buffer_size, &self.config);
         self.pipeline = Pipeline::new(&self.config, self.has_modes());
@@ -189,6 +204,9 @@ impl<L: Link> Endpoint<L> {
     /// Makes this the upgrade of a TCP connection. It must come before [`Self::establish`].
     pub fn expect_switch(&mut self) {
         self.switch = Switch::new(self.config.active);
+        if let Some(kept) = self.settings.failover.and_then(|_| Kept::new(&mut self.link, true)) {
+            (self.kept, self.resumption.is_agreed) = (kept, true);
+        }
     }
 
     /// How far the upgrade has got.
@@ -313,6 +331,9 @@ impl<L: Link<Buffer: Hash, Pages: Hash> + Hash> Hash for Endpoint<L> {
             credits,
             close,
             switch,
+            kept,
+            resumption,
+            watch,
             clocks,
             outstanding,
             unconfirmed,
@@ -344,6 +365,6 @@ impl<L: Link<Buffer: Hash, Pages: Hash> + Hash> Hash for Endpoint<L> {
             .hash(state);
         (pipeline, send_turn, filling, pushing, more, last_payload, posted).hash(state);
         (sink, sink_avail, recv_turn, mappings, extents, flight, has_placed).hash(state);
-        (landing, allowance).hash(state);
+        (landing, allowance, kept, resumption, watch).hash(state);
     }
 }

@@ -3,6 +3,7 @@
 //! What to post next, and when.
 
 use super::super::error::Failure;
+use super::super::kept::{Part, Place};
 use super::super::link::{Event, Link, Path, COPY_MIN};
 use super::super::pool::Size;
 use super::super::wire::{Capabilities, Header, Message, Remote, HEADER_LEN};
@@ -30,6 +31,7 @@ impl<L: Link> Endpoint<L> {
                     || self.change_mode()?
                     || self.send_payload()?
                     || self.send_disconn()?)
+            || self.send_ping()?
             || self.send_update()?
             || self.probe()?)
     }
@@ -37,6 +39,12 @@ impl<L: Link> Endpoint<L> {
     /// Starts and stops the clocks of payload that waits.
     #[inline(always)]
     pub(super) fn watch_queue(&mut self) {
+        self.time_queue();
+        self.watch_peer();
+    }
+
+    #[inline(always)]
+    fn time_queue(&mut self) {
         let waiting = !self.stream.tx.is_empty();
         self.pushing &= waiting;
         if !waiting && self.zcopy_send.is_empty() {
@@ -123,6 +131,10 @@ impl<L: Link> Endpoint<L> {
         Ok(header)
     }
 
+    pub(super) fn allows_payload(&self) -> bool {
+        self.credits.allows_payload() && self.can_keep()
+    }
+
     pub(super) fn allows_control(&self) -> bool {
         self.credits.allows_control(self.posted.count())
     }
@@ -140,9 +152,19 @@ impl<L: Link> Endpoint<L> {
             .or_else(|| self.pipeline.take_acknowledgement().then_some(Message::SinkCancelAck))
             .or_else(|| self.sink.take_change(&self.config))
             .or_else(|| self.posted.take_answer(&self.config, &self.peer))
-            .or_else(|| self.peer_buffers.take_request(&self.config))
-            .or_else(|| core::mem::take(&mut self.owes_ping).then_some(Message::Ping));
+            .or_else(|| self.peer_buffers.take_request(&self.config));
         due.map_or(Ok(false), |message| self.post_control(message).map(|_| true))
+    }
+
+    /// It goes behind the payload that can be sent now, so that its answer covers all of that.
+    fn send_ping(&mut self) -> Result<bool, Failure> {
+        self.owes_ping |= self.needs_acknowledgement();
+        if !self.owes_ping || !self.allows_control() {
+            return Ok(false);
+        }
+        self.owes_ping = false;
+        self.resumption.ping = Some(self.post_control(Message::Ping)?.sequence);
+        Ok(true)
     }
 
     fn send_path_probe(&mut self) -> Result<bool, Failure> {
@@ -152,6 +174,7 @@ impl<L: Link> Endpoint<L> {
         let mut buffer = self.take_buffer(Size::Small).ok_or(Failure::Aborted)?;
         let len = buffer.len().min(self.peer_buffers.size());
         self.stamp(Message::PathProbe(len.saturating_sub(HEADER_LEN)), &mut buffer)?;
+        self.kept.lend();
         self.link.post_buffer(buffer, len, 0).map(|()| true)
     }
 
@@ -163,7 +186,7 @@ impl<L: Link> Endpoint<L> {
     }
 
     pub(super) fn send_data(&mut self) -> Result<bool, Failure> {
-        if !self.is_ready_to_send() || !self.credits.allows_payload() {
+        if !self.is_ready_to_send() || !self.allows_payload() {
             return Ok(false);
         }
         let Some(segment) = self.stream.tx.pop()? else { return Ok(false) };
@@ -179,15 +202,21 @@ impl<L: Link> Endpoint<L> {
         urgent: bool,
     ) -> Result<(), Failure> {
         let message = Message::Data { payload, urgent };
-        self.stamp(message, &mut buffer)?;
+        let sequence = Some(self.stamp(message, &mut buffer)?.sequence);
+        self.resumption.first_out = self.resumption.first_out.or(buffer.get(HEADER_LEN).copied());
         self.queue_moved();
         let len = message.wire_len();
         if len > self.config.copy_limit {
+            self.keep_lent(payload, urgent, sequence)?;
             return self.link.post_buffer(buffer, len, payload);
         }
-        self.link.post_copy(buffer.get(..len).unwrap_or_default(), payload, None)?;
-        self.pool.put(buffer);
-        Ok(())
+        let posted = self.link.post_copy(buffer.get(..len).unwrap_or_default(), payload, None);
+        if self.resumes() {
+            self.keep(Part::of_segment(Place::Buffer(buffer), payload, urgent), sequence)?;
+        } else {
+            self.pool.put(buffer);
+        }
+        posted
     }
 
     /// A buffer for one of the peer's.

@@ -43,6 +43,7 @@ impl<L: Link> Endpoint<L> {
             return Err(Refusal::Closed);
         }
         self.switch.mark_used();
+        self.resumption.has_mapped = true;
         self.mappings.begin(&mut self.link, buffer, reach)
     }
 
@@ -207,6 +208,7 @@ impl<L: Link> Endpoint<L> {
         call.send.sent = call.send.sent.saturating_add(copied);
         if copied > 0 {
             self.count_placed(Path::PlacedCopy, copied);
+            self.kept.lend();
             self.link.write_buffer(buffer, 0, to.first(copied))?;
         }
         Ok((copied < wanted).then_some(Step::Fault))

@@ -115,6 +115,9 @@ impl<L: Link> Endpoint<L> {
         if let Some(step) = stopped.or_else(|| self.use_pages(call, to)) {
             return step;
         }
+        if self.resumption.has_moved_rx {
+            return Step::Moved;
+        }
         let over =
             self.stream.shutdown.peer || self.stream.shutdown.read || self.close.failure.is_some();
         if over {

@@ -13,7 +13,7 @@ impl<L: Link> Endpoint<L> {
     /// Takes as much of `source` as it can without waiting.
     pub fn send(&mut self, call: &mut Sending<L::Pages>, source: &mut impl Source) -> Step {
         if let Some(step) = self.send_turn.obstacle().filter(|_| !call.has_turn) {
-            return if self.can_send() { step } else { Step::Closed };
+            return if self.can_send() { step } else { self.refusal() };
         }
         loop {
             let step = self.fill(call, source);
@@ -29,7 +29,7 @@ impl<L: Link> Endpoint<L> {
             // say so.
             match step {
                 Step::ZeroCopy if self.zcopy_send.is_returned() => {}
-                Step::Blocked if !self.can_send() => return Step::Closed,
+                Step::Blocked if !self.can_send() => return self.refusal(),
                 Step::Blocked if self.send_room() > 0 && self.zcopy_send.has_room() => {}
                 _ => return step,
             }
@@ -50,7 +50,16 @@ impl<L: Link> Endpoint<L> {
     }
 
     pub(super) fn can_send(&self) -> bool {
-        self.close.failure.is_none() && !self.stream.shutdown.write
+        self.close.failure.is_none() && !self.stream.shutdown.write && !self.resumption.has_moved_tx
+    }
+
+    /// The step for a call that cannot send.
+    fn refusal(&self) -> Step {
+        if self.resumption.has_moved_tx {
+            Step::Moved
+        } else {
+            Step::Closed
+        }
     }
 
     fn fill(&mut self, call: &mut Sending<L::Pages>, source: &mut impl Source) -> Step {
@@ -73,7 +82,7 @@ impl<L: Link> Endpoint<L> {
                 return Step::Done;
             }
             if !self.can_send() {
-                return Step::Closed;
+                return self.refusal();
             }
             if let Some(step) =
                 self.ask_for_pages(call, source).or_else(|| self.copy_in(call, source))

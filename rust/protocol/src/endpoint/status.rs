@@ -49,6 +49,8 @@ pub struct Totals {
     pub messages_out: u32,
     /// Messages received, which wraps.
     pub messages_in: u32,
+    /// The messages and transfers that have had payload, in either direction. It wraps.
+    pub transfers: u32,
     /// When payload last left.
     pub last_out: Instant,
     /// When payload last arrived.
@@ -58,6 +60,7 @@ pub struct Totals {
 impl<L: Link> Endpoint<L> {
     pub(super) fn count_out(&mut self, path: Path, count: usize) {
         self.stream.sent(count);
+        self.totals.transfers = self.totals.transfers.wrapping_add(1);
         self.clocks.sent = self.now;
         self.pipeline.passed(count);
         self.link.note(Event::BytesOut(path, count));
@@ -65,6 +68,7 @@ impl<L: Link> Endpoint<L> {
 
     pub(super) fn count_in(&mut self, path: Path, count: usize) {
         self.stream.received(count);
+        self.totals.transfers = self.totals.transfers.wrapping_add(1);
         self.clocks.received = self.now;
         self.sink_avail.passed(count);
         self.link.note(Event::BytesIn(path, count));
@@ -194,7 +198,17 @@ impl<L: Link> Endpoint<L> {
 
     /// The bytes that are posted and not known to have arrived.
     pub fn in_flight(&self) -> usize {
-        self.stream.tx.in_flight()
+        self.stream.tx.in_flight().max(self.stream.tx.kept())
+    }
+
+    /// `SIOCOUTQ`: the bytes that have been written, and are not known to have arrived.
+    pub fn unacknowledged(&self) -> usize {
+        self.unsent().saturating_add(self.in_flight())
+    }
+
+    /// Whether either program has ever mapped a buffer here.
+    pub fn has_mapped(&self) -> bool {
+        self.resumption.has_mapped
     }
 
     /// The most payload that one of our messages carries.

@@ -122,9 +122,10 @@ enum Timer {
     Shrink,
     Trim,
     Memory,
+    Watchdog,
 }
 
-const TIMERS: [Timer; 14] = {
+const TIMERS: [Timer; 15] = {
     use Timer::*;
     [
         Cork,
@@ -141,6 +142,7 @@ const TIMERS: [Timer; 14] = {
         Shrink,
         Trim,
         Memory,
+        Watchdog,
     ]
 };
 
@@ -167,6 +169,7 @@ impl<L: Link> Endpoint<L> {
         then <= self.now.after(REAP_INTERVAL)
             && short.iter().all(Option::is_none)
             && clocks.announced.is_none()
+            && self.watch.is_none_or(|watch| then <= watch.due)
             && self.zcopy_send.is_empty()
             && self.settings.user_timeout.is_none()
     }
@@ -233,6 +236,7 @@ impl<L: Link> Endpoint<L> {
             Timer::Trim => (clocks.untrimmed || !self.pool.is_empty())
                 .then(|| clocks.sent.max(clocks.received).after(IDLE)),
             Timer::Memory => Some(clocks.short_of_memory?.after(MEMORY_RETRY)),
+            Timer::Watchdog => Some(self.watch?.due),
         }
     }
 
@@ -288,8 +292,12 @@ impl<L: Link> Endpoint<L> {
             doubting.then(|| {
                 self.close.since.max(clocks.completed).after(limit.unwrap_or(CLOSE_LIMIT))
             }),
-            limit.and_then(|limit| Some(self.stalled_since()?.after(limit))),
+            self.user_timeout_due(),
         ])
+    }
+
+    fn user_timeout_due(&self) -> Option<Instant> {
+        Some(self.stalled_since()?.after(self.settings.user_timeout?))
     }
 
     /// Whether only a message shows that the peer is alive, and it can be asked for one.
@@ -347,6 +355,11 @@ impl<L: Link> Endpoint<L> {
                 self.clocks.reprieved = self.now;
                 self.check_on_peer();
             }
+            // TCP would have given up by now, and must not be given as long again.
+            Timer::GiveUp if self.user_timeout_due().is_some_and(|due| due <= self.now) => {
+                self.forfeit();
+                self.fail(Failure::TimedOut)
+            }
             Timer::GiveUp | Timer::Orphan => self.fail(Failure::TimedOut),
             Timer::Close => self.close.link_state = LinkState::Down,
             Timer::Shrink => {
@@ -361,6 +374,7 @@ impl<L: Link> Endpoint<L> {
                 self.clocks.untrimmed = false;
             }
             Timer::Memory => self.clocks.short_of_memory = None,
+            Timer::Watchdog => self.tick(),
         }
     }
 }

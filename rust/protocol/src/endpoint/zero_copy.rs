@@ -29,7 +29,6 @@ impl<L: Link> Endpoint<L> {
             None if self.pipeline.awaits_target() && self.stream.tx.has_bulk(&self.config) => {
                 Ok(false)
             }
-            None if self.stream.tx.exceeds(self.peer_buffers.size()) => self.send_part(),
             None => self.send_data(),
         }
     }
@@ -57,7 +56,9 @@ impl<L: Link> Endpoint<L> {
     }
 
     pub(super) fn change_mode(&mut self) -> Result<bool, Failure> {
+        // Both sides of a stream that resumes must know its first byte, so a message carries that.
         if self.has_unsent()
+            && (self.stream.snd_nxt() > 0 || !self.resumes())
             && self.pipeline.may_enter()
             && self.has_bulk()
             && (self.pipeline.is_requested() || self.zcopy_send.has_several())
@@ -73,7 +74,7 @@ impl<L: Link> Endpoint<L> {
 
     /// Sends the next part of a detached range as Data.
     fn copy_range(&mut self, range: usize) -> Result<bool, Failure> {
-        if !self.credits.allows_payload() {
+        if !self.allows_payload() {
             return Ok(false);
         }
         let Some(mut buffer) = self.take_send_buffer() else {
@@ -96,7 +97,7 @@ impl<L: Link> Endpoint<L> {
         let pipelined = self.pipeline.is_in(Mode::Pipelined);
         if !(pipelined || self.pipeline.is_in(Mode::Combined))
             || self.pipeline.expects_writes()
-            || !self.credits.allows_payload()
+            || !self.allows_payload()
         {
             return Ok(false);
         }
@@ -114,6 +115,9 @@ impl<L: Link> Endpoint<L> {
         let payload = head.min(buffer.len as usize);
         let message = Message::SrcAvail { buffer, payload };
         let header = self.stamp(message, &mut bytes)?;
+        let first = bytes.get(SRC_AVAIL_LEN).copied().filter(|_| payload > 0);
+        self.resumption.first_out = self.resumption.first_out.or(first);
+        self.keep_pages(range, payload, Some(header.sequence))?;
         self.zcopy_send.advertised(range, header.sequence, payload, self.now)?;
         self.link.post_copy(bytes.get(..message.wire_len()).unwrap_or_default(), payload, None)?;
         Ok(true)
@@ -126,7 +130,7 @@ impl<L: Link> Endpoint<L> {
 
     /// Writes the next bytes to the peer's reader, if they can go that way.
     fn write(&mut self) -> Result<bool, Failure> {
-        let Some(room) = self.pipeline.room() else { return Ok(false) };
+        let Some(room) = self.pipeline.room().filter(|_| self.can_keep()) else { return Ok(false) };
         match self.zcopy_send.next(self.stream.tx.position()) {
             Some(range) if self.must_copy(range) => Ok(false),
             Some(range) => self.write_range(range, room),
@@ -138,6 +142,7 @@ impl<L: Link> Endpoint<L> {
         let registering = self.register_mr(range, Access::Local)?;
         let Some((mr, from)) = self.zcopy_send.mr(range) else { return Ok(registering) };
         let to = room.first(from.len as usize).first(self.config.write_burst);
+        self.keep_pages(range, to.len as usize, None)?;
         self.zcopy_send.began_write(range, to.len)?;
         self.count_write(Path::Written, to.len);
         self.link.write_from_mr(mr, from.address, to).map(|()| true)
@@ -152,6 +157,7 @@ impl<L: Link> Endpoint<L> {
         let Some(segment) = self.stream.tx.pop()? else { return Ok(false) };
         let to = room.first(segment.payload());
         self.count_write(Path::Staged, to.len);
+        self.keep_lent(segment.payload(), false, None)?;
         self.link.write_buffer(segment.buffer, HEADER_LEN, to).map(|()| true)
     }
 
@@ -171,7 +177,9 @@ impl<L: Link> Endpoint<L> {
             return Ok(false);
         }
         let Some((count, key)) = self.pipeline.take_report() else { return Ok(false) };
-        self.post_report(Message::RdmaWrCompl(count), Some(key)).map(|_| true)
+        let report = self.post_report(Message::RdmaWrCompl(count), Some(key))?;
+        self.kept.reported(report.sequence);
+        Ok(true)
     }
 
     /// Invalidates the next key that has served its purpose.

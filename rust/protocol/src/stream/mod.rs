@@ -20,9 +20,9 @@ use tx::SendQueue;
 /// Both directions of a stream: their offsets, the unsent and the unread bytes, the urgent mark and
 /// the half-close state.
 ///
-/// It has no link. `L` only names the types of its buffers, so it can pass from one link's endpoint
-/// to the next.
-pub struct Stream<L: Link> {
+/// It outlives its link, until TCP has taken over what is in it. `L` only names the types of its
+/// buffers.
+pub(super) struct Stream<L: Link> {
     pub(super) tx: SendQueue<L>,
     pub(super) rx: ReceiveQueue<L>,
     pub(super) shutdown: Shutdown,
@@ -38,18 +38,13 @@ impl<L: Link> Stream<L> {
     }
 
     /// The offset of the next byte to leave, by whichever path.
-    pub fn snd_nxt(&self) -> u64 {
+    pub(super) fn snd_nxt(&self) -> u64 {
         self.snd_nxt
     }
 
     /// The offset of the next byte to arrive, by whichever path.
-    pub fn rcv_nxt(&self) -> u64 {
+    pub(super) fn rcv_nxt(&self) -> u64 {
         self.rcv_nxt
-    }
-
-    /// The offset of the first byte that has not reached the program's memory.
-    pub fn copied_seq(&self) -> u64 {
-        self.rcv_nxt.wrapping_sub(self.rx.len())
     }
 
     /// Notes that bytes have left, from the send queue or without a copy.
@@ -61,14 +56,9 @@ impl<L: Link> Stream<L> {
     pub(super) fn received(&mut self, count: usize) {
         self.rcv_nxt = self.rcv_nxt.wrapping_add(count as u64);
     }
-
-    /// The size of each buffer in the queues.
-    pub(super) fn buffer_sizes(&self) -> impl Iterator<Item = usize> + '_ {
-        self.tx.buffer_sizes().chain(self.rx.buffer_sizes())
-    }
 }
 
-/// For the exhaustive search. The offsets decide nothing, and are left out.
+/// For the exhaustive search. The offsets follow from the rest, and are left out.
 impl<L: Link<Buffer: Hash> + Hash> Hash for Stream<L> {
     fn hash<H: Hasher>(&self, state: &mut H) {
         let Self { tx, rx, shutdown, snd_nxt: _, rcv_nxt: _ } = self;

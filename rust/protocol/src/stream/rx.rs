@@ -82,12 +82,17 @@ impl<L: Link> ReceiveQueue<L> {
     }
 
     /// All the bytes, hidden ones included.
-    pub(super) fn len(&self) -> u64 {
+    fn len(&self) -> u64 {
         self.tail.wrapping_sub(self.head)
     }
 
-    pub(super) fn buffer_sizes(&self) -> impl Iterator<Item = usize> + '_ {
-        self.segments.iter().map(|segment| segment.buffer.len())
+    pub(in super::super) fn parts(&self) -> impl Iterator<Item = &[u8]> {
+        self.segments.iter().map(Segment::unread)
+    }
+
+    /// How many bytes come before the urgent one, and that byte unless it was read out of band.
+    pub(in super::super) fn mark(&self) -> Option<(usize, Option<u8>)> {
+        Some((self.distance_to_mark(self.head)?, self.mark?.byte))
     }
 
     /// The bytes that can be read, an urgent one included.

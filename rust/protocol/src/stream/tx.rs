@@ -46,6 +46,8 @@ pub(in super::super) struct SendQueue<L: Link> {
     wasted: usize,
     /// Payload that is posted and not completed.
     in_flight: usize,
+    /// Payload that has left, and is kept until the peer acknowledges it.
+    kept: usize,
     /// The segments that have left. It wraps.
     position: u32,
 }
@@ -57,6 +59,7 @@ impl<L: Link> SendQueue<L> {
             unsent: 0,
             wasted: 0,
             in_flight: 0,
+            kept: 0,
             position: 0,
         })
     }
@@ -77,8 +80,8 @@ impl<L: Link> SendQueue<L> {
         self.position
     }
 
-    pub(super) fn buffer_sizes(&self) -> impl Iterator<Item = usize> + '_ {
-        self.segments.iter().map(|segment| segment.buffer.len())
+    pub(in super::super) fn kept(&self) -> usize {
+        self.kept
     }
 
     /// The position once all the segments have left.
@@ -87,7 +90,8 @@ impl<L: Link> SendQueue<L> {
     }
 
     fn used(&self, pinned: usize) -> usize {
-        self.unsent.wrapping_add(self.wasted).wrapping_add(self.in_flight).wrapping_add(pinned)
+        let held = self.in_flight.max(self.kept);
+        self.unsent.wrapping_add(self.wasted).wrapping_add(held).wrapping_add(pinned)
     }
 
     /// How many more bytes the socket's buffer takes, beside so many that are `pinned`.
@@ -108,9 +112,17 @@ impl<L: Link> SendQueue<L> {
             && self.unsent.wrapping_add(more).wrapping_mul(2) < settings.unsent_limit.max(1)
     }
 
-    /// Whether all the payload has left, and has completed.
+    /// Whether it is not writable, and would be if the peer acknowledged what is kept.
+    #[inline(always)]
+    pub(in super::super) fn is_clogged(&self, settings: &Settings, pinned: usize) -> bool {
+        let rest = self.unsent.wrapping_add(self.wasted).wrapping_add(pinned);
+        let limit = settings.send_buffer.wrapping_mul(2);
+        rest.wrapping_add(self.kept).wrapping_mul(3) > limit && rest.wrapping_mul(3) <= limit
+    }
+
+    /// Whether no payload takes any of the socket's buffer.
     pub(in super::super) fn is_drained(&self) -> bool {
-        self.is_empty() && self.in_flight == 0
+        self.is_empty() && self.in_flight | self.kept == 0
     }
 
     /// Whether the first segment is a large one that was filled.
@@ -210,22 +222,15 @@ impl<L: Link> SendQueue<L> {
         Ok(Some(segment))
     }
 
-    /// Whether the first segment is longer than `limit`, having been cut for an earlier link.
-    pub(in super::super) fn exceeds(&self, limit: usize) -> bool {
-        self.segments.get(0).is_some_and(|first| usize::from(first.len) > limit)
+    pub(in super::super) fn keep(&mut self, payload: usize) {
+        self.kept = self.kept.wrapping_add(payload);
     }
 
-    /// Fills `place` from the front of the first segment, which must have more payload than that.
-    pub(in super::super) fn split_off(&mut self, place: &mut [u8]) -> Option<()> {
-        let first = self.segments.front_mut().filter(|first| first.payload() > place.len())?;
-        let count = u16::try_from(place.len()).ok()?;
-        let (len, limit) = (first.len.checked_sub(count)?, first.limit.checked_sub(count)?);
-        self.unsent = self.unsent.checked_sub(place.len())?;
-        let payload = first.buffer.get_mut(HEADER_LEN..first.len.into())?;
-        place.copy_from_slice(payload.get(..place.len())?);
-        payload.copy_within(place.len().., 0);
-        (first.len, first.limit) = (len, limit);
-        Some(())
+    /// Notes that kept payload has been acknowledged, or given to TCP.
+    pub(in super::super) fn release(&mut self, payload: usize) -> Result<(), Failure> {
+        invariant!(payload <= self.kept)?;
+        self.kept = self.kept.wrapping_sub(payload);
+        Ok(())
     }
 
     /// Forgets what was posted, because its link will complete nothing more.
@@ -253,6 +258,6 @@ impl<L: Link> SendQueue<L> {
 
     pub(in super::super) fn clear(&mut self) {
         self.segments.clear();
-        (self.unsent, self.wasted, self.in_flight) = (0, 0, 0);
+        (self.unsent, self.wasted, self.in_flight, self.kept) = (0, 0, 0, 0);
     }
 }

@@ -37,12 +37,28 @@ actions! {
     CheckLink,
     /// Abort the link, since the stream has been reset on TCP.
     AbortLink,
+    /// Send a bare acknowledgement on TCP, and check the route. Answer with `give_up` if it has changed.
+    Heartbeat,
     /// Close a link that the server refused for now. Another follows.
     CloseLink,
     /// Tell the client why its request is refused.
     RejectLink,
-    /// Abort the link and let go of it. Answer with `link_dropped`.
+    /// Leave the link. Answer with `link_stranded`, or else let go of it and answer with
+    /// `link_dropped`.
     DropLink,
+    /// Give TCP the link's replay. Answer with `replayed` if it takes all.
+    Replay,
+    /// Look at the bytes that follow the peer's prefix on TCP. Answer with `read_resume`.
+    ReadResume,
+    /// Discard what TCP has of the peer's overlap, which is next to be read.
+    SkipOverlap,
+    /// In TCP's queue, put the link's unread bytes in the place of the overlap. Answer with
+    /// `rejoined` if that is done.
+    Rejoin,
+    /// Discard the link's unread bytes, which TCP has brought too. Answer with `rejoined`.
+    DiscardUnread,
+    /// Let go of a link that TCP has taken over from. Answer with `retired`.
+    Retire,
     /// Reset TCP, with `ECONNRESET` for the program.
     ResetTcp,
     /// The same, with `EPIPE`.
@@ -53,8 +69,10 @@ actions! {
     FallBack,
     /// Send FIN on TCP.
     SendFin,
-    /// Count a connection that lacked resources.
-    CountShortage,
+    /// Shut TCP's reading, which the program did while a record could still come.
+    ShutRead,
+    /// Count the reason why the stream has left RDMA.
+    CountReturn,
     /// Count the reason why the connection stayed on TCP.
     CountReason,
     /// Do not try this peer again for a while.
@@ -73,9 +91,9 @@ actions! {
 
 /// The actions that are due.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Actions(u32);
+pub(super) struct Actions(u64);
 
-const _: () = assert!(Action::ALL.len() <= u32::BITS as usize);
+const _: () = assert!(Action::ALL.len() <= u64::BITS as usize);
 
 impl Actions {
     pub(super) fn push(&mut self, action: Action) {
@@ -83,16 +101,12 @@ impl Actions {
     }
 
     pub(super) fn push_if(&mut self, is_due: bool, action: Action) {
-        self.0 |= u32::from(is_due) << action as u32;
+        self.0 |= u64::from(is_due) << action as u32;
     }
 
     pub(super) fn pop(&mut self) -> Option<Action> {
         let action = *Action::ALL.get(self.0.trailing_zeros() as usize)?;
         self.0 &= !(1 << action as u32);
         Some(action)
-    }
-
-    pub(super) fn is_empty(self) -> bool {
-        self.0 == 0
     }
 }

@@ -2,7 +2,7 @@
 
 //! What the machine is told of the two paths.
 
-use super::super::{Endpoint, Failure, Link, Progress};
+use super::super::{Endpoint, Failure, Link, Progress, Remains, Span};
 use super::Reason;
 
 /// The states of TCP that matter here.
@@ -42,12 +42,22 @@ pub struct TcpFacts {
     pub state: SkState,
     /// The sequence number of the next byte to arrive.
     pub rcv_nxt: u32,
+    /// That of the next byte to be read.
+    pub copied_seq: u32,
+    /// Whether the peer's FIN has arrived, which counts in `rcv_nxt`.
+    pub has_fin: bool,
+    /// Whether it has bytes of ours that it has yet to deliver.
+    pub holds_bytes: bool,
+    /// The segments that have arrived, which wraps.
+    pub segs_in: u32,
     /// Whether its handshake was ever completed.
     pub has_connected: bool,
     /// Whether any payload has arrived.
     pub has_received: bool,
-    /// Whether it has carried enough to be worth an upgrade at once.
+    /// Whether it has lately carried enough to be worth an upgrade.
     pub is_busy: bool,
+    /// What it takes to keep one.
+    pub upkeep: Upkeep,
     /// Whether something in the kernel reads TCP's queue, past the socket's calls.
     pub is_taken: bool,
     /// Whether `SO_RCVLOWAT` is above one.
@@ -56,6 +66,26 @@ pub struct TcpFacts {
     pub has_time_limit: bool,
     /// Whether TCP has destroyed the socket, which no program had closed.
     pub is_destroyed: bool,
+    /// Whether a closed socket can wait only a moment, because the module is unloading.
+    pub is_hurried: bool,
+}
+
+impl TcpFacts {
+    /// The sequence number after the last byte that has arrived.
+    pub(super) fn data_end(&self) -> u32 {
+        self.rcv_nxt.wrapping_sub(self.has_fin.into())
+    }
+}
+
+/// The traffic for which a stream keeps its queue pair.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Upkeep {
+    /// How often it is judged, if at all.
+    pub period: Option<Span>,
+    /// The bytes that it must carry in that time.
+    pub bytes: u64,
+    /// What each transfer counts for besides its bytes.
+    pub weight: u64,
 }
 
 /// How the link stands.
@@ -82,6 +112,13 @@ pub struct EndpointFacts {
     pub(super) is_complete: bool,
     /// Whether any payload has passed, in either direction.
     pub(super) has_carried: bool,
+    /// The bytes that have passed, and the transfers that they took.
+    pub(super) traffic: (u64, u32),
+    pub(super) peer_ended: bool,
+    pub(super) resumes: bool,
+    pub(super) can_leave: bool,
+    pub(super) has_mapped: bool,
+    pub(super) remains: Option<Remains>,
 }
 
 impl<L: Link> From<&Endpoint<L>> for LinkFacts {
@@ -94,11 +131,17 @@ impl<L: Link> From<&Endpoint<L>> for LinkFacts {
             read_shut: readiness.read_shut,
             is_complete: readiness.write_shut && endpoint.peer_ended(),
             has_carried: totals.bytes_in != 0 || totals.bytes_out != 0,
+            traffic: (totals.bytes_in.wrapping_add(totals.bytes_out), totals.transfers),
+            peer_ended: endpoint.peer_ended(),
+            resumes: endpoint.resumes(),
+            can_leave: endpoint.can_leave(),
+            has_mapped: endpoint.has_mapped(),
+            remains: endpoint.remains(),
         })
     }
 }
 
-/// How a socket stands that is closed while it sends on the link.
+/// How a socket stands that is closed while the link has a part in its stream.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CloseFacts {
     /// Whether bytes that came by TCP, or are still to come by it, are unread.

@@ -4,12 +4,15 @@
 
 use super::super::{Failure, Instant, Span};
 use super::machine::{Phase, Rx, Tx};
+use super::resume::is_after;
 use super::{Action, EndpointFacts, LinkFacts, Machine, Reason, SkState, TcpFacts};
 
 /// How long a strict listener's child may wait to be asked, and a probe or a Switch to be answered.
 pub const UPGRADE_TIMEOUT: Span = Span::seconds(10);
 /// How often to look for what TCP gives no notice of.
 pub const POLL_INTERVAL: Span = Span::millis(20);
+/// The same for a record, which may be the only sign that the peer has left the link.
+const RECORD_POLL: Span = Span::millis(250);
 /// A probe that is unanswered for this long has failed, however its link then ends.
 const SLOW_PROBE: Span = Span::seconds(3);
 
@@ -32,6 +35,10 @@ impl Machine {
         match self.phase {
             // Without facts, the link has come just now, and is observed next.
             Phase::Tracing | Phase::Admitted(_) => return self.follow(now, tcp, link?),
+            Phase::Returning(state) => {
+                let LinkFacts::Open(link) = link? else { return None };
+                return self.follow_return(now, state, tcp, &link);
+            }
             Phase::Leaving(_) => {}
             _ if self.is_closed() => self.conclude(),
             Phase::Young { due, is_watched: true } => return self.consider(now, due, tcp),
@@ -40,7 +47,7 @@ impl Machine {
                 self.phase = Phase::Young { due, is_watched: true };
                 self.actions.push(Action::Observe);
             }
-            Phase::Deferred if tcp.is_busy => self.ask(tcp),
+            Phase::Waiting(due) => return self.reconsider(now, due, tcp),
             Phase::Unasked { since, is_claimed } if self.is_strict => {
                 let since = since.unwrap_or(now);
                 self.phase = Phase::Unasked { since: Some(since), is_claimed };
@@ -82,11 +89,18 @@ impl Machine {
         tcp: &TcpFacts,
         link: &EndpointFacts,
     ) -> Option<Instant> {
-        if let (Rx::Tcp(first), Some(count)) = (self.rx, link.progress.peer_count) {
-            self.rx = Rx::TcpUntil(first.wrapping_add(count as u32));
-            self.actions.push(Action::PeerSwitched);
+        self.can_leave = link.can_leave;
+        self.learn_switch(link);
+        let resumes = link.resumes && link.failure.is_none();
+        if let Some(reason) = self.cause_to_leave(tcp, link).filter(|_| resumes) {
+            // One that nothing has passed on yet may have failed its probe.
+            if link.remains.is_none() || self.tx != Tx::Tcp || link.progress.peer_count.is_some() {
+                self.give_up(reason);
+                return None;
+            }
         }
-        match (link.failure, self.tx) {
+        let cause = link.remains.map(|remains| remains.cause.unwrap_or(Failure::Reset));
+        match (link.failure.or(cause), self.tx) {
             _ if self.is_strict && link.progress.peer_count > Some(0) => {
                 self.give_up(Reason::PeerRefused)
             }
@@ -104,11 +118,26 @@ impl Machine {
             (Some(failure), _) => self.fail(tcp, link, failure),
             (None, Tx::Tcp) => return self.prepare(now, tcp, Some(link)),
             (None, _) if tcp.is_taken && !self.is_closed() => self.give_up(Reason::DirectReader),
+            (None, Tx::Rdma { since, .. }) if resumes && tcp.state == SkState::Established => {
+                self.policy.link_has_lasted(now.since(since));
+                let due = self.beat(now, tcp, link);
+                return Some(self.watch_low_water(now, tcp).map_or(due, |poll| poll.min(due)));
+            }
             (None, Tx::Rdma { since, is_checked }) => {
                 return self.watch(now, tcp, link, (since, is_checked))
             }
         }
         None
+    }
+
+    /// Notes where the peer's bytes on TCP end, once it has said.
+    pub(super) fn learn_switch(&mut self, link: &EndpointFacts) {
+        let (Rx::Tcp(vouched), Some(count)) = (self.rx, link.progress.peer_count) else { return };
+        let end = self.first.wrapping_add(count as u32);
+        let is_overtaken = link.resumes && vouched.is_some_and(|vouched| is_after(vouched, end));
+        self.rx = if is_overtaken { Rx::Overtaken } else { Rx::TcpUntil(end) };
+        self.moves = self.moves.wrapping_add(self.is_server.into());
+        self.actions.push(Action::PeerSwitched);
     }
 
     /// Works towards the switch of our direction.
@@ -179,17 +208,28 @@ impl Machine {
             // A peer that went back to TCP says so by a disconnect, which may have been lost.
             self.tx = Tx::Rdma { since, is_checked: true };
             self.actions.push(Action::CheckLink);
-        } else if matches!(self.rx, Rx::TcpUntil(_)) && tcp.has_low_water {
-            if !view.has_prefix_arrived(tcp.rcv_nxt) && tcp.state != SkState::Close {
-                return Some(now.after(POLL_INTERVAL));
-            }
-            self.actions.push(Action::WakeReaders);
+        } else {
+            return self.watch_low_water(now, tcp);
         }
         None
     }
 
+    /// TCP gives no notice of bytes that are under the low-water mark.
+    pub(super) fn watch_low_water(&mut self, now: Instant, tcp: &TcpFacts) -> Option<Instant> {
+        if !tcp.has_low_water {
+            return None;
+        }
+        if matches!(self.rx, Rx::TcpUntil(_)) {
+            if !self.view().has_prefix_arrived(tcp.rcv_nxt) && tcp.state != SkState::Close {
+                return Some(now.after(POLL_INTERVAL));
+            }
+            self.actions.push(Action::WakeReaders);
+        }
+        self.can_leave.then(|| now.after(RECORD_POLL))
+    }
+
     /// The stream depended on a link that has failed, so it is reset.
-    fn fail(&mut self, tcp: &TcpFacts, link: &EndpointFacts, failure: Failure) {
+    pub(super) fn fail(&mut self, tcp: &TcpFacts, link: &EndpointFacts, failure: Failure) {
         // What was sent before a reset of our own is given its moment to arrive.
         if self.is_closed() && !link.is_finished {
             return;

@@ -5,6 +5,8 @@
 use super::super::Instant;
 use super::action::Actions;
 use super::policy::Policy;
+use super::pulse::Pulse;
+use super::resume::{is_after, Return};
 use super::{Action, CloseFacts, Reason};
 
 /// How far the upgrade has got.
@@ -15,8 +17,8 @@ pub(super) enum Phase {
     /// A client that will ask at this time. A short connection never needs to hear of TCP's
     /// changes of state, so they are watched only once the machine has first run.
     Young { due: Instant, is_watched: bool },
-    /// A client for which there was no room while it was idle. It asks again when it is busy.
-    Deferred,
+    /// A client that has tried, or has been on RDMA. It asks again when it is busy, after this time.
+    Waiting(Option<Instant>),
     /// A server, since this time once the machine has seen it. A request may be being answered.
     Unasked { since: Option<Instant>, is_claimed: bool },
     /// It has a link, which says nothing until TCP's packets are known to go its way.
@@ -25,6 +27,8 @@ pub(super) enum Phase {
     Admitted(Option<Instant>),
     /// The link is being dropped.
     Leaving(Reason),
+    /// The link has ended, and TCP is taking the stream over.
+    Returning(Return),
     /// It is on TCP for good.
     Settled,
     /// The socket is closed, and nothing is left to do.
@@ -45,12 +49,16 @@ pub(super) enum Tx {
 /// The path of the bytes that the program reads. Each holds a sequence number of TCP's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Rx {
-    /// The peer's stream began here.
-    Tcp(u32),
+    /// A reader may have taken the bytes on TCP up to here, if any has said so.
+    Tcp(Option<u32>),
     /// The peer has switched, and its bytes on TCP end here.
     TcpUntil(u32),
     /// They ended here, and have all been read.
     Rdma(u32),
+    /// The peer's Switch came after its replay, some of which may have been read.
+    Overtaken,
+    /// They come by TCP again, whatever the link says.
+    Back,
 }
 
 /// What the program has ended.
@@ -76,12 +84,24 @@ pub struct Machine {
     pub(super) phase: Phase,
     pub(super) tx: Tx,
     pub(super) rx: Rx,
+    /// The sequence number of the peer's first byte.
+    pub(super) first: u32,
     pub(super) shutdown: Shutdown,
     pub(super) reason: Reason,
     /// Whether a strict socket has had both directions on the link.
     pub(super) is_ready: bool,
-    /// Whether it has been counted as short of resources.
-    was_short: bool,
+    /// Whether it is to stay on TCP once it is there.
+    is_pinned: bool,
+    /// Whether the stream would survive the present link, and whether we have switched to that.
+    pub(super) can_leave: bool,
+    pub(super) has_committed: bool,
+    /// The number of the next move to RDMA. A server may be one behind its client.
+    pub(super) moves: u32,
+    /// The reasons that it has been counted under, a bit for each.
+    counted: u32,
+    /// Up to where TCP's bytes have been looked at for a record.
+    pub(super) examined: Option<u32>,
+    pub(super) pulse: Option<Pulse>,
     pub(super) policy: Policy,
     pub(super) actions: Actions,
 }
@@ -94,11 +114,18 @@ impl Machine {
             is_strict,
             phase: Phase::Idle,
             tx: Tx::Tcp,
-            rx: Rx::Tcp(0),
+            rx: Rx::Tcp(None),
+            first: 0,
             shutdown: Shutdown::default(),
             reason: Reason::None,
             is_ready: false,
-            was_short: false,
+            is_pinned: false,
+            can_leave: false,
+            has_committed: false,
+            moves: 0,
+            counted: 0,
+            examined: None,
+            pulse: None,
             policy: Policy::default(),
             actions: Actions::default(),
         }
@@ -109,7 +136,7 @@ impl Machine {
         Self {
             is_server: true,
             phase: Phase::Unasked { since: None, is_claimed: false },
-            rx: Rx::Tcp(irs.wrapping_add(1)),
+            first: irs.wrapping_add(1),
             reason: Reason::Unasked,
             ..Self::new(is_strict)
         }
@@ -139,7 +166,7 @@ impl Machine {
     /// Answers [`Action::Connect`]: the link has begun. The server's initial sequence number is `irs`.
     pub fn connecting(&mut self, irs: u32) {
         (self.phase, self.reason) = (Phase::Tracing, Reason::Pending);
-        self.rx = Rx::Tcp(irs.wrapping_add(1));
+        self.first = irs.wrapping_add(1);
         self.actions.push(Action::Observe);
     }
 
@@ -149,23 +176,25 @@ impl Machine {
         !core::mem::replace(is_claimed, true)
     }
 
-    /// The request has its link. Returns whether that is still wanted.
-    pub fn claim_accepted(&mut self) -> bool {
+    /// The numbers that a client's proof may have. A client uses the first.
+    pub fn move_numbers(&self) -> [u32; 2] {
+        [self.moves, self.moves.wrapping_add(1)]
+    }
+
+    /// The request for a move of this number has its link, which the stream `can_leave` if both sides
+    /// resume. Returns whether that is still wanted.
+    pub fn claim_accepted(&mut self, number: u32, can_leave: bool) -> bool {
         let is_wanted = matches!(self.phase, Phase::Unasked { is_claimed: true, .. });
         if is_wanted {
             (self.phase, self.reason) = (Phase::Tracing, Reason::Pending);
+            (self.moves, self.can_leave) = (number, can_leave);
         }
         is_wanted
     }
 
     /// The request gets no link.
     pub fn claim_refused(&mut self, reason: Reason) {
-        let Phase::Unasked { is_claimed, .. } = &mut self.phase else { return };
-        if reason == Reason::NoResources && !self.is_strict {
-            // The client asks again if it becomes busy.
-            *is_claimed = false;
-            self.note_reason(reason);
-        } else {
+        if matches!(self.phase, Phase::Unasked { .. }) {
             self.stay(reason);
         }
     }
@@ -185,6 +214,8 @@ impl Machine {
     /// Answers [`Action::Commit`]: the program's bytes go to the link from now on.
     pub fn commit(&mut self, now: Instant) {
         (self.tx, self.reason) = (Tx::Rdma { since: now, is_checked: false }, Reason::None);
+        self.has_committed = true;
+        self.moves = self.moves.wrapping_add((!self.is_server).into());
         // The client's connect returns on our Switch, and must find this socket ready to accept.
         self.become_ready();
         for action in [Action::SendSwitch, Action::CatchUp, Action::Observe] {
@@ -194,11 +225,19 @@ impl Machine {
 
     /// Returns whether a strict socket has become ready just now.
     pub(super) fn become_ready(&mut self) -> bool {
-        let has_switched = self.tx != Tx::Tcp && !matches!(self.rx, Rx::Tcp(_));
+        let has_switched = self.tx != Tx::Tcp && self.view().peer_has_switched();
         let is_new = self.is_strict && has_switched && !self.is_ready;
         self.is_ready |= is_new;
         self.actions.push_if(is_new, Action::Ready);
         is_new
+    }
+
+    /// A reader is about to take TCP's bytes up to here, having made sure that no Switch had come
+    /// when they had. So none of them is a record.
+    pub fn vouch(&mut self, sequence: u32) {
+        if let Rx::Tcp(vouched) = &mut self.rx {
+            *vouched = Some(vouched.filter(|&known| is_after(known, sequence)).unwrap_or(sequence));
+        }
     }
 
     /// A reader has taken the last of the peer's bytes from TCP. Returns whether that is still so:
@@ -210,21 +249,39 @@ impl Machine {
         matches!(self.rx, Rx::Rdma(_))
     }
 
-    /// The program needs something that only TCP can give.
+    /// The program needs something that only TCP can give, from now on.
     pub fn keep_on_tcp(&mut self, reason: Reason) -> Result<(), TooLate> {
-        match self.phase {
-            _ if self.is_strict => return Err(TooLate),
-            Phase::Young { .. } | Phase::Deferred | Phase::Unasked { .. } => self.stay(reason),
-            // A client may switch, and send, as soon as its server has admitted it.
-            Phase::Admitted(_) if self.is_server || self.tx != Tx::Tcp => return Err(TooLate),
-            _ => self.give_up(reason),
+        self.move_to_tcp(reason)?;
+        self.is_pinned = true;
+        if matches!(self.phase, Phase::Young { .. } | Phase::Waiting(_) | Phase::Unasked { .. }) {
+            self.stay(reason);
         }
         Ok(())
     }
 
-    /// Drops the link, if there is one. The stream goes on over TCP, unless it had used the link.
+    /// A connection that has no link is never to have one.
+    pub fn pin(&mut self, reason: Reason) {
+        self.is_pinned = true;
+        self.stay(reason);
+    }
+
+    /// The stream is to be on TCP, until it has earned another link.
+    pub fn move_to_tcp(&mut self, reason: Reason) -> Result<(), TooLate> {
+        // A client may switch, and send, as soon as its server has admitted it.
+        let may_be_used =
+            matches!(self.phase, Phase::Admitted(_)) && (self.is_server || self.tx != Tx::Tcp);
+        if self.is_strict || may_be_used && !self.can_leave {
+            return Err(TooLate);
+        }
+        self.policy.is_wanted = false;
+        self.give_up(reason);
+        Ok(())
+    }
+
+    /// Drops the link, if there is one. The stream goes on over TCP if it resumes, or had not used
+    /// the link.
     pub fn give_up(&mut self, reason: Reason) {
-        if matches!(self.phase, Phase::Tracing | Phase::Admitted(_)) {
+        if self.is_on_link() {
             let is_unanswered = self.is_server && self.phase == Phase::Tracing;
             self.actions.push_if(is_unanswered, Action::RejectLink);
             self.actions.push(Action::DropLink);
@@ -240,17 +297,25 @@ impl Machine {
     }
 
     /// TCP has been reset by now if it had to be, so no call can write after a gap.
-    fn fall_back(&mut self, reason: Reason) {
+    pub(super) fn fall_back(&mut self, reason: Reason) {
         let (had_switched, is_closed) = (self.tx != Tx::Tcp, self.is_closed());
-        (self.tx, self.rx) = (Tx::Tcp, Rx::Tcp(0));
+        // A peer that does not resume takes no second move.
+        self.is_pinned |= had_switched;
+        (self.tx, self.rx, self.pulse, self.examined) = (Tx::Tcp, Rx::Tcp(None), None, None);
         // A closed socket ends TCP by itself, and a FIN before its reset would read as the end.
         self.actions.push_if(had_switched && self.shutdown.write && !is_closed, Action::SendFin);
+        self.actions.push_if(self.shutdown.read && !is_closed, Action::ShutRead);
         self.actions.push_if(had_switched, Action::WakePollers);
         self.actions.push_if(is_closed, Action::Conclude);
+        if matches!(self.phase, Phase::Returning(_)) && self.has_committed {
+            self.counted |= 1 << reason as u32;
+        }
+        (self.can_leave, self.has_committed) = (false, false);
         self.settle(reason);
     }
 
-    /// The connection stays on TCP, and a strict one is reset. A link that it has is dropped first.
+    /// The connection stays on TCP for now, and a strict one is reset. A link that it has is
+    /// dropped first.
     pub fn stay(&mut self, reason: Reason) {
         if self.has_link() {
             self.give_up(reason)
@@ -260,28 +325,26 @@ impl Machine {
     }
 
     fn settle(&mut self, reason: Reason) {
-        self.note_reason(reason);
+        self.reason = reason;
+        self.count_reason();
         self.actions.push(Action::Release);
-        let may_ask_again = !self.is_server && !self.is_strict && !self.policy.was_busy;
-        if reason == Reason::NoResources && may_ask_again {
-            self.phase = Phase::Deferred;
-            // It may have become busy since it asked.
-            return self.actions.push(Action::Observe);
-        }
-        self.phase = Phase::Settled;
         self.actions.push_if(!self.is_server && reason.is_memorable(), Action::RememberPeer);
         self.actions.push_if(self.is_strict, Action::FailStrict);
+        self.phase = if self.is_strict || self.is_pinned || self.is_closed() || reason.is_final() {
+            Phase::Settled
+        } else if self.is_server {
+            Phase::Unasked { since: None, is_claimed: false }
+        } else {
+            self.actions.push(Action::Observe);
+            Phase::Waiting(None)
+        };
     }
 
-    /// A shortage is counted once, however often it recurs.
-    fn note_reason(&mut self, reason: Reason) {
-        self.reason = reason;
-        if reason == Reason::NoResources {
-            let is_new = !core::mem::replace(&mut self.was_short, true);
-            self.actions.push_if(is_new, Action::CountShortage);
-        } else {
-            self.actions.push(Action::CountReason);
-        }
+    /// A connection counts once under each reason, however often that recurs.
+    fn count_reason(&mut self) {
+        let bit = 1 << self.reason as u32;
+        self.actions.push_if(self.counted & bit == 0, Action::CountReason);
+        self.counted |= bit;
     }
 
     /// The program shuts either direction. It `is_first` if the peer's stream has not ended.
@@ -291,28 +354,30 @@ impl Machine {
         self.shutdown.was_first |= write && is_first;
     }
 
-    /// The program closes the socket. If it sends on the link, the caller then keeps TCP open, and
-    /// closes or aborts the endpoint as `facts` say. Closing TCP sooner would let FIN overtake the
-    /// stream's end, and hide a failure.
+    /// The program closes the socket. If the view says that it `lingers`, the caller then keeps TCP
+    /// open, and closes or aborts the endpoint as `facts` say. Closing TCP sooner would let FIN
+    /// overtake the stream's end, hide a failure, or answer the peer's record with a reset.
     pub fn close(&mut self, facts: CloseFacts) {
-        let has_switched = self.tx != Tx::Tcp;
-        self.shutdown.close = Some(has_switched && facts.resets());
-        self.shutdown.write |= has_switched && !facts.resets();
+        let lingers = self.view().lingers();
+        self.shutdown.close = Some(lingers && facts.resets());
+        self.shutdown.write |= lingers && !facts.resets();
+        if let Phase::Returning(state) = &mut self.phase {
+            state.since = None;
+            self.actions.push_if(self.tx == Tx::Tcp && !facts.resets(), Action::SendFin);
+        }
         if !self.has_link() {
             self.conclude();
         }
-        self.actions.push_if(self.has_link() && !has_switched, Action::Observe);
+        self.actions.push_if(self.has_link() && !lingers, Action::Observe);
     }
 
     pub(super) fn conclude(&mut self) {
-        let is_undecided = match self.phase {
+        match self.phase {
             Phase::Concluded => return,
-            Phase::Young { .. } | Phase::Unasked { .. } | Phase::Tracing => true,
-            Phase::Admitted(_) => self.tx == Tx::Tcp,
-            _ => false,
-        };
-        let is_uncounted = is_undecided && self.reason != Reason::NoResources;
-        self.actions.push_if(is_uncounted, Action::CountReason);
+            Phase::Young { .. } | Phase::Unasked { .. } | Phase::Tracing => self.count_reason(),
+            Phase::Admitted(_) if self.tx == Tx::Tcp => self.count_reason(),
+            _ => {}
+        }
         self.actions.push(Action::Conclude);
         if !self.has_link() {
             self.phase = Phase::Settled;
@@ -330,11 +395,6 @@ impl Machine {
         Some(action)
     }
 
-    /// Whether [`Machine::poll`] has anything.
-    pub fn has_actions(&self) -> bool {
-        !self.actions.is_empty()
-    }
-
     /// Why the connection is on TCP.
     pub fn reason(&self) -> Reason {
         self.reason
@@ -342,13 +402,20 @@ impl Machine {
 
     /// The reason for the actions that are due. It shows in `reason` once the link is dropped.
     pub fn cause(&self) -> Reason {
-        let Phase::Leaving(reason) = self.phase else { return self.reason };
-        reason
+        match self.phase {
+            Phase::Leaving(reason) | Phase::Returning(Return { reason, .. }) => reason,
+            _ => self.reason,
+        }
     }
 
     /// Whether the caller is to keep the link.
     pub fn has_link(&self) -> bool {
-        matches!(self.phase, Phase::Tracing | Phase::Admitted(_) | Phase::Leaving(_))
+        self.is_on_link() || matches!(self.phase, Phase::Leaving(_) | Phase::Returning(_))
+    }
+
+    /// Whether it has a link, and is not leaving that.
+    pub(super) fn is_on_link(&self) -> bool {
+        matches!(self.phase, Phase::Tracing | Phase::Admitted(_))
     }
 
     pub(super) fn is_closed(&self) -> bool {

@@ -11,20 +11,23 @@
 //! 3. After each event and each poll it publishes [`Machine::view`], by which the socket's calls
 //!    choose their path without a lock.
 //!
-//! One thread at a time carries out actions. Only [`Machine::claim`], its two answers and
-//! [`Machine::drained`] may come from another thread meanwhile.
+//! One thread at a time carries out actions. Only [`Machine::claim`], its two answers,
+//! [`Machine::vouch`] and [`Machine::drained`] may come from another thread meanwhile.
 
 mod action;
 mod facts;
 mod follow;
 mod machine;
 mod policy;
+mod pulse;
 mod reason;
+mod resume;
 mod view;
 
 pub use action::Action;
-pub use facts::{CloseFacts, EndpointFacts, LinkFacts, SkState, TcpFacts};
+pub use facts::{CloseFacts, EndpointFacts, LinkFacts, SkState, TcpFacts, Upkeep};
 pub use follow::{POLL_INTERVAL, UPGRADE_TIMEOUT};
 pub use machine::{Machine, TooLate};
 pub use reason::Reason;
+pub use resume::Overlap;
 pub use view::View;

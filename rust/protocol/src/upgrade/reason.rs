@@ -27,9 +27,21 @@ pub enum Reason {
     Diverted,
     DirectReader,
     PortTaken,
+    LinkFailed,
+    LinkStalled,
+    PeerLeft,
+    TcpSilent,
+    Idle,
+    SocketOption,
+    Requested,
 }
 
 impl Reason {
+    /// Whether it will hold for as long as the connection lasts.
+    pub(super) fn is_final(self) -> bool {
+        matches!(self, Self::Loopback | Self::Closing | Self::DirectReader)
+    }
+
     /// Whether it says something about the peer that will hold for its next connection too.
     pub(super) fn is_memorable(self) -> bool {
         matches!(

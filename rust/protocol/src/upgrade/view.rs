@@ -48,6 +48,12 @@ flags! {
     is_write_shut = WRITE_SHUT 11,
     /// Whether it did that before the end of the peer's stream had arrived.
     was_shut_first = SHUT_FIRST 12,
+    /// Whether the stream would go on over TCP if its link ended now.
+    can_leave = CAN_LEAVE 13,
+    /// Whether it has ended, and TCP is taking the stream over.
+    is_returning = RETURNING 14,
+    /// Whether the peer may have switched without the machine's knowing.
+    peer_may_switch = MAY_SWITCH 15,
 }
 
 impl Machine {
@@ -55,16 +61,18 @@ impl Machine {
     pub fn view(&self) -> View {
         let flag = |is_set: bool, bits: u64| if is_set { bits } else { 0 };
         let phase = match self.phase {
-            Phase::Idle | Phase::Deferred => 0,
+            Phase::Idle | Phase::Waiting(_) => 0,
             Phase::Young { is_watched, .. } => flag(is_watched, WATCHES_TCP),
             Phase::Unasked { is_claimed, .. } => {
                 flag(!is_claimed, UNASKED) | flag(self.is_strict, WATCHES_TCP)
             }
             Phase::Tracing | Phase::Admitted(_) | Phase::Leaving(_) => HAS_LINK | WATCHES_TCP,
+            Phase::Returning(_) => HAS_LINK | WATCHES_TCP | RETURNING,
             Phase::Settled | Phase::Concluded => SETTLED,
         };
         let rx = match self.rx {
-            Rx::Tcp(_) => 0,
+            Rx::Tcp(_) => flag(self.has_link(), MAY_SWITCH),
+            Rx::Overtaken | Rx::Back => 0,
             Rx::TcpUntil(end) => (u64::from(end) << 32) | PEER_SWITCHED,
             Rx::Rdma(end) => (u64::from(end) << 32) | PEER_SWITCHED | DRAINED,
         };
@@ -77,7 +85,8 @@ impl Machine {
         let shutdown = flag(self.shutdown.read, READ_SHUT)
             | flag(self.shutdown.write, WRITE_SHUT)
             | flag(self.shutdown.was_first, SHUT_FIRST);
-        View(phase | rx | strict | shutdown | flag(has_switched, SWITCHED))
+        let tx = flag(has_switched, SWITCHED) | flag(self.can_leave, CAN_LEAVE);
+        View(phase | rx | tx | strict | shutdown)
     }
 }
 
@@ -87,6 +96,23 @@ impl View {
     pub fn is_on_rdma(self) -> bool {
         const MOVED: u64 = SWITCHED | PEER_SWITCHED | DRAINED;
         self.0 & (MOVED | HELD) == MOVED
+    }
+
+    /// Whether TCP must outlive the program's close.
+    pub fn lingers(self) -> bool {
+        self.0 & (SWITCHED | RETURNING) != 0
+    }
+
+    /// Whether a record may yet come on TCP, which resets a socket that is shut both ways. TCP's
+    /// reading is then shut only later.
+    pub fn defers_read_shut(self) -> bool {
+        self.0 & (CAN_LEAVE | RETURNING) != 0
+    }
+
+    /// The sequence number after the peer's bytes on TCP, once it has switched.
+    #[inline(always)]
+    pub fn prefix_end(self) -> Option<u32> {
+        self.peer_has_switched().then_some((self.0 >> 32) as u32)
     }
 
     /// How far a sequence number is past the end of the peer's bytes on TCP.
@@ -123,6 +149,9 @@ impl View {
         link_has_failed: bool,
         link_is_closed: bool,
     ) -> bool {
+        if self.is_returning() {
+            return true;
+        }
         if !self.peer_has_switched() {
             return link_has_switch || link_has_failed || tcp != SkState::Established;
         }

@@ -41,6 +41,8 @@ impl Capabilities {
     pub const INVALIDATES: Self = Self(4);
     /// It knows the messages of direct placement.
     pub const PLACES: Self = Self(8);
+    /// Its stream goes on over TCP when this link ends.
+    pub const RESUMES: Self = Self(16);
 
     /// These, and if `present` some more.
     pub const fn with(self, more: Self, present: bool) -> Self {

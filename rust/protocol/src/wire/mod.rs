@@ -9,6 +9,7 @@ mod message;
 mod proof;
 mod rejection;
 mod remote;
+mod resume;
 
 pub use hello::{Capabilities, Hello, HelloParams, Marker, Purpose, HELLO_ACK_LEN, HELLO_LEN};
 pub use kind::MESSAGE_NAMES;
@@ -18,6 +19,7 @@ pub use message::{
 pub use proof::Secret;
 pub use rejection::Rejection;
 pub use remote::Remote;
+pub use resume::{Resume, RESUME_LEN};
 
 /// The connection manager's service ID for an SDP port.
 pub const fn service_id(port: u16) -> u64 {

@@ -15,11 +15,13 @@ pub struct Secret {
     pub initial: (u32, u32),
     /// Which end we are. A proof names its side, so that it cannot be reflected.
     pub is_server: bool,
+    /// How often the stream has moved to RDMA before. A proof is good for one move.
+    pub moves: u32,
 }
 
 impl Secret {
-    /// Two SipHash values, keyed by the sequence numbers, of the addresses and the queue pair that
-    /// the prover speaks from.
+    /// Two SipHash values, keyed by the sequence numbers and the count of moves, of the addresses
+    /// and the queue pair that the prover speaks from.
     pub fn sign(&self, queue_pair: u32, siphash: impl Fn((u64, u64), &[u8]) -> u64) -> [u8; 16] {
         let ip = |address: SocketAddr| match address.ip() {
             IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
@@ -37,7 +39,8 @@ impl Secret {
             ];
             let mut message = [0; 41];
             message.iter_mut().zip(fields.into_iter().flatten()).for_each(|(to, from)| *to = *from);
-            siphash((self.initial.0.into(), self.initial.1.into()), &message)
+            let key = (u64::from(self.moves) << 32) | u64::from(self.initial.0);
+            siphash((key, self.initial.1.into()), &message)
         };
         ((u128::from(half(0)) << 64) | u128::from(half(1))).to_be_bytes()
     }

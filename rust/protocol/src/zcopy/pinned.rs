@@ -13,6 +13,8 @@ pub(super) enum Kind {
     Awaited,
     /// Its call wants it back, and waits for the cancel to settle.
     Withdrawn,
+    /// The peer may have read any of it before the link ended, so its call waits for the replay.
+    Committed,
 }
 
 /// A range's pages, or the first of them, in a region.
@@ -48,6 +50,8 @@ pub(super) struct PinnedRange<P> {
     pub(super) left: usize,
     pub(super) taken: usize,
     pub(super) uncopied: usize,
+    /// The bytes that have gone, and are kept here until the peer acknowledges them.
+    pub(super) kept: usize,
 }
 
 impl<P> PinnedRange<P> {
@@ -63,7 +67,7 @@ impl<P> PinnedRange<P> {
     }
 
     pub(super) fn is_over(&self) -> bool {
-        self.left == 0 && matches!(self.hold, Hold::Pages(_))
+        self.left == 0 && self.kept == 0 && matches!(self.hold, Hold::Pages(_))
     }
 
     /// Moves on over bytes that have gone, and returns how many of them a detached range had.

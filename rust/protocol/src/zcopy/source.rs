@@ -149,7 +149,8 @@ impl<L: Link> ZcopySend<L> {
         }
         let kind = if detach { Kind::Detached } else { Kind::Awaited };
         if let Some(hold) = pages.map(Hold::Pages) {
-            let range = PinnedRange { kind, hold, position: at, left: len, taken: 0, uncopied: 0 };
+            let range =
+                PinnedRange { kind, hold, position: at, left: len, taken: 0, uncopied: 0, kept: 0 };
             let pushed = self.ranges.push(range);
             invariant!(pushed.is_ok())?;
         }
@@ -158,8 +159,8 @@ impl<L: Link> ZcopySend<L> {
 
     /// Asks for the awaited range back.
     pub(in super::super) fn withdraw(&mut self, now: Instant) {
-        let Some(range) = self.ranges.back_mut().filter(|range| range.kind != Kind::Detached)
-        else {
+        let is_awaited = |kind| matches!(kind, Kind::Awaited | Kind::Withdrawn);
+        let Some(range) = self.ranges.back_mut().filter(|range| is_awaited(range.kind)) else {
             return;
         };
         range.kind = Kind::Withdrawn;
@@ -532,5 +533,66 @@ impl<L: Link> ZcopySend<L> {
                 link.release(pages, uncopied);
             }
         }
+    }
+}
+
+/// Keeping bytes for the replay on TCP.
+impl<L: Link> ZcopySend<L> {
+    /// Keeps a range's next bytes, which are about to go. Returns their offset.
+    pub(in super::super) fn keep(&mut self, index: usize, count: usize) -> usize {
+        let Some(range) = self.ranges.get_mut(index) else { return 0 };
+        range.kept = range.kept.saturating_add(count);
+        range.taken
+    }
+
+    /// Copies from an offset in the oldest range that keeps any bytes.
+    pub(in super::super) fn copy_kept(&self, offset: usize, place: &mut [u8]) -> Option<()> {
+        let Hold::Pages(pages) = &self.ranges.iter().find(|range| range.kept > 0)?.hold else {
+            return None;
+        };
+        pages.copy(offset, place);
+        Some(())
+    }
+
+    /// Notes that the oldest kept bytes are needed no longer.
+    pub(in super::super) fn release_kept(&mut self, count: usize) -> Result<(), Failure> {
+        let range = self.ranges.find_mut(|range| range.kept > 0).filter(|it| it.kept >= count);
+        invariant!(range.is_some())?;
+        range.into_iter().for_each(|range| range.kept = range.kept.wrapping_sub(count));
+        self.return_awaited();
+        Ok(())
+    }
+
+    /// How many of a range's bytes have not gone.
+    pub(in super::super) fn left(&self, index: usize) -> usize {
+        self.ranges.get(index).map_or(0, |range| range.left)
+    }
+
+    /// Settles how much of the awaited range is sent, once the link has ended: all that the peer
+    /// may have read, and no more.
+    pub(in super::super) fn commit(&mut self, now: Instant) {
+        let awaited = self.ranges.back_mut().filter(|range| range.kind != Kind::Detached);
+        match awaited.filter(|range| range.is_advertised()) {
+            Some(range) => range.kind = Kind::Committed,
+            None => self.withdraw(now),
+        }
+    }
+
+    /// Takes back the pages of a region that was destroyed.
+    pub(in super::super) fn salvage(&mut self, mr: MrId, pages: L::Pages) {
+        let is_its = |range: &PinnedRange<L::Pages>| match range.hold {
+            Hold::Registered(Registered { mr: own, .. }) | Hold::Link(Some(own)) => own == mr,
+            _ => false,
+        };
+        let is_known = self.ranges.iter().any(is_its);
+        // A registration that failed did not name its region.
+        let is_unnamed = |range: &PinnedRange<L::Pages>| matches!(range.hold, Hold::Link(None));
+        if let Some(range) =
+            self.ranges.find_mut(|it| if is_known { is_its(it) } else { is_unnamed(it) })
+        {
+            range.hold = Hold::Pages(pages);
+        }
+        self.adverts = 0;
+        self.return_awaited();
     }
 }

@@ -5,7 +5,7 @@
 use super::socket::Socket;
 use crate::random::one_in;
 use crate::stream::{self, UserBuffer};
-use sdp_protocol::upgrade::Machine;
+use sdp_protocol::upgrade::{Action, Machine};
 use sdp_protocol::{Receiving, RecvOptions, SendOptions, Sending, Step, TcpState};
 
 /// How a direction has ended for the program.
@@ -18,7 +18,8 @@ pub enum End {
 impl Socket {
     /// Catches up with the link if a call would, and says whether there still is one.
     fn current(&self) -> bool {
-        let endpoint = self.host.endpoint.borrow();
+        let host = self.host();
+        let endpoint = host.endpoint.borrow();
         let is_behind = self.view().is_behind(
             (self.tcp.state(), self.tcp.rcv_nxt()),
             endpoint.switch_progress().peer_count.is_some(),
@@ -33,11 +34,13 @@ impl Socket {
     }
 
     pub fn may_yet_switch(&self) -> bool {
-        !self.view().has_switched() && self.host.failure().is_none()
+        !self.has_done(Action::SendSwitch)
+            && !self.has_done(Action::Release)
+            && !self.is_killed.get()
     }
 
     fn writes_link(&self) -> bool {
-        self.view().has_switched() && self.current()
+        self.view().has_switched() && self.current() && self.view().has_switched()
     }
 
     fn write_tcp(&self, len: usize) -> Result<(), End> {
@@ -61,7 +64,7 @@ impl Socket {
         let (zcopy_above, detach) = (one_in(4).then_some(0), one_in(2));
         let options = SendOptions { zcopy_above, detach, ..Default::default() };
         let from = UserBuffer::new(&self.outgoing, len).sending(options);
-        self.end_link_write(self.host.send(from, options, len).await.1)
+        self.end_link_write(self.host().send(from, options, len).await.1)
     }
 
     /// The same without waiting.
@@ -71,7 +74,7 @@ impl Socket {
         }
         let options = SendOptions::default();
         let mut from = UserBuffer::new(&self.outgoing, len).sending(options);
-        self.end_link_write(self.host.locked(|endpoint| {
+        self.end_link_write(self.host().locked(|endpoint| {
             let mut call = Sending::new(options);
             let step = endpoint.send(&mut call, &mut from);
             endpoint.end_send(call);
@@ -85,6 +88,10 @@ impl Socket {
 
     /// Returns whether there were any bytes.
     fn read_tcp(&self, len: usize) -> Result<bool, End> {
+        if self.view().peer_may_switch() {
+            self.tell(|machine| machine.vouch(self.tcp.data_end()));
+        }
+        let len = len.min(self.prefix_left().unwrap_or(usize::MAX));
         match self.tcp.unread() {
             // As in Linux, a FIN hides a later reset.
             0 if self.tcp.heard_fin.get() => return Err(End::OfFile),
@@ -96,7 +103,7 @@ impl Socket {
     }
 
     fn end_link_read(&self, (count, step): (usize, Step)) -> Result<(), End> {
-        let peer_ended = self.host.endpoint.borrow().peer_ended();
+        let peer_ended = self.host().endpoint.borrow().peer_ended();
         if count > 0 || step != Step::Closed || !peer_ended && !self.current() {
             return Ok(());
         }
@@ -110,10 +117,10 @@ impl Socket {
             let options =
                 RecvOptions { blocking: true, sink_avail_above: Some(0), ..Default::default() };
             let to = UserBuffer::new(&self.incoming, len);
-            return self.end_link_read(self.host.recv(to, options, 1).await);
+            return self.end_link_read(self.host().recv(to, options, 1).await);
         }
         if !self.read_tcp(len)? {
-            self.host.calls.wait(None).await;
+            self.calls.wait(None).await;
         }
         Ok(())
     }
@@ -123,7 +130,7 @@ impl Socket {
         if !self.reads_link() {
             return self.read_tcp(len).map(drop);
         }
-        self.end_link_read(self.host.locked(|endpoint| {
+        self.end_link_read(self.host().locked(|endpoint| {
             let mut call = Receiving::new(RecvOptions::default());
             let step = endpoint.recv(&mut call, &mut UserBuffer::new(&self.incoming, len));
             (endpoint.end_recv(call), step)

@@ -7,20 +7,19 @@
 //! error without a cause is a panic. So is a state in which a program waits for ever.
 
 use super::calls::End;
-use super::socket::Socket;
+use super::socket::{Handshake, Socket};
 use crate::explore::{self, Space};
 use crate::host::Host;
-use crate::nic::{Nic, Work};
+use crate::nic::Work;
 use crate::random::Chance;
 use crate::scenario;
 use crate::scheduler::{self, earlier, now};
 use crate::script::Setup;
 use crate::stream::Stream;
 use sdp_protocol::upgrade::{Action, Machine};
-use sdp_protocol::wire::Purpose;
-use sdp_protocol::{Completion, Config, Endpoint, Failure, Instant, Peer, Span};
+use sdp_protocol::{Completion, Config, Endpoint, Failure, Instant, Settings, Span};
 use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
 
@@ -33,10 +32,17 @@ pub enum Call {
     Write,
     /// Reads until the end of file, or an error.
     ReadAll,
+    ReadOne,
     Shutdown,
     Close,
     /// Closes with a linger time of zero.
     Reset,
+    /// Waits until it sends on a link.
+    AwaitLink,
+    /// Has the stream move to TCP.
+    Leave,
+    /// Has a client ask for a link, once it has none.
+    Ask,
 }
 
 /// What may go wrong on either side, at any moment.
@@ -49,6 +55,10 @@ pub enum Mishap {
     RemoveUnheard,
     /// Nothing passes, and neither side is told.
     CutLink,
+    /// The same, and every Send completes as if it had arrived.
+    Swallow,
+    /// The same, but those Sends may yet arrive, however late.
+    Delay,
 }
 
 /// What is searched.
@@ -58,10 +68,15 @@ pub struct Case {
     pub programs: [&'static [Call]; 2],
     /// It happens at most once.
     pub mishap: Option<Mishap>,
+    /// Whether both peers resume.
+    pub resumes: bool,
 }
 
-/// Searches a case. Returns the number of its states, and every action that it has seen.
-pub fn search(case: Case) -> (usize, BTreeSet<Action>) {
+/// The most times that one side has carried out each action.
+pub type Seen = BTreeMap<Action, usize>;
+
+/// Searches a case. Returns the number of its states, and what it has seen.
+pub fn search(case: Case) -> (usize, Seen) {
     let seen = Rc::default();
     (explore::search(|| World::new(case, &seen)), seen.take())
 }
@@ -80,6 +95,10 @@ enum Move {
     /// That arrives.
     Disconnect(usize),
     Mishap(usize),
+    /// Its oldest Send that was delayed arrives.
+    Straggler(usize),
+    /// The client's request arrives, and a link opens.
+    Request,
     /// The next timer runs out, because nothing else can happen.
     Wait,
 }
@@ -89,18 +108,21 @@ struct World {
     /// What is left of the case.
     case: Case,
     is_cut: bool,
+    swallows: bool,
+    /// Each side's Sends that have completed and not arrived, if they are to.
+    delayed: Option<[VecDeque<Vec<u8>>; 2]>,
     is_disconnecting: [bool; 2],
     /// Whether a mishap has happened, and whether a program has reset the stream.
     is_broken: bool,
     was_reset: bool,
-    seen: Rc<RefCell<BTreeSet<Action>>>,
+    seen: Rc<RefCell<Seen>>,
 }
 
-fn host(name: &'static str, active: bool) -> Rc<Host> {
+fn blueprint(active: bool, resumes: bool) -> scenario::Machine {
     let Setup { config, settings, device, .. } = Setup::default();
-    let machine = scenario::Machine {
+    scenario::Machine {
         config: Config { active, small_buffer: 64, large_buffer: 128, copy_limit: 64, ..config },
-        settings,
+        settings: Settings { failover: resumes.then_some(Span::millis(500)), ..settings },
         device,
         latency: Span(0),
         signals: Chance::NEVER,
@@ -108,33 +130,43 @@ fn host(name: &'static str, active: bool) -> Rc<Host> {
         slow_pages: Chance::NEVER,
         failed_pins: Chance::NEVER,
         spurious_wakes: Chance::NEVER,
-    };
-    Host::new(machine, Nic::new(name, device, Rc::default()))
+    }
 }
 
 impl World {
-    fn new(case: Case, seen: &Rc<RefCell<BTreeSet<Action>>>) -> Self {
+    fn new(case: Case, seen: &Rc<RefCell<Seen>>) -> Self {
         scheduler::reset();
         let streams: [Rc<Stream>; 2] = Default::default();
         let sockets = [0, 1].map(|side| {
-            let host = host(["a", "b"][side], side == 0);
-            Socket::new(host, streams[side].clone(), streams[1 - side].clone())
+            let ends = [side, 1 - side].map(|side| streams[side].clone());
+            Socket::new(["a", "b"][side], blueprint(side == 0, case.resumes), ends)
         });
-        let params = (sockets.each_ref())
-            .map(|socket| socket.host.endpoint.borrow().hello_params(Purpose::Native, [0; 16]));
-        for (socket, params) in sockets.iter().zip(params.iter().rev()) {
-            assert!(socket.open_link());
-            socket.host.nic.interrupted.set(true);
-            socket.host.locked(|it| it.establish(Peer::new(params, false, Span(0)), now()));
-        }
-        Self {
+        sockets[0].tries.set(1);
+        sockets[0].act(Machine::refresh);
+        let mut world = Self {
             sockets,
             case,
             is_cut: false,
+            swallows: false,
+            delayed: None,
             is_disconnecting: [false; 2],
             is_broken: false,
             was_reset: false,
             seen: seen.clone(),
+        };
+        world.open_link();
+        world
+    }
+
+    fn open_link(&mut self) {
+        let [client, server] = &self.sockets;
+        if server.answer(client) {
+            (self.is_cut, self.swallows, self.is_disconnecting) = (false, false, [false; 2]);
+            self.delayed = None;
+            let hellos = [server.hello(), client.hello()];
+            for (socket, hello) in self.sockets.iter().zip(&hellos) {
+                socket.open(&socket.host(), hello, Span(0));
+            }
         }
     }
 
@@ -143,7 +175,20 @@ impl World {
         let (written, incoming) = (socket.outgoing.written.get(), &socket.incoming);
         let result = match calls[0] {
             Call::Write => socket.try_write(1),
-            Call::ReadAll => socket.try_read(10),
+            Call::ReadAll | Call::ReadOne => socket.try_read(10),
+            Call::AwaitLink if !socket.view().has_switched() && socket.view().has_link() => return,
+            Call::AwaitLink => Ok(()),
+            Call::Leave => {
+                socket.leave();
+                Ok(())
+            }
+            Call::Ask if socket.view().is_returning() && !socket.tcp.is_closed() => return,
+            Call::Ask => {
+                socket.act(|machine| {
+                    machine.want_link();
+                });
+                Ok(())
+            }
             Call::Shutdown => {
                 socket.shut_write();
                 Ok(())
@@ -157,7 +202,8 @@ impl World {
                 Ok(())
             }
         };
-        let is_used = |it: &Rc<Socket>| it.host.endpoint.borrow().switch_progress().is_used;
+        self.sockets.iter().for_each(|socket| socket.note_use());
+        let is_used = |it: &Rc<Socket>| it.has_used_link.get() && !self.case.resumes;
         match result {
             Err(End::OfFile) => {
                 let is_whole = incoming.ended.get() && incoming.read == incoming.written;
@@ -168,14 +214,23 @@ impl World {
                 "an error without a cause"
             ),
             Ok(()) if calls[0] == Call::ReadAll => return,
+            Ok(()) if calls[0] == Call::ReadOne && incoming.read.get() == 0 => return,
             Ok(()) if calls[0] == Call::Write && socket.outgoing.written.get() == written => return,
             Ok(()) => {}
         }
         self.case.programs[side] = &calls[1..];
     }
 
-    fn carry_packet(&self, side: usize) {
-        let [from, to] = [side, 1 - side].map(|side| &self.sockets[side].host.nic);
+    fn carry_packet(&mut self, side: usize) {
+        let [from, to] = [side, 1 - side].map(|side| self.sockets[side].host().nic.clone());
+        if self.swallows {
+            if let (Some(delayed), Some(Work::Send { message, .. })) =
+                (&mut self.delayed, from.sends.borrow().front())
+            {
+                delayed[side].push_back(message.clone());
+            }
+            return from.finish_work(0);
+        }
         if self.is_cut || to.down.get() {
             from.down.set(true);
             return from.complete(Completion::Failed(Failure::Reset), true);
@@ -189,21 +244,24 @@ impl World {
     fn inflict(&mut self, side: usize) {
         let (mishap, socket) = (self.case.mishap.take().expect("a mishap"), &self.sockets[side]);
         self.is_broken = true;
-        self.is_cut = matches!(mishap, Mishap::RemoveUnheard | Mishap::CutLink);
+        self.is_cut = !matches!(mishap, Mishap::GiveUp | Mishap::RemoveDevice);
+        self.swallows = matches!(mishap, Mishap::Swallow | Mishap::Delay);
+        self.delayed = (mishap == Mishap::Delay).then(Default::default);
         match mishap {
             Mishap::GiveUp => socket.balk(),
-            Mishap::CutLink => {}
-            _ => socket.host.locked(|endpoint| endpoint.fail(Failure::DeviceRemoved)),
+            Mishap::CutLink | Mishap::Swallow | Mishap::Delay => {}
+            _ => socket.host().locked(|endpoint| endpoint.fail(Failure::DeviceRemoved)),
         }
     }
 
     fn wait(&self) {
-        let timers = |it: &Rc<Socket>| earlier(it.due.get(), it.host.endpoint.borrow().deadline());
+        let timers =
+            |it: &Rc<Socket>| earlier(it.due.get(), it.host().endpoint.borrow().deadline());
         let next = self.sockets.iter().filter_map(timers).min().filter(|&due| due < TIME_LIMIT);
         scheduler::advance_to(next.unwrap_or(now()));
         for socket in &self.sockets {
-            socket.host.nic.interrupted.set(true);
-            socket.host.locked(Endpoint::expire);
+            socket.host().nic.interrupted.set(true);
+            socket.host().locked(Endpoint::expire);
         }
     }
 }
@@ -214,16 +272,17 @@ impl Space for World {
     const LAST_RESORTS: &'static [Move] = &[Move::Wait];
 
     fn is_mishap(step: Move) -> bool {
-        matches!(step, Move::Mishap(_))
+        matches!(step, Move::Mishap(_) | Move::Straggler(_))
     }
 
     fn fingerprint(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
         for socket in &self.sockets {
-            let Socket { host, tcp, machine, outgoing, due, closed, .. } = &**socket;
+            let Socket { tcp, machine, outgoing, due, closed, handshake, .. } = &**socket;
+            let host = socket.host();
             (&*host.endpoint.borrow(), host.destroyed.get(), tcp, &*machine.borrow())
                 .hash(&mut hasher);
-            (due.get(), closed.get(), outgoing.written.get(), outgoing.read.get())
+            (due.get(), closed.get(), handshake.get(), outgoing.written.get(), outgoing.read.get())
                 .hash(&mut hasher);
         }
         (
@@ -231,6 +290,7 @@ impl Space for World {
             self.is_broken,
             self.was_reset,
             self.is_cut,
+            &self.delayed,
             self.is_disconnecting,
             now(),
         )
@@ -240,7 +300,10 @@ impl Space for World {
 
     /// The programs have ended, and a socket that they have closed has let go of everything.
     fn is_over(&self) -> bool {
-        let is_freed = |it: &Rc<Socket>| it.has_done(Action::Conclude) && it.host.destroyed.get();
+        let is_freed = |it: &Rc<Socket>| {
+            let has_pair = it.handshake.get() == Handshake::Open && !it.host().destroyed.get();
+            it.has_done(Action::Conclude) && !has_pair
+        };
         self.case.programs.iter().all(|calls| calls.is_empty())
             && self.sockets.iter().all(|socket| socket.closed.get().is_none() || is_freed(socket))
     }
@@ -248,15 +311,20 @@ impl Space for World {
     fn moves(&self) -> Vec<Move> {
         let mut moves = Vec::new();
         for (side, socket) in self.sockets.iter().enumerate() {
-            let Host { nic, endpoint, destroyed, .. } = &*socket.host;
+            let host = socket.host();
+            let Host { nic, endpoint, destroyed, .. } = &*host;
+            let is_open = self.sockets.iter().all(|it| it.handshake.get() == Handshake::Open);
+            let is_asking = socket.handshake.get() == Handshake::Asking;
             let possible = [
                 (true, Move::Work(side)),
                 (!self.case.programs[side].is_empty(), Move::Call(side)),
                 (socket.tcp.is_sending(), Move::Segment(side)),
-                (!nic.down.get() && !nic.sends.borrow().is_empty(), Move::Packet(side)),
+                (is_open && !nic.down.get() && !nic.sends.borrow().is_empty(), Move::Packet(side)),
                 (endpoint.borrow().is_finished() && !destroyed.get(), Move::Teardown(side)),
-                (self.is_disconnecting[side], Move::Disconnect(side)),
-                (self.case.mishap.is_some(), Move::Mishap(side)),
+                (is_open && self.is_disconnecting[side], Move::Disconnect(side)),
+                (is_asking, Move::Request),
+                (self.delayed.as_ref().is_some_and(|it| !it[side].is_empty()), Move::Straggler(side)),
+                (self.case.mishap.is_some() && socket.view().has_link(), Move::Mishap(side)),
             ];
             moves.extend(possible.into_iter().filter_map(|(is_so, step)| is_so.then_some(step)));
         }
@@ -272,24 +340,29 @@ impl Space for World {
             Move::Segment(side) => self.sockets[side].tcp.deliver(&self.sockets[1 - side].tcp),
             Move::Packet(side) => self.carry_packet(side),
             Move::Teardown(side) => {
-                let host = &self.sockets[side].host;
-                let pages = host.nic.destroy();
-                host.locked(|endpoint| endpoint.link_destroyed(pages));
-                host.destroyed.set(true);
+                self.sockets[side].host().destroy_link();
                 self.is_disconnecting[side] = true;
             }
             Move::Disconnect(side) => {
                 self.is_disconnecting[side] = false;
                 if !self.is_cut {
-                    self.sockets[1 - side].host.locked(Endpoint::peer_disconnected);
+                    self.sockets[1 - side].host().locked(Endpoint::peer_disconnected);
                 }
             }
             Move::Mishap(side) => self.inflict(side),
+            Move::Straggler(side) => {
+                let message = self.delayed.as_mut().and_then(|it| it[side].pop_front());
+                let to = self.sockets[1 - side].host().nic.clone();
+                message.filter(|_| !to.down.get()).inspect(|it| to.deliver(it, true, None));
+            }
+            Move::Request => self.open_link(),
             Move::Wait => self.wait(),
         }
         for socket in &self.sockets {
-            let failure = socket.host.locked(|endpoint| endpoint.failure());
-            assert!(!matches!(failure, Some(Failure::Protocol(_))), "{failure:?}");
+            let cause = socket.host().locked(|it| it.failure().or_else(|| it.remains()?.cause));
+            assert!(!matches!(cause, Some(Failure::Protocol(_))), "{cause:?}");
+            let may_reset = self.was_reset || !self.case.resumes;
+            assert!(may_reset || !socket.tcp.is_reset.get(), "TCP is reset without a cause");
         }
     }
 }
@@ -297,7 +370,11 @@ impl Space for World {
 impl Drop for World {
     fn drop(&mut self) {
         for socket in &self.sockets {
-            self.seen.borrow_mut().extend(socket.done.borrow().iter());
+            for (&action, &times) in socket.done.borrow().iter() {
+                let mut seen = self.seen.borrow_mut();
+                let most = seen.entry(action).or_default();
+                *most = times.max(*most);
+            }
         }
     }
 }

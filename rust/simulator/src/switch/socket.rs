@@ -1,85 +1,172 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! A TCP socket with a link beside it. The real machine decides, and this carries its actions out
-//! on a real endpoint and a model of TCP.
+//! A TCP socket with one link after another beside it. The real machine decides, and this carries its
+//! actions out on a real endpoint and a model of TCP.
 
 use super::tcp::{Tcp, ISN};
 use crate::host::Host;
-use crate::scheduler::{now, trace};
+use crate::nic::{Nic, SimLink};
+use crate::random::{up_to, Chance};
+use crate::scenario;
+use crate::scheduler::{now, trace, Bell};
 use crate::stream::Stream;
-use sdp_protocol::upgrade::{Action, CloseFacts, LinkFacts, Machine, Reason, TcpFacts, View};
-use sdp_protocol::{Endpoint, Instant, TcpState};
+use sdp_protocol::upgrade::{
+    Action, CloseFacts, LinkFacts, Machine, Reason, TcpFacts, Upkeep, View,
+};
+use sdp_protocol::wire::{HelloParams, Purpose, RESUME_LEN};
+use sdp_protocol::{Endpoint, Instant, Peer, Span, TcpState};
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
+/// How far the latest link's handshake has got.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+pub enum Handshake {
+    None,
+    /// The client has asked, and its request has yet to arrive.
+    Asking,
+    Answered,
+    Refused,
+    Open,
+}
+
 pub struct Socket {
-    pub host: Rc<Host>,
+    pub name: &'static str,
+    blueprint: scenario::Machine,
+    /// That of its latest link.
+    host: RefCell<Rc<Host>>,
+    pub handshake: Cell<Handshake>,
+    /// Where its calls and its work item wait.
+    pub calls: Rc<Bell>,
     pub tcp: Rc<Tcp>,
     pub machine: RefCell<Machine>,
     pub outgoing: Rc<Stream>,
     pub incoming: Rc<Stream>,
     /// When the machine's timer runs out.
     pub due: Cell<Option<Instant>>,
-    /// Every action that it has carried out.
-    pub done: RefCell<BTreeSet<Action>>,
-    /// Whether a client is to ask now, and whether the link's handshake is complete.
-    is_busy: Cell<bool>,
-    is_open: Cell<bool>,
+    /// How often it has carried out each action.
+    pub done: RefCell<BTreeMap<Action, usize>>,
+    /// How many more times a client is busy enough to ask.
+    pub tries: Cell<u8>,
+    pub upkeep: Cell<Upkeep>,
+    /// How often TCP has no memory for a replay, or for the link's unread bytes.
+    pub shortages: Cell<Chance>,
+    /// Whether any link has had a part in the stream.
+    pub has_used_link: Cell<bool>,
+    pub is_killed: Cell<bool>,
     /// Set once it is closed, to whether TCP has a linger time of zero.
     pub closed: Cell<Option<bool>>,
 }
 
 impl Socket {
     /// One end of a connection that TCP has established.
-    pub fn new(host: Rc<Host>, outgoing: Rc<Stream>, incoming: Rc<Stream>) -> Rc<Self> {
-        host.endpoint.borrow_mut().expect_switch();
+    pub fn new(
+        name: &'static str,
+        blueprint: scenario::Machine,
+        [outgoing, incoming]: [Rc<Stream>; 2],
+    ) -> Rc<Self> {
         let mut machine = Machine::child(false, ISN);
-        if host.machine.config.active {
+        if blueprint.config.active {
             machine = Machine::new(false);
-            machine.connect(Instant(u64::MAX));
+            machine.connect(Instant::NEVER);
         }
         Rc::new(Self {
-            host,
+            name,
+            blueprint,
+            host: RefCell::new(Host::new(
+                blueprint,
+                Nic::new(name, blueprint.device, Rc::default()),
+            )),
+            handshake: Cell::new(Handshake::None),
+            calls: Rc::default(),
             tcp: Rc::default(),
             machine: RefCell::new(machine),
             outgoing,
             incoming,
             due: Cell::new(None),
             done: RefCell::default(),
-            is_busy: Cell::new(false),
-            is_open: Cell::new(false),
+            tries: Cell::new(0),
+            upkeep: Cell::default(),
+            shortages: Cell::new(Chance::NEVER),
+            has_used_link: Cell::new(false),
+            is_killed: Cell::new(false),
             closed: Cell::new(None),
         })
+    }
+
+    pub fn host(&self) -> Rc<Host> {
+        self.host.borrow().clone()
     }
 
     pub fn view(&self) -> View {
         self.machine.borrow().view()
     }
 
-    pub fn has_done(&self, action: Action) -> bool {
-        self.done.borrow().contains(&action)
+    pub fn times(&self, action: Action) -> usize {
+        self.done.borrow().get(&action).copied().unwrap_or(0)
     }
 
-    /// Has a client ask, or a server be asked. Returns whether it then has a link, which opens now.
-    pub fn open_link(&self) -> bool {
-        self.is_busy.set(true);
+    pub fn has_done(&self, action: Action) -> bool {
+        self.times(action) > 0
+    }
+
+    fn begin_link(&self, handshake: Handshake) {
+        let nic = Nic::new(self.name, self.blueprint.device, Rc::default());
+        let host = Host::waking(self.blueprint, nic, self.calls.clone());
+        host.endpoint.borrow_mut().expect_switch();
+        host.killed.set(self.is_killed.get());
+        self.note_use();
+        self.host.replace(host);
+        self.handshake.set(handshake);
+    }
+
+    pub fn note_use(&self) {
+        let is_used = self.host().endpoint.borrow().switch_progress().is_used;
+        self.has_used_link
+            .set(self.has_used_link.get() || is_used && self.handshake.get() == Handshake::Open);
+    }
+
+    /// Has a server take its client's request. Returns whether both then have a link to open.
+    pub fn answer(&self, client: &Self) -> bool {
+        let [number, _] = client.machine.borrow().move_numbers();
+        let resumes = [self, client].iter().all(|it| it.blueprint.settings.failover.is_some());
+        let mut is_accepted = false;
         self.act(|machine| {
+            let is_known = machine.move_numbers().contains(&number);
             match machine.claim() {
-                true if self.tcp.is_established() => assert!(machine.claim_accepted()),
+                true if self.tcp.is_established() => {
+                    assert!(is_known, "the two sides have lost count of their moves");
+                    is_accepted = machine.claim_accepted(number, resumes);
+                    self.begin_link(Handshake::Answered);
+                }
                 true => machine.claim_refused(Reason::Closing),
                 false => {}
             }
             machine.refresh();
         });
-        self.is_open.set(true);
-        self.view().has_link()
+        client.handshake.set(if is_accepted { Handshake::Answered } else { Handshake::Refused });
+        client.calls.ring(Span(0));
+        is_accepted
+    }
+
+    /// Completes the handshake of one of its links, which it may have given up since.
+    pub fn open(&self, host: &Rc<Host>, peer: &HelloParams, round_trip: Span) {
+        if Rc::ptr_eq(host, &self.host()) && self.handshake.get() == Handshake::Answered {
+            self.handshake.set(Handshake::Open);
+        }
+        host.nic.interrupted.set(true);
+        host.change("is established", |it| it.establish(Peer::new(peer, false, round_trip), now()));
+    }
+
+    pub fn hello(&self) -> HelloParams {
+        self.host().endpoint.borrow().hello_params(Purpose::Native, [0; 16])
     }
 
     /// The work item, which runs some time after anything has happened on TCP or on the link.
     pub async fn work(self: Rc<Self>) {
+        self.act(Machine::refresh);
         while !self.has_done(Action::Conclude) {
-            self.host.calls.wait(self.due.get()).await;
+            self.calls.wait(self.due.get()).await;
             self.act(Machine::refresh);
         }
     }
@@ -88,9 +175,12 @@ impl Socket {
     pub fn act(&self, event: impl FnOnce(&mut Machine)) {
         event(&mut self.machine.borrow_mut());
         while let Some(action) = self.tell(Machine::poll) {
-            trace!("{} does {action:?}", self.host.nic.name);
-            self.done.borrow_mut().insert(action);
-            self.perform(action);
+            trace!("{} does {action:?}", self.name);
+            *self.done.borrow_mut().entry(action).or_default() += 1;
+            if self.perform(action) {
+                self.host().wake_calls();
+                self.calls.ring(self.blueprint.latency);
+            }
         }
     }
 
@@ -98,11 +188,19 @@ impl Socket {
         event(&mut self.machine.borrow_mut())
     }
 
-    fn perform(&self, action: Action) {
-        let (host, tcp) = (&self.host, &self.tcp);
+    /// Returns whether it may have changed anything that a call waits for.
+    fn perform(&self, action: Action) -> bool {
+        let (host, tcp) = (self.host(), &self.tcp);
         match action {
-            Action::Observe => return self.observe(),
-            Action::Connect => self.tell(|machine| machine.connecting(ISN)),
+            Action::Observe => {
+                self.observe();
+                return false;
+            }
+            Action::Connect => {
+                self.tries.set(self.tries.get().saturating_sub(1));
+                self.begin_link(Handshake::Asking);
+                self.tell(|machine| machine.connecting(ISN));
+            }
             Action::Trace => self.tell(Machine::admit),
             Action::Commit => self.tell(|machine| machine.commit(now())),
             Action::SendSwitch => host.change("switches", |endpoint| {
@@ -112,21 +210,36 @@ impl Socket {
                 }
             }),
             Action::CheckLink => host.change("checks its link", Endpoint::check_link),
-            Action::AbortLink => host.change("follows TCP's end", Endpoint::abort),
-            Action::DropLink => {
-                host.change("gives up", Endpoint::abort);
-                let was_used = host.endpoint.borrow().switch_progress().is_used;
-                self.tell(|machine| machine.link_dropped(was_used));
+            Action::AbortLink => {
+                let stage = || (host.failure(), host.endpoint.borrow().is_finished());
+                let before = stage();
+                host.locked(Endpoint::abort);
+                if stage() == before {
+                    return false;
+                }
             }
+            Action::Heartbeat => tcp.acknowledge(),
+            Action::DropLink => self.drop_link(&host),
+            Action::Replay => return self.replay(&host),
+            Action::ReadResume => {
+                let start = self.view().prefix_end().expect("a peer that has switched");
+                self.tell(|machine| machine.read_resume(&tcp.peek(start, RESUME_LEN)));
+                return false;
+            }
+            Action::SkipOverlap => {
+                tcp.discard_until(self.tell(|it| it.overlap()).expect("an overlap").end)
+            }
+            Action::Rejoin | Action::DiscardUnread => return self.rejoin(&host),
+            Action::Retire => self.tell(Machine::retired),
             Action::ResetTcp | Action::ResetTcpBroken | Action::ResetTcpTimedOut => {
                 if tcp.is_closed() {
-                    return;
+                    return false;
                 }
                 tcp.abort();
             }
             Action::SendFin => tcp.shut_write(),
             Action::Conclude => {
-                if self.is_open.get() && !host.endpoint.borrow().is_finished() {
+                if !host.endpoint.borrow().is_finished() {
                     host.change("drops its link", Endpoint::abort);
                 }
                 tcp.close(self.closed.get() == Some(true));
@@ -134,27 +247,80 @@ impl Socket {
             // The others count, or wake some of those who are woken here.
             _ => {}
         }
-        host.wake_calls();
         if matches!(action, Action::CheckLink | Action::AbortLink | Action::SendFin) {
             // The kernel's callbacks would run the work item again.
             self.tell(Machine::refresh);
         }
+        true
+    }
+
+    fn drop_link(&self, host: &Host) {
+        host.change("leaves its link", Endpoint::leave);
+        let endpoint = host.endpoint.borrow();
+        let (resumes, was_used) =
+            (endpoint.remains().is_some(), endpoint.switch_progress().is_used);
+        if resumes {
+            return self.tell(Machine::link_stranded);
+        }
+        if self.handshake.get() == Handshake::Asking {
+            self.handshake.set(Handshake::None);
+        }
+        self.tell(|machine| machine.link_dropped(was_used));
+    }
+
+    fn replay(&self, host: &Host) -> bool {
+        let mut has_written = false;
+        let write = |bytes: &[u8], _| {
+            let is_short = self.shortages.get().happens();
+            let count = if is_short { up_to(bytes.len()) - 1 } else { bytes.len() };
+            if count > 0 && !self.tcp.is_reset.get() {
+                self.tcp.write(bytes[..count].to_vec());
+                has_written = true;
+            }
+            count
+        };
+        let is_done = host.locked(|endpoint| endpoint.replay(write));
+        if is_done {
+            self.tell(Machine::replayed);
+        }
+        is_done || has_written
+    }
+
+    fn rejoin(&self, host: &Host) -> bool {
+        let overlap = self.tell(|machine| machine.overlap());
+        let is_done = !self.shortages.get().happens()
+            && host.locked(|endpoint| {
+                endpoint.give_unread(|unread| {
+                    let bytes = unread.parts.flatten().copied();
+                    overlap.map(|overlap| self.tcp.replace(overlap, bytes));
+                    true
+                })
+            });
+        if is_done {
+            self.tell(Machine::rejoined);
+        }
+        is_done
     }
 
     fn observe(&self) {
         let tcp = TcpFacts {
             state: self.tcp.state(),
             rcv_nxt: self.tcp.rcv_nxt(),
+            copied_seq: self.tcp.copied_seq(),
+            has_fin: self.tcp.heard_fin.get(),
+            holds_bytes: self.tcp.holds_bytes(),
+            segs_in: self.tcp.segments.get(),
             has_connected: true,
-            is_busy: self.is_busy.get(),
+            is_busy: self.tries.get() > 0,
+            upkeep: self.upkeep.get(),
             ..TcpFacts::default()
         };
-        let link = self.view().has_link().then(|| match self.is_open.get() {
-            true => self.host.locked(|endpoint| LinkFacts::from(&*endpoint)),
-            false => LinkFacts::Connecting,
+        let link = self.view().has_link().then(|| match self.handshake.get() {
+            Handshake::Open => self.host().locked(|endpoint| LinkFacts::from(&*endpoint)),
+            Handshake::Refused => LinkFacts::Failed(Reason::PeerRefused),
+            _ => LinkFacts::Connecting,
         });
-        let due = self.tell(|machine| machine.observe(now(), &tcp, link));
-        self.due.set(due.filter(|&due| due != Instant(u64::MAX)));
+        self.due.set(self.tell(|machine| machine.observe(now(), &tcp, link)));
     }
 
     /// Meets one of the obstacles that only the module knows, such as a want of memory.
@@ -164,14 +330,22 @@ impl Socket {
         }
     }
 
+    /// Has the stream move to TCP, if it can.
+    pub fn leave(&self) {
+        self.act(Machine::refresh);
+        self.act(|machine| {
+            let _ = machine.move_to_tcp(Reason::Requested);
+        });
+    }
+
     pub fn shut_write(&self) {
         self.outgoing.ended.set(true);
         self.tell(|machine| machine.shut(false, true, true));
         if self.view().has_switched() {
-            self.host.change("shuts down", Endpoint::shut_write);
+            self.host().change("shuts down", Endpoint::shut_write);
         } else {
             self.tcp.shut_write();
-            self.host.wake_calls();
+            self.calls.ring(self.blueprint.latency);
         }
     }
 
@@ -179,26 +353,28 @@ impl Socket {
     pub fn close(&self, resets: bool) {
         self.act(Machine::refresh);
         self.outgoing.ended.set(self.outgoing.ended.get() || !resets);
-        if !self.view().has_switched() {
+        let (view, host) = (self.view(), self.host());
+        if !view.lingers() {
             self.closed.set(Some(resets));
             return self.act(|machine| machine.close(CloseFacts::default()));
         }
-        let has_ended = |endpoint: &mut Endpoint<_>| {
+        let has_ended = |endpoint: &mut Endpoint<SimLink>| {
             endpoint.state() == TcpState::Close && endpoint.failure().is_none()
         };
         let facts = CloseFacts {
-            has_unread: self.tcp.unread() > 0 || self.prefix_left().is_some_and(|left| left > 0),
+            has_unread: self.prefix_left().unwrap_or(self.tcp.unread()) > 0,
             has_zero_linger: resets,
-            is_complete: self.host.locked(has_ended)
-                && self.view().has_prefix_arrived(self.tcp.rcv_nxt())
+            is_complete: host.locked(has_ended)
+                && host.endpoint.borrow().unacknowledged() == 0
+                && view.has_prefix_arrived(self.tcp.rcv_nxt())
                 && !self.tcp.holds_bytes(),
         };
         self.tell(|machine| machine.close(facts));
         if facts.is_complete {
-            self.tcp.take(usize::MAX);
+            self.tcp.take(self.prefix_left().unwrap_or(0));
         }
         self.closed.set(Some(resets && facts.resets()));
-        self.host.change("closes", if facts.resets() { Endpoint::abort } else { Endpoint::close });
+        host.change("closes", if facts.resets() { Endpoint::abort } else { Endpoint::close });
         self.act(Machine::refresh);
     }
 

@@ -2,10 +2,9 @@
 
 //! One end of a TCP connection: bytes in order, FIN and RST, all after any delay.
 
-use crate::host::Host;
-use crate::random::delay;
+use crate::random::{delay, up_to};
 use crate::scheduler::{sleep, trace, Bell};
-use sdp_protocol::upgrade::SkState;
+use sdp_protocol::upgrade::{Overlap, SkState};
 use sdp_protocol::Span;
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -15,9 +14,12 @@ use std::rc::Rc;
 /// Every initial sequence number. The others wrap soon after it.
 pub const ISN: u32 = u32::MAX - 100;
 
+const WINDOW_PROBE: Span = Span::millis(50);
+
 #[derive(Hash)]
 enum Segment {
     Data(Vec<u8>),
+    Ack,
     Fin,
     Rst,
 }
@@ -28,7 +30,11 @@ pub struct Tcp {
     posted: Bell,
     inbox: RefCell<VecDeque<u8>>,
     pub written: Cell<usize>,
-    pub read: Cell<usize>,
+    /// The bytes that have arrived, and the segments.
+    arrived: Cell<usize>,
+    pub segments: Cell<u32>,
+    /// The most unread bytes that it takes, if there is a limit.
+    pub window: Cell<Option<usize>>,
     pub sent_fin: Cell<bool>,
     pub heard_fin: Cell<bool>,
     pub is_reset: Cell<bool>,
@@ -37,7 +43,8 @@ pub struct Tcp {
 
 impl Hash for Tcp {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (&*self.outbox.borrow(), self.unread(), self.written.get(), self.read.get()).hash(state);
+        (&*self.outbox.borrow(), &*self.inbox.borrow(), self.written.get(), self.arrived.get())
+            .hash(state);
         [&self.sent_fin, &self.heard_fin, &self.is_reset, &self.is_orphan]
             .map(Cell::get)
             .hash(state);
@@ -55,11 +62,43 @@ impl Tcp {
     }
 
     pub fn copied_seq(&self) -> u32 {
-        ISN.wrapping_add(1 + self.read.get() as u32)
+        self.data_end().wrapping_sub(self.unread() as u32)
+    }
+
+    pub fn data_end(&self) -> u32 {
+        ISN.wrapping_add(1 + self.arrived.get() as u32)
     }
 
     pub fn rcv_nxt(&self) -> u32 {
-        self.copied_seq().wrapping_add(self.unread() as u32 + u32::from(self.heard_fin.get()))
+        self.data_end().wrapping_add(self.heard_fin.get().into())
+    }
+
+    /// How far into the unread bytes a sequence number is, within their bounds.
+    fn index(&self, sequence: u32) -> usize {
+        (sequence.wrapping_sub(self.copied_seq()) as i32).clamp(0, self.unread() as i32) as usize
+    }
+
+    pub fn peek(&self, from: u32, most: usize) -> Vec<u8> {
+        self.inbox.borrow().iter().skip(self.index(from)).take(most).copied().collect()
+    }
+
+    /// Discards the unread bytes that come before a sequence number.
+    pub fn discard_until(&self, sequence: u32) {
+        self.take(self.index(sequence));
+    }
+
+    /// Puts other bytes in the place of what is unread of an overlap.
+    pub fn replace(&self, overlap: Overlap, bytes: impl Iterator<Item = u8>) {
+        let range = self.index(overlap.start)..self.index(overlap.end);
+        let mut unread = Vec::from(self.inbox.take());
+        unread.splice(range, bytes);
+        self.inbox.replace(unread.into());
+    }
+
+    pub fn acknowledge(&self) {
+        if !self.is_sending() && !self.is_closed() {
+            self.post(Segment::Ack);
+        }
     }
 
     pub fn is_sending(&self) -> bool {
@@ -96,7 +135,6 @@ impl Tcp {
 
     pub fn take(&self, most: usize) -> Vec<u8> {
         let count = most.min(self.unread());
-        self.read.set(self.read.get() + count);
         self.inbox.borrow_mut().drain(..count).collect()
     }
 
@@ -125,10 +163,15 @@ impl Tcp {
     }
 
     fn receive(&self, segment: Segment) {
+        self.segments.set(self.segments.get() + 1);
         match segment {
             _ if self.is_reset.get() => {}
+            Segment::Ack => {}
             Segment::Data(_) if self.is_orphan.get() => self.abort(),
-            Segment::Data(bytes) => self.inbox.borrow_mut().extend(bytes),
+            Segment::Data(bytes) => {
+                self.arrived.set(self.arrived.get() + bytes.len());
+                self.inbox.borrow_mut().extend(bytes)
+            }
             Segment::Fin => self.heard_fin.set(true),
             Segment::Rst => {
                 self.is_reset.set(true);
@@ -142,22 +185,52 @@ impl Tcp {
         let Some(segment) = self.outbox.borrow_mut().pop_front() else { return };
         match &segment {
             Segment::Data(bytes) => trace!("that is {} bytes", bytes.len()),
+            Segment::Ack => {}
             Segment::Fin => trace!("that is FIN"),
             Segment::Rst => trace!("that is RST"),
         }
         to.receive(segment);
     }
 
-    /// Carries this end's segments to the other, and wakes both hosts.
-    pub async fn carry(self: Rc<Self>, to: Rc<Self>, hosts: [Rc<Host>; 2], latency: Span) {
+    /// Cuts the oldest bytes anew, into a segment of at most `most`. Returns whether one can leave.
+    fn cut(&self, most: usize) -> bool {
+        let (outbox, mut bytes) = (&mut *self.outbox.borrow_mut(), Vec::new());
+        while let Some(Segment::Data(more)) = outbox.front_mut() {
+            bytes.append(more);
+            outbox.pop_front();
+        }
+        if bytes.is_empty() {
+            return true;
+        }
+        let rest = bytes.split_off(if most == 0 {
+            0
+        } else {
+            up_to(bytes.len() * 2).min(most).min(bytes.len())
+        });
+        let is_ready = !bytes.is_empty();
+        [rest, bytes]
+            .into_iter()
+            .filter(|it| !it.is_empty())
+            .for_each(|it| outbox.push_front(Segment::Data(it)));
+        is_ready
+    }
+
+    /// Carries this end's segments to the other, and wakes the calls of both.
+    pub async fn carry(self: Rc<Self>, to: Rc<Self>, calls: [Rc<Bell>; 2], latency: Span) {
         loop {
             while !self.is_sending() {
                 self.posted.wait(None).await;
             }
             sleep(delay(latency)).await;
-            trace!("TCP brings a segment of {}", hosts[0].nic.name);
-            self.deliver(&to);
-            hosts.iter().for_each(|host| host.wake_calls());
+            let window = to.window.get().filter(|_| !to.is_orphan.get() && !to.is_reset.get());
+            if self.cut(window.map_or(usize::MAX, |window| window.saturating_sub(to.unread()))) {
+                self.deliver(&to);
+                calls.iter().for_each(|calls| calls.ring(Span(0)));
+            } else {
+                // A probe of the window, and its answer.
+                sleep(WINDOW_PROBE).await;
+                [&self, &to].iter().for_each(|end| end.segments.set(end.segments.get() + 1));
+            }
         }
     }
 }

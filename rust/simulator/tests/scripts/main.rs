@@ -4,7 +4,6 @@
 
 mod closing;
 mod credits;
-mod handover;
 mod memory;
 mod pipelined;
 mod resizing;

@@ -85,7 +85,7 @@ fn run(options: &Options) -> Result<ExitCode, String> {
     if options.selection.provider != fixture::provider() {
         fixture::rebuild_network(options.selection.provider);
     }
-    fixture::module::allow_zero_copy();
+    fixture::module::set_up();
 
     let mut tally = Tally::default();
     harness::run(&tests, options.jobs, options.verbose, &mut tally);

@@ -37,7 +37,9 @@ pub fn compare(candidate: Candidate, case: impl Fn(&Run)) {
     assert!(run.transcript.borrow().agrees(), "{candidate:?} (+) differs from TCP (-)");
     if let Some(before) = before {
         let after = Counters::read();
-        assert!(!run.connected.get() || after.connections > before.connections, "RDMA was unused");
+        // In auto mode a connection may be over before it moves. `upgraded::play` counts the moves.
+        let must_connect = run.connected.get() && candidate.transport != Transport::Auto;
+        assert!(!must_connect || after.connections > before.connections, "RDMA was unused");
         assert!(after.received - before.received >= run.received.get(), "bytes bypassed RDMA");
     }
 }
@@ -110,6 +112,7 @@ impl Run {
     /// Records the state of every socket and of every call in another thread, once it is final.
     #[track_caller]
     pub fn settle(&self) {
+        self.sockets.borrow().iter().for_each(|socket| socket.stir(self.switch));
         self.await_switch();
         self.check_paths();
         self.converge("then", || self.state());

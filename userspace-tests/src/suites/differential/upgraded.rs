@@ -1,7 +1,8 @@
 //! Which cases run on upgraded sockets, and how a run proves that RDMA was used.
 //!
-//! In auto mode a case is played twice. In mid-stream the client's first write goes by TCP, and
-//! many cases make no other. So it is also played on streams that have switched before they begin.
+//! In auto mode a case is played three times. In mid-stream the client's first write goes by TCP, and
+//! many cases make no other. So it is also played on streams that have switched before they begin,
+//! and on streams that are moved either way at random between its calls.
 
 use socket2::Socket;
 
@@ -9,7 +10,8 @@ use super::sys::{self, State};
 use super::Needs;
 use crate::abi::{SDP_REASON_CLOSING, SDP_REASON_NONE, SDP_REASON_PENDING};
 use crate::abi::{SDP_REASON_PEER_REFUSED, SDP_REASON_UNASKED, SDP_REASON_YOUNG};
-use crate::fixture::{eventually, parameter, switch_after_bytes, Side, Status, Transport};
+use crate::abi::{SDP_MOVE, SDP_TRANSPORT_TCP, SDP_TRANSPORT_UPGRADED};
+use crate::fixture::{eventually, parameter, set_int_option, switch_after_bytes, Side, Status, Transport};
 
 /// The subjects of `differential::` that run in auto mode. The others are all over before a switch.
 const IN_AUTO_MODE: [&str; 11] = [
@@ -57,6 +59,8 @@ pub enum Switch {
     AtOnce,
     /// After the client's first write or read.
     InMidStream,
+    /// To RDMA and back, at random.
+    Restless,
 }
 
 /// What is compared with TCP.
@@ -116,6 +120,8 @@ pub fn play(transport: Transport, case: &str, test: impl Fn(Candidate)) {
             if !NOT_IN_MID_STREAM.contains(&case) {
                 let _trigger = switch_after_bytes(1);
                 test(Switch::InMidStream);
+                let _never = switch_after_bytes(u32::MAX as usize);
+                test(Switch::Restless);
             }
         }
     }
@@ -129,6 +135,7 @@ impl Switch {
         match status.reason {
             SDP_REASON_NONE => true,
             SDP_REASON_PENDING => false,
+            _ if self == Self::Restless => true,
             SDP_REASON_YOUNG | SDP_REASON_UNASKED if self == Self::AtOnce => !is_open,
             SDP_REASON_YOUNG => status.tcp_sent == 0,
             SDP_REASON_UNASKED => true,
@@ -137,6 +144,15 @@ impl Switch {
                 !is_open || self == Self::InMidStream && status.tcp_sent == 0
             }
             _ => panic!("a socket stays on TCP: {status:?}"),
+        }
+    }
+
+    /// If streams are restless, has this one move the other way half the time. Only a client can ask
+    /// for RDMA, and one that is closing cannot.
+    pub fn stir(self, socket: &Socket) {
+        if self == Self::Restless && fastrand::bool() {
+            let to = if Status::of(socket).is_upgraded() { SDP_TRANSPORT_TCP } else { SDP_TRANSPORT_UPGRADED };
+            let _ = set_int_option(socket, libc::IPPROTO_TCP, SDP_MOVE, to);
         }
     }
 
@@ -149,6 +165,9 @@ impl Switch {
     /// Checks that TCP has been given nothing since the switch. `prefix` keeps what it had by then.
     pub fn check_path(self, socket: &Socket, prefix: &mut Option<usize>) {
         let status = Status::of(socket);
+        if self == Self::Restless {
+            return;
+        }
         if self == Self::AtOnce {
             assert_eq!((status.tcp_sent, status.tcp_received), (0, 0), "bytes went by TCP");
         } else if status.is_upgraded() && status.reason == SDP_REASON_NONE {

@@ -45,6 +45,10 @@ impl Watched {
         self.shared.upgrade().is_none_or(|shared| switch.is_made(&shared.socket))
     }
 
+    pub fn stir(&self, switch: Switch) {
+        self.shared.upgrade().into_iter().for_each(|shared| switch.stir(&shared.socket));
+    }
+
     pub fn check_path(&mut self, switch: Switch) {
         if let Some(shared) = self.shared.upgrade() {
             switch.check_path(&shared.socket, &mut self.prefix);

@@ -36,8 +36,12 @@ pub fn spare_address(host: u8) -> (SocketAddr, Undo) {
 
 /// Drops the RoCE packets above a length that arrive at a side. TCP is unaffected.
 pub fn drop_roce(side: Side, above: usize) -> Undo {
-    let chain = "chain input { type filter hook input priority 0 ;";
-    let rule = format!("udp dport 4791 meta length > {above} drop ;");
-    run(side, &format!("nft table inet roce {{ {chain} {rule} }} ; }}"));
-    Undo::by(side, "nft delete table inet roce")
+    filter(side, "input", &format!("udp dport 4791 meta length > {above} drop"))
+}
+
+/// Gives a side a firewall of some rules, at one hook.
+pub fn filter(side: Side, hook: &str, rules: &str) -> Undo {
+    let chain = format!("chain {hook} {{ type filter hook {hook} priority 0 ; {rules} ; }}");
+    run(side, &format!("nft table inet {hook}s {{ {chain} ; }}"));
+    Undo::by(side, format!("nft delete table inet {hook}s"))
 }

@@ -1,0 +1,244 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Carrying out a stream's return to TCP, which the protocol's `upgrade/resume.rs` explains.
+
+use super::history::History;
+use super::{Control, Note, Upgrade};
+use crate::base::stats::Counter;
+use crate::base::status::Reason;
+use crate::connection::{Connection, Endpoint, Status, Wait};
+use crate::protocol::upgrade::{Machine, Overlap, View, POLL_INTERVAL, UPGRADE_TIMEOUT};
+use crate::protocol::wire::RESUME_LEN;
+use crate::protocol::Unread;
+use crate::sys::prelude::*;
+use crate::sys::socket::{KernelSocket, LockedTcp, Mark, Segments};
+use crate::sys::task;
+use core::sync::atomic::Ordering;
+use kernel::sync::Arc;
+
+/// The bytes from one sequence number to another, if that is later.
+pub(super) fn distance(from: u32, to: u32) -> usize {
+    (to.wrapping_sub(from) as i32).max(0) as usize
+}
+
+impl Upgrade {
+    /// Ends the link. A stream that depended on it and cannot resume is then reset.
+    pub(super) fn drop_link(&self, control: &mut Control, connection: &Arc<Connection>) {
+        let mut guard = connection.lock();
+        let resumes = guard.endpoint().is_some_and(|it| it.can_leave() || it.remains().is_some());
+        if resumes {
+            guard.apply(Endpoint::leave);
+            drop(guard);
+            return self.begin_return(control);
+        }
+        guard.detach();
+        guard.abort();
+        let was_used = guard.endpoint().is_some_and(|it| it.switch_progress().is_used);
+        drop(guard);
+        connection.close(Some(0));
+        self.tell(|machine| machine.link_dropped(was_used));
+    }
+
+    /// Without memory for either of these, the counts are off, or a close resets the stream.
+    fn begin_return(&self, control: &mut Control) {
+        let mut history = self.charge(|| KBox::new(History::default(), GFP_MAYFAIL).ok());
+        if control.lingering.is_none() {
+            control.lingering = KernelSocket::new(&self.tcp).ok();
+        }
+        self.tcp.watch_data::<Self>(true);
+        self.update(|state| {
+            state.history = state.history.take().or_else(|| history.take());
+            state.machine.link_stranded();
+        });
+    }
+
+    fn charge<T>(&self, allocate: impl FnOnce() -> Option<T>) -> Option<T> {
+        self.owner.as_ref()?.charge(allocate)
+    }
+
+    /// Tells the machine of an event, and changes the history in the same instant.
+    fn record(&self, event: impl FnOnce(&mut Machine), change: impl FnOnce(&mut History)) {
+        self.update(|state| {
+            event(&mut state.machine);
+            state.history.as_deref_mut().map(change);
+        });
+    }
+
+    pub(super) fn replay(&self, connection: &Arc<Connection>) {
+        // A socket that is yet to be accepted has written nothing.
+        let tcp = self.tcp.lock_queues().ok();
+        let written = self.tcp.bytes_written(self.child.is_none());
+        self.record(
+            |_| {},
+            |history| history.replay_began = history.replay_began.or(Some(written)),
+        );
+        let mut guard = connection.lock();
+        let was_writable = connection.status().has(Status::WRITABLE);
+        guard.touch();
+        let Some(endpoint) = guard.endpoint() else { return };
+        let write =
+            |bytes: &[u8], urgent| tcp.as_ref().map_or(0, |it| it.force_send(bytes, urgent));
+        if !endpoint.replay(write) {
+            return;
+        }
+        let acknowledged = endpoint.remains().and_then(|it| it.acknowledged).unwrap_or(0);
+        let repeated = endpoint.totals().bytes_out.saturating_sub(acknowledged);
+        self.namespace.stats.add(Counter::TxReplayed, repeated as usize);
+        self.record(Machine::replayed, |history| {
+            let record = if acknowledged > 0 { RESUME_LEN as u64 } else { 0 };
+            history.bypassed.0 = history.bypassed.0.wrapping_add(acknowledged);
+            history.surplus.0 = history.surplus.0.wrapping_add(record);
+            history.replay_began = None;
+        });
+        drop(guard);
+        // Whoever waits for room has asked the link for it.
+        match &tcp {
+            Some(tcp) if tcp.is_short_of_room() => tcp.want_space(),
+            _ if !was_writable => self.tcp.write_space(),
+            _ => {}
+        }
+        self.sleepers.wake_all();
+    }
+
+    pub(super) fn read_resume(&self) {
+        let mut head = [0; RESUME_LEN];
+        let tcp = self.tcp.lock_queues().ok().zip(self.view().prefix_end());
+        let count = tcp.map_or(0, |(tcp, start)| tcp.peek(start, &mut head));
+        self.tell(|machine| machine.read_resume(head.get(..count).unwrap_or_default()));
+    }
+
+    /// The last byte is left, since discarding that would take a FIN behind it too.
+    pub(super) fn skip_overlap(&self) {
+        if let (Ok(tcp), Some(overlap)) = (self.tcp.lock_queues(), self.tell(|it| it.overlap())) {
+            tcp.discard_until(overlap.end.wrapping_sub(1));
+        }
+    }
+
+    /// Makes TCP the only source of the program's bytes. Without an overlap, TCP has them all.
+    pub(super) fn rejoin(&self, connection: &Arc<Connection>) {
+        let overlap = self.tell(|machine| machine.overlap());
+        self.keep_one_mark(connection);
+        let Ok(tcp) = self.tcp.lock_queues() else { return };
+        let (mut guard, end) = (connection.lock(), tcp.data_end());
+        let was_shut = connection.status().has(Status::READ_SHUT);
+        let Some(endpoint) = guard.endpoint() else { return };
+        let received = endpoint.totals().bytes_in;
+        let take = |unread: Unread<'_, '_>| {
+            overlap.is_none_or(|it| self.charge(|| splice(&tcp, it, unread).ok()).is_some())
+        };
+        if !endpoint.give_unread(take) {
+            return;
+        }
+        self.record(Machine::rejoined, |history| {
+            let Some(Overlap { start, end }) = overlap else { return };
+            history.bypassed.1 = history.bypassed.1.wrapping_add(received);
+            history.surplus.1 = history.surplus.1.wrapping_add(distance(start, end) as u64);
+            history.rejoined = Some(end);
+        });
+        guard.touch();
+        drop((guard, tcp));
+        // What TCP has had beyond the overlap was hidden until now.
+        if self.tcp.has_ended() && !was_shut {
+            self.tcp.state_change();
+        }
+        if overlap.is_none_or(|overlap| distance(overlap.end, end) > 0) {
+            self.tcp.data_ready();
+        }
+        self.sleepers.wake_all();
+    }
+
+    pub(super) fn retire(&self, connection: &Arc<Connection>, reason: Reason) {
+        let bytes = connection.bytes();
+        connection.lock().detach();
+        self.tcp.bar_direct_readers::<Self>(false);
+        self.tcp.watch_data::<Self>(false);
+        self.notes.fetch_and(!(Note::Superseded as u8), Ordering::SeqCst);
+        let written = self.tcp.bytes_written(self.child.is_none());
+        self.update(|state| {
+            let has_ended = reason == Reason::Closing && state.machine.reason() == Reason::None;
+            if let Some(history) = &mut state.history {
+                history
+                    .rdma
+                    .iter_mut()
+                    .zip(bytes)
+                    .for_each(|(sum, more)| *sum = sum.wrapping_add(more));
+                history.ended = has_ended.then_some(written);
+            }
+            state.machine.retired();
+            // The caller's reference outlives this lock.
+            state.connection = None;
+        });
+    }
+
+    /// Bytes have arrived on TCP. Returns whether the program could read any of them.
+    pub(crate) fn see_data(self: &Arc<Self>) -> bool {
+        let view = self.view();
+        let is_overrun = view.is_overrun(self.tcp.rcv_nxt(), self.tcp.state().into());
+        if is_overrun {
+            self.kick();
+        }
+        !(is_overrun && view.is_drained() && view.defers_read_shut())
+    }
+
+    /// Waits while a stream that is returning to TCP is still `unfinished`. Fails with `EBUSY` if
+    /// that takes too long.
+    pub(crate) fn await_return(self: &Arc<Self>, unfinished: fn(View) -> bool) -> Result {
+        let mut wait = Wait::new(task::jiffies(UPGRADE_TIMEOUT.0));
+        let is_over = || !unfinished(self.view()) || self.tcp.state() == Status::CLOSE;
+        while !is_over() {
+            wait.check().map_err(|error| if error == EAGAIN { EBUSY } else { error })?;
+            wait.sleep([Some(&self.sleepers), None], task::jiffies(POLL_INTERVAL.0), is_over);
+        }
+        Ok(())
+    }
+}
+
+/// In TCP's queue, puts a link's unread bytes in the place of the overlap. It does all or nothing.
+fn splice(tcp: &LockedTcp<'_>, overlap: Overlap, unread: Unread<'_, '_>) -> Result {
+    let (copied, end) = (tcp.copied_seq(), tcp.data_end());
+    let (before, after) = (distance(copied, overlap.start), distance(overlap.end, end));
+    if overlap.start == overlap.end && unread.len == 0 {
+        return Ok(());
+    }
+    let ahead = before.saturating_add(unread.len);
+    let first = overlap.end.wrapping_sub(ahead as u32);
+    // A stream has one urgent byte, which is the latest. One in the overlap is the link's again.
+    let links = unread
+        .mark
+        .filter(|&(at, _)| at < unread.len)
+        .map(|(at, byte)| Mark::new(first.wrapping_add(before.saturating_add(at) as u32), byte));
+    let is_before = |mark: &Mark, limit: u32| distance(mark.sequence, limit) > 0;
+    let prefix =
+        tcp.mark().filter(|mark| is_before(mark, overlap.start) && !is_before(mark, copied));
+    let prefix = prefix
+        .map(|mark| mark.moved_to(first.wrapping_add(distance(copied, mark.sequence) as u32)));
+    let (later, earlier) =
+        (tcp.mark().filter(|mark| !is_before(mark, overlap.end)), links.or(prefix));
+    if ahead == 0 {
+        tcp.discard_until(overlap.end);
+    } else {
+        let mut segments = Segments::new(ahead.saturating_add(after))?;
+        let copy = |start: u32| {
+            move |offset: usize, place: &mut [u8]| {
+                let count = tcp.peek(start.wrapping_add(offset as u32), place);
+                (count == place.len()).then_some(()).ok_or(EFAULT)
+            }
+        };
+        segments.extend(before, copy(copied))?;
+        for part in unread.parts {
+            segments.extend(part.len(), |offset, place| {
+                let from = part.get(offset..).and_then(|rest| rest.get(..place.len()));
+                from.map(|from| place.copy_from_slice(from)).ok_or(EFAULT)
+            })?;
+        }
+        segments.extend(after, copy(overlap.end))?;
+        tcp.replace_unread(segments);
+    }
+    tcp.set_mark(earlier);
+    if later.is_some() {
+        // As in TCP, a reader that stands at an urgent byte skips it when the next one comes.
+        tcp.discard_until(tcp.copied_seq().wrapping_add(tcp.skips_next().into()));
+        tcp.set_mark(later);
+    }
+    Ok(())
+}

@@ -1,0 +1,54 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Whether a stream that could go back to TCP should stay on its link.
+//!
+//! Both sides keep bare acknowledgements passing on TCP. So connection tracking keeps its entry, an
+//! address that has moved answers with its reset, and a side that hears none has met a firewall.
+
+use super::super::{Instant, Span};
+use super::{Action, EndpointFacts, Machine, Reason, TcpFacts};
+
+const HEARTBEAT: Span = Span::millis(2500);
+/// So many beats in a row without a segment from the peer end the stream's stay.
+const SILENT_BEATS: u8 = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Pulse {
+    due: Instant,
+    /// The segments that TCP had received at the last beat, and the beats since that changed.
+    segs_in: u32,
+    silent: u8,
+    /// When the stream was last judged by its traffic, and what it had carried then.
+    judged: Instant,
+    traffic: (u64, u32),
+}
+
+impl Machine {
+    /// Returns when the next beat is due.
+    pub(super) fn beat(&mut self, now: Instant, tcp: &TcpFacts, link: &EndpointFacts) -> Instant {
+        let due = now.after(HEARTBEAT);
+        let fresh =
+            Pulse { due, segs_in: tcp.segs_in, silent: 0, judged: now, traffic: link.traffic };
+        let last = *self.pulse.get_or_insert(fresh);
+        if now < last.due {
+            return last.due;
+        }
+        let silent = if tcp.segs_in == last.segs_in { last.silent.saturating_add(1) } else { 0 };
+        let is_judged = tcp.upkeep.period.is_none_or(|period| now.since(last.judged) >= period);
+        let Pulse { judged, traffic, .. } = if is_judged { fresh } else { last };
+        self.pulse = Some(Pulse { silent, judged, traffic, ..fresh });
+
+        let transfers = link.traffic.1.wrapping_sub(last.traffic.1);
+        let carried = (link.traffic.0.wrapping_sub(last.traffic.0))
+            .saturating_add(tcp.upkeep.weight.saturating_mul(transfers.into()));
+        let is_idle = is_judged && tcp.upkeep.period.is_some() && carried < tcp.upkeep.bytes;
+        if silent >= SILENT_BEATS {
+            self.give_up(Reason::TcpSilent);
+        } else if is_idle && !link.has_mapped {
+            self.give_up(Reason::Idle);
+        } else {
+            self.actions.push(Action::Heartbeat);
+        }
+        due
+    }
+}

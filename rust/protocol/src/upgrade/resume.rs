@@ -1,0 +1,247 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! A stream that goes on over TCP when its link ends.
+//!
+//! The sender replays and the receiver skips, with no round trip. On TCP the peer's bytes are then
+//! its *prefix*, an *overlap* that says nothing new, and the rest. The overlap is a Resume record
+//! and the bytes that the link had brought already, or those bytes alone (see `wire/resume.rs`).
+//! Once it has arrived, the link's unread bytes take its place in TCP's queue, and the socket is a
+//! plain TCP socket again.
+
+use super::super::wire::Resume;
+use super::super::{Failure, Instant, Remains, Span};
+use super::machine::{Phase, Rx, Tx};
+use super::{Action, EndpointFacts, Machine, Reason, SkState, TcpFacts};
+
+/// TCP gives a closed socket no notice of anything, so a return is polled: at first this often,
+/// and then less and less.
+const FIRST_POLL: Span = Span::millis(2);
+const LAST_POLL: Span = Span::seconds(1);
+/// How long a closed socket waits for the peer's overlap, and how long if TCP is still delivering.
+const CLOSE_LIMIT: Span = Span::seconds(60);
+const DELIVERY_LIMIT: Span = Span::seconds(900);
+/// No sender keeps so many bytes, and sequence numbers must compare across them.
+const MAX_OVERLAP: u64 = 1 << 30;
+
+/// The sequence numbers of TCP's that the link's unread bytes replace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Overlap {
+    /// The first, which is where the prefix ends.
+    pub start: u32,
+    /// The one after the last.
+    pub end: u32,
+}
+
+/// How far a return has got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Return {
+    pub(super) reason: Reason,
+    /// When it began, or when the socket was closed.
+    pub(super) since: Option<Instant>,
+    /// What the link has brought: how many bytes, and the first.
+    brought: (u64, u8),
+    overlap: Option<Overlap>,
+}
+
+impl Return {
+    pub(super) fn new(reason: Reason) -> Self {
+        Self { reason, since: None, brought: (0, 0), overlap: None }
+    }
+}
+
+pub(super) fn is_after(sequence: u32, other: u32) -> bool {
+    sequence.wrapping_sub(other) as i32 > 0
+}
+
+impl Machine {
+    /// Why to leave a link that the stream could leave, if anything says so.
+    pub(super) fn cause_to_leave(&self, tcp: &TcpFacts, link: &EndpointFacts) -> Option<Reason> {
+        let is_overrun = self.view().is_overrun(tcp.rcv_nxt, tcp.state) || self.rx == Rx::Overtaken;
+        let has_ended = link.peer_ended || self.is_closed();
+        let has_shut = self.tx == Tx::Tcp && (self.shutdown.read || self.shutdown.write);
+        let cause = link.remains.map(|remains| remains.cause);
+        Some(match cause {
+            // A reset leaves nothing to go back to, unless bytes came before it.
+            None if tcp.state == SkState::Close && !is_overrun => return None,
+            Some(Some(Failure::TimedOut)) => Reason::LinkStalled,
+            Some(None) => Reason::Closing,
+            _ if has_shut || has_ended && tcp.has_fin || tcp.state == SkState::Close => {
+                Reason::Closing
+            }
+            _ if is_overrun || tcp.has_fin => Reason::PeerLeft,
+            Some(Some(_)) => Reason::LinkFailed,
+            None => return None,
+        })
+    }
+
+    /// Answers [`Action::DropLink`]: the link has ended, and the stream has not.
+    pub fn link_stranded(&mut self) {
+        self.phase = Phase::Returning(Return::new(self.cause()));
+        self.actions.push(Action::Observe);
+    }
+
+    /// Decides for a stream whose link has ended.
+    pub(super) fn follow_return(
+        &mut self,
+        now: Instant,
+        mut state: Return,
+        tcp: &TcpFacts,
+        link: &EndpointFacts,
+    ) -> Option<Instant> {
+        self.learn_switch(link);
+        let Some(remains) = link.remains else {
+            self.fail(tcp, link, link.failure.unwrap_or(Failure::Aborted));
+            return None;
+        };
+        let since = *state.since.get_or_insert(now);
+        state.brought = (remains.received, remains.first_byte.unwrap_or(0));
+        self.phase = Phase::Returning(state);
+
+        let limit = match (tcp.is_hurried, tcp.holds_bytes) {
+            (true, _) => LAST_POLL,
+            (false, true) => DELIVERY_LIMIT,
+            (false, false) => CLOSE_LIMIT,
+        };
+        let is_late = self.is_closed() && now.since(since) >= limit;
+        let is_dead = tcp.state == SkState::Close || tcp.is_destroyed;
+        let can_replay = self.tx != Tx::Tcp && remains.acknowledged.is_some() && !is_dead;
+        // Whatever reads TCP's queue by itself would take the overlap for payload.
+        let is_exposed = tcp.is_taken && remains.received > 0 && !self.is_closed();
+        if self.shutdown.close == Some(true) || is_exposed || is_late && self.tx != Tx::Tcp {
+            self.reset();
+        } else if is_late || is_dead && self.is_closed() {
+            self.conclude();
+        } else if can_replay {
+            self.actions.push(Action::Replay);
+            self.await_overlap(state, tcp, link, &remains);
+        } else if !self.await_overlap(state, tcp, link, &remains) && is_dead {
+            // The calls that wait on the link must learn of the reset.
+            self.actions.push_if(self.tx != Tx::Tcp || self.is_receiving(), Action::AbortLink);
+            self.finish_return();
+            return None;
+        } else if self.finish_return() {
+            return None;
+        }
+        Some(now.after(Span(now.since(since).0 / 2).clamp(FIRST_POLL, LAST_POLL)))
+    }
+
+    /// Whether the link has a part in the bytes that the program reads.
+    fn is_receiving(&self) -> bool {
+        matches!(self.rx, Rx::TcpUntil(_) | Rx::Rdma(_) | Rx::Overtaken)
+    }
+
+    fn finish_return(&mut self) -> bool {
+        let is_back = self.tx == Tx::Tcp && !self.is_receiving();
+        self.actions.push_if(is_back, Action::Retire);
+        is_back
+    }
+
+    fn reset(&mut self) {
+        self.actions.push(Action::AbortLink);
+        self.actions.push(Action::ResetTcp);
+        if self.is_closed() {
+            self.conclude();
+        }
+    }
+
+    /// Takes the next step of the peer's direction. Returns whether there is one.
+    fn await_overlap(
+        &mut self,
+        state: Return,
+        tcp: &TcpFacts,
+        link: &EndpointFacts,
+        remains: &Remains,
+    ) -> bool {
+        let start = match self.rx {
+            Rx::TcpUntil(end) | Rx::Rdma(end) => end,
+            Rx::Overtaken => {
+                self.actions.push(Action::DiscardUnread);
+                return true;
+            }
+            Rx::Tcp(_) | Rx::Back => return false,
+        };
+        let arrived = tcp.data_end();
+        let step = match state.overlap {
+            // With nothing to say, or with all of it acknowledged, a sender writes no record.
+            None if remains.received == 0 => return self.set_overlap(start, Some(0)),
+            // TCP has passed over an urgent byte there, which no record has.
+            None if is_after(tcp.copied_seq, start) => {
+                return self.set_overlap(start, Some(remains.received))
+            }
+            None if remains.first_byte.is_none() => return self.set_overlap(start, None),
+            None if is_after(arrived, start) && self.examined != Some(arrived) => {
+                self.examined = Some(arrived);
+                Action::ReadResume
+            }
+            // The program may have seen the end of the stream, and must go on seeing it.
+            Some(overlap) if !is_after(overlap.end, arrived) || overlap.end == start => {
+                if link.peer_ended && !tcp.has_fin {
+                    return false;
+                }
+                Action::Rejoin
+            }
+            _ if tcp.has_fin => return self.set_overlap(start, None),
+            // The overlap may be more than TCP's window.
+            Some(_) if !is_after(start, tcp.copied_seq) && is_after(arrived, tcp.copied_seq) => {
+                Action::SkipOverlap
+            }
+            _ => return false,
+        };
+        self.actions.push(step);
+        true
+    }
+
+    /// Notes the overlap's length. Without one, the peer has broken the protocol.
+    fn set_overlap(&mut self, start: u32, len: Option<u64>) -> bool {
+        match (&mut self.phase, len.filter(|&len| len <= MAX_OVERLAP)) {
+            (Phase::Returning(state), Some(len)) => {
+                state.overlap = Some(Overlap { start, end: start.wrapping_add(len as u32) });
+                self.actions.push(Action::Observe);
+            }
+            _ => self.reset(),
+        }
+        true
+    }
+
+    /// Answers [`Action::ReadResume`] with as many of a record's bytes as have arrived.
+    pub fn read_resume(&mut self, head: &[u8]) {
+        let (Phase::Returning(Return { brought, .. }), Rx::TcpUntil(start) | Rx::Rdma(start)) =
+            (self.phase, self.rx)
+        else {
+            return;
+        };
+        match Resume::overlap(head, brought.1, brought.0) {
+            Ok(None) if head.is_empty() => self.examined = None,
+            Ok(None) => self.actions.push(Action::Observe),
+            len => {
+                self.set_overlap(start, len.ok().flatten());
+            }
+        }
+    }
+
+    /// What [`Action::SkipOverlap`] and [`Action::Rejoin`] are about.
+    pub fn overlap(&self) -> Option<Overlap> {
+        let Phase::Returning(state) = self.phase else { return None };
+        state.overlap
+    }
+
+    /// Answers [`Action::Replay`]: the program's bytes go to TCP from now on.
+    pub fn replayed(&mut self) {
+        self.tx = Tx::Tcp;
+        self.actions.push_if(self.shutdown.write, Action::SendFin);
+        self.actions.push(Action::Observe);
+    }
+
+    /// Answers [`Action::Rejoin`] and [`Action::DiscardUnread`]: TCP has all that is to be read.
+    pub fn rejoined(&mut self) {
+        self.rx = Rx::Back;
+        self.actions.push(Action::Observe);
+    }
+
+    /// Answers [`Action::Retire`].
+    pub fn retired(&mut self) {
+        let reason = self.cause();
+        self.actions.push_if(self.has_committed && reason != Reason::Closing, Action::CountReturn);
+        self.fall_back(reason);
+    }
+}

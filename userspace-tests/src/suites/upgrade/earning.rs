@@ -1,0 +1,86 @@
+//! When a stream gets a queue pair, and when it gives that back.
+
+use std::io::{Read, Write};
+use std::process::Command;
+use std::thread::sleep;
+use std::time::Duration;
+
+use socket2::Socket;
+
+use super::{add_tests, assert_on_rdma, assert_stays, await_return, await_upgrade, exchange};
+use crate::abi::{SDP_REASON_DISABLED, SDP_REASON_IDLE, SDP_REASON_YOUNG};
+use crate::fixture::module::{self, defaults};
+use crate::fixture::{eventually, output, parameter, Side, Status, Transport};
+use crate::Registry;
+
+pub fn register(tests: &mut Registry) {
+    add_tests!(tests, "earning"; the_defaults_are_these, never_by_age, by_bytes, by_exchanges,
+        idle_gives_it_back, allowed_later);
+}
+
+fn the_defaults_are_these() {
+    module::unload();
+    output(Command::new("insmod").arg(module::path()));
+    assert!(module::has_defaults());
+    module::set_up();
+}
+
+fn never_by_age() {
+    let _defaults = defaults();
+    let (before, (client, server)) = (Side::A.stats(), Transport::Auto.pair());
+    exchange(&client, &server);
+    sleep(Duration::from_secs(1));
+    assert_eq!(Status::of(&client).reason, SDP_REASON_YOUNG);
+    assert_eq!(Side::A.stats().since(&before)["connects"], 0);
+}
+
+fn by_bytes() {
+    let _defaults = defaults();
+    let (mut client, mut server) = Transport::Auto.pair();
+    for _ in 0..8 {
+        server.write_all(&[0; 32 << 10]).unwrap();
+        client.read_exact(&mut [0; 32 << 10]).unwrap();
+    }
+    await_upgrade([&client, &server]);
+    assert_on_rdma(&client, &server);
+}
+
+fn chat_until_upgraded(client: &Socket, server: &Socket) {
+    eventually("the switch", || {
+        (0..32).for_each(|_| exchange(client, server));
+        Status::of(client).is_upgraded() && Status::of(server).is_upgraded()
+    });
+    assert_on_rdma(client, server);
+}
+
+fn by_exchanges() {
+    let _defaults = defaults();
+    let (client, server) = Transport::Auto.pair();
+    (0..100).for_each(|_| exchange(&client, &server));
+    assert_eq!(Status::of(&client).reason, SDP_REASON_YOUNG);
+    (0..30).for_each(|_| exchange(&client, &server));
+    await_upgrade([&client, &server]);
+    assert_on_rdma(&client, &server);
+}
+
+fn idle_gives_it_back() {
+    let (_defaults, _sooner) = (defaults(), parameter("upgrade_idle_s", 2));
+    let (before, (client, server)) = (Side::BOTH.map(Side::stats), Transport::Auto.pair());
+    chat_until_upgraded(&client, &server);
+    await_return([&client, &server]);
+    eventually("the queue pairs to go", || {
+        Side::BOTH.iter().all(|side| side.stats()["connections"] == 0)
+    });
+    assert!([&client, &server].iter().any(|end| Status::of(end).reason == SDP_REASON_IDLE));
+    let since = |side: usize| Side::BOTH[side].stats().since(&before[side]);
+    assert!(since(0)["left_rdma idle"] + since(1)["left_rdma idle"] > 0);
+    chat_until_upgraded(&client, &server);
+}
+
+fn allowed_later() {
+    let off = parameter("upgrade", 0);
+    let (client, server) = Transport::Auto.pair();
+    assert_stays(&client, SDP_REASON_DISABLED);
+    drop(off);
+    chat_until_upgraded(&client, &server);
+}

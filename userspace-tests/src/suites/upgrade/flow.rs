@@ -1,0 +1,131 @@
+//! Traffic that goes on in both directions, with every byte checked, while something else happens.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::net::Shutdown;
+use std::num::NonZeroUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::thread;
+
+use libc::{MSG_ERRQUEUE, MSG_WAITALL, MSG_ZEROCOPY, SOL_SOCKET};
+use socket2::Socket;
+
+use crate::fixture::{eventually, launch, pattern, set_int_option, Status};
+use crate::suites::differential::sys;
+
+const SO_ZEROCOPY: i32 = 60;
+
+/// How a direction is written and read. Each leads to one of the module's paths.
+#[derive(Clone, Copy, Debug)]
+pub enum Way {
+    Short,
+    Buffered,
+    /// Large writes, for a reader that waits for all: SrcAvail.
+    Read,
+    /// Large writes, for a reader that takes what comes: SinkAvail.
+    Written,
+    Sendfile,
+    Notified,
+}
+
+impl Way {
+    fn len(self) -> usize {
+        match self {
+            Self::Short => 99,
+            Self::Buffered => 20_011,
+            _ => 300_007,
+        }
+    }
+
+    /// Each write has the same bytes, and a length that is prime, so a gap or a repeat shows.
+    fn write(self, mut to: &Socket, stop: &AtomicBool) -> usize {
+        let (bytes, mut sent) = (pattern::bytes(7, self.len()), 0);
+        let name = format!("flow-{:?}", thread::current().id());
+        let file = File::open(launch::write(&name, &bytes)).unwrap();
+        set_int_option(to, SOL_SOCKET, SO_ZEROCOPY, 1).unwrap();
+        while !stop.load(Relaxed) {
+            let at = sent % bytes.len();
+            let count = match self {
+                Self::Sendfile => to.sendfile(&file, at, NonZeroUsize::new(bytes.len() - at)),
+                Self::Notified => to.send_with_flags(&bytes[at..], MSG_ZEROCOPY),
+                _ => to.write(&bytes[at..]),
+            };
+            let count = count.expect("a write");
+            assert!(
+                count == bytes.len() || matches!(self, Self::Sendfile),
+                "a short write: {count}"
+            );
+            sent += count;
+            while matches!(self, Self::Notified) && sys::recvmsg(to, &[0], MSG_ERRQUEUE).is_ok() {}
+        }
+        to.shutdown(Shutdown::Write).expect("shutdown");
+        sent
+    }
+
+    fn read(self, mut from: &Socket, received: &AtomicUsize) {
+        let (bytes, mut buffer) = (pattern::bytes(7, self.len()).repeat(2), vec![0; self.len()]);
+        let mut was_short = false;
+        loop {
+            let count = match self {
+                Self::Read => {
+                    buffer = sys::recv(from, self.len(), MSG_WAITALL).expect("a read");
+                    assert!(!was_short || buffer.is_empty(), "MSG_WAITALL came back short");
+                    was_short = buffer.len() < self.len();
+                    buffer.len()
+                }
+                _ => from.read(&mut buffer).expect("a read"),
+            };
+            let at = received.fetch_add(count, Relaxed);
+            assert!(buffer[..count] == bytes[at % self.len()..][..count], "wrong bytes after {at}");
+            if count == 0 {
+                return;
+            }
+        }
+    }
+}
+
+pub struct Flow<'a> {
+    pub ends: [&'a Socket; 2],
+    received: [AtomicUsize; 2],
+    stop: AtomicBool,
+}
+
+impl Flow<'_> {
+    /// Waits until more bytes have come each way than any buffer could have held back.
+    #[track_caller]
+    pub fn await_progress(&self, path: fn(Status) -> usize) {
+        let count = || self.ends.map(|end| path(Status::of(end)));
+        let (before, read) = (count(), self.received.each_ref().map(|it| it.load(Relaxed)));
+        eventually("traffic each way", || {
+            (0..2).all(|end| {
+                count()[end] > before[end] && self.received[end].load(Relaxed) > read[end]
+            })
+        });
+    }
+
+    #[track_caller]
+    pub fn await_rdma(&self) {
+        self.await_progress(|status| status.rdma_received);
+    }
+
+    #[track_caller]
+    pub fn await_tcp(&self) {
+        self.await_progress(|status| status.tcp_received);
+    }
+}
+
+/// Runs `meanwhile` under traffic, with one way for what each end writes. Then both ends shut down,
+/// and each must have read all that the other wrote.
+pub fn under_traffic(ends: [&Socket; 2], ways: [Way; 2], meanwhile: impl FnOnce(&Flow)) {
+    let flow = &Flow { ends, received: Default::default(), stop: AtomicBool::new(false) };
+    let sent = thread::scope(|scope| {
+        let writers = [0, 1].map(|end| {
+            scope.spawn(move || ways[end].read(ends[1 - end], &flow.received[1 - end]));
+            scope.spawn(move || ways[end].write(ends[end], &flow.stop))
+        });
+        meanwhile(flow);
+        flow.stop.store(true, Relaxed);
+        writers.map(|writer| writer.join().unwrap())
+    });
+    assert_eq!(sent, [1, 0].map(|end| flow.received[end].load(Relaxed)));
+}

@@ -1,0 +1,163 @@
+//! Bytes that are unread when a stream goes back to TCP, and the calls that look at them.
+
+use std::io::Write;
+use std::net::Shutdown;
+use std::time::Duration;
+
+use libc::{FIONREAD, MSG_DONTWAIT, MSG_OOB, MSG_PEEK, MSG_WAITALL, POLLIN, POLLPRI, POLLRDHUP};
+use socket2::Socket;
+
+use super::{add_tests, assert_on_rdma, errno, move_to_rdma, move_to_tcp, moved_pair};
+use crate::fixture::module::defaults;
+use crate::fixture::{eventually, pattern, Side, Status, Transport};
+use crate::suites::differential::sys::{self, State};
+use crate::Registry;
+
+const SIOCATMARK: u64 = 0x8905;
+
+pub fn register(tests: &mut Registry) {
+    add_tests!(tests, "rejoining"; five_parts_in_order, more_than_tcps_buffer, urgent_mark,
+        later_urgent_byte, peek_goes_on, nothing_shows, shut_both_ways, both_ends_shut);
+}
+
+/// Writes bytes, and waits until the reader has `unread` in all.
+#[track_caller]
+fn queue(mut writer: &Socket, bytes: &[u8], reader: &Socket, unread: usize) {
+    writer.write_all(bytes).unwrap();
+    eventually("the bytes to arrive", || sys::ioctl(reader, FIONREAD).unwrap() as usize == unread);
+}
+
+/// Waits until neither side has a connection left, so that TCP alone has the unread bytes.
+fn await_plain_tcp(ends: [&Socket; 2]) {
+    eventually("the links to go", || {
+        Side::BOTH.iter().all(|side| side.stats()["connections"] == 0)
+    });
+    eventually("a reason", || ends.iter().all(|end| Status::of(end).reason != 0));
+}
+
+fn five_parts_in_order() {
+    let _defaults = defaults();
+    let (client, server) = Transport::Auto.pair();
+    let bytes = pattern::bytes(2, 5000);
+    for (index, part) in bytes.chunks(1000).enumerate() {
+        match index {
+            0 => {}
+            1 | 3 => move_to_rdma(&client, &server),
+            _ => move_to_tcp(&client, &server),
+        }
+        queue(&client, part, &server, (index + 1) * 1000);
+    }
+    client.shutdown(Shutdown::Write).unwrap();
+    assert!(sys::recv(&server, 9000, MSG_PEEK).unwrap() == bytes);
+    assert!(sys::recv(&server, 9000, MSG_WAITALL).unwrap() == bytes);
+    let status = Status::of(&server);
+    assert_eq!((status.tcp_received, status.rdma_received), (3000, 2000));
+    assert_eq!(sys::tcp_info(&server).unwrap().bytes_received(), 5001);
+}
+
+fn more_than_tcps_buffer() {
+    let _defaults = defaults();
+    let (mut client, server) = moved_pair();
+    let bytes = pattern::bytes(2, 1_400_000);
+    bytes.chunks(50_000).for_each(|part| client.write_all(part).unwrap());
+    eventually("the link to fill", || Status::of(&server).rdma_received > 500_000);
+    move_to_tcp(&server, &client);
+    drop(client);
+    assert!(sys::recv(&server, 2 << 20, MSG_WAITALL).unwrap() == bytes);
+}
+
+fn urgent_mark() {
+    let _defaults = defaults();
+    let (client, server) = Transport::Auto.pair();
+    queue(&client, b"ab", &server, 2);
+    move_to_rdma(&client, &server);
+    client.send_out_of_band(b"cd!").unwrap();
+    client.send(b"ef").unwrap();
+    eventually("the bytes to arrive", || Status::of(&server).rdma_received == 5);
+    move_to_tcp(&server, &client);
+    await_plain_tcp([&client, &server]);
+    assert_eq!(sys::poll(&server, POLLPRI, Duration::ZERO), POLLPRI);
+    assert_eq!(sys::recv(&server, 9, 0).unwrap(), b"abcd");
+    assert_eq!(sys::ioctl(&server, SIOCATMARK).unwrap(), 1);
+    assert_eq!(sys::recv(&server, 1, MSG_OOB).unwrap(), b"!");
+    assert_eq!(sys::recv(&server, 9, 0).unwrap(), b"ef");
+}
+
+/// As on TCP, it turns the earlier one into ordinary data.
+fn later_urgent_byte() {
+    let _defaults = defaults();
+    let (client, server) = moved_pair();
+    client.send_out_of_band(b"a!").unwrap();
+    eventually("the bytes to arrive", || Status::of(&server).rdma_received == 2);
+    move_to_tcp(&client, &server);
+    client.send_out_of_band(b"b?").unwrap();
+    eventually("the next", || sys::recv(&server, 1, MSG_OOB | MSG_PEEK).is_ok_and(|it| it == b"?"));
+    assert_eq!(sys::recv(&server, 9, 0).unwrap(), b"a!b");
+}
+
+fn peek_goes_on() {
+    let _defaults = defaults();
+    let (mut client, server) = moved_pair();
+    queue(&client, b"first", &server, 5);
+    std::thread::scope(|scope| {
+        let before = Side::B.stats();
+        let reader = scope.spawn(|| sys::recv(&server, 9, MSG_PEEK | MSG_WAITALL).unwrap());
+        eventually("the call", || Side::B.stats().since(&before)["sdp_recvmsg() calls"] > 0);
+        move_to_tcp(&client, &server);
+        client.write_all(b"next").unwrap();
+        assert_eq!(reader.join().unwrap(), b"firstnext");
+    });
+}
+
+/// The record is neither data nor an event.
+fn nothing_shows() {
+    let _defaults = defaults();
+    let (client, server) = moved_pair();
+    assert_on_rdma(&client, &server);
+    // Only an acknowledged byte makes its sender write a record.
+    eventually("the acknowledgements", || {
+        [&client, &server].iter().all(|end| sys::ioctl(end, libc::TIOCOUTQ).unwrap() == 0)
+    });
+    std::thread::scope(|scope| {
+        let events = POLLIN | POLLPRI | POLLRDHUP;
+        let pollers = [&client, &server]
+            .map(|end| scope.spawn(move || sys::poll(end, events, Duration::from_secs(2))));
+        move_to_tcp(&client, &server);
+        await_plain_tcp([&client, &server]);
+        assert_eq!(pollers.map(|poller| poller.join().unwrap()), [0, 0]);
+    });
+    for end in [&client, &server] {
+        assert_eq!(errno(sys::recv(end, 1, MSG_DONTWAIT)), Some(libc::EAGAIN));
+        let status = Status::of(end);
+        assert_eq!((status.tcp_sent, status.tcp_received), (0, 0));
+    }
+}
+
+/// TCP resets such a socket for any byte, and the peer's record must not count as one.
+fn shut_both_ways() {
+    let _defaults = defaults();
+    let (client, server) = moved_pair();
+    assert_on_rdma(&client, &server);
+    queue(&client, b"last", &server, 4);
+    client.shutdown(Shutdown::Both).unwrap();
+    super::ask_to_move(&client, crate::abi::SDP_TRANSPORT_TCP);
+    await_plain_tcp([&client, &client]);
+    assert_eq!(sys::recv(&client, 9, 0).unwrap(), b"");
+    assert_eq!(sys::recv(&server, 9, MSG_WAITALL).unwrap(), b"last");
+    assert!([&client, &server].iter().all(|end| end.take_error().unwrap().is_none()));
+}
+
+/// TCP's own connection ends too, although both descriptors stay open.
+fn both_ends_shut() {
+    let (client, server) = moved_pair();
+    assert_on_rdma(&client, &server);
+    [&client, &server].iter().for_each(|end| end.shutdown(Shutdown::Write).unwrap());
+    let port = format!(":{:04X} ", crate::fixture::local_address(&server).port());
+    eventually("TCP to end", || {
+        Side::BOTH.iter().all(|side| {
+            let is_open = |row: &&str| row.split_whitespace().nth(3) != Some("06");
+            side.proc_net("tcp").lines().filter(is_open).all(|row| !row.contains(&port))
+        })
+    });
+    assert_eq!(sys::tcp_info(&client).unwrap().state(), State::Close);
+}
