@@ -8,7 +8,7 @@ use std::path::Path;
 use crate::mismatch::explains_an_unfit_kernel;
 use crate::report::{ensure, Report, Verdict};
 use crate::shell::{command, files, output, scratch};
-use crate::{layers, Plan};
+use crate::{layers, options, Plan};
 
 const STOCK: &str = "/kernels/stock";
 /// The lab's own kernel module.
@@ -23,6 +23,7 @@ pub fn run(plan: &Plan, report: &Report) {
     check("lint::rustfmt", rustfmt);
     check("lint::shellcheck", shellcheck);
     check("lint::layers", layers::check);
+    check("lint::options", options::check);
     check("lint::clippy", clippy);
     check("build::explains_an_unfit_kernel", explains_an_unfit_kernel);
     check("build::man_page_covers_the_command", man_page_covers_the_command);

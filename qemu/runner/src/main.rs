@@ -9,6 +9,7 @@ mod lab;
 mod layers;
 mod lint;
 mod mismatch;
+mod options;
 mod portable;
 mod report;
 mod shell;

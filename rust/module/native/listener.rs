@@ -167,7 +167,7 @@ impl Listener {
                 _ => self.sock.bound_device(),
             },
         };
-        !self.sock.is_protected()
+        !(self.sock.is_protected() || self.sock.uses_packets())
             && (caller.is_local || route::check_native(&self.sock, &flow, caller.netdev).is_ok())
     }
 

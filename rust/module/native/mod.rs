@@ -256,7 +256,10 @@ impl ProtoOps for Native {
             return Err(EOPNOTSUPP);
         }
         let connection = this.connection().ok_or_else(|| sock.broken_pipe(flags))?;
-        message.check_control(sock)?;
+        if message.has_control() {
+            message.check_control(sock)?;
+            (!stream::control_needs_tcp(message)).then_some(()).ok_or(EOPNOTSUPP)?;
+        }
         message.notifying(sock, |message| {
             match stream::send(
                 &connection,

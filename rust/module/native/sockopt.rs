@@ -5,7 +5,7 @@
 use super::{Control, Native, Role};
 use crate::connection::Status;
 use crate::rdma::route;
-use crate::stream;
+use crate::stream::{self, Need};
 use crate::sys::abi::*;
 use crate::sys::prelude::*;
 use crate::sys::socket::{Flag, OptionIn, OptionOut, Socket};
@@ -48,9 +48,10 @@ impl Native {
                 value @ (0 | 1) => self.sock.lock()?.set_flag(Flag::ZeroCopy, value != 0),
                 _ => return Err(EINVAL),
             },
-            // A filter would see nothing, and the program would think itself protected.
-            (SOL_SOCKET, SO_ATTACH_FILTER | SO_ATTACH_BPF)
-            | (SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF | SO_ATTACH_REUSEPORT_EBPF) => {
+            // The program would think that it is in force.
+            (SOL_SOCKET, _)
+                if Need::of_option(level, name, value).is_some_and(Need::is_binding) =>
+            {
                 return Err(ENOPROTOOPT)
             }
             // Servers clear these, to be rid of source routes.

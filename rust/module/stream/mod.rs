@@ -3,12 +3,14 @@
 //! The calls that move data on a connection, written once for every kind of socket that can host
 //! one. They follow `tcp_sendmsg`, `tcp_recvmsg` and `tcp_poll` in what they return and when.
 
+mod needs;
 mod options;
 mod place;
 mod query;
 mod recv;
 mod send;
 
+pub(crate) use needs::{control_needs_tcp, Need};
 pub(crate) use options::{Options, DEFAULT_BUFFER};
 pub(crate) use place::place;
 pub(crate) use query::{

@@ -405,6 +405,23 @@ bool sdp_sock_is_protected(struct sock *sk)
 #endif
 	return is || READ_ONCE(inet_sk(sk)->min_ttl) || (inet6_sk(sk) && READ_ONCE(inet6_sk(sk)->min_hopcount));
 }
+/* Whether any socket has an option that acts on its packets or reports on them, SO_TIMESTAMP apart. */
+bool sdp_sock_uses_packets(struct sock *sk)
+{
+	struct ip_options_rcu *v4;
+	struct ipv6_txoptions *v6;
+	bool is = READ_ONCE(sk->sk_max_pacing_rate) != ~0UL || READ_ONCE(sk->sk_tsflags) ||
+		  sock_flag(sk, SOCK_RCVTSTAMPNS) || sock_flag(sk, SOCK_TXTIME);
+
+	if (!sk_is_tcp(sk))
+		return is;
+	guard(rcu)();
+	v4 = rcu_dereference(inet_sk(sk)->inet_opt);
+	v6 = inet6_sk(sk) ? rcu_dereference(inet6_sk(sk)->opt) : NULL;
+	return is || tcp_sk(sk)->repair || READ_ONCE(tcp_sk(sk)->tcp_tx_delay) || (v4 && v4->opt.optlen) ||
+	       (v6 && (v6->opt_flen || v6->opt_nflen));
+}
+GET(sock, bool, reports_arrivals, sock_flag(it, SOCK_RCVTSTAMP))
 #ifdef CONFIG_INET_PSP
 GET(sock, bool, is_taken, READ_ONCE(it->sk_user_data) || rcu_access_pointer(it->psp_assoc))
 #else

@@ -3,7 +3,7 @@
 //! The socket calls: each goes to TCP, to the native socket, or to the upgrade.
 
 use super::proxy::{self, substitute};
-use super::{listen, options};
+use super::{giving_way, listen, options};
 use crate::base::status::Mode;
 use crate::connection::{Endpoint, Status};
 use crate::native::Native;
@@ -125,6 +125,9 @@ impl ProtoOps for Upgrade {
     }
 
     fn send(this: ArcBorrow<'_, Self>, socket: &Socket, message: &mut Outgoing) -> Result<usize> {
+        if message.has_control() {
+            giving_way::before_send(&this.into(), message)?;
+        }
         if let Some(result) = this.send_beside(socket, message) {
             return result;
         }

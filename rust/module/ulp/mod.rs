@@ -5,6 +5,7 @@
 //! This layer gives each call to TCP, to the upgrade, or to a native socket, as the mode says.
 
 mod calls;
+mod giving_way;
 mod listen;
 mod options;
 mod proxy;

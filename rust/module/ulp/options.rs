@@ -2,16 +2,18 @@
 
 //! setsockopt and getsockopt. What is not named here is TCP's own.
 
+use super::giving_way::{self, keep_on_tcp};
 use super::listen::listen_natively;
 use super::proxy;
 use crate::base::status::{Mode, Reason, Transport};
 use crate::connection::{Endpoint, Status};
 use crate::protocol::upgrade::View;
 use crate::rdma::route;
+use crate::stream::Need;
 use crate::sys::abi::*;
 use crate::sys::prelude::*;
 use crate::sys::socket::{OptionIn, OptionOut, ProtoOps, TcpSocket};
-use crate::upgrade::{protects, Upgrade};
+use crate::upgrade::Upgrade;
 use kernel::sync::Arc;
 
 /// Options that would put payload on TCP, or wait for some, before an upgrade.
@@ -46,15 +48,6 @@ fn retune(this: &Upgrade) {
     proxy::native(this).iter().for_each(|native| native.follow(&this.tcp, this.zcopy_threshold()));
 }
 
-/// Returns once the program's next bytes go by TCP. Fails with `EBUSY` if they cannot.
-fn keep_on_tcp(this: &Arc<Upgrade>, reason: Reason) -> Result {
-    let mut control = this.lock();
-    proxy::substitute(this)
-        .map_or_else(|| this.keep_on_tcp(&mut control, reason), |_| Err(EBUSY))?;
-    drop(control);
-    this.await_return(View::has_switched)
-}
-
 pub(super) fn set(
     this: &Arc<Upgrade>,
     socket: TcpSocket<'_>,
@@ -86,16 +79,6 @@ pub(super) fn set(
         }
         // It would put TCP's own table of calls back.
         (SOL_IPV6, IPV6_ADDRFORM) => return Err(EBUSY),
-        _ if protects(level, name, value) => {
-            // A mode that cannot use TCP refuses it, as a native socket does.
-            if [Mode::Strict, Mode::Native].contains(&this.mode())
-                || proxy::substitute(this).is_some()
-            {
-                return Err(ENOPROTOOPT);
-            }
-            keep_on_tcp(this, Reason::Secured)?;
-            socket.set_option(level, name, value)?
-        }
         _ if route::steers(level, name) => {
             let set = || socket.set_option(level, name, value).map(|()| retune(this));
             let check =
@@ -103,7 +86,10 @@ pub(super) fn set(
             let result = route::steer(&this.tcp, set, check, |why| keep_on_tcp(this, why.into()));
             return result.inspect_err(|_| retune(this));
         }
-        _ => socket.set_option(level, name, value)?,
+        _ => match Need::of_option(level, name, value) {
+            Some(need) => giving_way::set(this, need, || socket.set_option(level, name, value))?,
+            None => socket.set_option(level, name, value)?,
+        },
     }
     retune(this);
     // As in TCP, this sends what is corked.

@@ -63,8 +63,11 @@ pub(super) fn open(
     prepare: impl FnOnce(&Arc<Native>) -> Result,
 ) -> Result<Arc<Native>> {
     let proxy = Proxy::ensure(this, control)?;
-    let native =
-        native(this).map_or_else(|| Native::hosted(&this.tcp, this.zcopy_threshold()), Ok)?;
+    let native = match native(this) {
+        Some(native) => native,
+        None if this.needs_tcp() => return Err(ENOPROTOOPT),
+        None => Native::hosted(&this.tcp, this.zcopy_threshold())?,
+    };
     prepare(&native)?;
     proxy.native.lock().get_or_insert_with(|| native.clone());
     Ok(native)

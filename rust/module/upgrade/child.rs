@@ -150,6 +150,7 @@ impl Upgrade {
         child.store_mode(self.mode());
         let control = &mut *child.lock();
         child.list(control);
+        child.inherit_need(control, self);
         if !child.view().is_unasked() {
             control.service = service.filter(|_| child.view().defers_read_shut());
             if self.zcopy_threshold() != -1 {

@@ -13,7 +13,6 @@ use crate::rdma::route::{self, Detour, Finding, Trace};
 use crate::sys::abi::*;
 use crate::sys::prelude::*;
 use crate::sys::socket::route::Flow;
-use crate::sys::socket::OptionIn;
 use crate::sys::task;
 use core::sync::atomic::Ordering;
 use kernel::sync::Arc;
@@ -21,19 +20,6 @@ use kernel::sync::Arc;
 /// A stream moves again only once TCP has at most this much left of its last link's bytes, since
 /// they are beyond the socket's buffer.
 const MAX_REJOINED: usize = 64 << 10;
-
-/// Whether an option would guard TCP's packets, and so nothing that goes by RDMA.
-pub(crate) fn protects(level: u32, name: u32, value: &OptionIn) -> bool {
-    match (level, name) {
-        (SOL_SOCKET, SO_ATTACH_FILTER | SO_ATTACH_BPF)
-        | (SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF | SO_ATTACH_REUSEPORT_EBPF)
-        | (SOL_TCP, TCP_MD5SIG | TCP_MD5SIG_EXT | TCP_AO_ADD_KEY) => true,
-        (SOL_IP, IP_XFRM_POLICY | IP_IPSEC_POLICY)
-        | (SOL_IPV6, IPV6_XFRM_POLICY | IPV6_IPSEC_POLICY) => value.len() > 0,
-        (SOL_IP, IP_MINTTL) | (SOL_IPV6, IPV6_MINHOPCOUNT) => value.int() != Ok(0),
-        _ => false,
-    }
-}
 
 impl Upgrade {
     pub(super) fn flow(&self) -> Flow {
@@ -60,6 +46,8 @@ impl Upgrade {
             Err(Reason::Disabled)
         } else if self.tcp.is_protected() {
             Err(Reason::Secured)
+        } else if self.needs_tcp() || self.tcp.reports_arrivals() && !self.is_strict() {
+            Err(Reason::SocketOption)
         } else if self.tcp.state() != Status::ESTABLISHED || self.view().is_write_shut() {
             Err(Reason::Closing)
         } else if self.has_direct_reader() {

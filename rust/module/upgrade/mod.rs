@@ -14,6 +14,7 @@ mod actions;
 mod child;
 mod client;
 mod close;
+mod giving_way;
 mod guard;
 mod history;
 mod listener;
@@ -27,7 +28,6 @@ mod traffic;
 mod transfer;
 
 pub(crate) use close::Closings;
-pub(crate) use guard::protects;
 pub(crate) use rendezvous::Rendezvous;
 
 use crate::base::namespace::Namespace;
@@ -49,7 +49,7 @@ use actions::{Kick, Tick};
 use child::Child;
 use close::Closing;
 use core::any::Any;
-use core::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, AtomicU8, Ordering};
+use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, AtomicU8, Ordering};
 use history::History;
 use kernel::alloc::Flags;
 use kernel::sync::aref::ARef;
@@ -114,6 +114,8 @@ pub(crate) struct Upgrade {
     owner: SetOnce<Owner>,
     mode: AtomicU32,
     zcopy_threshold: AtomicI32,
+    /// Whether it needs TCP for something that TCP's own state does not show.
+    has_hidden_need: AtomicBool,
     /// For the layer above, as `sk_user_data` is.
     pub(crate) user_data: SetOnce<Arc<dyn Any + Send + Sync>>,
     /// The machine's [`View`].
@@ -155,6 +157,7 @@ impl Upgrade {
             owner: SetOnce::new(),
             mode: AtomicU32::new(mode as u32),
             zcopy_threshold: AtomicI32::new(-1),
+            has_hidden_need: AtomicBool::new(false),
             user_data: SetOnce::new(),
             view: AtomicU64::new(machine.view().0),
             notes: AtomicU8::new(0),

@@ -6,6 +6,7 @@ mod earning;
 mod failover;
 mod failures;
 mod flow;
+mod giving_way;
 mod load;
 mod modes;
 pub mod network;
@@ -35,6 +36,7 @@ pub fn register(tests: &mut Registry) {
     failover::register(tests);
     rejoining::register(tests);
     earning::register(tests);
+    giving_way::register(tests);
     truth::register(tests);
 }
 

@@ -3,6 +3,7 @@
 //! Sockets: the objects, the arguments of their calls, and the tables of those calls.
 
 mod accept_queue;
+mod control;
 mod family;
 mod file;
 mod inet;

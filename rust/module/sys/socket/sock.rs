@@ -125,6 +125,10 @@ impl Sock {
         pub(crate) fn shown_uid() -> u32 = sdp_sock_shown_uid;
         /// Whether it has a filter, an IPsec policy, TCP authentication or a least hop limit.
         pub(crate) fn is_protected() -> bool = sdp_sock_is_protected;
+        /// Whether it has another option that acts on its packets or reports on them.
+        pub(crate) fn uses_packets() -> bool = sdp_sock_uses_packets;
+        /// `SO_TIMESTAMP`, which does not count as one.
+        pub(crate) fn reports_arrivals() -> bool = sdp_sock_reports_arrivals;
         pub(super) fn is_unaccepted() -> bool = sdp_sock_is_unaccepted;
         fn is_locked() -> bool = sdp_sock_is_locked;
         fn lock_queue() -> *mut bindings::wait_queue_head = sdp_sock_lock_queue;

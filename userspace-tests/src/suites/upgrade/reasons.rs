@@ -209,14 +209,17 @@ fn forged_claim() {
     client.bind_device(Some(Side::A.link().as_bytes())).unwrap();
     let (client, server) = join(client, &listener);
 
-    let (at_once, forger) =
-        (parameter("upgrade_after_ms", 0), Transport::Auto.socket(Side::A, false));
+    let forger = Transport::Auto.socket(Side::A, false);
     // In repair mode a socket connects and closes without a packet.
     opt!(SOL_TCP, TCP_REPAIR).set(&forger, 1).unwrap();
     forger.bind(&client.local_addr().unwrap()).unwrap();
     Side::A.run(|| forger.connect(&SockAddr::from(local_address(&listener)))).unwrap();
+    // It asks for nothing in that mode, which -1 ends without a packet.
+    opt!(SOL_TCP, TCP_REPAIR).set(&forger, -1).unwrap();
+    super::ask_to_move(&forger, SDP_TRANSPORT_UPGRADED);
     assert_stays(&forger, SDP_REASON_PEER_REFUSED);
-    drop((forger, at_once));
+    opt!(SOL_TCP, TCP_REPAIR).set(&forger, 1).unwrap();
+    drop(forger);
 
     assert_eq!(Status::of(&server).reason, SDP_REASON_UNASKED);
     exchange(&client, &server);

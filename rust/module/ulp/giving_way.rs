@@ -1,0 +1,55 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The options and control messages that need TCP: the stream goes back there, or they are refused.
+
+use super::proxy;
+use crate::base::status::{Mode, Reason};
+use crate::protocol::upgrade::View;
+use crate::stream::{self, Need};
+use crate::sys::prelude::*;
+use crate::sys::socket::Outgoing;
+use crate::upgrade::Upgrade;
+use kernel::sync::Arc;
+
+pub(super) fn can_use_tcp(this: &Upgrade) -> bool {
+    ![Mode::Strict, Mode::Native].contains(&this.mode()) && proxy::substitute(this).is_none()
+}
+
+/// Returns once the program's next bytes go by TCP. Fails with `EBUSY` if they cannot.
+pub(super) fn keep_on_tcp(this: &Arc<Upgrade>, reason: Reason) -> Result {
+    let mut control = this.lock();
+    proxy::substitute(this)
+        .map_or_else(|| this.keep_on_tcp(&mut control, reason), |_| Err(EBUSY))?;
+    drop(control);
+    this.await_return(View::has_switched)
+}
+
+/// Sets an option that needs TCP. Only one that TCP accepts keeps the stream there.
+pub(super) fn set(this: &Arc<Upgrade>, need: Need, set: impl FnOnce() -> Result) -> Result {
+    if !can_use_tcp(this) {
+        return if need.is_binding() { Err(ENOPROTOOPT) } else { set() };
+    }
+    // Most options cannot be taken back. One that is unlisted is most likely unknown to TCP too.
+    this.check_return().map_err(|busy| if need == Need::Unlisted { ENOPROTOOPT } else { busy })?;
+    if need == Need::Sequence {
+        this.leave_for_option()?;
+        this.await_return(View::has_link)?;
+    }
+    set()?;
+    if need == Need::Unlisted {
+        this.note_hidden_need(&mut this.lock());
+    }
+    keep_on_tcp(this, if need == Need::Protection { Reason::Secured } else { Reason::SocketOption })
+}
+
+/// Prepares for a send that has control messages. The send itself reports those that are invalid.
+#[cold]
+pub(super) fn before_send(this: &Arc<Upgrade>, message: &Outgoing) -> Result {
+    if !stream::control_needs_tcp(message) || message.check_control(&this.tcp).is_err() {
+        return Ok(());
+    }
+    if !can_use_tcp(this) || this.check_return().is_err() {
+        return Err(EOPNOTSUPP);
+    }
+    keep_on_tcp(this, Reason::SocketOption)
+}
