@@ -12,6 +12,7 @@
 #include <linux/proc_fs.h>
 #include <linux/sched/mm.h>
 #include <linux/seq_file_net.h>
+#include <linux/tls.h>
 #include <linux/user_namespace.h>
 #include <linux/netfilter_ipv4.h>
 #include <net/addrconf.h>
@@ -254,6 +255,8 @@ FIELD(socket, socket_state, state, it->state)
 GET(socket, bool, is_nonblocking, it->file && (it->file->f_flags & O_NONBLOCK))
 DO(socket, want_space, set_bit(SOCKWQ_ASYNC_NOSPACE, &it->wq.flags))
 DO(socket, claim_options, set_bit(SOCK_CUSTOM_SOCKOPT, &it->flags); set_bit(SOCK_SUPPORT_ZC, &it->flags))
+DO(socket, release_options, clear_bit(SOCK_CUSTOM_SOCKOPT, &it->flags); smp_mb__after_atomic())
+int sdp_socket_ask_for_ulp(struct socket *socket, const char *name, unsigned int len) { return sock_common_setsockopt(socket, SOL_TCP, TCP_ULP, KERNEL_SOCKPTR((char *)name), len); }
 void sdp_poll_wait(struct file *file, struct socket *sock, poll_table *table) { sock_poll_wait(file, sock, table); }
 DO(sock, hold, sock_hold(it))
 DO(sock, put, sock_put(it))

@@ -9,6 +9,7 @@ mod giving_way;
 mod listen;
 mod options;
 mod proxy;
+mod tls;
 
 use crate::base::namespace::{Listed, Row};
 use crate::base::status::Mode;

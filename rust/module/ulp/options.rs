@@ -4,7 +4,7 @@
 
 use super::giving_way::{self, keep_on_tcp};
 use super::listen::listen_natively;
-use super::proxy;
+use super::{proxy, tls};
 use crate::base::status::{Mode, Reason, Transport};
 use crate::connection::{Endpoint, Status};
 use crate::protocol::upgrade::View;
@@ -77,6 +77,8 @@ pub(super) fn set(
         (SOL_TCP, _) if this.is_strict() && NOT_STRICT.contains(&name) => {
             return value.int().map(drop)
         }
+        (SOL_TCP, TCP_ULP) => return tls::request(this, socket, value),
+        (SOL_TLS, _) if tls::is_requested(this) => return tls::set(this, socket, name, value),
         // It would put TCP's own table of calls back.
         (SOL_IPV6, IPV6_ADDRFORM) => return Err(EBUSY),
         _ if route::steers(level, name) => {
@@ -113,8 +115,10 @@ pub(super) fn get(
         }
         (SOL_TCP, SDP_STATUS, None) => this.report().write(out),
         (SOL_TCP, TCP_INFO, None) => out.write_tcp_info(&this.tcp_info()),
+        (SOL_TCP, TCP_ULP, _) if tls::is_requested(this) => out.write(&tls::NAME),
+        (SOL_TLS, ..) if tls::is_requested(this) => tls::get(socket, name, out),
         (SOL_TCP, TCP_ZEROCOPY_RECEIVE, _) => {
-            let this = this.tcp.ulp_state::<Upgrade>().ok_or(EINVAL)?;
+            let this = socket.ulp_state::<Upgrade>().ok_or(EINVAL)?;
             let kept = keep_on_tcp(&this, Reason::DirectReader);
             kept.and_then(|()| this.await_return(View::has_link)).map_err(|_| EOPNOTSUPP)?;
             socket.get_option(level, name, out)

@@ -116,6 +116,8 @@ pub(crate) struct Upgrade {
     zcopy_threshold: AtomicI32,
     /// Whether it needs TCP for something that TCP's own state does not show.
     has_hidden_need: AtomicBool,
+    /// Whether the program has asked for kernel TLS.
+    pub(crate) wants_tls: AtomicBool,
     /// For the layer above, as `sk_user_data` is.
     pub(crate) user_data: SetOnce<Arc<dyn Any + Send + Sync>>,
     /// The machine's [`View`].
@@ -158,6 +160,7 @@ impl Upgrade {
             mode: AtomicU32::new(mode as u32),
             zcopy_threshold: AtomicI32::new(-1),
             has_hidden_need: AtomicBool::new(false),
+            wants_tls: AtomicBool::new(false),
             user_data: SetOnce::new(),
             view: AtomicU64::new(machine.view().0),
             notes: AtomicU8::new(0),

@@ -108,8 +108,10 @@ impl Upgrade {
         wait: &mut Wait,
         count: usize,
     ) -> Result<usize> {
-        let (this, whole) =
-            (self.tcp.ulp_state::<Self>().ok_or(EINVAL)?, count.saturating_add(message.left()));
+        let (this, whole) = (
+            self.open(socket)?.ulp_state::<Self>().ok_or(EINVAL)?,
+            count.saturating_add(message.left()),
+        );
         this.send_whole(self.open(socket)?, message, wait, whole)
     }
 
@@ -153,7 +155,7 @@ impl Upgrade {
         message: &mut Incoming,
         reading: Reading,
     ) -> Result<usize> {
-        let this = self.tcp.ulp_state::<Self>().ok_or(EINVAL)?;
+        let this = self.open(socket)?.ulp_state::<Self>().ok_or(EINVAL)?;
         this.recv_counted(self.open(socket)?, message, reading)
     }
 

@@ -22,6 +22,7 @@ mod tcp_queues;
 mod udp;
 mod udp_overlay;
 mod ulp;
+mod ulp_former;
 
 pub(crate) use family::{Family, NewSocket, Registration};
 pub(crate) use file::{PollTable, Socket};

@@ -4,12 +4,14 @@
 //!
 //! `icsk_ulp_data` holds a reference to the Rust half, with one flag in its low bit. A child copies
 //! it from its listener in softirq, while the listener may be closing, so a child may read the flag
-//! but must never follow the pointer.
+//! but must never follow the pointer. The next bit says that the field is ours, since a call may
+//! enter our table after the socket has gone to another protocol.
 
+use super::super::global::Owner;
 use super::super::{bindings, this_module};
 use super::proto_ops::{Adapter, StateLocation};
 use super::tcp_calls::base_table;
-use super::{Accept, KernelSocket, ProtoOps, Socket, Tcp, TcpSocket};
+use super::{ulp_former, Accept, KernelSocket, ProtoOps, Socket, Tcp, TcpSocket};
 use crate::sys::prelude::*;
 use core::any::TypeId;
 use core::marker::PhantomData;
@@ -34,6 +36,13 @@ static KIND: SetOnce<TypeId> = SetOnce::new();
 static STATE_CHANGE: AtomicPtr<()> = AtomicPtr::new(ptr::null_mut());
 
 const FLAG: usize = 1;
+const OURS: usize = 2;
+
+/// The pointer in a value of `icsk_ulp_data` that is ours or null.
+fn untagged<U>(data: *mut c_void) -> *const U {
+    const { assert!(align_of::<U>() > FLAG | OURS) };
+    data.map_addr(|address| address & !(FLAG | OURS)).cast()
+}
 
 type Callback = unsafe extern "C" fn(*mut bindings::sock);
 
@@ -66,6 +75,8 @@ pub(crate) trait Ulp: ProtoOps {
 
     /// Follows [`ProtoOps::close`]. `keep` moves the connection to a socket that
     /// keeps it open. If it is not used, TCP closes it.
+    ///
+    /// For a socket that has given the protocol up, it is called alone, some time after the close.
     fn closed(this: Arc<Self>, keep: &mut dyn FnMut(&KernelSocket));
 }
 
@@ -79,9 +90,18 @@ impl Tcp {
     pub(super) fn raw_ulp_state<U: Ulp>(&self) -> *const U {
         let ours = ptr::eq(self.ulp(), TABLES.load(Ordering::Acquire).cast());
         if ours && KIND.copy() == Some(TypeId::of::<U>()) {
-            self.ulp_data().map_addr(|address| address & !FLAG).cast()
+            untagged(self.ulp_data())
         } else {
             ptr::null()
+        }
+    }
+
+    /// The Rust half of an open socket that has or has had our protocol. It may sleep.
+    #[inline(always)]
+    fn lasting_ulp_state<U: Ulp>(&self) -> *const U {
+        match self.ulp_data() {
+            data if data.addr() & OURS != 0 => untagged(data),
+            _ => ulp_former::find(self).cast(),
         }
     }
 
@@ -151,23 +171,24 @@ impl Tcp {
                 unsafe {
                     bindings::sdp_sock_set_ulp_data(
                         self.raw(),
-                        state.map_addr(|address| address | usize::from(flag)).cast(),
+                        state.map_addr(|address| address | OURS | usize::from(flag)).cast(),
                     )
                 };
             }
         });
     }
 
-    /// Gives the socket a Rust half or takes it away, and returns the old pointer without its flag.
+    /// Gives the socket a Rust half or takes it away, and returns the old pointer without its bits.
     /// Either way the socket is left with TCP's own callback and protocol.
     ///
     /// # Safety
     ///
     /// The socket has, or is getting, our upper-layer protocol, and is locked or not yet shared.
     unsafe fn exchange_ulp_state<U: Ulp>(&self, state: Option<Arc<U>>) -> *const U {
-        let new = state.map_or(ptr::null(), Arc::into_raw);
+        let new =
+            state.map_or(ptr::null(), |it| Arc::into_raw(it).map_addr(|address| address | OURS));
         self.with_callbacks_locked(|| {
-            let old = self.ulp_data().map_addr(|address| address & !FLAG);
+            let old = untagged(self.ulp_data());
             // SAFETY: The caller vouches that the field is ours.
             unsafe { bindings::sdp_sock_set_ulp_data(self.raw(), new.cast_mut().cast()) };
             // SAFETY: It is the callback that the socket was made with.
@@ -175,12 +196,57 @@ impl Tcp {
             self.restore_data_ready();
             // SAFETY: It is a TCP socket.
             unsafe { bindings::sdp_sock_set_proto_copy(self.raw(), false) };
-            old.cast_const().cast()
+            old
         })
     }
 }
 
 impl TcpSocket<'_> {
+    /// The socket's Rust half, even if the socket has given the protocol up during this call.
+    pub(crate) fn ulp_state<U: Ulp>(&self) -> Option<Arc<U>> {
+        self.tcp.ulp_state().or_else(|| {
+            let is_kind = KIND.copy() == Some(TypeId::of::<U>());
+            let state = NonNull::new(ulp_former::find(self.tcp).cast_mut()).filter(|_| is_kind)?;
+            // SAFETY: It is of the registered type, and is kept while the socket is open.
+            Some(unsafe { ArcBorrow::from_raw(state.as_ptr().cast::<U>()) }.into())
+        })
+    }
+
+    /// Makes it a plain TCP socket, unless it has lost this half already, and asks for a protocol.
+    pub(crate) fn replace_ulp<U: Ulp>(&self, half: &U, name: &[u8]) -> Result {
+        self.give_ulp_up(half)?;
+        let (raw, len) = (self.socket.raw(), name.len() as u32);
+        // SAFETY: The socket is TCP's and open, and the name is readable for its length.
+        to_result(unsafe { bindings::sdp_socket_ask_for_ulp(raw, name.as_ptr().cast(), len) })
+    }
+
+    fn give_ulp_up<U: Ulp>(&self, half: &U) -> Result {
+        let (tcp, raw, _locked) = (self.tcp, self.socket.raw(), self.socket.lock());
+        let (state, base) = (tcp.raw_ulp_state::<U>(), base_table(tcp.is_ipv6()));
+        if !ptr::eq(state, half) {
+            return Ok(());
+        }
+        // A listener's children copy the protocol without its lock, and a driver has its callbacks.
+        if u32::from(tcp.state()) == bindings::TCP_LISTEN || tcp.is_taken() || tcp.is_bypassed() {
+            return Err(EBUSY);
+        }
+        // SAFETY: It is the socket's reference, which is taken from it next, during this call.
+        unsafe { ulp_former::keep(tcp, state) }?;
+        // SAFETY: It has our protocol, and is locked.
+        unsafe { tcp.exchange_ulp_state::<U>(None) };
+        // SAFETY: As above.
+        unsafe { bindings::sdp_sock_set_ulp(tcp.raw(), ptr::null()) };
+        // SAFETY: The socket is valid.
+        unsafe { bindings::sdp_socket_release_options(raw) };
+        // SAFETY: It is the table that the socket was made with.
+        unsafe { bindings::sdp_socket_set_ops(raw, base) };
+        // SAFETY: It held this module for its old table. `keep` has taken another reference.
+        unsafe { bindings::sdp_swap_module(this_module(), base.owner) };
+        // SAFETY: TCP will not drop the protocol's reference now. That of `keep` keeps us loaded.
+        unsafe { bindings::sdp_module_put(this_module()) };
+        Ok(())
+    }
+
     /// Accepts the next connection, and returns its Rust half. One that has none, because it came
     /// before its listener had, or memory was short, becomes a plain TCP socket.
     pub(crate) fn accept_ulp<U: Ulp>(
@@ -229,23 +295,25 @@ unsafe extern "C" fn state_change<U: Ulp>(sock: *mut bindings::sock) {
 }
 
 /// Keeps the upper-layer protocol "sdp" registered.
-pub(crate) struct Registration<U: Ulp>(NonNull<Tables>, PhantomData<U>);
+pub(crate) struct Registration<U: Ulp> {
+    tables: NonNull<Tables>,
+    _formers: Owner<ulp_former::Registry>,
+    _kind: PhantomData<U>,
+}
 
 // SAFETY: The tables are only handed to the kernel, from any thread.
 unsafe impl<U: Ulp> Send for Registration<U> {}
 // SAFETY: It has no methods that take `&self`.
 unsafe impl<U: Ulp> Sync for Registration<U> {}
 
-// SAFETY: A socket gets these tables only once it has a reference, which only `close` takes away.
+// SAFETY: A socket gets these tables only once it has a reference, which only `close` drops. One
+// that is taken away sooner is in `ulp_former` by then, which keeps it until the socket is closed.
 unsafe impl<U: Ulp> StateLocation for Registration<U> {
     type State = U;
 
     unsafe fn state(socket: &Socket) -> *const U {
         // SAFETY: Only TCP sockets get these tables.
-        unsafe { Tcp::from_raw(socket.raw_sock()) }
-            .ulp_data()
-            .map_addr(|address| address & !FLAG)
-            .cast()
+        unsafe { Tcp::from_raw(socket.raw_sock()) }.lasting_ulp_state()
     }
 
     fn other_ioctl(socket: &Socket, command: u32, argument: usize) -> c_int {
@@ -258,6 +326,7 @@ unsafe impl<U: Ulp> StateLocation for Registration<U> {
 impl<U: Ulp> Registration<U> {
     pub(crate) fn new() -> Result<Self> {
         KIND.populate(TypeId::of::<U>()).then_some(()).ok_or(EBUSY)?;
+        let _formers = ulp_former::init()?;
         // SAFETY: No socket has one yet, since this is the first registration.
         unsafe { bindings::sdp_copy_tcp_protos() };
         let calls = [false, true].map(|ipv6| {
@@ -292,7 +361,7 @@ impl<U: Ulp> Registration<U> {
                 drop(unsafe { KBox::from_raw(tables.as_ptr()) });
             },
         )?;
-        Ok(Self(tables, PhantomData))
+        Ok(Self { tables, _formers, _kind: PhantomData })
     }
 
     /// # Safety
@@ -469,8 +538,8 @@ impl<U: Ulp> Registration<U> {
 impl<U: Ulp> Drop for Registration<U> {
     fn drop(&mut self) {
         // SAFETY: `new` registered it. This waits for an RCU grace period, and so for softirqs.
-        unsafe { bindings::tcp_unregister_ulp(self.0.as_ptr().cast()) };
+        unsafe { bindings::tcp_unregister_ulp(self.tables.as_ptr().cast()) };
         // SAFETY: `new` leaked them, and no socket has them while the module unloads.
-        drop(unsafe { KBox::from_raw(self.0.as_ptr()) });
+        drop(unsafe { KBox::from_raw(self.tables.as_ptr()) });
     }
 }

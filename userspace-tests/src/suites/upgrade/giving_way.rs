@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::io::{self, IoSlice, Write};
 use std::time::{Duration, Instant};
 
+use libc::{EBUSY, EEXIST, ENOENT, ENOTCONN, TLS_RX, TLS_TX};
 use libc::{EINVAL, ENOPROTOOPT, EOPNOTSUPP, MSG_DONTWAIT, MSG_ERRQUEUE, MSG_WAITALL};
 use libc::{SOL_IP, SOL_SOCKET, SOL_TCP};
 use socket2::{MsgHdr, SockFilter, Socket};
@@ -12,7 +13,7 @@ use super::{add_tests, ask_to_move, assert_on_rdma, assert_stays, await_return, 
 use super::{join, move_to_rdma, moved_pair};
 use crate::abi::{SDP_MODE, SDP_MODE_NATIVE, SDP_MOVE, SDP_TRANSPORT_UPGRADED};
 use crate::abi::{SDP_REASON_PEER_REFUSED, SDP_REASON_SECURED, SDP_REASON_SOCKET_OPTION};
-use crate::fixture::module::defaults;
+use crate::fixture::module::{self, defaults};
 use crate::fixture::sys::set_option;
 use crate::fixture::{eventually, pattern, set_int_option};
 use crate::fixture::{Side, Status, Transport};
@@ -23,6 +24,7 @@ const PACING: Opt = opt!(SOL_SOCKET, SO_MAX_PACING_RATE);
 const TIMESTAMPING: Opt = opt!(SOL_SOCKET, SO_TIMESTAMPING);
 const TXTIME: Opt = Opt { level: SOL_SOCKET, number: 61, name: "SO_TXTIME" };
 const TX_DELAY: Opt = Opt { level: SOL_TCP, number: 37, name: "TCP_TX_DELAY" };
+const ULP: Opt = opt!(SOL_TCP, TCP_ULP);
 const REPORT_SOFTWARE: c_int = libc::SOF_TIMESTAMPING_SOFTWARE as c_int;
 
 /// Options that need TCP and let the stream flow, each with a value that turns it on.
@@ -41,6 +43,9 @@ pub fn register(tests: &mut Registry) {
     add_tests!(tests, "giving_way"; set_afterwards, set_before_the_protocol, inherited,
         ordinary_options, off_or_invalid, refused_without_tcp, pacing, arrival_times, filter, repair,
         stamp_of_one_send);
+    // The debug kernel has no TLS.
+    add_tests!(tests, "giving_way", stock_only; tls_request, tls_before_the_move,
+        tls_with_a_blocked_reader, tls_records_that_came_by_rdma, tls_holds_the_module);
 }
 
 /// A connection whose bytes have been seen to go by RDMA.
@@ -222,4 +227,93 @@ fn stamp_of_one_send() {
     assert_eq!(sys::recv(&server, 9, 0).unwrap(), b"x");
     eventually("the stamp", || sys::recvmsg(&client, &[200], MSG_ERRQUEUE).is_ok());
     assert_gives_way(&client, &server);
+}
+
+fn tls_key(direction: c_int) -> Opt {
+    Opt { level: libc::SOL_TLS, number: direction, name: "a key" }
+}
+
+/// Asks for kernel TLS, and sets a key of TLS 1.3 with AES-GCM for each direction.
+#[track_caller]
+fn start_tls(socket: &Socket, directions: &[c_int]) {
+    let mut key = [0x0304, libc::TLS_CIPHER_AES_GCM_128].map(u16::to_ne_bytes).concat();
+    key.resize(40, 7);
+    ULP.set_bytes(socket, b"tls").unwrap();
+    directions.iter().for_each(|&direction| tls_key(direction).set_bytes(socket, &key).unwrap());
+}
+
+/// Without a key it changes nothing, and its errors are TCP's.
+fn tls_request() {
+    assert_eq!(
+        errno(ULP.set_bytes(&Transport::Auto.socket(Side::A, false), b"tls")),
+        Some(ENOTCONN)
+    );
+    assert_eq!(errno(ULP.set_bytes(&Transport::Auto.listener(Side::B), b"tls")), Some(ENOTCONN));
+    assert_eq!(errno(ULP.set_bytes(&Transport::Strict.pair().0, b"tls")), Some(EEXIST));
+    let (client, server) = pair_on_rdma();
+    assert_eq!(errno(ULP.set_bytes(&client, b"tlsx")), Some(ENOENT));
+    assert_eq!(errno(tls_key(TLS_TX).set_bytes(&client, &[0; 40])), Some(ENOPROTOOPT));
+    start_tls(&client, &[]);
+    assert_eq!(ULP.get_bytes(&client, 4).unwrap(), b"tls\0");
+    assert_eq!(errno(ULP.set_bytes(&client, b"tls")), Some(EEXIST));
+    assert_eq!(errno(tls_key(TLS_TX).get_bytes(&client, 40)), Some(EBUSY));
+    assert_on_rdma(&client, &server);
+}
+
+fn tls_before_the_move() {
+    let _defaults = defaults();
+    let (before, (client, server)) = (Side::A.stats(), Transport::Auto.pair());
+    [&client, &server].into_iter().for_each(|end| start_tls(end, &[TLS_TX, TLS_RX]));
+    exchange(&client, &server);
+    assert_eq!(Side::A.stats().since(&before)["stayed_tcp socket_option"], 1);
+    opt!(SOL_SOCKET, SO_KEEPALIVE).set(&client, 1).unwrap();
+}
+
+fn tls_with_a_blocked_reader() {
+    let (client, server) = pair_on_rdma();
+    std::thread::scope(|scope| {
+        let before = Side::A.stats();
+        let reader = scope.spawn(|| sys::recv(&client, 9, 0).unwrap());
+        eventually("the call", || Side::A.stats().since(&before)["sdp_recvmsg() calls"] > 0);
+        start_tls(&client, &[TLS_TX]);
+        assert_eq!(Side::A.stats().since(&before)["left_rdma socket_option"], 1);
+        server.send(b"plain").unwrap();
+        assert_eq!(reader.join().unwrap(), b"plain");
+    });
+    client.send(b"secret").unwrap();
+    // A record of application data.
+    assert_eq!(sys::recv(&server, 3, libc::MSG_PEEK).unwrap(), [23, 3, 3]);
+    start_tls(&server, &[TLS_RX]);
+    assert_eq!(sys::recv(&server, 9, 0).unwrap(), b"secret");
+}
+
+/// The peer encrypts by itself, and its records are unread when the key is set.
+fn tls_records_that_came_by_rdma() {
+    let bytes = pattern::bytes(2, 40_000);
+    let (mut encrypter, tap) = Transport::Tcp.pair();
+    start_tls(&encrypter, &[TLS_TX]);
+    encrypter.write_all(&bytes).unwrap();
+    drop(encrypter);
+    let records = sys::recv(&tap, 2 * bytes.len(), MSG_WAITALL).unwrap();
+
+    let (mut client, server) = pair_on_rdma();
+    let all = Status::of(&server).rdma_received + records.len();
+    client.write_all(&records).unwrap();
+    eventually("the records to arrive", || Status::of(&server).rdma_received == all);
+    start_tls(&server, &[TLS_RX]);
+    assert!(sys::recv(&server, bytes.len(), MSG_WAITALL).unwrap() == bytes);
+}
+
+/// TLS keeps a copy of its first socket's table of calls, which must not be the module's.
+fn tls_holds_the_module() {
+    let (client, server) = pair_on_rdma();
+    [&client, &server].into_iter().for_each(|end| start_tls(end, &[TLS_TX, TLS_RX]));
+    exchange(&client, &server);
+    assert!(module::try_unload().is_err());
+    drop((client, server));
+    module::unload();
+    let (client, server) = Transport::Tcp.pair();
+    [&client, &server].into_iter().for_each(|end| start_tls(end, &[TLS_TX, TLS_RX]));
+    exchange(&client, &server);
+    module::load();
 }
