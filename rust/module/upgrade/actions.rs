@@ -157,10 +157,7 @@ impl Upgrade {
                 link.close(Some(0));
             }
             (Action::RejectLink, Some(link)) => link.lock().refuse(reason.into()),
-            (Action::Heartbeat, _) => {
-                tcp.try_acknowledge();
-                self.recheck_route().into_iter().for_each(|why| self.tell(|it| it.give_up(why)));
-            }
+            (Action::Heartbeat, _) => self.heartbeat(),
             (Action::DropLink, Some(link)) => self.drop_link(control, link),
             (Action::Replay, Some(link)) => self.replay(link),
             (Action::ReadResume, _) => self.read_resume(),
@@ -189,7 +186,10 @@ impl Upgrade {
                 control.trace = None;
                 control.service.take_if(|_| self.view().is_settled());
                 control.lingering.take_if(|_| control.closing.is_none());
-                self.traffic.restart(now());
+                let (now, is_short) = (now(), reason == Reason::NoResources && !self.is_strict());
+                let bidder = self.owner.as_ref().filter(|_| is_short && self.traffic.is_busy());
+                bidder.into_iter().for_each(|owner| owner.bid(self.traffic.rate(now), now));
+                self.traffic.restart(now);
                 self.sleepers.wake_all();
             }
             (Action::FailStrict, _) => {
@@ -230,6 +230,17 @@ impl Upgrade {
         connection.into_iter().for_each(|connection| self.rename_reset(connection));
     }
 
+    fn heartbeat(&self) {
+        self.tcp.try_acknowledge();
+        let rate = self.tell(|machine| machine.rate()).zip(self.owner.as_ref());
+        let makes_way = || rate.is_some_and(|(rate, owner)| owner.must_make_way(rate, now()));
+        if let Some(reason) =
+            self.recheck_route().or_else(|| makes_way().then_some(Reason::NoResources))
+        {
+            self.tell(|machine| machine.give_up(reason));
+        }
+    }
+
     pub(super) fn has_time_limit(&self) -> bool {
         self.tcp.flag(Flag::Keepalive) || self.tcp.user_timeout() != 0
     }
@@ -251,6 +262,12 @@ impl Upgrade {
                 self.tcp.watch_data::<Self>(self.view().can_leave());
                 self.tcp.bar_direct_readers::<Self>(true);
                 self.namespace.stats.count(Counter::Upgrades);
+                self.owner
+                    .as_ref()
+                    .filter(|_| !self.is_strict())
+                    .into_iter()
+                    .for_each(Owner::close_bid);
+                self.traffic.restart(now());
                 let now = now();
                 self.tell(|machine| machine.commit(now));
             }

@@ -28,7 +28,7 @@ pub(super) struct Child {
     iss: u32,
     pub(super) irs: u32,
     /// The earliest time at which its client can have been connected.
-    born: u64,
+    pub(super) born: u64,
 }
 
 /// Unless a request succeeds, the TCP connection that it names is left untouched.

@@ -21,7 +21,7 @@ use kernel::sync::{Arc, MutexGuard};
 impl Upgrade {
     #[inline(always)]
     pub(super) fn note_traffic(self: &Arc<Self>, count: usize) {
-        if count != 0 && self.child.is_none() && self.traffic.count(count) {
+        if count != 0 && self.traffic.count(count) && self.child.is_none() {
             self.kick();
         }
     }

@@ -32,11 +32,11 @@ pub(crate) use rendezvous::Rendezvous;
 
 use crate::base::namespace::Namespace;
 use crate::base::owner::{Need, Owner, Reservation};
-use crate::base::params;
 use crate::base::status::{Mode, Reason};
+use crate::base::{now, params};
 use crate::connection::{Connection, Host, Status, Tuning};
 use crate::protocol::upgrade::{Machine, View};
-use crate::protocol::Span;
+use crate::protocol::{Instant, Span};
 use crate::rdma::link::IDLE_MEMORY;
 use crate::rdma::route::Trace;
 use crate::rdma::Service;
@@ -154,7 +154,7 @@ impl Upgrade {
         let upgrade = pin_init!(Self {
             tcp: tcp.into(),
             namespace,
-            traffic: Traffic::default(),
+            traffic: Traffic::since(Instant(child.map_or(0, |child| child.born))),
             child,
             owner: SetOnce::new(),
             mode: AtomicU32::new(mode as u32),
@@ -290,6 +290,8 @@ impl Upgrade {
             || self.tcp.segs_in() >= BUSY_SEGMENTS;
         let memory = if self.is_strict() {
             Reservation::new(&owner)
+        } else if owner.is_outbid(self.traffic.rate(now()), now()) {
+            return Err(Reason::NoResources);
         } else {
             owner.reserve(IDLE_MEMORY, if is_busy { Need::Busy } else { Need::Spare })?
         };

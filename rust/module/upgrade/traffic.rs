@@ -25,14 +25,17 @@ pub(super) fn upkeep() -> Upkeep {
     }
 }
 
-/// What a client has carried on TCP.
-#[derive(Default)]
+/// What a stream has lately carried on TCP.
 pub(super) struct Traffic {
     count: AtomicUsize,
     since: AtomicU64,
 }
 
 impl Traffic {
+    pub(super) fn since(start: Instant) -> Self {
+        Self { count: AtomicUsize::new(0), since: AtomicU64::new(start.0) }
+    }
+
     pub(super) fn restart(&self, now: Instant) {
         self.count.store(0, Ordering::Relaxed);
         self.since.store(now.0, Ordering::Relaxed);
@@ -59,6 +62,12 @@ impl Traffic {
             self.restart(now);
         }
         is_recent
+    }
+
+    /// What it carries in a second.
+    pub(super) fn rate(&self, now: Instant) -> u64 {
+        let span = now.since(Instant(self.since.load(Ordering::Relaxed)));
+        span.rate(self.count.load(Ordering::Relaxed) as u64).unwrap_or(0)
     }
 
     pub(super) fn is_busy(&self) -> bool {

@@ -17,6 +17,11 @@ impl Span {
         Self(count.saturating_mul(1_000_000))
     }
 
+    /// How much there is in a second, if there is `count` in this span.
+    pub const fn rate(self, count: u64) -> Option<u64> {
+        count.saturating_mul(1_000_000).checked_div(self.0)
+    }
+
     /// This span, so many times over.
     pub const fn times(self, factor: u64) -> Self {
         Self(self.0.saturating_mul(factor))

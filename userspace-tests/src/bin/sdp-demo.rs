@@ -110,7 +110,8 @@ fn redis() {
                 count += 1;
                 assert_eq!(replies.next().expect("a reply").expect("redis-cli"), count.to_string());
             }
-            let is_there = |socket: &Value| socket["transport"] == transport && socket["state"] != "LISTEN";
+            let is_there =
+                |socket: &Value| socket["transport"] == transport && socket["state"] != "LISTEN";
             Side::BOTH.iter().all(|&side| sockets(side).iter().any(is_there))
         });
         println!("> INCR visits, and so on\n{count}");
@@ -154,7 +155,9 @@ fn main() {
     println!("\n== Debian's qperf, unmodified");
     show(Qperf::start().client().args(["sdp_lat", "sdp_bw"]));
 
-    println!("\n== Debian's Redis, unmodified: a busy TCP connection moves to RDMA, and survives it");
+    println!(
+        "\n== Debian's Redis, unmodified: a busy TCP connection moves to RDMA, and survives it"
+    );
     redis();
     println!("\nThe RDMA devices are software, so these rates say nothing about a real card.");
 }

@@ -6,6 +6,7 @@
 //! (`quota.rs`), a budget for optional memory (`memory.rs`), and work queues for the jobs that its
 //! programs can keep waiting.
 
+mod bid;
 mod memory;
 mod quota;
 
@@ -44,6 +45,7 @@ struct Record {
     limiter: usize,
     usage: Arc<Usage>,
     ceiling: Ceiling,
+    bid: bid::Bid,
     /// The number of [`Owner`]s.
     holders: AtomicUsize,
 }
@@ -139,7 +141,10 @@ impl Table {
             None => Arc::new(Usage::default(), GFP_KERNEL)?,
         };
         let (user, ceiling, holders) = (self.user(uid)?, Ceiling::default(), AtomicUsize::new(0));
-        Ok(Arc::new(Record { user, cgroup, limiter, usage, ceiling, holders }, GFP_KERNEL)?)
+        Ok(Arc::new(
+            Record { user, cgroup, limiter, usage, ceiling, bid: bid::Bid::default(), holders },
+            GFP_KERNEL,
+        )?)
     }
 
     fn forget_unused_records(&mut self) {

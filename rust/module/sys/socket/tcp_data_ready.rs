@@ -80,8 +80,8 @@ unsafe extern "C" fn data_ready<U: Ulp>(sock: *mut bindings::sock) {
     let tcp = unsafe { Tcp::from_raw(sock) };
     let state = NonNull::new(tcp.raw_ulp_state::<U>().cast_mut()).filter(|_| !tcp.is_taken());
     // SAFETY: The socket's reference is taken away only under its lock.
-    let is_news =
-        state.is_none_or(|it| U::data_arrived(unsafe { ArcBorrow::from_raw(it.as_ptr()) }));
+    let state = state.map(|state| unsafe { ArcBorrow::from_raw(state.as_ptr()) });
+    let is_news = state.is_none_or(U::data_arrived);
     if let Some(original) = original().filter(|_| is_news) {
         // SAFETY: It is the callback that the socket had.
         unsafe { original(sock) };

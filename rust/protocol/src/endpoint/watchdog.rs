@@ -35,8 +35,8 @@ impl<L: Link> Endpoint<L> {
     }
 
     fn next_tick(&self) -> Instant {
-        let share = self.settings.failover.unwrap_or_default().0 / u64::from(TICKS);
-        self.now.after(Span(share).max(self.peer.round_trip).max(Span::millis(1)))
+        let share = self.settings.failover.and_then(|limit| limit.0.checked_div(TICKS.into()));
+        self.now.after(Span(share.unwrap_or(0)).max(self.peer.round_trip).max(Span::millis(1)))
     }
 
     /// Starts the timer if it is needed. The path probe has a limit of its own.

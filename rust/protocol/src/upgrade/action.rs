@@ -37,7 +37,8 @@ actions! {
     CheckLink,
     /// Abort the link, since the stream has been reset on TCP.
     AbortLink,
-    /// Send a bare acknowledgement on TCP, and check the route. Answer with `give_up` if it has changed.
+    /// Send a bare acknowledgement on TCP, and check the route. Answer with `give_up` if that has
+    /// changed, or if a busier stream needs the link.
     Heartbeat,
     /// Close a link that the server refused for now. Another follows.
     CloseLink,

@@ -21,14 +21,27 @@ pub(super) struct Pulse {
     /// When the stream was last judged by its traffic, and what it had carried then.
     judged: Instant,
     traffic: (u64, u32),
+    /// What it has carried in a second since then, unless it must not be judged by that.
+    rate: Option<u64>,
 }
 
 impl Machine {
+    /// The stream's traffic in a second, by which it keeps its link when others want one.
+    pub fn rate(&self) -> Option<u64> {
+        self.pulse?.rate
+    }
+
     /// Returns when the next beat is due.
     pub(super) fn beat(&mut self, now: Instant, tcp: &TcpFacts, link: &EndpointFacts) -> Instant {
         let due = now.after(HEARTBEAT);
-        let fresh =
-            Pulse { due, segs_in: tcp.segs_in, silent: 0, judged: now, traffic: link.traffic };
+        let fresh = Pulse {
+            due,
+            segs_in: tcp.segs_in,
+            silent: 0,
+            judged: now,
+            traffic: link.traffic,
+            rate: None,
+        };
         let last = *self.pulse.get_or_insert(fresh);
         if now < last.due {
             return last.due;
@@ -36,11 +49,12 @@ impl Machine {
         let silent = if tcp.segs_in == last.segs_in { last.silent.saturating_add(1) } else { 0 };
         let is_judged = tcp.upkeep.period.is_none_or(|period| now.since(last.judged) >= period);
         let Pulse { judged, traffic, .. } = if is_judged { fresh } else { last };
-        self.pulse = Some(Pulse { silent, judged, traffic, ..fresh });
-
         let transfers = link.traffic.1.wrapping_sub(last.traffic.1);
         let carried = (link.traffic.0.wrapping_sub(last.traffic.0))
             .saturating_add(tcp.upkeep.weight.saturating_mul(transfers.into()));
+        let rate = now.since(last.judged).rate(carried).filter(|_| !link.has_mapped);
+        self.pulse = Some(Pulse { silent, judged, traffic, rate, ..fresh });
+
         let is_idle = is_judged && tcp.upkeep.period.is_some() && carried < tcp.upkeep.bytes;
         if silent >= SILENT_BEATS {
             self.give_up(Reason::TcpSilent);

@@ -255,14 +255,17 @@ impl World {
     }
 
     fn wait(&self) {
+        let expire = |socket: &Rc<Socket>| {
+            socket.host().nic.interrupted.set(true);
+            socket.host().locked(Endpoint::expire);
+        };
+        // A timer that is due already may change nothing that the fingerprint shows.
+        self.sockets.iter().for_each(expire);
         let timers =
             |it: &Rc<Socket>| earlier(it.due.get(), it.host().endpoint.borrow().deadline());
         let next = self.sockets.iter().filter_map(timers).min().filter(|&due| due < TIME_LIMIT);
         scheduler::advance_to(next.unwrap_or(now()));
-        for socket in &self.sockets {
-            socket.host().nic.interrupted.set(true);
-            socket.host().locked(Endpoint::expire);
-        }
+        self.sockets.iter().for_each(expire);
     }
 }
 
@@ -323,7 +326,10 @@ impl Space for World {
                 (endpoint.borrow().is_finished() && !destroyed.get(), Move::Teardown(side)),
                 (is_open && self.is_disconnecting[side], Move::Disconnect(side)),
                 (is_asking, Move::Request),
-                (self.delayed.as_ref().is_some_and(|it| !it[side].is_empty()), Move::Straggler(side)),
+                (
+                    self.delayed.as_ref().is_some_and(|it| !it[side].is_empty()),
+                    Move::Straggler(side),
+                ),
                 (self.case.mishap.is_some() && socket.view().has_link(), Move::Mishap(side)),
             ];
             moves.extend(possible.into_iter().filter_map(|(is_so, step)| is_so.then_some(step)));

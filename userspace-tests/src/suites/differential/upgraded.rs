@@ -8,10 +8,12 @@ use socket2::Socket;
 
 use super::sys::{self, State};
 use super::Needs;
+use crate::abi::{SDP_MOVE, SDP_TRANSPORT_TCP, SDP_TRANSPORT_UPGRADED};
 use crate::abi::{SDP_REASON_CLOSING, SDP_REASON_NONE, SDP_REASON_PENDING};
 use crate::abi::{SDP_REASON_PEER_REFUSED, SDP_REASON_UNASKED, SDP_REASON_YOUNG};
-use crate::abi::{SDP_MOVE, SDP_TRANSPORT_TCP, SDP_TRANSPORT_UPGRADED};
-use crate::fixture::{eventually, parameter, set_int_option, switch_after_bytes, Side, Status, Transport};
+use crate::fixture::{
+    eventually, parameter, set_int_option, switch_after_bytes, Side, Status, Transport,
+};
 
 /// The subjects of `differential::` that run in auto mode. The others are all over before a switch.
 const IN_AUTO_MODE: [&str; 11] = [
@@ -151,7 +153,11 @@ impl Switch {
     /// for RDMA, and one that is closing cannot.
     pub fn stir(self, socket: &Socket) {
         if self == Self::Restless && fastrand::bool() {
-            let to = if Status::of(socket).is_upgraded() { SDP_TRANSPORT_TCP } else { SDP_TRANSPORT_UPGRADED };
+            let to = if Status::of(socket).is_upgraded() {
+                SDP_TRANSPORT_TCP
+            } else {
+                SDP_TRANSPORT_UPGRADED
+            };
             let _ = set_int_option(socket, libc::IPPROTO_TCP, SDP_MOVE, to);
         }
     }

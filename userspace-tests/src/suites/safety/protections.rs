@@ -10,7 +10,8 @@ use socket2::{SockAddr, SockFilter, Socket};
 use super::upgraded_pair;
 use crate::abi::*;
 use crate::fixture::sys::set_option;
-use crate::fixture::{local_address, set_int_option, switch_after_bytes, Side, Transport};
+use crate::fixture::{eventually, local_address, set_int_option, switch_after_bytes};
+use crate::fixture::{Side, Status, Transport};
 use crate::suites::upgrade::{assert_on_rdma, assert_stays, exchange, join};
 use crate::testbed::{add, errno};
 use crate::Registry;
@@ -127,11 +128,28 @@ fn set_later() {
     exchange(&client, &server);
     assert_stays(&client, SDP_REASON_SECURED);
 
-    for (pair, refusal) in [
-        (upgraded_pair(), EBUSY),
-        (Transport::Strict.pair(), ENOPROTOOPT),
-        (Transport::Sdp.pair(), ENOPROTOOPT),
-    ] {
+    for is_server in [false, true] {
+        let (client, server) = upgraded_pair();
+        assert_on_rdma(&client, &server);
+        let protected = if is_server { &server } else { &client };
+        filter(protected, u32::MAX).unwrap();
+        let before = Status::of(protected);
+        exchange(&client, &server);
+        assert_eq!(Status::of(protected).rdma_received, before.rdma_received);
+        eventually("the reason", || Status::of(protected).reason == SDP_REASON_SECURED);
+    }
+
+    // Its strict peer cannot go back to TCP.
+    let listener = Transport::Auto.listener(Side::B);
+    let (client, server) = join(Transport::Strict.socket(Side::A, false), &listener);
+    for protection in Protection::ALL {
+        assert_eq!(errno(protection.set(&server, false)), EBUSY);
+    }
+    assert_on_rdma(&client, &server);
+
+    for (pair, refusal) in
+        [(Transport::Strict.pair(), ENOPROTOOPT), (Transport::Sdp.pair(), ENOPROTOOPT)]
+    {
         for protection in Protection::ALL {
             assert_eq!(
                 [&pair.0, &pair.1].map(|end| errno(protection.set(end, false))),

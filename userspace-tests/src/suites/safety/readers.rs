@@ -33,6 +33,12 @@ fn mapping_receive() {
     assert_stays(&client, SDP_REASON_DIRECT_READER);
 
     let (client, server) = upgraded_pair();
+    assert_on_rdma(&client, &server);
+    receive(&server).unwrap();
+    assert_stays(&server, SDP_REASON_DIRECT_READER);
+    exchange(&client, &server);
+
+    let (client, server) = Transport::Strict.pair();
     assert_eq!([&client, &server].map(|end| errno(receive(end))), [EOPNOTSUPP; 2]);
     assert_on_rdma(&client, &server);
 }

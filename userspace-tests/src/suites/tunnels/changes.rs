@@ -28,14 +28,15 @@ fn options() {
     let site = Site::new(&IPIP, &[]);
     site.hosts.run(&format!("ip rule add tos {CLASS:#x} lookup 100"));
     let case = |number, kind| Case::new(number, kind, Chooser::SocketMark, NEITHER, false);
-    for (number, kind) in [(0, Kind::Auto), (1, Kind::Strict), (2, Kind::Native)] {
+    for (number, kind) in [(1, Kind::Strict), (2, Kind::Native)] {
         refused_on_rdma(&site, &case(number, kind));
     }
+    mark_on_rdma(&site, &case(0, Kind::Auto));
     mark_while_young(&site, &case(3, Kind::Auto));
     mark_under_a_lease(&site, &case(4, Kind::Datagram));
 }
 
-/// An option that would lead a stream off RDMA fails and changes nothing. Any other works.
+/// An option that would lead a strict or native stream off RDMA fails and changes nothing. Any other works.
 fn refused_on_rdma(site: &Site, case: &Case) {
     let pair = connect(&site.hosts, case).unwrap();
     await_decision(case, &pair);
@@ -50,6 +51,18 @@ fn refused_on_rdma(site: &Site, case: &Case) {
     }
     exchange(case, &pair);
     assert!(pair.iter().all(|socket| Status::of(socket).tcp_sent == 0), "{case}");
+}
+
+/// The very next bytes are in the tunnel.
+fn mark_on_rdma(site: &Site, case: &Case) {
+    let pair = connect(&site.hosts, case).unwrap();
+    await_decision(case, &pair);
+    pair.iter().for_each(|socket| socket.set_mark(IDLE_MARK).unwrap());
+    exchange(case, &pair);
+    assert!(pair.iter().all(|socket| Status::of(socket).tcp_sent == 0), "{case}");
+    pair.iter().for_each(|socket| socket.set_mark(MARK).unwrap());
+    assert_inside(site, &IPIP, &Case { ends: BOTH, ..*case }, &pair);
+    assert_eq!(Listing::new(&site.hosts).of(&pair)[0]["reason"], "diverted");
 }
 
 fn mark_while_young(site: &Site, case: &Case) {

@@ -15,7 +15,7 @@ use crate::Registry;
 
 pub fn register(tests: &mut Registry) {
     add_tests!(tests, "earning"; the_defaults_are_these, never_by_age, by_bytes, by_exchanges,
-        idle_gives_it_back, allowed_later);
+        idle_gives_it_back, allowed_later, the_busiest_has_it);
 }
 
 fn the_defaults_are_these() {
@@ -83,4 +83,20 @@ fn allowed_later() {
     assert_stays(&client, SDP_REASON_DISABLED);
     drop(off);
     chat_until_upgraded(&client, &server);
+}
+
+/// There is room for one stream, with its two ends.
+fn the_busiest_has_it() {
+    let _defaults = defaults();
+    eventually("earlier links to go", || {
+        Side::BOTH.iter().all(|side| side.stats()["connections"] == 0)
+    });
+    let _limit = parameter("max_connections", 2);
+    let (slow, busy) = (super::moved_pair(), Transport::Auto.pair());
+    assert_on_rdma(&slow.0, &slow.1);
+    let before = Side::BOTH.map(Side::stats);
+    chat_until_upgraded(&busy.0, &busy.1);
+    let since = |side: usize| Side::BOTH[side].stats().since(&before[side]);
+    assert!(since(0)["left_rdma no_resources"] + since(1)["left_rdma no_resources"] > 0);
+    exchange(&slow.0, &slow.1);
 }
