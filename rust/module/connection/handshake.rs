@@ -141,18 +141,14 @@ impl Connection {
         let counted = self.owner.claim(Resource::QueuePair)?;
         let settings = self.lock().tuning().settings;
         self.owner.charge(|| {
-            let pair = KBox::new(
-                QueuePair::new(device, self.clone(), params::INLINE_THRESHOLD.get())?,
-                GFP_MAYFAIL,
-            )?;
+            let pair = QueuePair::new(device, self.clone(), params::INLINE_THRESHOLD.get())?;
+            let pair = KBox::new(pair, GFP_MAYFAIL)?;
             cm_id.prepare(&pair)?;
             let config = link::config(device, &pair, active);
             let link = Link::new(pair, self.id, self.namespace.clone(), &self.owner);
-            let endpoint = KBox::new(
-                Endpoint::new(link, config, settings, now()).ok_or(ENOMEM)?,
-                GFP_MAYFAIL,
-            )?;
-            Ok(Handshake { cm_id, endpoint, began: now(), _pair: counted })
+            let place = KBox::new_uninit(GFP_MAYFAIL)?;
+            let endpoint = Endpoint::new(link, config, settings, now()).map(|it| place.write(it));
+            Ok(Handshake { cm_id, endpoint: endpoint.ok_or(ENOMEM)?, began: now(), _pair: counted })
         })
     }
 
