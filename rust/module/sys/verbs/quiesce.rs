@@ -9,13 +9,17 @@ use super::super::bindings;
 use super::owned::Owned;
 use super::Device;
 use crate::sys::prelude::*;
+use kernel::time::{delay::fsleep, Delta};
 
 /// Each reset that is undone flushes a send, and no send queue is this deep.
 const MAX_RESETS: usize = 128;
+/// Time for the driver's work to finish. A reset spins on that, even if it needs the same CPU.
+const PAUSE: Delta = Delta::from_micros(200);
 
 /// It may sleep. When it returns, the device touches none of the queue pair's memory.
 pub(super) fn destroy(device: &Device, pair: Owned<bindings::ib_qp>) {
     if device.quirks().races_with_destroy {
+        fsleep(PAUSE);
         // A queue pair that is reset refuses packets. One in error still queues them, and the work
         // that a reset waits for may put it back in error.
         for _ in 0..MAX_RESETS {
