@@ -3,18 +3,23 @@
 //! A server prints a line once it listens. A client warms up, prints a line, waits for one, does
 //! its job, prints the nanoseconds that it took, and waits again. Both are ended by their agents.
 
+mod crowd;
 mod datagram;
+mod failover;
 mod flow;
+mod options;
 mod rdma_cm;
 mod stream;
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpStream};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+pub use crowd::Cost;
+pub use failover::{Fault, Period};
 pub use flow::Path;
 
 /// The size of a small message.
@@ -32,6 +37,10 @@ pub enum Job {
     Request,
     /// A small datagram and its echo.
     Datagrams,
+    /// Small exchanges, while RDMA fails and is repaired.
+    Failover(Fault, Period),
+    /// A connection that carries one exchange, and stays idle beside the others.
+    Crowd(Cost),
 }
 
 impl Job {
@@ -39,7 +48,7 @@ impl Job {
         match self {
             Self::PingPong { .. } | Self::Datagrams => Some(SMALL as u64),
             Self::Flow { size, .. } => Some(size),
-            Self::Connect | Self::Request => None,
+            Self::Connect | Self::Request | Self::Failover(..) | Self::Crowd(_) => None,
         }
     }
 
@@ -47,7 +56,7 @@ impl Job {
     pub fn messages(self) -> u64 {
         match self {
             Self::PingPong { .. } | Self::Datagrams => 2,
-            Self::Flow { .. } | Self::Connect | Self::Request => 1,
+            _ => 1,
         }
     }
 }
@@ -61,6 +70,8 @@ pub struct End {
     pub count: u64,
     /// Whether to do without launching: with SDP's datagram sockets, or connections of rdma_cm.
     pub by_rdma: bool,
+    /// Whether a client is to ask for RDMA, and wait for it, before it begins.
+    pub asks: bool,
 }
 
 impl End {
@@ -68,22 +79,36 @@ impl End {
         self.count.div_ceil(4)
     }
 
+    fn connect(&self) -> io::Result<TcpStream> {
+        let stream = TcpStream::connect(self.address)?;
+        if self.asks {
+            options::move_to_rdma(&stream)?;
+        }
+        Ok(stream)
+    }
+
     /// Conducts a client, given what does its job so many times.
     fn time(&self, mut job: impl FnMut(u64) -> io::Result<()>) -> io::Result<()> {
-        let pause = || io::stdin().read_line(&mut String::new()).map(drop);
         job(self.warm_up_count())?;
-        println!("ready");
-        pause()?;
-        let start = Instant::now();
-        job(self.count)?;
-        println!("{}", start.elapsed().as_nanos());
-        pause()
+        report(|| {
+            let start = Instant::now();
+            job(self.count).map(|()| start.elapsed().as_nanos())
+        })
     }
 
     /// The same, given what does it once.
     fn time_each(&self, mut job: impl FnMut() -> io::Result<()>) -> io::Result<()> {
         self.time(|count| (0..count).try_for_each(|_| job()))
     }
+}
+
+/// Conducts a client that has warmed up, given what measures its figure.
+fn report(measure: impl FnOnce() -> io::Result<u128>) -> io::Result<()> {
+    let pause = || io::stdin().read_line(&mut String::new()).map(drop);
+    println!("ready");
+    pause()?;
+    println!("{}", measure()?);
+    pause()
 }
 
 fn announce() {
@@ -103,6 +128,10 @@ pub fn run(description: &str) -> Result<()> {
         (Job::Connect, false) => stream::connect(&end),
         (Job::Request, true) => stream::answer(&end),
         (Job::Request, false) => stream::ask(&end),
+        (Job::Failover(..), true) => failover::echo(&end),
+        (Job::Failover(fault, period), false) => failover::ping(&end, fault, period),
+        (Job::Crowd(_), true) => crowd::hold(&end),
+        (Job::Crowd(cost), false) => crowd::open(&end, cost),
         (Job::Datagrams, true) => datagram::echo(&end),
         (Job::Datagrams, false) => datagram::ping(&end),
     };

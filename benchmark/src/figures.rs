@@ -52,7 +52,8 @@ impl Figures {
     /// The rounds are interleaved, so that drift falls on all transports alike.
     pub fn measure(work: Work, sampler: &mut Sampler, options: &Options) -> Self {
         let (mut figures, mut failures) = (Vec::new(), Vec::new());
-        for case in &work.cases {
+        let lab = sampler.rig.lab;
+        for case in work.cases.iter().filter(|case| lab || !case.program.is_disruptive()) {
             let wanted = case.transports.iter().copied().filter(|t| options.transports.contains(t));
             let figure = |transport| Figure { program: case.program, transport, samples: vec![] };
             let mut row: Vec<_> = wanted.filter(|&t| sampler.offers(t)).map(figure).collect();

@@ -53,6 +53,11 @@ impl Program {
         }
     }
 
+    /// Whether it breaks the network, which only the lab's may be.
+    pub fn is_disruptive(self) -> bool {
+        matches!(self, Self::Own(Job::Failover(..), _))
+    }
+
     /// The size of its messages, if it has just one.
     pub fn size(self) -> Option<u64> {
         match self {

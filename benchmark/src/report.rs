@@ -40,11 +40,13 @@ impl Clock {
 
     /// The unit of a cost, how many nanoseconds it has, and the digits to give after the point.
     fn unit(self, shown: Shown) -> (&'static str, f64, usize) {
-        match (self, shown == Shown::PerByte) {
-            (Self::Instructions, false) => ("instructions", 1.0, 0),
-            (Self::Instructions, true) => ("instructions", 1.0, 3),
-            (Self::Wall, false) => ("microseconds", 1000.0, 2),
-            (Self::Wall, true) => ("nanoseconds", 1.0, 3),
+        match (self, shown) {
+            (_, Shown::Duration) => ("milliseconds", 1e6, 1),
+            (_, Shown::Bytes) => ("bytes", 1.0, 0),
+            (Self::Instructions, Shown::PerByte) => ("instructions", 1.0, 3),
+            (Self::Instructions, _) => ("instructions", 1.0, 0),
+            (Self::Wall, Shown::PerByte) => ("nanoseconds", 1.0, 3),
+            (Self::Wall, _) => ("microseconds", 1000.0, 2),
         }
     }
 }

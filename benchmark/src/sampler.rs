@@ -74,7 +74,7 @@ impl Sampler {
                 rise.unmoved(label)?;
             }
         }
-        if transport == Transport::Upgraded {
+        if matches!(transport, Transport::Upgraded | Transport::Resumable) {
             rise.at_least("upgrades", 2)?;
         }
         Ok(sample)

@@ -7,6 +7,8 @@ pub enum Transport {
     Native,
     /// TCP with both ends under `sdp run --mode strict`.
     Upgraded,
+    /// The same in auto mode, once it is on RDMA. It keeps what it sends, so as to survive a failure.
+    Resumable,
     /// TCP with both ends under `sdp run`.
     Auto,
     /// The same at one end, and a plain program at the other.
@@ -22,9 +24,10 @@ pub enum Transport {
 }
 
 impl Transport {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Native,
         Self::Upgraded,
+        Self::Resumable,
         Self::Auto,
         Self::AutoClient,
         Self::AutoServer,
@@ -40,6 +43,7 @@ impl Transport {
         match self {
             Self::Native => ("native", "Native"),
             Self::Upgraded => ("upgraded", "Upgraded"),
+            Self::Resumable => ("resumable", "Auto, on RDMA"),
             Self::Auto => ("auto", "Auto"),
             Self::AutoClient => ("auto-client", "Auto, client only"),
             Self::AutoServer => ("auto-server", "Auto, server only"),
@@ -67,7 +71,7 @@ impl Transport {
     }
 
     pub fn is_sdp(self) -> bool {
-        matches!(self, Self::Native | Self::Upgraded)
+        matches!(self, Self::Native | Self::Upgraded | Self::Resumable)
     }
 
     pub fn is_rsockets(self) -> bool {

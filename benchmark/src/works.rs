@@ -2,7 +2,7 @@
 
 use anyhow::{ensure, Result};
 
-use crate::ends::{Job, Path};
+use crate::ends::{Cost, Fault, Job, Path, Period};
 use crate::programs::{Program, Test};
 use crate::target::{Limit, Target};
 use crate::transport::Transport::{self, *};
@@ -20,8 +20,8 @@ const KERNEL_SOCKETS: &[Transport] = &[Native, Upgraded, Smc, Tcp];
 /// Makes a work, given the zero-copy threshold.
 type Recipe = fn(u64) -> Work;
 
-/// Short connections come last: they leave thousands of timers running.
-const WORKS: [(&str, Recipe); 15] = [
+/// Short connections come late: they leave thousands of timers running. `failover` removes a device.
+const WORKS: [(&str, Recipe); 19] = [
     ("latency", |_| latency()),
     ("bulk", |_| bulk()),
     ("sizes", sizes),
@@ -35,8 +35,12 @@ const WORKS: [(&str, Recipe); 15] = [
     ("datagram", |_| datagram()),
     ("redis", |_| redis()),
     ("idle", |_| idle()),
+    ("resumable", |_| resumable()),
+    ("memory", |_| memory()),
+    ("closing", |_| closing()),
     ("connect", |_| connect()),
     ("requests", |_| requests()),
+    ("failover", |_| failover()),
 ];
 
 /// What a work's table shows.
@@ -48,6 +52,9 @@ pub enum Shown {
     BySize,
     /// The module's counters, for each message.
     Counts,
+    /// Time that passes, by either clock.
+    Duration,
+    Bytes,
 }
 
 /// One row of a table.
@@ -288,6 +295,41 @@ fn idle() -> Work {
         .case("Alone", alone, SDP)
         .case("Among 1,000", among, SDP)
         .against_itself(Limit::AtMost(1.05), "the same alone", [among, alone])
+}
+
+fn resumable() -> Work {
+    let flow = |size, count| Program::Own(Job::Flow { size, path: Path::Default }, count);
+    let on = &[Upgraded, Resumable];
+    Work::new("A stream that can go back to TCP, per message", Shown::PerMessage)
+        .case("64 B ping-pong", Program::Own(Job::PingPong { idle: 0 }, 2000), on)
+        .case("64 B stream", flow(64, 100_000), on)
+        .case("16 KiB stream", flow(16 * KIB, 1000), on)
+        .case("1 MiB stream", flow(MIB, 32), on)
+        .against_for(&[Resumable], Limit::AtMost(1.03), "strict mode", &[Upgraded])
+}
+
+fn memory() -> Work {
+    Work::new("The kernel's slabs for an idle connection", Shown::Bytes)
+        .by(Program::Own(Job::Crowd(Cost::Memory), 10_000), &[Auto, Tcp])
+}
+
+fn closing() -> Work {
+    Work::new("Closing one of 10,000 idle connections", Shown::PerMessage)
+        .by(Program::Own(Job::Crowd(Cost::Closing), 10_000), &[Auto, Tcp])
+        .against_for(&[Auto], Limit::AtMost(1.5), "TCP", &[Tcp])
+}
+
+fn failover() -> Work {
+    let cases = [
+        ("Stall, RoCE dropped", Fault::SilentLoss, Period::Stall),
+        ("Return, RoCE passed again", Fault::SilentLoss, Period::Return),
+        ("Stall, device removed", Fault::DeviceRemoved, Period::Stall),
+        ("Return, device added again", Fault::DeviceRemoved, Period::Return),
+    ];
+    let add = |work: Work, (label, fault, period)| {
+        work.case(label, Program::Own(Job::Failover(fault, period), 1), &[Resumable])
+    };
+    cases.into_iter().fold(Work::new("A failure of RDMA, and its repair", Shown::Duration), add)
 }
 
 fn connect() -> Work {

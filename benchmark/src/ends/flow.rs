@@ -1,13 +1,11 @@
 //! Messages one way, by each path of the module's. The reader answers each batch with a byte.
 
-use std::ffi::c_int;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 
 use libc::{IPPROTO_TCP, PROT_NONE, PROT_WRITE, SOL_SOCKET, SO_ZEROCOPY};
-use nix::errno::Errno;
 use nix::poll::{poll, PollFd, PollFlags, PollTimeout};
 use nix::sys::memfd::{memfd_create, MFdFlags};
 use nix::sys::sendfile::sendfile;
@@ -15,6 +13,7 @@ use sdp_abi::SDP_ZCOPY_THRESH;
 use serde::{Deserialize, Serialize};
 use socket2::SockRef;
 
+use super::options::set_option;
 use super::stream::{linger, listen};
 use super::End;
 
@@ -83,13 +82,6 @@ impl Path {
     }
 }
 
-fn set_option(stream: &TcpStream, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
-    let (pointer, length) = ((&raw const value).cast(), size_of_val(&value) as libc::socklen_t);
-    // SAFETY: `pointer` is readable for `length` bytes.
-    Errno::result(unsafe { libc::setsockopt(stream.as_raw_fd(), level, name, pointer, length) })?;
-    Ok(())
-}
-
 /// Bytes that begin a page, have been touched, and are never freed.
 fn pages(size: usize) -> &'static mut [u8] {
     let room = vec![1; size + PAGE].leak();
@@ -98,7 +90,7 @@ fn pages(size: usize) -> &'static mut [u8] {
 }
 
 pub fn send(end: &End, size: usize, path: Path) -> io::Result<()> {
-    let (mut stream, message) = (TcpStream::connect(end.address)?, pages(size));
+    let (mut stream, message) = (end.connect()?, pages(size));
     let mut file = File::from(memfd_create("message", MFdFlags::empty())?);
     file.write_all(message)?;
     path.prepare(&stream)?;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::{announce, End, SMALL};
 
 /// Long enough for every timer that a new connection starts to have run out.
-const QUIETING: Duration = Duration::from_secs(3);
+pub const QUIETING: Duration = Duration::from_secs(3);
 
 pub fn listen(end: &End) -> io::Result<TcpListener> {
     TcpListener::bind(end.address).inspect(|_| announce())
@@ -19,13 +19,13 @@ pub fn linger() -> io::Result<()> {
     io::stdin().read_line(&mut String::new()).map(drop)
 }
 
-fn exchange(stream: &mut TcpStream) -> io::Result<()> {
+pub fn exchange(stream: &mut TcpStream) -> io::Result<()> {
     let mut message = [b'?'; SMALL];
     stream.write_all(&message)?;
     stream.read_exact(&mut message)
 }
 
-fn reply(stream: &mut TcpStream) -> io::Result<()> {
+pub fn reply(stream: &mut TcpStream) -> io::Result<()> {
     let mut message = [0; SMALL];
     stream.read_exact(&mut message)?;
     stream.write_all(&message)
@@ -33,7 +33,7 @@ fn reply(stream: &mut TcpStream) -> io::Result<()> {
 
 /// Each idle connection has carried one request.
 pub fn ping(end: &End, idle: u64) -> io::Result<()> {
-    let open = |_| TcpStream::connect(end.address).and_then(|mut s| exchange(&mut s).map(|()| s));
+    let open = |_| end.connect().and_then(|mut s| exchange(&mut s).map(|()| s));
     let mut streams = (0..=idle).map(open).collect::<io::Result<Vec<_>>>()?;
     if idle > 0 {
         thread::sleep(QUIETING);

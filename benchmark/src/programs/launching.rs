@@ -11,7 +11,7 @@ pub fn launches(transport: Transport) -> [Launch; 2] {
     match transport {
         Transport::Native => [Launch::Native; 2],
         Transport::Upgraded => [Launch::Strict; 2],
-        Transport::Auto => [Launch::Auto; 2],
+        Transport::Auto | Transport::Resumable => [Launch::Auto; 2],
         Transport::AutoClient => [Launch::Auto, Launch::Plain],
         Transport::AutoServer => [Launch::Plain, Launch::Auto],
         Transport::Smc => [Launch::Smc; 2],

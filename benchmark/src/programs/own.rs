@@ -28,15 +28,15 @@ pub struct Run {
 
 pub fn run(rig: &mut Rig, transport: Transport, job: Job, count: u64) -> Result<Run> {
     // Connections leave ports and identifiers waiting, which must not run out.
-    let count = if matches!(job, Job::Connect | Job::Request) { count } else { count * rig.scale };
+    let count = if job.size().is_none() { count } else { count * rig.scale };
     if matches!(job, Job::Flow { path: Path::Combined, .. }) {
         rig.set(PIPELINED, "0")?;
     }
     let launches = if job == Job::Datagrams { [Launch::Plain; 2] } else { launches(transport) };
     let by_rdma = transport == Transport::Verbs || job == Job::Datagrams && transport.is_sdp();
-    let address = rig.address;
+    let (address, asks) = (rig.address, transport == Transport::Resumable);
     let line = |is_server| {
-        format!("sdp-bench end {}", json!(End { is_server, address, job, count, by_rdma }))
+        format!("sdp-bench end {}", json!(End { is_server, address, job, count, by_rdma, asks }))
     };
     let server = rig.server.start(launches[1], &line(true))?;
     rig.server.ask::<String>(Request::Hear(server))?;
@@ -63,7 +63,7 @@ pub fn run(rig: &mut Rig, transport: Transport, job: Job, count: u64) -> Result<
     let stream_bytes = match job {
         Job::Flow { path, .. } if path.is_placed() => 0,
         Job::PingPong { .. } | Job::Flow { .. } => messages * job.size().unwrap_or(0),
-        Job::Connect | Job::Request | Job::Datagrams => 0,
+        _ => 0,
     };
     let each = |nanoseconds: u64| nanoseconds as f64 / messages as f64;
     let sample = Sample { cost: each(nanoseconds), messages, stream_bytes, counters: Some(rise) };
@@ -84,6 +84,8 @@ fn check(transport: Transport, job: Job, count: u64, rise: &Counters) -> Result<
         (Job::Connect, Transport::Native) => rise.at_least("connects", count),
         (Job::Connect, Transport::Smc) => rise.at_least(SMC_CONNECTIONS, count),
         (Job::Connect, Transport::Upgraded) => rise.at_least("upgrades", count),
+        (Job::Failover(..), _) => rise.at_least("returns", 2).and(rise.at_least("upgrades", 1)),
+        (Job::Crowd(_), _) => rise.unmoved("connects"),
         (Job::Request, _) => check_short_connections(transport, rise, count),
         (Job::Datagrams, Transport::Native) => rise.at_least("dgram_rx_ud", 2 * count / 100 * 99),
         (Job::Datagrams, _) => rise.unmoved("dgram_rx_ud"),
