@@ -2,6 +2,7 @@
 //! a failure does. The differential suite compares single calls on such sockets with TCP.
 
 mod boundary;
+mod crowd;
 mod earning;
 mod failover;
 mod failures;
@@ -36,6 +37,7 @@ pub fn register(tests: &mut Registry) {
     failover::register(tests);
     rejoining::register(tests);
     earning::register(tests);
+    crowd::register(tests);
     giving_way::register(tests);
     truth::register(tests);
 }

@@ -1,0 +1,57 @@
+//! Many idle connections in auto mode, which must cost what TCP's do.
+
+use std::time::Duration;
+
+use nix::sys::resource::{setrlimit, Resource};
+use socket2::Socket;
+
+use super::{add, assert_on_rdma, exchange, join};
+use crate::fixture::module::defaults;
+use crate::fixture::{eventually, Side, Status, Transport};
+use crate::testbed::memory::kernel_memory;
+use crate::Registry;
+
+/// How much more than TCP's each end of an idle connection may take.
+const MAX_EXTRA: i64 = 512;
+/// Well within the ports that a client has for one listener.
+const PER_LISTENER: usize = 5000;
+
+pub fn register(tests: &mut Registry) {
+    add(tests, "crowd::five_thousand", || crowd(5000, 5)).timeout(300);
+    add(tests, "crowd::hundred_thousand", || crowd(100_000, 100)).timeout(3000).soak();
+}
+
+/// Connections that have each carried an exchange, and the kernel's memory for each end.
+fn open(kind: Transport, count: usize) -> (Vec<(Socket, Socket)>, i64) {
+    let (before, mut pairs) = (kernel_memory(), Vec::with_capacity(count));
+    while pairs.len() < count {
+        let listener = kind.listener(Side::B);
+        pairs.extend((0..PER_LISTENER).map(|_| {
+            let (client, server) = join(kind.socket(Side::A, false), &listener);
+            client.set_linger(Some(Duration::ZERO)).unwrap();
+            exchange(&client, &server);
+            (client, server)
+        }));
+    }
+    (pairs, (kernel_memory() - before) / (2 * count as i64))
+}
+
+fn crowd(count: usize, busy: usize) {
+    let _defaults = defaults();
+    setrlimit(Resource::RLIMIT_NOFILE, 1 << 19, 1 << 19).unwrap();
+    let before = Side::A.stats();
+    // Ours come first, so that they get no memory that was free within a slab.
+    let (ours, our_cost) = open(Transport::Auto, count);
+    let (_plain, tcps_cost) = open(Transport::Tcp, count);
+    println!("each end takes {our_cost} bytes, and on TCP {tcps_cost}");
+    assert_eq!(Side::A.stats().since(&before)["connects"], 0);
+    for (client, server) in ours.iter().step_by(count / busy) {
+        eventually("the switch", || {
+            (0..32).for_each(|_| exchange(client, server));
+            Status::of(client).is_upgraded() && Status::of(server).is_upgraded()
+        });
+    }
+    ours.iter().step_by(count / busy).for_each(|(client, server)| assert_on_rdma(client, server));
+    assert_eq!(Side::A.stats().since(&before)["upgrades"], busy as u64);
+    assert!(our_cost - tcps_cost <= MAX_EXTRA);
+}
