@@ -455,12 +455,15 @@ int sdp_sock_force_send(struct sock *sk, const void *bytes, size_t len, unsigned
 	u32 lowat = tp->notsent_lowat;
 	int size = sk->sk_sndbuf, sent;
 	u8 nonagle = tp->nonagle;
+	bool awaits_sigio = sock_flag(sk, SOCK_FASYNC) && test_bit(SOCKWQ_ASYNC_NOSPACE, &sk->sk_wq_raw->flags);
 
 	iov_iter_kvec(&msg.msg_iter, ITER_SOURCE, &vector, 1, len);
 	WRITE_ONCE(sk->sk_sndbuf, INT_MAX);
 	WRITE_ONCE(tp->notsent_lowat, UINT_MAX);
 	tp->nonagle = TCP_NAGLE_OFF;
 	sent = tcp_sendmsg_locked(sk, &msg, len);
+	if (awaits_sigio)
+		sk_set_bit(SOCKWQ_ASYNC_NOSPACE, sk);
 	tp->nonagle = nonagle;
 	WRITE_ONCE(tp->notsent_lowat, lowat);
 	WRITE_ONCE(sk->sk_sndbuf, size);

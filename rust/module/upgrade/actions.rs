@@ -171,7 +171,10 @@ impl Upgrade {
                 tcp.bar_direct_readers::<Self>(false);
                 tcp.watch_data::<Self>(false);
             }
-            (Action::ShutRead, _) => tcp.lock_queues().iter().for_each(|tcp| tcp.shut_read()),
+            (Action::ShutRead, _) => {
+                tcp.lock_queues().iter().for_each(|tcp| tcp.shut_read());
+                tcp.state_change();
+            }
             (Action::SendFin, _) => tcp.shut_write(),
             (Action::CountReturn, _) => stats.count_return(reason),
             (Action::CountReason, _) => stats.count_reason(reason),

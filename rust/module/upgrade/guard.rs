@@ -17,9 +17,8 @@ use crate::sys::task;
 use core::sync::atomic::Ordering;
 use kernel::sync::Arc;
 
-/// A stream moves again only once TCP has at most this much left of its last link's bytes, since
-/// they are beyond the socket's buffer.
-const MAX_REJOINED: usize = 64 << 10;
+/// A stream moves again only once TCP holds at most this much beyond the socket's buffers.
+const MAX_EXCESS: usize = 64 << 10;
 
 impl Upgrade {
     pub(super) fn flow(&self) -> Flow {
@@ -40,6 +39,16 @@ impl Upgrade {
         self.tcp.is_taken() || received > unread as u64 && !self.has(Note::HasRead)
     }
 
+    /// Whether TCP still holds more than its buffers allow, from the last link. Each further move
+    /// could add as much again.
+    fn is_overfull(&self) -> bool {
+        let rejoined = self.history().rejoined.map(|end| distance(self.tcp.copied_seq(), end));
+        let queued = self.tcp.queue_ioctl(SIOCOUTQ).map_or(0, |count| count as usize);
+        rejoined.is_some_and(|count| (MAX_EXCESS..=self.tcp.unread()).contains(&count))
+            || self.history().rdma.iter().any(|&bytes| bytes > 0)
+                && queued.saturating_sub(self.tcp.send_buffer() as usize) > MAX_EXCESS
+    }
+
     /// What forbids an upgrade, on either side.
     pub(super) fn obstacle(&self) -> Result<(), Reason> {
         if params::UPGRADE.get() == 0 || self.mode() == Mode::Tcp || self.tcp.is_bypassed() {
@@ -52,9 +61,7 @@ impl Upgrade {
             Err(Reason::Closing)
         } else if self.has_direct_reader() {
             Err(Reason::DirectReader)
-        } else if self.history().rejoined.is_some_and(|end| {
-            (MAX_REJOINED..=self.tcp.unread()).contains(&distance(self.tcp.copied_seq(), end))
-        }) {
+        } else if self.is_overfull() {
             Err(Reason::NoResources)
         } else {
             Ok(())

@@ -5,7 +5,7 @@
 //! The program keeps its own TCP socket, with one file and one wait queue, so that epoll, fork,
 //! ports, firewalls and security modules stay TCP's. The protocol's [`Machine`] decides which path
 //! each direction takes, `actions.rs` carries that out, and the calls read and write across the
-//! boundary (`transfer.rs`). A socket is a [`Listener`], a client or a listener's [`Child`].
+//! boundary (`send.rs`, `receive.rs`). A socket is a [`Listener`], a client or a listener's [`Child`].
 //!
 //! Lock order: `control` or `reading`, TCP's socket lock, the services, a connection, the
 //! rendezvous, `state`.
@@ -21,9 +21,11 @@ mod listener;
 mod proof;
 mod readiness;
 mod reasons;
+mod receive;
 mod rendezvous;
 mod report;
 mod resume;
+mod send;
 mod traffic;
 mod transfer;
 

@@ -194,12 +194,14 @@ impl Upgrade {
 }
 
 /// In TCP's queue, puts a link's unread bytes in the place of the overlap. It does all or nothing.
-fn splice(tcp: &LockedTcp<'_>, overlap: Overlap, unread: Unread<'_, '_>) -> Result {
+fn splice(tcp: &LockedTcp<'_>, mut overlap: Overlap, unread: Unread<'_, '_>) -> Result {
     let (copied, end) = (tcp.copied_seq(), tcp.data_end());
-    let (before, after) = (distance(copied, overlap.start), distance(overlap.end, end));
     if overlap.start == overlap.end && unread.len == 0 {
         return Ok(());
     }
+    // TCP may have passed its end, over a run of urgent bytes or because the peer's count is false.
+    overlap.end = overlap.end.wrapping_add(distance(overlap.end, copied) as u32);
+    let (before, after) = (distance(copied, overlap.start), distance(overlap.end, end));
     let ahead = before.saturating_add(unread.len);
     let first = overlap.end.wrapping_sub(ahead as u32);
     // A stream has one urgent byte, which is the latest. One in the overlap is the link's again.

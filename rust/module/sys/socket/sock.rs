@@ -150,7 +150,7 @@ impl Sock {
         pub(crate) fn reuse_port() -> bool = sdp_sock_reuse_port;
         pub(super) fn set_send_buffer(size: i32) = sdp_sock_set_send_buffer;
         pub(super) fn set_receive_buffer(size: i32) = sdp_sock_set_receive_buffer;
-        pub(super) fn send_buffer() -> i32 = sdp_sock_send_buffer;
+        pub(crate) fn send_buffer() -> i32 = sdp_sock_send_buffer;
         pub(super) fn receive_buffer() -> i32 = sdp_sock_receive_buffer;
         pub(crate) fn set_low_water(count: i32) = sdp_sock_set_low_water;
         fn set_send_timeout(jiffies: isize) = sdp_sock_set_send_timeout;

@@ -248,3 +248,19 @@ impl Machine {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_was_read_beside_an_earlier_link_says_nothing_of_the_next() {
+        let mut machine = Machine::new(false);
+        machine.vouch(100);
+        machine.connecting(0);
+        let mut link = EndpointFacts { resumes: true, ..Default::default() };
+        link.progress.peer_count = Some(3 << 30);
+        machine.learn_switch(&link);
+        assert_eq!(machine.rx, Rx::TcpUntil((3 << 30) + 1));
+    }
+}

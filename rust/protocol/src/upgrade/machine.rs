@@ -166,7 +166,8 @@ impl Machine {
     /// Answers [`Action::Connect`]: the link has begun. The server's initial sequence number is `irs`.
     pub fn connecting(&mut self, irs: u32) {
         (self.phase, self.reason) = (Phase::Tracing, Reason::Pending);
-        self.first = irs.wrapping_add(1);
+        // What was vouched for beside an earlier link may be too old to compare.
+        (self.first, self.rx) = (irs.wrapping_add(1), Rx::Tcp(None));
         self.actions.push(Action::Observe);
     }
 
@@ -187,7 +188,7 @@ impl Machine {
         let is_wanted = matches!(self.phase, Phase::Unasked { is_claimed: true, .. });
         if is_wanted {
             (self.phase, self.reason) = (Phase::Tracing, Reason::Pending);
-            (self.moves, self.can_leave) = (number, can_leave);
+            (self.moves, self.can_leave, self.rx) = (number, can_leave, Rx::Tcp(None));
         }
         is_wanted
     }

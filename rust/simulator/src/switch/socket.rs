@@ -292,7 +292,9 @@ impl Socket {
             && host.locked(|endpoint| {
                 endpoint.give_unread(|unread| {
                     let bytes = unread.parts.flatten().copied();
-                    overlap.map(|overlap| self.tcp.replace(overlap, bytes));
+                    if let Some(overlap) = overlap {
+                        self.tcp.replace(overlap, bytes);
+                    }
                     true
                 })
             });

@@ -4,7 +4,9 @@ use std::io::Write;
 use std::net::Shutdown;
 use std::time::Duration;
 
-use libc::{FIONREAD, MSG_DONTWAIT, MSG_OOB, MSG_PEEK, MSG_WAITALL, POLLIN, POLLPRI, POLLRDHUP};
+use libc::{FIONREAD, MSG_DONTWAIT, MSG_OOB, MSG_PEEK, MSG_WAITALL};
+use libc::{POLLIN, POLLOUT, POLLPRI, POLLRDHUP};
+use nix::sys::signal::{SaFlags, Signal};
 use socket2::Socket;
 
 use super::{add_tests, assert_on_rdma, errno, move_to_rdma, move_to_tcp, moved_pair};
@@ -17,7 +19,9 @@ const SIOCATMARK: u64 = 0x8905;
 
 pub fn register(tests: &mut Registry) {
     add_tests!(tests, "rejoining"; five_parts_in_order, more_than_tcps_buffer, urgent_mark,
-        later_urgent_byte, peek_goes_on, nothing_shows, shut_both_ways, both_ends_shut);
+        later_urgent_byte, peek_goes_on, nothing_shows, shut_both_ways, both_ends_shut,
+        writers_signal);
+    add_tests!(tests, "rejoining", rxe_only; no_link_while_overfull);
 }
 
 /// Writes bytes, and waits until the reader has `unread` in all.
@@ -60,7 +64,8 @@ fn more_than_tcps_buffer() {
     let (mut client, server) = moved_pair();
     let bytes = pattern::bytes(2, 1_400_000);
     bytes.chunks(50_000).for_each(|part| client.write_all(part).unwrap());
-    eventually("the link to fill", || Status::of(&server).rdma_received > 500_000);
+    let tcps_buffer = server.recv_buffer_size().unwrap();
+    eventually("the link to fill", || Status::of(&server).rdma_received > 2 * tcps_buffer);
     move_to_tcp(&server, &client);
     drop(client);
     assert!(sys::recv(&server, 2 << 20, MSG_WAITALL).unwrap() == bytes);
@@ -160,4 +165,60 @@ fn both_ends_shut() {
         })
     });
     assert_eq!(sys::tcp_info(&client).unwrap().state(), State::Close);
+}
+
+/// Writes until the socket has stayed full for a while, and returns how many bytes it took.
+fn fill(mut writer: &Socket) -> usize {
+    writer.set_nonblocking(true).unwrap();
+    let mut total = 0;
+    loop {
+        match writer.write(&[7; 16 << 10]) {
+            Ok(count) => total += count,
+            Err(_) if sys::poll(writer, POLLOUT, Duration::from_millis(500)) != 0 => {}
+            Err(error) => {
+                assert_eq!(error.raw_os_error(), Some(libc::EAGAIN));
+                return total;
+            }
+        }
+    }
+}
+
+/// A writer that was refused by the link is told when TCP has room.
+fn writers_signal() {
+    const FOR_OUTPUT: u32 = 2;
+    let (client, server) = moved_pair();
+    sys::catch(Signal::SIGIO, SaFlags::SA_RESTART);
+    sys::own(&client, true);
+    sys::queue_io_signals(&client);
+    let total = fill(&client);
+    sys::catch(Signal::SIGIO, SaFlags::SA_RESTART);
+    move_to_tcp(&client, &server);
+    assert_eq!(sys::recv(&server, total, MSG_WAITALL).unwrap().len(), total);
+    eventually("SIGIO", || sys::caught_with(Signal::SIGIO, FOR_OUTPUT));
+}
+
+/// Otherwise every round would add a link's send buffer to what TCP holds.
+fn no_link_while_overfull() {
+    let (client, server) = Transport::Auto.pair();
+    client.set_recv_buffer_size(4096).unwrap();
+    server.set_send_buffer_size(200 << 10).unwrap();
+    let (limit, mut total) = (server.send_buffer_size().unwrap(), fill(&server));
+    move_to_rdma(&client, &server);
+    // A client that has had nothing by the link is free to ask again at once.
+    let loss = super::network::drop_roce(Side::A, 1000);
+    server.set_nonblocking(false).unwrap();
+    server.set_write_timeout(Some(Duration::from_millis(500))).unwrap();
+    total += std::iter::from_fn(|| (&server).write(&[7; 4096]).ok()).sum::<usize>();
+    move_to_tcp(&client, &server);
+    drop(loss);
+    let queued = || sys::ioctl(&server, libc::TIOCOUTQ).unwrap() as usize;
+    assert!(queued() > limit + (64 << 10), "TCP holds only {} of {limit}", queued());
+    let before = Side::B.stats();
+    eventually("a refusal", || {
+        super::ask_to_move(&client, crate::abi::SDP_TRANSPORT_UPGRADED);
+        Side::B.stats().since(&before)["stayed_tcp no_resources"] > 0
+    });
+    assert_eq!(Side::B.stats().since(&before)["upgrades"], 0);
+    client.set_recv_buffer_size(1 << 20).unwrap();
+    assert_eq!(sys::recv(&client, total, MSG_WAITALL).unwrap().len(), total);
 }

@@ -1,0 +1,282 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Receiving across the moves of a stream.
+
+use super::resume::distance;
+use super::{Note, Upgrade};
+use crate::connection::{Connection, Status};
+use crate::protocol::upgrade::View;
+use crate::stream::{self, Reading, Stop};
+use crate::sys::abi::{
+    MSG_DONTWAIT, MSG_ERRQUEUE, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, SIOCATMARK,
+};
+use crate::sys::prelude::*;
+use crate::sys::socket::{Flag, Incoming, Socket, TcpSocket};
+use crate::sys::task::FOREVER;
+use core::sync::atomic::Ordering;
+use kernel::sync::Arc;
+
+fn is_unused(connection: &Connection) -> bool {
+    !connection.status().has(Status::USED | Status::READ_SHUT)
+}
+
+impl Upgrade {
+    /// Receives if only the connection matters. Otherwise nothing has been received.
+    pub(crate) fn recv_beside(
+        &self,
+        socket: &Socket,
+        message: &mut Incoming,
+        flags: u32,
+    ) -> Option<Result<usize>> {
+        let is_plain = flags & (MSG_OOB | MSG_PEEK | MSG_ERRQUEUE) == 0;
+        let connection = is_plain.then(|| self.sole_carrier())??;
+        let mut reading = Reading::new(&self.tcp, message, flags);
+        match stream::recv(&connection, socket, message, &mut reading) {
+            Stop::Closed if reading.count == 0 => None,
+            Stop::Moved => Some(self.recv_rest(socket, message, reading)),
+            stop => Some(reading.result(&self.tcp, stop)),
+        }
+    }
+
+    /// Goes on with a call that has waited on a link that has ended since.
+    #[cold]
+    fn recv_rest(
+        &self,
+        socket: &Socket,
+        message: &mut Incoming,
+        reading: Reading,
+    ) -> Result<usize> {
+        let this = self.open(socket)?.ulp_state::<Self>().ok_or(EINVAL)?;
+        this.recv_counted(self.open(socket)?, message, reading)
+    }
+
+    pub(crate) fn recv_stream(
+        self: &Arc<Self>,
+        socket: TcpSocket<'_>,
+        message: &mut Incoming,
+        flags: u32,
+    ) -> Result<usize> {
+        if self.is_plain() {
+            return socket.recv(message, flags);
+        }
+        if !self.has(Note::HasRead) {
+            self.note(Note::HasRead);
+        }
+        if flags & MSG_OOB != 0 {
+            return match self.current().filter(|connection| {
+                self.view().peer_has_switched() && connection.status().has(Status::URGENT)
+            }) {
+                Some(connection) => stream::recv_urgent(&connection, message, flags),
+                None if self.view().is_held() && self.tcp.state() != Status::LISTEN => Err(EINVAL),
+                None if self.tcp.distance_to_mark().is_some() && !self.has_tcp_mark() => {
+                    Err(EINVAL)
+                }
+                None => socket.recv(message, flags),
+            };
+        }
+        self.recv_counted(socket, message, Reading::new(&self.tcp, message, flags))
+    }
+
+    /// Receives, and says what is left if the program has asked for that.
+    #[inline(always)]
+    fn recv_counted(
+        self: &Arc<Self>,
+        socket: TcpSocket<'_>,
+        message: &mut Incoming,
+        reading: Reading,
+    ) -> Result<usize> {
+        let as_control = self.tcp.reports_unread();
+        if !(as_control || message.wants_unread()) {
+            return self.recv_parts(socket, message, reading);
+        }
+        // Each part would report what is left on its own path.
+        let recv = |message: &mut Incoming| self.recv_parts(socket, message, reading);
+        let count = if as_control { message.without_control(recv) } else { recv(message) }?;
+        stream::report_unread(message, self.unread_hint(), as_control);
+        Ok(count)
+    }
+
+    fn recv_parts(
+        self: &Arc<Self>,
+        socket: TcpSocket<'_>,
+        message: &mut Incoming,
+        mut reading: Reading,
+    ) -> Result<usize> {
+        let flags = reading.flags;
+        self.await_handshake(socket, &mut reading.wait, View::is_held)?;
+        // Whatever came by TCP for a strict socket is never delivered.
+        if self.view().is_held() && self.tcp.bytes_received() > 0 {
+            return self.tcp.take_error().and(Ok(0));
+        }
+        loop {
+            let seen = (self.view(), self.tcp.rcv_nxt(), self.tcp.state());
+            let connection = self.current();
+            // Having skipped a last, urgent byte, TCP would report its error ahead of later bytes.
+            if flags & MSG_PEEK == 0
+                && reading.count == 0
+                && self.prefix_left() == Some(1)
+                && self.tcp.skips_next()
+            {
+                self.tcp.supersede_urgent();
+                self.share_prefix();
+            }
+            // How far into the unread bytes the call stands.
+            let (ahead, left) = match (flags & MSG_PEEK != 0, self.tcp.peek_offset()) {
+                (false, _) => (0, self.prefix_left()),
+                (true, ..0) => (reading.count, self.prefix_readable()),
+                (true, offset) => (offset as usize, self.prefix_readable()),
+            };
+            // A peek that was past TCP's bytes begins again, now that TCP has them all.
+            let is_peeking_on =
+                flags & MSG_PEEK != 0 && reading.count > 0 && self.tcp.peek_offset() < 0;
+            if is_peeking_on && (left.is_none_or(|left| ahead < left) || connection.is_none()) {
+                message.rewind();
+                reading.count = 0;
+            }
+            let stop = match (&connection, left.and_then(|left| ahead.checked_sub(left))) {
+                (Some(connection), Some(_)) if is_unused(connection) && reading.may_wait() => {
+                    // The peer may yet go back to TCP, so the call listens to both paths.
+                    let has_news = || !is_unused(connection) || self.tcp.rcv_nxt() != seen.1;
+                    match self.pause(socket, &mut reading.wait, FOREVER, seen.0, has_news) {
+                        Ok(()) => continue,
+                        Err(error) => Stop::Error(error),
+                    }
+                }
+                (Some(connection), Some(beyond)) => {
+                    reading.peek_offset = beyond;
+                    match stream::recv(connection, socket.socket, message, &mut reading) {
+                        Stop::Moved => continue,
+                        Stop::Closed if self.current().is_none() => continue,
+                        stop => stop,
+                    }
+                }
+                _ => match self.recv_prefix(socket, message, &mut reading, seen) {
+                    Ok(()) => continue,
+                    Err(stop) => stop,
+                },
+            };
+            return reading.result(&self.tcp, stop);
+        }
+    }
+
+    /// Runs a receive on TCP that takes nothing from behind the peer's prefix. Returns `None` if the
+    /// link knows more of that than the machine does.
+    #[inline(always)]
+    fn recv_short_of_overlap(
+        &self,
+        message: &mut Incoming,
+        peeks: bool,
+        recv: impl FnOnce(&mut Incoming) -> Result<usize>,
+    ) -> Option<Result<usize>> {
+        self.free_readers.fetch_add(1, Ordering::SeqCst);
+        if !self.view().has_link() || self.is_strict() || message.left() == 0 {
+            let result = recv(message);
+            self.free_readers.fetch_sub(1, Ordering::SeqCst);
+            return Some(result);
+        }
+        self.free_readers.fetch_sub(1, Ordering::SeqCst);
+        let _reading = self.reading.lock();
+        Some(match self.readable_on_tcp(peeks)? {
+            0 if self.view().is_read_shut() => Ok(0),
+            0 => self.tcp.take_error().and(Err(EAGAIN)),
+            most => message.limited(most, recv),
+        })
+    }
+
+    /// How many bytes a call may take from TCP now.
+    #[cold]
+    fn readable_on_tcp(&self, peeks: bool) -> Option<usize> {
+        let tcp = self.tcp.lock_queues().ok()?;
+        let (view, arrived) = (self.view(), tcp.data_end());
+        if let Some(connection) = self.connection().filter(|_| view.peer_may_switch()) {
+            let mut guard = connection.lock();
+            let has_switched = guard.endpoint().and_then(|it| it.switch_progress().peer_count);
+            has_switched.is_none().then(|| self.tell(|machine| machine.vouch(arrived)))?;
+        }
+        let hidden = view.prefix_end().map_or(0, |end| distance(end, arrived));
+        if hidden == 0 && (tcp.has_ended() || tcp.state() == Status::CLOSE) {
+            return Some(usize::MAX);
+        }
+        let passed = if peeks { tcp.peek_offset().max(0) as usize } else { 0 };
+        let skips = tcp.distance_to_mark() == Some(passed) && !tcp.flag(Flag::UrgentInline);
+        let unseen = hidden.saturating_add(passed).saturating_add(skips.into());
+        let count = distance(tcp.copied_seq(), arrived).saturating_sub(unseen);
+        (count > 0 || !view.is_drained()).then_some(count)
+    }
+
+    /// Takes what TCP has, and waits if that is not enough. Returns an error to end the call.
+    fn recv_prefix(
+        self: &Arc<Self>,
+        socket: TcpSocket<'_>,
+        message: &mut Incoming,
+        reading: &mut Reading,
+        seen: (View, u32, u8),
+    ) -> Result<(), Stop> {
+        let (flags, before) = (reading.flags & !MSG_WAITALL, reading.count);
+        let peeks = flags & MSG_PEEK != 0;
+        // As in TCP, a call that has bytes leaves an error for the next, and stops at an urgent byte.
+        if before > 0
+            && (self.tcp.has_error() || !peeks && self.tcp.queue_ioctl(SIOCATMARK) == Ok(1))
+        {
+            return Err(Stop::Done);
+        }
+        // Without `SO_PEEK_OFF`, each peek starts again from the first byte.
+        let repeats = peeks && self.tcp.peek_offset() < 0;
+        let (room, had_switched) = (message.left(), seen.0.peer_has_switched());
+        let result = self.recv_short_of_overlap(message, peeks, |message| match repeats {
+            true => socket.recv_in_place(message, flags),
+            false => socket.recv(message, flags | MSG_DONTWAIT),
+        });
+        let Some(result) = result else {
+            self.progress();
+            return Ok(());
+        };
+        let count = match result {
+            Ok(0) if room > 0 => {
+                // FIN ends the stream only if no Switch came before it.
+                self.current();
+                let has_switched =
+                    self.prefix_left().is_some_and(|left| left == 0 || !had_switched);
+                return if has_switched { Ok(()) } else { Err(Stop::EndOfStream) };
+            }
+            Ok(0) => return Err(Stop::Done),
+            Ok(count) => count,
+            Err(EAGAIN) => 0,
+            Err(error) => return Err(Stop::Error(error)),
+        };
+        let passed = match (repeats, peeks) {
+            (true, _) => count,
+            (false, true) => self.tcp.peek_offset().max(0) as usize,
+            (false, false) => 0,
+        };
+        let left = if peeks { self.prefix_readable() } else { self.prefix_left() };
+        let goes_on = left.is_some_and(|left| left <= passed);
+        let meets_mark = repeats && count > 0 && self.tcp.distance_to_mark() == Some(count);
+        let is_full = count == room && count > 0;
+        let total = if repeats { count } else { before.saturating_add(count) };
+        let is_enough = total >= reading.target
+            || meets_mark
+            || (self.is_read_shut() || self.tcp.has_error() && count > 0) && repeats && !goes_on;
+        if !repeats || goes_on || is_enough || reading.wait.check().is_err() {
+            reading.count = total;
+            // TCP does not move on over bytes that it discards.
+            message.advance(if repeats || flags & MSG_TRUNC != 0 { count } else { 0 });
+        }
+        if !peeks {
+            self.note_traffic(count);
+            self.share_prefix();
+        }
+        if is_full || is_enough && !goes_on {
+            return Err(Stop::Done);
+        }
+        if goes_on || count > 0 && !repeats {
+            return Ok(());
+        }
+        let has_moved = || {
+            (self.tcp.rcv_nxt(), self.tcp.state()) != (seen.1, seen.2)
+                || self.is_read_shut()
+                || self.tcp.has_error()
+        };
+        self.pause(socket, &mut reading.wait, FOREVER, seen.0, has_moved).map_err(Stop::Error)
+    }
+}
