@@ -40,6 +40,8 @@ pub(crate) struct Link {
     /// Its buffers beyond those of an idle connection, and all of it once it `lingers`.
     memory: Reservation,
     lingers: bool,
+    /// Whether the device has refused a request, or completed one in error.
+    has_erred: bool,
 }
 
 /// What the protocol may assume of a queue pair.
@@ -99,6 +101,7 @@ impl Link {
             namespace,
             memory: Reservation::new(owner),
             lingers: false,
+            has_erred: false,
         }
     }
 
@@ -128,7 +131,8 @@ impl Link {
         result.map_err(|error| self.refused(error))
     }
 
-    fn refused(&self, error: Error) -> Failure {
+    fn refused(&mut self, error: Error) -> Failure {
+        self.has_erred = true;
         trace::failure(self.connection, c"post_errno", error.to_errno());
         Failure::Reset
     }
@@ -214,6 +218,7 @@ impl protocol::Link for Link {
             WorkCompletion::Unanswered => Completion::Failed(Failure::TimedOut),
             WorkCompletion::Failed(status) => {
                 trace::failure(self.connection, c"completion_status", status as i32);
+                self.has_erred = true;
                 Completion::Failed(Failure::Reset)
             }
         })
@@ -350,7 +355,15 @@ impl protocol::Link for Link {
                 stats.count(ProtocolErrors);
             }
             Event::Failed(Failure::TimedOut) => stats.count(Timeouts),
-            Event::Failed(_) => stats.count(Resets),
+            Event::Failed(failure) => {
+                stats.count(Resets);
+                stats.count(match failure {
+                    Failure::DeviceRemoved => ResetsByRemoval,
+                    Failure::Aborted => ResetsByThisHost,
+                    _ if self.has_erred => ResetsByError,
+                    _ => ResetsByDisconnect,
+                });
+            }
             Event::Stranded(_) => {}
         }
     }

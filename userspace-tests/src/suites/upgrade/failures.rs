@@ -41,9 +41,10 @@ fn assert_reset(socket: &Socket) {
 }
 
 fn device_removed() {
-    let pairs = strict_pairs();
+    let (pairs, before) = (strict_pairs(), Side::B.stats());
     run(Side::B, &format!("rdma link delete {}", Side::B.device()));
     pairs.iter().flat_map(|(client, server)| [client, server]).for_each(assert_reset);
+    assert!(Side::B.stats().since(&before)["resets_by_device_removal"] >= 2);
     drop(pairs);
     rebuild_network(provider());
 }
@@ -51,12 +52,13 @@ fn device_removed() {
 fn packets_lost() {
     let _quick = few_retries();
     let pairs = strict_pairs();
-    let _loss = drop_roce(Side::B, 0);
+    let (_loss, before) = (drop_roce(Side::B, 0), Side::A.stats());
     for (client, server) in &pairs {
         client.send(b"lost").unwrap();
         [client, server].into_iter().for_each(assert_reset);
         assert_eq!(errno(client.send_with_flags(b"x", MSG_NOSIGNAL)), Some(EPIPE));
     }
+    assert!(Side::A.stats().since(&before)["resets_by_device_error"] >= 2);
 }
 
 /// TCP's FIN must not tell the reader that a stream without its last bytes is whole.
