@@ -290,9 +290,11 @@ impl Upgrade {
         let is_busy = sent.saturating_add(received)
             >= params::UPGRADE_AFTER_BYTES.get().min(BUSY_BYTES).into()
             || self.tcp.segs_in() >= BUSY_SEGMENTS;
+        // A stream that has made way must not take its place back before the busier one asks again.
+        let was_short = self.tell(|machine| machine.reason()) == Reason::NoResources;
         let memory = if self.is_strict() {
             Reservation::new(&owner)
-        } else if owner.is_outbid(self.traffic.rate(now()), now()) {
+        } else if was_short && owner.is_outbid(self.traffic.rate(now()), now()) {
             return Err(Reason::NoResources);
         } else {
             owner.reserve(IDLE_MEMORY, if is_busy { Need::Busy } else { Need::Spare })?

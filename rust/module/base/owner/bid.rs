@@ -44,7 +44,7 @@ impl Owner {
         self.is_outbid(rate, now) && self.0.bid.is_open.swap(false, Relaxed)
     }
 
-    /// Notes that a stream has got its place, which it could not have if it had been outbid.
+    /// Notes that a stream has got its place. If that was not the bidder, it will bid again.
     pub(crate) fn close_bid(&self) {
         self.0.bid.until.store(0, Relaxed);
     }
