@@ -128,7 +128,8 @@ impl Upgrade {
             return Err(Reason::Loopback);
         }
         let peer = (destination.ip(), owner.uid());
-        if !self.is_strict() && Rendezvous::of(self.tcp.net())?.has_failed(peer, now()) {
+        let insists = self.tell(|machine| machine.insists());
+        if !insists && Rendezvous::of(self.tcp.net())?.has_failed(peer, now()) {
             return Err(Reason::PeerRemembered);
         }
         let initial = self.tcp.initial_sequences(&self.tcp.lock().map_err(|_| Reason::Closing)?);

@@ -104,7 +104,15 @@ pub fn moved_pair() -> (Socket, Socket) {
 #[track_caller]
 pub fn move_to_rdma(client: &Socket, server: &Socket) {
     ask_to_move(client, SDP_TRANSPORT_UPGRADED);
-    await_upgrade([client, server]);
+    let mut last = None;
+    eventually("the switch", || {
+        let ends = [client, server].map(Status::of);
+        let reasons = Some(ends.map(|end| end.reason));
+        if std::mem::replace(&mut last, reasons) != reasons {
+            println!("the reasons are {reasons:?}");
+        }
+        ends.iter().all(Status::is_upgraded)
+    });
 }
 
 /// Has one end leave RDMA, and waits until both have.

@@ -26,6 +26,8 @@ pub(super) struct Policy {
     failures: u8,
     /// Whether the program has asked for the next try.
     pub(super) is_wanted: bool,
+    /// Whether it had asked for the latest.
+    was_wanted: bool,
 }
 
 impl Policy {
@@ -100,8 +102,13 @@ impl Machine {
     }
 
     fn ask(&mut self) {
-        self.policy.is_wanted = false;
+        self.policy.was_wanted = core::mem::take(&mut self.policy.is_wanted);
         self.actions.push(Action::Connect);
+    }
+
+    /// Whether [`Action::Connect`] is to try even a peer that has failed lately.
+    pub fn insists(&self) -> bool {
+        self.is_strict || self.policy.was_wanted
     }
 
     /// The program wants the stream on RDMA, however little it carries. Returns whether this side

@@ -9,6 +9,7 @@ use socket2::Socket;
 
 use super::{add_tests, assert_on_rdma, assert_stays, await_return, await_upgrade, exchange};
 use crate::abi::{SDP_REASON_DISABLED, SDP_REASON_IDLE, SDP_REASON_YOUNG};
+use crate::abi::{SDP_REASON_PEER_REMEMBERED, SDP_REASON_PROBE_FAILED};
 use crate::fixture::module::{self, defaults};
 use crate::fixture::{eventually, output, parameter, Side, Status, Transport};
 use crate::Registry;
@@ -16,6 +17,7 @@ use crate::Registry;
 pub fn register(tests: &mut Registry) {
     add_tests!(tests, "earning"; the_defaults_are_these, never_by_age, by_bytes, by_exchanges,
         idle_gives_it_back, allowed_later, the_busiest_has_it);
+    add_tests!(tests, "earning", rxe_only; asked_for_despite_a_failure);
 }
 
 fn the_defaults_are_these() {
@@ -83,6 +85,18 @@ fn allowed_later() {
     assert_stays(&client, SDP_REASON_DISABLED);
     drop(off);
     chat_until_upgraded(&client, &server);
+}
+
+fn asked_for_despite_a_failure() {
+    let (address, _undo) = super::network::spare_address(41);
+    let pair = || super::mixed_pair(Transport::Auto, Transport::Auto, address);
+    let (narrow, first) = (super::network::drop_roce(Side::B, 1000), pair());
+    assert_stays(&first.0, SDP_REASON_PROBE_FAILED);
+    drop(narrow);
+    let (client, server) = pair();
+    assert_stays(&client, SDP_REASON_PEER_REMEMBERED);
+    super::move_to_rdma(&client, &server);
+    assert_on_rdma(&client, &server);
 }
 
 /// There is room for one stream, with its two ends.
