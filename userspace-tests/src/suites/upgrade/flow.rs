@@ -4,8 +4,10 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::num::NonZeroUsize;
+use std::panic::{catch_unwind, resume_unwind, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread;
+use std::time::Duration;
 
 use libc::{MSG_ERRQUEUE, MSG_WAITALL, MSG_ZEROCOPY, SOL_SOCKET};
 use socket2::Socket;
@@ -37,13 +39,27 @@ impl Way {
         }
     }
 
+    /// How far a writer gets ahead of its reader. A stream moves again only once its backlog has been
+    /// read, and under KASAN a megabyte of short reads takes a minute.
+    fn lead(self) -> usize {
+        match self {
+            Self::Short => 20_000,
+            Self::Buffered => 400_000,
+            _ => 700_000,
+        }
+    }
+
     /// Each write has the same bytes, and a length that is prime, so a gap or a repeat shows.
-    fn write(self, mut to: &Socket, stop: &AtomicBool) -> usize {
+    fn write(self, mut to: &Socket, received: &AtomicUsize, stop: &AtomicBool) -> usize {
         let (bytes, mut sent) = (pattern::bytes(7, self.len()), 0);
         let name = format!("flow-{:?}", thread::current().id());
         let file = File::open(launch::write(&name, &bytes)).unwrap();
         set_int_option(to, SOL_SOCKET, SO_ZEROCOPY, 1).unwrap();
         while !stop.load(Relaxed) {
+            if sent > received.load(Relaxed) + self.lead() {
+                thread::sleep(Duration::from_millis(5));
+                continue;
+            }
             let at = sent % bytes.len();
             let count = match self {
                 Self::Sendfile => to.sendfile(&file, at, NonZeroUsize::new(bytes.len() - at)),
@@ -121,10 +137,14 @@ pub fn under_traffic(ends: [&Socket; 2], ways: [Way; 2], meanwhile: impl FnOnce(
     let sent = thread::scope(|scope| {
         let writers = [0, 1].map(|end| {
             scope.spawn(move || ways[end].read(ends[1 - end], &flow.received[1 - end]));
-            scope.spawn(move || ways[end].write(ends[end], &flow.stop))
+            scope.spawn(move || ways[end].write(ends[end], &flow.received[1 - end], &flow.stop))
         });
-        meanwhile(flow);
+        let outcome = catch_unwind(AssertUnwindSafe(|| meanwhile(flow)));
         flow.stop.store(true, Relaxed);
+        if let Err(panic) = outcome {
+            println!("{:?}", ends.map(Status::of));
+            resume_unwind(panic);
+        }
         writers.map(|writer| writer.join().unwrap())
     });
     assert_eq!(sent, [1, 0].map(|end| flow.received[end].load(Relaxed)));
