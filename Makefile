@@ -38,6 +38,13 @@ deb:
 demo:
 	@$(guest) --no-module -- sdp-demo </dev/null
 
+# The release that later ones must talk to. `released::` builds its module from this archive.
+$(BUILD)/released.tar:
+	@mkdir -p $(BUILD)
+	git archive --output=$@ 310f856e0bdaaae6b5362454f5deb707b400cc3c
+
+soak: $(call soak_trees,released,$(BUILD)/released.tar)
+
 test soak:
 	@qemu/lab $(test_kernels) \
 		$(if $(filter soak,$@),$(call soak_trees,install,workshop server) $(call soak_trees,portable,ports))

@@ -28,7 +28,7 @@ const GUESTS: [Guest; 4] = [
 const TEST_LIMIT: &str = "2400";
 const SOAK_LIMIT: &str = "10800";
 /// The same for each of two guests that are cabled together.
-const PAIR_LIMIT: &str = "600";
+pub const PAIR_LIMIT: &str = "600";
 
 /// Builds the module and the guest programs for every kernel, and says whether that worked.
 pub fn build(plan: &Plan, report: &Report) -> bool {

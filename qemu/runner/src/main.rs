@@ -11,6 +11,7 @@ mod lint;
 mod mismatch;
 mod options;
 mod portable;
+mod released;
 mod report;
 mod shell;
 mod trees;
@@ -135,6 +136,7 @@ fn main() -> ExitCode {
         jobs.extend(lab::jobs(&plan, &report));
         jobs.extend(install::jobs(&plan, &report));
         jobs.extend(portable::jobs(&plan, &report));
+        jobs.extend(released::jobs(&plan, &report));
         run_jobs(jobs, plan.jobs);
     }
     report.finish(plan.soak)

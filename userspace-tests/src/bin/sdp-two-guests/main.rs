@@ -3,7 +3,10 @@
 //! `make test` boots a survivor with `--side a`, and a victim with `--side b --no-module`. The victim
 //! first lacks the module, then serves connections, and then dies without a word. The two keep in
 //! step through files in the directory that they share.
+//!
+//! `make soak` also boots the two [`generations`].
 
+mod generations;
 mod survivor;
 mod victim;
 
@@ -54,8 +57,10 @@ fn main() -> ExitCode {
     match std::env::args().nth(1).as_deref() {
         Some("survivor") => survivor::run(),
         Some("victim") => victim::run(),
+        Some("present") => generations::present(),
+        Some("released") => generations::released(),
         _ => {
-            eprintln!("usage: sdp-two-guests survivor|victim");
+            eprintln!("usage: sdp-two-guests survivor|victim|present|released");
             ExitCode::from(2)
         }
     }
