@@ -3,6 +3,7 @@
 mod cpython;
 mod iperf3;
 mod nginx;
+mod outages;
 mod postgres;
 mod redis;
 
@@ -31,6 +32,7 @@ pub fn register(tests: &mut Registry) {
     add(tests, "postgres", postgres::pgbench).soak().timeout(600);
     iperf3::register(tests);
     redis::register(tests);
+    outages::register(tests);
     cpython::register(tests);
 }
 

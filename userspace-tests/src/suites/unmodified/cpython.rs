@@ -1,4 +1,5 @@
-//! CPython's own tests give, one by one, the same results in strict mode as over TCP.
+//! CPython's own tests give, one by one, the same results as over TCP: in strict mode, and in auto
+//! mode with streams that keep moving.
 //!
 //! They talk to themselves over loopback: in A under `sdp run`, and meanwhile in B without it.
 
@@ -6,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 
 use super::add;
-use crate::fixture::launch::{command, scratch, Traffic};
+use crate::fixture::launch::{command, scratch, Mode, Traffic};
 use crate::fixture::{Background, Side};
 use crate::Registry;
 
@@ -29,7 +30,9 @@ const TAIL_LINES: usize = 30;
 
 pub fn register(tests: &mut Registry) {
     // test_socketserver asks for the resource `network`, though it stays on loopback.
-    add(tests, "cpython_epoll_socketserver", || compare("-u network test_epoll test_socketserver"));
+    let short = "-u network test_epoll test_socketserver";
+    add(tests, "cpython_epoll_socketserver", move || compare(Mode::Strict, short));
+    add(tests, "cpython_moving_epoll_socketserver", move || compare(Mode::Auto, short)).soak();
     for (name, modules) in [
         // The kernel has no UDP-Lite, and each test of it would wait for modprobe before it failed.
         ("socket", "--ignore *UDPLITE* test_socket"),
@@ -40,7 +43,10 @@ pub fn register(tests: &mut Registry) {
         ("asyncio_streams", "test_asyncio.test_streams test_asyncio.test_server"),
         ("asyncio_sockets", "test_asyncio.test_sock_lowlevel test_asyncio.test_sendfile"),
     ] {
-        add(tests, &format!("cpython_{name}"), move || compare(modules)).soak().timeout(1800);
+        for (mode, kind) in [(Mode::Strict, "cpython"), (Mode::Auto, "cpython_moving")] {
+            let test = move || compare(mode, modules);
+            add(tests, &format!("{kind}_{name}"), test).soak().timeout(1800);
+        }
     }
 }
 
@@ -72,9 +78,13 @@ fn traceback(log: &str, name: &str) -> String {
         .collect()
 }
 
-fn compare(modules: &str) {
+fn compare(mode: Mode, modules: &str) {
     let traffic = Traffic::afresh();
-    let runs = [(Side::A, "sdp run --mode strict"), (Side::B, "")].map(|(side, under)| {
+    let launcher = match mode {
+        Mode::Strict => "sdp run --mode strict",
+        Mode::Auto => "env LD_PRELOAD=/run/lab/libsdp_test_restless.so sdp run --mode auto",
+    };
+    let runs = [(Side::A, launcher), (Side::B, "")].map(|(side, under)| {
         let stem = format!("{}/{}", scratch(), side.name());
         let line = format!("{under} python3 -m test -v --timeout 1500 --junit-xml {stem}.xml");
         let (mut python, log) =
@@ -82,7 +92,7 @@ fn compare(modules: &str) {
         python.args(modules.split(' ')).current_dir(scratch());
         (Background::spawn(python.stdout(log.try_clone().unwrap()).stderr(log)), stem)
     });
-    let [(strict, strict_log), (plain, plain_log)] = runs.map(|(mut python, stem)| {
+    let [(ours, our_log), (plain, plain_log)] = runs.map(|(mut python, stem)| {
         let status = python.wait().unwrap();
         let read = |suffix| fs::read(format!("{stem}.{suffix}")).unwrap_or_default();
         let [report, log] =
@@ -90,15 +100,16 @@ fn compare(modules: &str) {
         assert!(report.contains("<testcase"), "{stem} has no results: {status}\n{}", tail(&log));
         (report, log)
     });
-    let (strict, plain) = (results(&strict), results(&plain));
+    let (ours, plain) = (results(&ours), results(&plain));
 
-    let names: BTreeSet<_> = strict.keys().chain(plain.keys()).collect();
+    let names: BTreeSet<_> = ours.keys().chain(plain.keys()).collect();
     let mut differences: Vec<&str> = Vec::new();
-    for &name in names.into_iter().filter(|&name| strict.get(name) != plain.get(name)) {
-        let [ours, tcps] = [&strict, &plain].map(|run| run.get(name).unwrap_or(&"absent"));
-        let excuse = EXCEPTIONS.iter().find(|(known, _)| *known == name).map(|(_, reason)| reason);
-        println!("{name}: {ours}, but over TCP {tcps}: {excuse:?}");
-        println!("{}{}", traceback(&strict_log, name), traceback(&plain_log, name));
+    for &name in names.into_iter().filter(|&name| ours.get(name) != plain.get(name)) {
+        let [result, tcps] = [&ours, &plain].map(|run| run.get(name).unwrap_or(&"absent"));
+        let is_known = |(known, _): &&(&str, &str)| *known == name && mode == Mode::Strict;
+        let excuse = EXCEPTIONS.iter().find(is_known).map(|(_, reason)| reason);
+        println!("{name}: {result}, but over TCP {tcps}: {excuse:?}");
+        println!("{}{}", traceback(&our_log, name), traceback(&plain_log, name));
         differences.extend(excuse.is_none().then_some(name));
     }
     let passed = plain.values().filter(|&&result| result == "passed").count();
@@ -107,7 +118,11 @@ fn compare(modules: &str) {
 
     let counters = traffic.of(Side::A);
     println!("{} upgrades, {} bytes by RDMA", counters["upgrades"], counters["tx_bytes"]);
-    assert_eq!((counters["tx_tcp_bytes"], counters["protocol_errors"]), (0, 0));
+    assert_eq!(counters["protocol_errors"], 0);
+    match mode {
+        Mode::Strict => assert_eq!(counters["tx_tcp_bytes"], 0),
+        Mode::Auto => println!("{} returns to TCP", counters["returns"]),
+    }
     // test_selectors is content with Unix sockets.
     assert!(counters["tx_bytes"] > 0 || modules == "test_selectors");
 }

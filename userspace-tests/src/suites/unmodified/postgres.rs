@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use nix::sys::signal::{kill, Signal};
 use nix::unistd::Pid;
@@ -15,22 +15,30 @@ const AS_POSTGRES: &str = "setpriv --reuid postgres --regid postgres --clear-gro
 const CLIENTS: u64 = 4;
 const TRANSACTIONS: u64 = 50;
 
-/// Making a cluster takes long under emulation, so both modes share one.
-pub fn pgbench() {
+/// Holds after any number of pgbench's transactions.
+pub const BALANCED: &str =
+    "select (select sum(abalance) from pgbench_accounts) = sum(delta) from pgbench_history";
+
+/// Makes a cluster. Returns its server's command line, and what makes a client's command.
+pub fn cluster() -> (String, impl Fn(Mode, &str) -> Command) {
     let installed = fs::read_dir("/usr/lib/postgresql").unwrap().next().unwrap().unwrap();
     let (bin, data) = (format!("{}/bin", installed.path().display()), scratch() + "/data");
     run(Side::B, &format!("{AS_POSTGRES} {bin}/initdb --no-sync --no-locale --auth trust {data}"));
     let access = write("access", "host all all 192.0.2.1/32 trust");
     let settings = format!("-h 192.0.2.2 -k {data} -F -c hba_file={access} -c jit=off");
+    (format!("{AS_POSTGRES} {bin}/postgres -D {data} {settings}"), move |mode: Mode, line: &str| {
+        let mut client = mode.run(Side::A, &format!("{bin}/{line}"));
+        client.envs([("PGHOST", "192.0.2.2"), ("PGUSER", "postgres")]);
+        client
+    })
+}
 
+/// Making a cluster takes long under emulation, so both modes share one.
+pub fn pgbench() {
+    let (server_line, client) = cluster();
     for mode in Mode::BOTH {
-        let client = |line: &str| {
-            let mut client = mode.run(Side::A, &format!("{bin}/{line}"));
-            client.envs([("PGHOST", "192.0.2.2"), ("PGUSER", "postgres")]);
-            client
-        };
-        let mut server =
-            serve(mode, &format!("{AS_POSTGRES} {bin}/postgres -D {data} {settings}"), 5432);
+        let client = |line: &str| client(mode, line);
+        let mut server = serve(mode, &server_line, 5432);
         eventually("PostgreSQL", || client("pg_isready").output().unwrap().status.success());
 
         if mode == Mode::Strict {
@@ -57,9 +65,7 @@ pub fn pgbench() {
         // Each transaction is seven statements, of over 300 bytes together.
         traffic.assert_rdma(mode, CLIENTS, Side::B, share(mode, total * 300));
 
-        let balanced = "select (select sum(abalance) from pgbench_accounts) = sum(delta) \
-                        from pgbench_history";
-        assert_eq!(output(client("psql -At -c").arg(balanced)), "t\n");
+        assert_eq!(output(client("psql -At -c").arg(BALANCED)), "t\n");
         kill(Pid::from_raw(server.id() as i32), Signal::SIGINT).unwrap();
         assert!(server.wait().unwrap().success());
     }

@@ -22,7 +22,7 @@ pub fn register(tests: &mut Registry) {
     }
 }
 
-fn server_line(options: &str) -> String {
+pub fn server_line(options: &str) -> String {
     let common = "--protected-mode no --loglevel warning --enable-debug-command yes";
     format!("redis-server {common} --repl-diskless-sync-delay 0 --dir {} {options}", scratch())
 }
