@@ -124,11 +124,11 @@ impl Upgrade {
         let (flow, owner) = (self.flow(), self.owner()?);
         let (source, destination, interface) = (flow.local, flow.peer, flow.interface);
         let is_local = self.tcp.source(destination.ip(), Some(source.ip()), interface)?.is_local;
-        if !self.is_strict() && is_local {
+        let insists = self.tell(|machine| machine.insists());
+        if !insists && is_local {
             return Err(Reason::Loopback);
         }
         let peer = (destination.ip(), owner.uid());
-        let insists = self.tell(|machine| machine.insists());
         if !insists && Rendezvous::of(self.tcp.net())?.has_failed(peer, now()) {
             return Err(Reason::PeerRemembered);
         }

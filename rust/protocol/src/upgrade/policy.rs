@@ -106,7 +106,7 @@ impl Machine {
         self.actions.push(Action::Connect);
     }
 
-    /// Whether [`Action::Connect`] is to try even a peer that has failed lately.
+    /// Whether [`Action::Connect`] is to try even a peer on this host, or one that has failed lately.
     pub fn insists(&self) -> bool {
         self.is_strict || self.policy.was_wanted
     }

@@ -8,6 +8,7 @@ use std::fs::{self, File};
 
 use super::add;
 use crate::fixture::launch::{command, scratch, Mode, Traffic};
+use crate::fixture::module::defaults;
 use crate::fixture::{Background, Side};
 use crate::Registry;
 
@@ -79,7 +80,7 @@ fn traceback(log: &str, name: &str) -> String {
 }
 
 fn compare(mode: Mode, modules: &str) {
-    let traffic = Traffic::afresh();
+    let (_defaults, traffic) = ((mode == Mode::Auto).then(defaults), Traffic::afresh());
     let launcher = match mode {
         Mode::Strict => "sdp run --mode strict",
         Mode::Auto => "env LD_PRELOAD=/run/lab/libsdp_test_restless.so sdp run --mode auto",
