@@ -58,7 +58,7 @@ fn packets_lost() {
         [client, server].into_iter().for_each(assert_reset);
         assert_eq!(errno(client.send_with_flags(b"x", MSG_NOSIGNAL)), Some(EPIPE));
     }
-    assert!(Side::A.stats().since(&before)["resets_by_device_error"] >= 2);
+    assert!(Side::A.stats().since(&before)["timeouts"] >= 2);
 }
 
 /// TCP's FIN must not tell the reader that a stream without its last bytes is whole.
