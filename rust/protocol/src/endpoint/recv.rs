@@ -277,7 +277,10 @@ impl<L: Link> Endpoint<L> {
         pages: Option<L::Pages>,
     ) -> Option<Step> {
         let possible = matches!(call.pages, CallPages::Possible) && to.contiguous() > 0;
-        if !possible || !self.link.has_room() {
+        // On iWARP a fence can hold up the answers to the peer's Reads too, so two that cross would
+        // wait for each other. The side that connected declines instead.
+        let may_cross = self.config.active && !self.config.can_stage && !self.zcopy_send.is_empty();
+        if !possible || may_cross || !self.link.has_room() {
             self.sink.observe_reader(0, &self.config);
             return None;
         }
