@@ -167,10 +167,7 @@ impl Upgrade {
             (Action::ResetTcp, _) => self.reset_tcp(ECONNRESET),
             (Action::ResetTcpBroken, _) => self.reset_tcp(EPIPE),
             (Action::ResetTcpTimedOut, _) => self.reset_tcp(ETIMEDOUT),
-            (Action::FallBack, _) => {
-                tcp.bar_direct_readers::<Self>(false);
-                tcp.watch_data::<Self>(false);
-            }
+            (Action::FallBack, _) => self.unhook_tcp(),
             (Action::ShutRead, _) => {
                 tcp.lock_queues().iter().for_each(|tcp| tcp.shut_read());
                 tcp.state_change();
@@ -233,6 +230,12 @@ impl Upgrade {
         connection.into_iter().for_each(|connection| self.rename_reset(connection));
     }
 
+    /// Undoes what a link has changed in the way that TCP's bytes are read and announced.
+    pub(super) fn unhook_tcp(&self) {
+        self.tcp.bar_direct_readers::<Self>(false);
+        self.tcp.watch_data::<Self>(false);
+    }
+
     fn heartbeat(&self) {
         self.tcp.try_acknowledge();
         let rate = self.tell(|machine| machine.rate()).zip(self.owner.as_ref());
@@ -270,8 +273,8 @@ impl Upgrade {
                     .filter(|_| !self.is_strict())
                     .into_iter()
                     .for_each(Owner::close_bid);
-                self.traffic.restart(now());
                 let now = now();
+                self.traffic.restart(now);
                 self.tell(|machine| machine.commit(now));
             }
             Err(reason) => self.tell(|machine| machine.give_up(reason)),

@@ -110,8 +110,7 @@ impl Upgrade {
         });
         if let Some(connection) = late {
             connection.close(Some(0));
-            self.tcp.bar_direct_readers::<Self>(false);
-            self.tcp.watch_data::<Self>(false);
+            self.unhook_tcp();
         }
         self.notes.store(0, Ordering::SeqCst);
         (control.trace, control.generation) = (None, control.generation.wrapping_add(1));

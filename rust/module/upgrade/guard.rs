@@ -42,11 +42,12 @@ impl Upgrade {
     /// Whether TCP still holds more than its buffers allow, from the last link. Each further move
     /// could add as much again.
     fn is_overfull(&self) -> bool {
-        let rejoined = self.history().rejoined.map(|end| distance(self.tcp.copied_seq(), end));
-        let queued = self.tcp.queue_ioctl(SIOCOUTQ).map_or(0, |count| count as usize);
+        let history = self.history();
+        let rejoined = history.rejoined.map(|end| distance(self.tcp.copied_seq(), end));
+        let queued = || self.tcp.queue_ioctl(SIOCOUTQ).map_or(0, |count| count as usize);
         rejoined.is_some_and(|count| (MAX_EXCESS..=self.tcp.unread()).contains(&count))
-            || self.history().rdma.iter().any(|&bytes| bytes > 0)
-                && queued.saturating_sub(self.tcp.send_buffer() as usize) > MAX_EXCESS
+            || history.rdma.iter().any(|&bytes| bytes > 0)
+                && queued().saturating_sub(self.tcp.send_buffer() as usize) > MAX_EXCESS
     }
 
     /// What forbids an upgrade, on either side.

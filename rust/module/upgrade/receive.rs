@@ -46,8 +46,8 @@ impl Upgrade {
         message: &mut Incoming,
         reading: Reading,
     ) -> Result<usize> {
-        let this = self.open(socket)?.ulp_state::<Self>().ok_or(EINVAL)?;
-        this.recv_counted(self.open(socket)?, message, reading)
+        let socket = self.open(socket)?;
+        socket.ulp_state::<Self>().ok_or(EINVAL)?.recv_counted(socket, message, reading)
     }
 
     pub(crate) fn recv_stream(

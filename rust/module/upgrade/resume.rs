@@ -150,8 +150,7 @@ impl Upgrade {
     pub(super) fn retire(&self, connection: &Arc<Connection>, reason: Reason) {
         let bytes = connection.bytes();
         connection.lock().detach();
-        self.tcp.bar_direct_readers::<Self>(false);
-        self.tcp.watch_data::<Self>(false);
+        self.unhook_tcp();
         self.notes.fetch_and(!(Note::Superseded as u8), Ordering::SeqCst);
         let written = self.tcp.bytes_written(self.child.is_none());
         self.update(|state| {

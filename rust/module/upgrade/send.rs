@@ -45,11 +45,8 @@ impl Upgrade {
         wait: &mut Wait,
         count: usize,
     ) -> Result<usize> {
-        let (this, whole) = (
-            self.open(socket)?.ulp_state::<Self>().ok_or(EINVAL)?,
-            count.saturating_add(message.left()),
-        );
-        this.send_whole(self.open(socket)?, message, wait, whole)
+        let (socket, whole) = (self.open(socket)?, count.saturating_add(message.left()));
+        socket.ulp_state::<Self>().ok_or(EINVAL)?.send_whole(socket, message, wait, whole)
     }
 
     /// Sends what is left of `whole`. As in TCP, bytes come before errors.
