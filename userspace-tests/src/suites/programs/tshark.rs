@@ -116,6 +116,9 @@ fn converse() -> (u16, u16) {
     }
     client.shutdown(Shutdown::Write).unwrap();
     assert_eq!(server.read(&mut [0]).unwrap(), 0);
+    // A client that has closed would not wait for the server's DisConn.
+    drop(server);
+    assert_eq!(client.read(&mut [0]).unwrap(), 0);
     ports
 }
 
