@@ -50,10 +50,20 @@ impl Way {
     }
 
     /// Each write has the same bytes, and a length that is prime, so a gap or a repeat shows.
-    fn write(self, mut to: &Socket, received: &AtomicUsize, stop: &AtomicBool) -> usize {
-        let (bytes, mut sent) = (pattern::bytes(7, self.len()), 0);
-        let name = format!("flow-{:?}", thread::current().id());
-        let file = File::open(launch::write(&name, &bytes)).unwrap();
+    fn bytes(self) -> Vec<u8> {
+        pattern::bytes(7, self.len())
+    }
+
+    /// `MSG_ZEROCOPY` goes on using `bytes` after this returns, until the peer has them.
+    fn write(
+        self,
+        mut to: &Socket,
+        bytes: &[u8],
+        received: &AtomicUsize,
+        stop: &AtomicBool,
+    ) -> usize {
+        let (name, mut sent) = (format!("flow-{:?}", thread::current().id()), 0);
+        let file = File::open(launch::write(&name, bytes)).unwrap();
         set_int_option(to, SOL_SOCKET, SO_ZEROCOPY, 1).unwrap();
         while !stop.load(Relaxed) {
             if sent > received.load(Relaxed) + self.lead() {
@@ -79,7 +89,7 @@ impl Way {
     }
 
     fn read(self, mut from: &Socket, received: &AtomicUsize) {
-        let (bytes, mut buffer) = (pattern::bytes(7, self.len()).repeat(2), vec![0; self.len()]);
+        let (bytes, mut buffer) = (self.bytes().repeat(2), vec![0; self.len()]);
         let mut was_short = false;
         loop {
             let count = match self {
@@ -92,12 +102,28 @@ impl Way {
                 _ => from.read(&mut buffer).expect("a read"),
             };
             let at = received.fetch_add(count, Relaxed);
-            assert!(buffer[..count] == bytes[at % self.len()..][..count], "wrong bytes after {at}");
+            let (seen, due) = (&buffer[..count], &bytes[at % self.len()..][..count]);
+            assert!(
+                seen == due,
+                "{self:?} at {at}: {}, {:?}",
+                compare(seen, due, &bytes),
+                Status::of(from)
+            );
             if count == 0 {
                 return;
             }
         }
     }
+}
+
+/// Which bytes of a read are wrong, and where in `whole` they belong.
+fn compare(seen: &[u8], due: &[u8], whole: &[u8]) -> String {
+    let mut wrong = (0..seen.len()).filter(|&index| seen[index] != due[index]);
+    let first = wrong.next().unwrap_or(0);
+    let last = wrong.next_back().unwrap_or(first);
+    let sample = &seen[first..seen.len().min(first + 8)];
+    let origin = whole.windows(sample.len()).position(|bytes| bytes == sample);
+    format!("bytes {first} to {last} of {} are {sample:x?}, from {origin:?}", seen.len())
 }
 
 pub struct Flow<'a> {
@@ -134,10 +160,13 @@ impl Flow<'_> {
 /// and each must have read all that the other wrote.
 pub fn under_traffic(ends: [&Socket; 2], ways: [Way; 2], meanwhile: impl FnOnce(&Flow)) {
     let flow = &Flow { ends, received: Default::default(), stop: AtomicBool::new(false) };
+    let bytes = &ways.map(Way::bytes);
     let sent = thread::scope(|scope| {
         let writers = [0, 1].map(|end| {
             scope.spawn(move || ways[end].read(ends[1 - end], &flow.received[1 - end]));
-            scope.spawn(move || ways[end].write(ends[end], &flow.received[1 - end], &flow.stop))
+            scope.spawn(move || {
+                ways[end].write(ends[end], &bytes[end], &flow.received[1 - end], &flow.stop)
+            })
         });
         let outcome = catch_unwind(AssertUnwindSafe(|| meanwhile(flow)));
         flow.stop.store(true, Relaxed);
