@@ -12,7 +12,8 @@ use super::{ask_to_move, move_to_tcp, moved_pair};
 use crate::abi::{SDP_REASON_PEER_LEFT, SDP_TRANSPORT_TCP, SDP_TRANSPORT_UPGRADED};
 use crate::fixture::module::defaults;
 use crate::fixture::{
-    eventually, eventually_within, parameter, pattern, provider, rebuild_network, Side, Status,
+    eventually, eventually_within, output, parameter, pattern, provider, rebuild_network, Side,
+    Status,
 };
 use crate::suites::differential::sys;
 use crate::Registry;
@@ -34,14 +35,17 @@ const FAULTS: [(&str, Fault); 9] = [
     ("address_added_again", address_added_again),
     ("mac_changed", mac_changed),
     ("mtu_lowered", mtu_lowered),
-    ("queue_overflows", queue_overflows),
-    ("path_crawls", path_crawls),
     ("roce_dropped_with_few_retries", roce_dropped),
+    ("path_crawls", path_crawls),
+    ("queue_overflows", queue_overflows),
 ];
 
 pub fn register(tests: &mut Registry) {
     for (name, ways) in WAYS {
-        add(tests, &format!("failover::moves::{name}"), move || moves(ways)).timeout(120);
+        add(tests, &format!("failover::moves::{name}"), move || moves(ways, 6)).timeout(120);
+        add(tests, &format!("failover::many_moves::{name}"), move || moves(ways, 300))
+            .timeout(900)
+            .soak();
         add(tests, &format!("failover::device_removed::{name}"), move || device_removed(ways));
         add(tests, &format!("failover::roce_dropped::{name}"), move || {
             survives(ways, 7, roce_dropped)
@@ -63,13 +67,13 @@ fn returns() -> u64 {
 }
 
 /// The stream moves each way again and again, with either end leading.
-fn moves(ways: [Way; 2]) {
+fn moves(ways: [Way; 2], rounds: usize) {
     let _stays = parameter("upgrade_after_bytes", u32::MAX);
     let _stays_too = parameter("upgrade_after_calls", 0);
     let (client, server) = moved_pair();
     let before = Side::A.stats();
     under_traffic([&client, &server], ways, |flow| {
-        for round in 0..6 {
+        for round in 0..rounds {
             flow.await_rdma();
             move_to_tcp(flow.ends[round % 2], flow.ends[1 - round % 2]);
             flow.await_tcp();
@@ -80,7 +84,7 @@ fn moves(ways: [Way; 2]) {
             });
         }
     });
-    assert!(Side::A.stats().since(&before)["returns"] >= 6);
+    assert!(Side::A.stats().since(&before)["returns"] >= rounds as u64);
 }
 
 fn device_removed(ways: [Way; 2]) {
@@ -150,17 +154,19 @@ fn mtu_lowered(_: &Flow) {
     Side::BOTH.iter().for_each(|&side| run(side, &format!("ip link set {} mtu 1500", side.link())));
 }
 
-/// Puts a queueing discipline on A's link until the stream has left RDMA.
-fn shape(flow: &Flow, discipline: &str) {
+/// Puts a queueing discipline on A's link until the stream has left RDMA, and returns its counters.
+fn shape(flow: &Flow, discipline: &str) -> String {
     run(Side::A, &format!("tc qdisc add dev veth_a root {discipline}"));
     let _undo = Undo::by(Side::A, "tc qdisc delete dev veth_a root");
     eventually("an end to leave RDMA", || {
         flow.ends.iter().any(|end| !Status::of(end).is_upgraded())
     });
+    output(Side::A.command("tc").args(["-s", "qdisc", "show", "dev", "veth_a"]))
 }
 
 fn queue_overflows(flow: &Flow) {
-    shape(flow, "tbf rate 2mbit burst 10k limit 30k");
+    let report = shape(flow, "tbf rate 2mbit burst 10k limit 30k");
+    assert!(!report.contains("(dropped 0,"), "{report}");
 }
 
 fn path_crawls(flow: &Flow) {
