@@ -42,13 +42,23 @@ fn two_moves_each_way_and_a_close() {
 
 #[test]
 #[ignore = "a soak test"]
-fn every_ending_of_two_moves_each_way() {
-    let programs: [[&[Call]; 2]; 3] = [
-        [&[AwaitLink, Write, Leave, Ask, AwaitLink, Write, Leave, Shutdown], &[ReadAll]],
-        [&[AwaitLink, Leave, Ask, AwaitLink, Write, Close], &[ReadAll, Close]],
-        [&[AwaitLink, Leave, Ask, AwaitLink, Leave, ReadAll], &[Write, Reset]],
-    ];
-    programs.into_iter().for_each(|programs| covers(programs, Some(Swallow), TWICE));
+fn two_moves_and_a_loss_race_a_shutdown() {
+    let client = &[AwaitLink, Write, Leave, Ask, AwaitLink, Write, Leave, Shutdown];
+    covers([client, &[ReadAll]], Some(Swallow), TWICE);
+}
+
+#[test]
+#[ignore = "a soak test"]
+fn two_moves_and_a_loss_race_a_close() {
+    let client = &[AwaitLink, Leave, Ask, AwaitLink, Write, Close];
+    covers([client, &[ReadAll, Close]], Some(Swallow), TWICE);
+}
+
+#[test]
+#[ignore = "a soak test"]
+fn two_moves_and_a_loss_race_a_reset() {
+    let client = &[AwaitLink, Leave, Ask, AwaitLink, Leave, ReadAll];
+    covers([client, &[Write, Reset]], Some(Swallow), TWICE);
 }
 
 #[test]

@@ -37,7 +37,7 @@ pub enum Call {
     Close,
     /// Closes with a linger time of zero.
     Reset,
-    /// Waits until it sends on a link.
+    /// Waits until it sends on a link, unless none is coming.
     AwaitLink,
     /// Has the stream move to TCP.
     Leave,
@@ -176,6 +176,8 @@ impl World {
         let result = match calls[0] {
             Call::Write => socket.try_write(1),
             Call::ReadAll | Call::ReadOne => socket.try_read(10),
+            // A socket that was reset keeps its last link for the bytes that are unread there.
+            Call::AwaitLink if socket.tcp.is_reset.get() => Ok(()),
             Call::AwaitLink if !socket.view().has_switched() && socket.view().has_link() => return,
             Call::AwaitLink => Ok(()),
             Call::Leave => {
