@@ -60,8 +60,9 @@ impl Upgrade {
             && !view.is_overrun(self.tcp.rcv_nxt(), SkState::Established)
             && !self.tcp.is_taken();
         let is_sound = |status: Status| status.has(Status::USED) && !status.has(Status::FAILED);
+        // A caller that was preempted may find a later link, with bytes on TCP ahead of it.
         is_over
             .then(|| self.stored_connection())?
-            .filter(|connection| is_sound(connection.status()))
+            .filter(|connection| is_sound(connection.status()) && self.view() == view)
     }
 }
