@@ -144,7 +144,7 @@ impl Connection {
             let pair = QueuePair::new(device, self.clone(), params::INLINE_THRESHOLD.get())?;
             let pair = KBox::new(pair, GFP_MAYFAIL)?;
             cm_id.prepare(&pair)?;
-            let config = link::config(device, &pair, active);
+            let config = link::config(device, &pair, active, &settings);
             let link = Link::new(pair, self.id, self.namespace.clone(), &self.owner);
             let place = KBox::new_uninit(GFP_MAYFAIL)?;
             let endpoint = Endpoint::new(link, config, settings, now()).map(|it| place.write(it));

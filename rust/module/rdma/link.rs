@@ -10,7 +10,7 @@ use crate::base::status::{ByteCounts, Column};
 use crate::protocol::wire::Message;
 use crate::protocol::{
     self, Access, Completion, Config, Event, Failure, MrId, MrRegistration, Path, Pinned, Remote,
-    Span, COPY_MAX,
+    Settings, Span, COPY_MAX,
 };
 use crate::sys::pages::{PageListCache, PageRange, Pages};
 use crate::sys::prelude::*;
@@ -45,7 +45,12 @@ pub(crate) struct Link {
 }
 
 /// What the protocol may assume of a queue pair.
-pub(crate) fn config(device: &Device, pair: &QueuePair, active: bool) -> Config {
+pub(crate) fn config(
+    device: &Device,
+    pair: &QueuePair,
+    active: bool,
+    settings: &Settings,
+) -> Config {
     let quirks = device.quirks();
     let is_safe = !quirks.reads_outlive_key || params::TRUST_SOFT_IWARP.get() != 0;
     Config {
@@ -60,6 +65,9 @@ pub(crate) fn config(device: &Device, pair: &QueuePair, active: bool) -> Config 
         pipelines: params::PIPELINED.get() != 0,
         min_advert_timeout: Span::millis(params::MIN_ADVERT_TIMEOUT_MS.get().max(1).into()),
         write_burst: quirks.write_burst.unwrap_or(usize::MAX),
+        can_read: !(quirks.warns_on_disturbed_reads && settings.failover.is_some())
+            || params::SOFT_ROCE_READS.get() != 0,
+        crossing_reads_stall: device.is_iwarp(),
         can_stage: !device.is_iwarp(),
         stages_alone: quirks.stages_alone,
         sends_are_acknowledged: !device.is_iwarp(),

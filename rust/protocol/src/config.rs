@@ -34,7 +34,12 @@ pub struct Config {
     pub min_advert_timeout: Span,
     /// The most bytes of RDMA Writes to have under way; at least a large buffer.
     pub write_burst: usize,
-    /// Whether an RDMA Read may land in unregistered memory, which iWARP forbids.
+    /// Whether to post RDMA Reads at all. Without them every SrcAvail is declined.
+    pub can_read: bool,
+    /// Whether two Reads that cross may wait for each other, as on iWARP, where a fence can hold up
+    /// the answers to the peer's Reads too.
+    pub crossing_reads_stall: bool,
+    /// Whether a Read may land in unregistered memory, which iWARP forbids.
     pub can_stage: bool,
     /// Whether such a Read must wait for other operations to complete. Soft-RoCE fails one if the
     /// acknowledgement of an earlier Send arrives in its middle.

@@ -107,6 +107,7 @@ impl Input<'_> {
         let [active, start_large, fixed, iwarp, unmarked, unread, wraps, tiny] = self.flags();
         (config.active, config.start_large, config.can_register) = (active, start_large, !fixed);
         (config.can_stage, config.sends_are_acknowledged) = (!iwarp, !iwarp);
+        config.crossing_reads_stall = iwarp;
         config.sequence_base = if wraps { u32::MAX - 3 } else { 0 };
         if tiny {
             (config.small_buffer, config.large_buffer, config.copy_limit) = (64, 512, 64);

@@ -151,6 +151,8 @@ impl Scenario {
                 pipelines: !one_in(8),
                 min_advert_timeout: Span::millis(pick(&[10, 10, 1000])),
                 write_burst: pick(&[large_buffer, 8 * large_buffer, usize::MAX]),
+                can_read: initial_posted != 5 || !ours,
+                crossing_reads_stall: fabric.iwarp,
                 can_stage: !fabric.iwarp || one_in(4),
                 stages_alone: initial_posted == 8,
                 sends_are_acknowledged: !fabric.iwarp,

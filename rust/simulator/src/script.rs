@@ -62,6 +62,8 @@ impl Default for Setup {
                 pipelines: true,
                 min_advert_timeout: Span::millis(10),
                 write_burst: usize::MAX,
+                can_read: true,
+                crossing_reads_stall: false,
                 can_stage: true,
                 stages_alone: false,
                 sends_are_acknowledged: true,

@@ -41,6 +41,9 @@ pub(crate) struct Quirks {
     pub(crate) uses_kernel_tcp: bool,
     /// It fails a Read into a buffer if an earlier Send is acknowledged in its middle.
     pub(crate) stages_alone: bool,
+    /// It warns, and so may panic the kernel, if a Read's packets are reordered or its first
+    /// answer cannot be sent.
+    pub(crate) warns_on_disturbed_reads: bool,
     /// The most bytes of Writes that may be under way.
     pub(crate) write_burst: Option<usize>,
 }
@@ -60,6 +63,7 @@ impl Quirks {
                 invalidates_early: true,
                 races_with_destroy: true,
                 stages_alone: true,
+                warns_on_disturbed_reads: true,
                 // As much as it has under way in Reads. It would queue twice that for its
                 // receiver, in fresh memory.
                 write_burst: Some(256 << 10),

@@ -150,7 +150,7 @@ impl<L: Link> Endpoint<L> {
             .or_else(|| self.zcopy_send.take_cancel().then_some(Message::SrcAvailCancel))
             .or_else(|| self.sink_avail.take_cancel().then_some(Message::SinkAvailCancel))
             .or_else(|| self.pipeline.take_acknowledgement().then_some(Message::SinkCancelAck))
-            .or_else(|| self.sink.take_change(&self.config))
+            .or_else(|| self.sink.take_change(&self.config, self.sink_avail.requests_pipeline()))
             .or_else(|| self.posted.take_answer(&self.config, &self.peer))
             .or_else(|| self.peer_buffers.take_request(&self.config));
         due.map_or(Ok(false), |message| self.post_control(message).map(|_| true))
@@ -247,7 +247,10 @@ impl<L: Link> Endpoint<L> {
         {
             return Ok(false);
         }
-        match self.config.can_stage.then(|| self.take_buffer(size)).flatten() {
+        match (self.config.can_read && self.config.can_stage)
+            .then(|| self.take_buffer(size))
+            .flatten()
+        {
             Some(buffer) => {
                 let len = offer.len.min(bytes as u32);
                 self.begin_operation();

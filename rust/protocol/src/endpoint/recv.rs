@@ -277,9 +277,9 @@ impl<L: Link> Endpoint<L> {
         pages: Option<L::Pages>,
     ) -> Option<Step> {
         let possible = matches!(call.pages, CallPages::Possible) && to.contiguous() > 0;
-        // On iWARP a fence can hold up the answers to the peer's Reads too, so two that cross would
-        // wait for each other. The side that connected declines instead.
-        let may_cross = self.config.active && !self.config.can_stage && !self.zcopy_send.is_empty();
+        // Of two Reads that would wait for each other, the side that connected declines its own.
+        let may_cross =
+            self.config.active && self.config.crossing_reads_stall && !self.zcopy_send.is_empty();
         if !possible || may_cross || !self.link.has_room() {
             self.sink.observe_reader(0, &self.config);
             return None;

@@ -88,7 +88,7 @@ impl Sink {
     /// than a large buffer there costs more than copying it.
     pub(in super::super) fn observe_reader(&mut self, direct: usize, config: &Config) {
         self.small_reads = match direct {
-            0 => SMALL_READS,
+            _ if direct == 0 || !config.can_read => SMALL_READS,
             _ if direct < config.large_buffer => {
                 self.small_reads.saturating_add(1).min(SMALL_READS)
             }
@@ -119,9 +119,19 @@ impl Sink {
         Ok(())
     }
 
-    /// Our ModeChange out of Buffered mode, once an advertisement would be taken up.
-    pub(in super::super) fn take_change(&mut self, config: &Config) -> Option<Message> {
-        (self.mode == Mode::Buffered && (config.can_stage || !self.prefers_staging())).then(|| {
+    /// Our ModeChange out of Buffered mode, once an advertisement would be taken up, or the reader
+    /// `wants_writes` and has no other way to zero copy.
+    pub(in super::super) fn take_change(
+        &mut self,
+        config: &Config,
+        wants_writes: bool,
+    ) -> Option<Message> {
+        let would_gain = if config.can_read {
+            config.can_stage || !self.prefers_staging()
+        } else {
+            wants_writes
+        };
+        (self.mode == Mode::Buffered && would_gain).then(|| {
             self.mode = Mode::Combined;
             Message::ModeChange { mode: Mode::Combined, from_sink: true }
         })

@@ -69,6 +69,7 @@ impl World {
                 start_large: true,
                 initial_posted: 16,
                 copy_limit: 64,
+                crossing_reads_stall: case.iwarp,
                 can_stage: !case.iwarp,
                 sends_are_acknowledged: !case.iwarp,
                 ..config

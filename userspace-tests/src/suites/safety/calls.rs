@@ -151,6 +151,7 @@ fn parameters_have_ranges() {
         ("sdp_ofed_peers", 0, 1),
         ("recv_poll", 0, 1000),
         ("upgrade", 0, 1),
+        ("soft_roce_reads", 0, 1),
         ("max_handshakes", 1, u32::MAX.into()),
         ("max_requests", 1, u32::MAX.into()),
         ("dgram_idle_s", 2, u32::MAX.into()),

@@ -54,12 +54,20 @@ pub fn register(tests: &mut Registry) {
     }
     for (index, (name, fault)) in FAULTS.into_iter().enumerate() {
         let ways = WAYS[index % WAYS.len()].1;
-        add(tests, &format!("failover::{name}"), move || survives(ways, 6, fault))
+        add(tests, &format!("failover::{name}"), move || {
+            let _default = parameter("soft_roce_reads", 0);
+            survives(ways, 6, fault)
+        })
+        .rxe_only()
+        .timeout(120);
+        // That setting is for a driver that is patched, as the debug kernel's is.
+        add(tests, &format!("failover::with_reads::{name}"), move || survives(WAYS[1].1, 6, fault))
             .rxe_only()
+            .debug_only()
             .timeout(120);
     }
     add_tests!(tests, "failover", rxe_only; last_bytes_after_close, half_closed,
-        before_any_payload, lost_urgent_byte, comes_back_after_repair);
+        before_any_payload, lost_urgent_byte, comes_back_after_repair, no_reads_by_default);
 }
 
 fn returns() -> u64 {
@@ -253,4 +261,21 @@ fn comes_back_after_repair() {
         });
         flow.await_rdma();
     });
+}
+
+/// Soft-RoCE warns if the network disturbs a Read. Writes still bring bulk without a copy.
+fn no_reads_by_default() {
+    let _defaults = defaults();
+    for ways in [WAYS[1].1, WAYS[2].1] {
+        let (client, server) = moved_pair();
+        let before = Side::BOTH.map(Side::stats);
+        let count = |name| [0, 1].map(|end| Side::BOTH[end].stats().since(&before[end])[name]);
+        under_traffic([&client, &server], ways, |flow| {
+            flow.await_rdma();
+            eventually("Writes from the program's pages", || {
+                count("rx_sinkavail_bytes")[0] > 4 << 20 && count("tx_zcopy_bytes")[1] > 4 << 20
+            });
+        });
+        assert_eq!(count("post_send SDP_MID_RDMARDCOMPL"), [0, 0]);
+    }
 }
