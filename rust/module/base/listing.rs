@@ -2,7 +2,7 @@
 
 //! The files that list a namespace's sockets.
 
-use super::namespace::{DatagramRow, Listed, Namespace, Row};
+use super::namespace::{DatagramRow, Listed, Namespace, Row, Slot};
 use super::status::{state_name, Transport};
 use core::fmt::Write;
 use core::net::{IpAddr, SocketAddr};
@@ -13,13 +13,14 @@ use kernel::sync::Arc;
 impl Namespace {
     /// The list is unlocked while each is looked at, so a busy socket holds up only the reader.
     fn each_socket(&self) -> impl Iterator<Item = Arc<dyn Listed>> + '_ {
-        let mut from = 0;
+        let mut from: usize = 0;
         core::iter::from_fn(move || {
             let sockets = self.sockets.lock();
-            let cursor = sockets.cursor_lower_bound(&from)?;
-            let (key, socket) = cursor.current();
-            from = key.saturating_add(1);
-            Some(socket.clone())
+            sockets.slots.iter().skip(from).find_map(|slot| {
+                from = from.saturating_add(1);
+                let Slot::Used(socket) = slot else { return None };
+                Some(socket.clone())
+            })
         })
     }
 

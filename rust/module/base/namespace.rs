@@ -8,7 +8,7 @@ use crate::sys::net::Net;
 use crate::sys::pernet::{self, PerNet, ProcFile};
 use crate::sys::prelude::*;
 use core::net::SocketAddr;
-use kernel::rbtree::RBTree;
+use core::sync::atomic::{AtomicU32, Ordering};
 use kernel::sync::{new_mutex, Arc, Mutex};
 
 /// A socket, as the status files show it.
@@ -42,6 +42,8 @@ pub(crate) struct DatagramRow {
 
 /// A socket that the status files list.
 pub(crate) trait Listed: Send + Sync {
+    fn listing(&self) -> &Listing;
+
     /// `None` for a socket that neither listens nor has a connection.
     fn row(&self) -> Option<Row>;
 
@@ -51,12 +53,36 @@ pub(crate) trait Listed: Send + Sync {
     }
 }
 
+/// A socket's place in its namespace's list, counted from 1, or 0. It changes under the list's lock.
+#[derive(Default)]
+pub(crate) struct Listing(AtomicU32);
+
+pub(super) enum Slot {
+    Used(Arc<dyn Listed>),
+    /// With the next free place, as a [`Listing`] counts.
+    Free(u32),
+}
+
+/// A tree's nodes would be an eighth of what an idle connection may cost. This grows to the most
+/// sockets that were ever open at once, and is not charged, since it is everybody's.
+#[derive(Default)]
+pub(super) struct Sockets {
+    pub(super) slots: KVVec<Slot>,
+    first_free: u32,
+}
+
+impl Sockets {
+    fn slot(&mut self, place: u32) -> Option<&mut Slot> {
+        self.slots.get_mut(place.checked_sub(1)? as usize)
+    }
+}
+
 #[pin_data]
 pub(crate) struct Namespace {
     pub(crate) stats: Stats,
-    /// The open sockets, by the addresses of their Rust halves.
+    /// The open sockets.
     #[pin]
-    pub(super) sockets: Mutex<RBTree<usize, Arc<dyn Listed>>>,
+    pub(super) sockets: Mutex<Sockets>,
 }
 
 pernet::declare_key!(Namespace);
@@ -75,7 +101,7 @@ impl PerNet for Namespace {
     fn new() -> Result<Arc<Self>> {
         let namespace = try_pin_init!(Self {
             stats: Stats::new()?,
-            sockets <- new_mutex!(RBTree::new()),
+            sockets <- new_mutex!(Sockets::default()),
         });
         Arc::pin_init(namespace, GFP_KERNEL)
     }
@@ -87,13 +113,28 @@ impl Namespace {
     }
 
     pub(crate) fn list(&self, socket: Arc<dyn Listed>) -> Result {
-        let key = Arc::as_ptr(&socket).addr();
-        // The node is not charged: it is 48 bytes beside a socket that is, and charging is slow.
-        self.sockets.lock().try_create_and_insert(key, socket, GFP_KERNEL).map(drop)
+        let mut sockets = self.sockets.lock();
+        if sockets.first_free == 0 {
+            let place = u32::try_from(sockets.slots.len().saturating_add(1))?;
+            sockets.slots.push(Slot::Free(0), GFP_KERNEL)?;
+            sockets.first_free = place;
+        }
+        let place = sockets.first_free;
+        let Some(slot @ &mut Slot::Free(next)) = sockets.slot(place) else { return Err(EINVAL) };
+        socket.listing().0.store(place, Ordering::Relaxed);
+        *slot = Slot::Used(socket);
+        sockets.first_free = next;
+        Ok(())
     }
 
-    pub(crate) fn unlist<T: Listed>(&self, socket: &T) {
-        let removed = self.sockets.lock().remove(&core::ptr::from_ref(socket).addr());
-        drop(removed);
+    /// It does nothing for a socket that is not listed.
+    pub(crate) fn unlist(&self, listing: &Listing) {
+        let mut sockets = self.sockets.lock();
+        let (place, free) = (listing.0.swap(0, Ordering::Relaxed), Slot::Free(sockets.first_free));
+        let removed = sockets.slot(place).map(|slot| core::mem::replace(slot, free));
+        if removed.is_some() {
+            sockets.first_free = place;
+        }
+        drop(sockets);
     }
 }

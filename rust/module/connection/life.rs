@@ -91,8 +91,8 @@ pub(super) struct Step;
 impl Job for Step {
     type Owner = Connection;
 
-    fn work(connection: &Connection) -> &Work<Self> {
-        &connection.work
+    fn work(connection: &Connection) -> Option<&Work<Self>> {
+        Some(&connection.work)
     }
 
     fn queue(connection: &Connection) -> Option<&Queue> {
@@ -245,8 +245,8 @@ pub(super) struct Timer;
 impl Job for Timer {
     type Owner = Connection;
 
-    fn work(connection: &Connection) -> &Work<Self> {
-        &connection.timer
+    fn work(connection: &Connection) -> Option<&Work<Self>> {
+        Some(&connection.timer)
     }
 
     fn run(connection: Arc<Connection>) {

@@ -181,7 +181,7 @@ impl ProtoOps for Datagram {
     }
 
     fn close(this: Arc<Self>, _: &Socket) {
-        this.namespace.unlist(&*this);
+        this.namespace.unlist(&this.listing);
         // Nobody is left to be told, and it would keep the peers from being told.
         this.udp.set_error(None);
         let mut guard = this.lock();

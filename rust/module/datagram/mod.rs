@@ -21,7 +21,7 @@ mod send;
 mod ud_endpoint;
 mod upkeep;
 
-use crate::base::namespace::{DatagramRow, Listed, Namespace, Row};
+use crate::base::namespace::{DatagramRow, Listed, Listing, Namespace, Row};
 use crate::base::now;
 use crate::base::owner::Owner;
 use crate::base::stats::Counter;
@@ -86,6 +86,7 @@ struct DatagramState {
 pub(crate) struct Datagram {
     udp: Arc<Udp>,
     namespace: Arc<Namespace>,
+    listing: Listing,
     owner: Owner,
     /// The key of its cookies.
     secret: (u64, u64),
@@ -148,6 +149,7 @@ impl OverUdp for Datagram {
         let socket = try_pin_init!(Self {
             udp,
             namespace: Namespace::of(sock.net())?,
+            listing: Listing::default(),
             owner: Owner::of(sock)?,
             secret: (random(), random()),
             state <- new_mutex!(DatagramState::default()),
@@ -184,6 +186,10 @@ impl CompletionHandler for Datagram {
 }
 
 impl Listed for Datagram {
+    fn listing(&self) -> &Listing {
+        &self.listing
+    }
+
     fn row(&self) -> Option<Row> {
         None
     }

@@ -304,8 +304,8 @@ pub(super) struct Upkeep;
 impl Job for Upkeep {
     type Owner = Datagram;
 
-    fn work(socket: &Datagram) -> &Work<Self> {
-        &socket.work
+    fn work(socket: &Datagram) -> Option<&Work<Self>> {
+        Some(&socket.work)
     }
 
     fn run(socket: Arc<Datagram>) {
@@ -331,8 +331,8 @@ impl Tick {
 impl Job for Tick {
     type Owner = Datagram;
 
-    fn work(socket: &Datagram) -> &Work<Self> {
-        &socket.timer
+    fn work(socket: &Datagram) -> Option<&Work<Self>> {
+        Some(&socket.timer)
     }
 
     fn run(socket: Arc<Datagram>) {

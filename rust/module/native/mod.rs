@@ -16,7 +16,7 @@ mod sockopt;
 
 pub(crate) use ports::Ports;
 
-use crate::base::namespace::{Listed, Namespace, Row};
+use crate::base::namespace::{Listed, Listing, Namespace, Row};
 use crate::base::status::Mode;
 use crate::connection::{Connection, Host, Status};
 use crate::rdma::Service;
@@ -67,6 +67,7 @@ struct Control {
 pub(crate) struct Native {
     sock: ARef<Sock>,
     namespace: Arc<Namespace>,
+    listing: Listing,
     ipv6: bool,
     /// Changed only under `control`.
     #[pin]
@@ -92,6 +93,7 @@ impl Native {
         let native = pin_init!(Self {
             sock: sock.into(),
             namespace,
+            listing: Listing::default(),
             ipv6,
             role <- new_spinlock!(IDLE),
             control <- new_mutex!(control),
@@ -152,6 +154,10 @@ impl Host for Native {
 }
 
 impl Listed for Native {
+    fn listing(&self) -> &Listing {
+        &self.listing
+    }
+
     fn row(&self) -> Option<Row> {
         let control = self.control.lock();
         let (state, unread, unsent) = match self.role() {
@@ -311,7 +317,7 @@ impl ProtoOps for Native {
     }
 
     fn close(this: Arc<Self>, _: &Socket) {
-        this.namespace.unlist(&*this);
+        this.namespace.unlist(&this.listing);
         let mut control = this.control.lock();
         this.stop_listening(&mut control);
         let role = this.set_role(&mut control, IDLE);

@@ -65,6 +65,7 @@ pub(crate) mod memcg;
 pub(crate) mod mm;
 pub(crate) mod net;
 mod notification;
+pub(crate) mod once_box;
 pub(crate) mod pages;
 pub(crate) mod param;
 pub(crate) mod pernet;

@@ -66,8 +66,8 @@ impl Job for Destroy {
 
     const DRAINS: bool = true;
 
-    fn work(queue: &Inner) -> &Work<Self> {
-        &queue.destroy
+    fn work(queue: &Inner) -> Option<&Work<Self>> {
+        Some(&queue.destroy)
     }
 
     fn run(queue: Arc<Inner>) {
@@ -117,8 +117,8 @@ pub(crate) trait Job: Sized + 'static {
     /// Whether it waits for the items of another queue.
     const DRAINS: bool = false;
 
-    /// The field of the owner that is this job's item. An item that lies elsewhere is never run.
-    fn work(owner: &Self::Owner) -> &Work<Self>;
+    /// The owner's item for this job. Without one, the job is not run.
+    fn work(owner: &Self::Owner) -> Option<&Work<Self>>;
 
     /// Where it runs, if a program or a peer can keep it waiting, and else `None`.
     fn queue(_: &Self::Owner) -> Option<&Queue> {
@@ -133,7 +133,8 @@ pub(crate) trait Job: Sized + 'static {
 ///
 /// # Invariants
 ///
-/// While it is pending it holds one reference to `owner`, which contains it and keeps its queue.
+/// `owner` is set once. While the item is pending it holds one reference to that. The item and its
+/// queue were borrowed from the owner, so they last as long as the reference does.
 #[repr(C)]
 #[pin_data]
 pub(crate) struct Work<J: Job> {
@@ -169,11 +170,17 @@ impl<J: Job> Work<J> {
         J::run(unsafe { Arc::from_raw(this.owner.load(Ordering::Relaxed)) });
     }
 
-    /// The owner's item, if that lies within it. The compiler settles this for a plain field.
-    fn of(owner: &J::Owner) -> Option<&Self> {
-        let this = J::work(owner);
-        let offset = ptr::from_ref(this).addr().wrapping_sub(ptr::from_ref(owner).addr());
-        (offset < size_of::<J::Owner>()).then_some(this)
+    /// The owner's item, unless another owner has used that first.
+    fn of(owner: &Arc<J::Owner>) -> Option<&Self> {
+        let (this, own) = (J::work(owner)?, Arc::as_ptr(owner).cast_mut());
+        let claim = || {
+            let order = Ordering::Relaxed;
+            this.owner
+                .compare_exchange(ptr::null_mut(), own, order, order)
+                .unwrap_or_else(|first| first)
+        };
+        (this.owner.load(Ordering::Relaxed) == own || [ptr::null_mut(), own].contains(&claim()))
+            .then_some(this)
     }
 
     /// Offers the item a reference. `submit` is given a valid queue and the initialised item, and
@@ -184,11 +191,11 @@ impl<J: Job> Work<J> {
     ) {
         let queue = J::queue(owner)
             .map_or_else(|| COMMON.load(Ordering::Acquire), |queue| queue.0.raw.as_ptr());
-        let Some(this) = Self::of(owner).filter(|_| !queue.is_null()) else {
-            return pr_err!("a job has no work item of its own, or no queue\n");
-        };
+        let Some(this) = Self::of(owner) else { return };
+        if queue.is_null() {
+            return pr_err!("a job has no queue\n");
+        }
         let reference = Arc::into_raw(owner.clone());
-        this.owner.store(reference.cast_mut(), Ordering::Relaxed);
         if !submit(queue, this.item.get()) {
             // SAFETY: It was made above. It is not the last, so this is safe in any context.
             drop(unsafe { Arc::from_raw(reference) });
@@ -214,7 +221,7 @@ impl<J: Job> Work<J> {
         let cancel = |this: &Self| unsafe { bindings::cancel_delayed_work(this.item.get()) };
         if Self::of(owner).is_some_and(cancel) {
             // SAFETY: The item was pending and no longer is, so its reference is ours. That is to
-            // this owner, since no other contains the item.
+            // this owner, as `of` has checked.
             drop(unsafe { Arc::from_raw(Arc::as_ptr(owner)) });
         }
     }

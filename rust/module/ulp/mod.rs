@@ -11,7 +11,7 @@ mod options;
 mod proxy;
 mod tls;
 
-use crate::base::namespace::{Listed, Row};
+use crate::base::namespace::{Listed, Listing, Row};
 use crate::base::status::Mode;
 use crate::sys::prelude::*;
 use crate::sys::socket::{Handshake, KernelSocket, Tcp, Ulp};
@@ -47,6 +47,10 @@ impl Ulp for Upgrade {
 }
 
 impl Listed for Upgrade {
+    fn listing(&self) -> &Listing {
+        &self.listing
+    }
+
     fn row(&self) -> Option<Row> {
         match proxy::native(self) {
             Some(native) => native.row().map(|row| Row { mode: self.mode(), ..row }),

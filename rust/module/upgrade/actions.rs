@@ -2,7 +2,7 @@
 
 //! Running the machine: telling it how both paths stand, and carrying out its actions.
 //!
-//! A work item does that, and so does a call that finds the connection ahead of the socket.
+//! A job does that, and so does a call that finds the connection ahead of the socket.
 
 use super::close::Closings;
 use super::reasons::strict_error;
@@ -15,51 +15,10 @@ use crate::base::status::Reason;
 use crate::connection::{ConnectError, Connection, ConnectionGuard, Endpoint, Status};
 use crate::protocol::upgrade::{Action, LinkFacts, Machine, TcpFacts};
 use crate::protocol::wire::Rejection;
-use crate::protocol::{Instant, Span};
 use crate::sys::prelude::*;
 use crate::sys::socket::{Flag, KernelSocket};
-use crate::sys::task;
-use crate::sys::work::{Job, Queue, Work};
 use core::sync::atomic::Ordering;
 use kernel::sync::Arc;
-
-/// A call that keeps TCP's lock for so long may keep it for ever.
-pub(super) const STUCK_JIFFIES: isize = 2;
-/// A job that finds it so comes back after twice as long each time, up to a thousand times this.
-const DEFERRAL: Span = Span::millis(2);
-const MAX_DOUBLINGS: u8 = 10;
-
-macro_rules! job {
-    ($(#[$doc:meta])* $name:ident, $field:ident) => {
-        $(#[$doc])*
-        pub(super) struct $name;
-
-        impl Job for $name {
-            type Owner = Upgrade;
-
-            fn work(upgrade: &Upgrade) -> &Work<Self> {
-                &upgrade.$field
-            }
-
-            fn queue(upgrade: &Upgrade) -> Option<&Queue> {
-                upgrade.owner.as_ref().map(Owner::queue)
-            }
-
-            fn run(upgrade: Arc<Upgrade>) {
-                upgrade.work();
-            }
-        }
-    };
-}
-
-job! {
-    /// Runs the machine because something happened.
-    Kick, kick
-}
-job! {
-    /// Runs it because time has passed.
-    Tick, tick
-}
 
 fn link_facts(connection: &Arc<Connection>) -> LinkFacts {
     let mut guard = connection.lock();
@@ -71,35 +30,6 @@ fn link_facts(connection: &Arc<Connection>) -> LinkFacts {
 }
 
 impl Upgrade {
-    /// Has the work item run the machine. It may be called in any context.
-    pub(crate) fn kick(self: &Arc<Self>) {
-        Work::<Kick>::schedule(self);
-    }
-
-    pub(super) fn tick_at(self: &Arc<Self>, due: Instant) {
-        Work::<Tick>::schedule_in(self, task::jiffies(due.since(now()).0).max(1));
-    }
-
-    /// Runs the machine from a job. That needs TCP's lock, so it steps aside for a call that is
-    /// stalled with it. One that stalls just afterwards holds up its own user's queue alone.
-    fn work(self: &Arc<Self>) {
-        if self.owner.as_ref().is_none() && self.owner().is_ok() {
-            return self.kick();
-        }
-        if self.tcp.is_stuck(STUCK_JIFFIES) {
-            let doublings = self.deferrals.load(Ordering::Relaxed).min(MAX_DOUBLINGS);
-            self.deferrals.store(doublings.saturating_add(1), Ordering::Relaxed);
-            return self.tick_at(now().after(DEFERRAL.times(1 << doublings)));
-        }
-        self.deferrals.store(0, Ordering::Relaxed);
-        let control = &mut *self.lock();
-        self.act(control, Machine::refresh);
-        if self.tcp.state() == Status::LISTEN && !self.view().is_settled() {
-            let _ = self.start_service(control);
-            self.discard_failures(control);
-        }
-    }
-
     /// Brings the machine up to date.
     pub(super) fn progress(self: &Arc<Self>) {
         self.act(&mut self.lock(), Machine::refresh);

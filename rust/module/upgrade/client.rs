@@ -2,7 +2,7 @@
 
 //! The side that connects, and asks for the upgrade.
 
-use super::actions::Tick;
+use super::jobs::Tick;
 use super::proof::credential;
 use super::{Control, Rendezvous, Upgrade};
 use crate::base::status::{Mode, Reason};
@@ -22,7 +22,15 @@ impl Upgrade {
     #[inline(always)]
     pub(super) fn note_traffic(self: &Arc<Self>, count: usize) {
         if count != 0 && self.traffic.count(count) && self.child.is_none() {
-            self.kick();
+            self.became_busy();
+        }
+    }
+
+    #[cold]
+    fn became_busy(self: &Arc<Self>) {
+        match self.reserve_jobs(GFP_MAYFAIL) {
+            Ok(()) => self.kick(),
+            Err(_) => self.traffic.restart(now()),
         }
     }
 
@@ -89,8 +97,10 @@ impl Upgrade {
             return self.act(control, |machine| machine.pin(Reason::Disabled));
         }
         // A threshold of nothing is met before any call.
-        if let Some(delay) = if self.traffic.is_busy() { Some(Span(0)) } else { delay } {
-            Work::<Tick>::schedule_in(self, task::jiffies(delay.0));
+        let Some(delay) = self.traffic.is_busy().then_some(Span(0)).or(delay) else { return };
+        match self.reserve_jobs(GFP_MAYFAIL) {
+            Ok(()) => Work::<Tick>::schedule_in(self, task::jiffies(delay.0)),
+            Err(_) => self.act(control, |machine| machine.pin(Reason::NoResources)),
         }
     }
 

@@ -2,7 +2,7 @@
 
 //! Shutting and closing the socket, and letting go of it once its stream is delivered.
 
-use super::actions::Tick;
+use super::jobs::Tick;
 use super::{Control, Upgrade};
 use crate::base::stats::Counter;
 use crate::base::status::Reason;
@@ -93,7 +93,7 @@ impl Upgrade {
         let mut control = self.lock();
         control.listener = None;
         if core::mem::replace(&mut control.is_listed, true) {
-            self.namespace.unlist(&**self);
+            self.namespace.unlist(&self.listing);
         }
         let Some(connection) = self.connection().filter(|_| self.view().lingers()) else {
             control.lingering = None;

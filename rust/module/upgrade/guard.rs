@@ -71,7 +71,11 @@ impl Upgrade {
 
     /// Admits the connection once TCP's packets are known to go RDMA's way, in both directions.
     pub(super) fn trace(self: &Arc<Self>, control: &mut Control, connection: &Arc<Connection>) {
-        match self.look(control.trace.get_or_insert_with(|| Trace::new(now())), connection) {
+        if control.trace.is_none() {
+            control.trace = self.charge(|| KBox::new(Trace::new(now()), GFP_MAYFAIL).ok());
+        }
+        let trace = control.trace.as_deref_mut().ok_or(Reason::NoResources);
+        match trace.and_then(|trace| self.look(trace, connection)) {
             Ok(Some(due)) => self.tick_at(due),
             Ok(None) => {
                 control.trace = None;

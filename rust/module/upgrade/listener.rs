@@ -23,10 +23,11 @@ pub(super) struct Listener {
 }
 
 impl Listener {
-    fn new(socket: &Arc<Upgrade>) -> Result<Self> {
-        let rendezvous = Rendezvous::of(socket.tcp.net())?;
-        rendezvous.add_listener(socket)?;
-        Ok(Self { rendezvous, address: Arc::as_ptr(socket).addr(), service: None })
+    fn new(socket: &Arc<Upgrade>) -> Result<KBox<Self>> {
+        let (rendezvous, address) = (Rendezvous::of(socket.tcp.net())?, Arc::as_ptr(socket).addr());
+        let listener = KBox::new(Self { rendezvous, address, service: None }, GFP_MAYFAIL)?;
+        listener.rendezvous.add_listener(socket)?;
+        Ok(listener)
     }
 }
 
@@ -74,6 +75,9 @@ impl Upgrade {
 
     /// Changes the mode of a socket that is unconnected or listens.
     pub(crate) fn change_mode(self: &Arc<Self>, control: &mut Control, mode: Mode) -> Result {
+        if mode == Mode::Strict {
+            self.reserve_jobs(GFP_MAYFAIL)?;
+        }
         self.store_mode(mode);
         self.tcp.set_ulp_flag::<Self>(mode == Mode::Strict);
         self.start_service(control)

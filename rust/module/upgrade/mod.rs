@@ -17,6 +17,7 @@ mod close;
 mod giving_way;
 mod guard;
 mod history;
+mod jobs;
 mod listener;
 mod proof;
 mod readiness;
@@ -32,7 +33,7 @@ mod transfer;
 pub(crate) use close::Closings;
 pub(crate) use rendezvous::Rendezvous;
 
-use crate::base::namespace::Namespace;
+use crate::base::namespace::{Listing, Namespace};
 use crate::base::owner::{Need, Owner, Reservation};
 use crate::base::status::{Mode, Reason};
 use crate::base::{now, params};
@@ -43,16 +44,16 @@ use crate::rdma::link::IDLE_MEMORY;
 use crate::rdma::route::Trace;
 use crate::rdma::Service;
 use crate::stream::Options;
+use crate::sys::once_box::OnceBox;
 use crate::sys::prelude::*;
 use crate::sys::socket::{KernelSocket, Sock, Socket, Tcp, TcpSocket};
 use crate::sys::task::WaitQueue;
-use crate::sys::work::Work;
-use actions::{Kick, Tick};
 use child::Child;
 use close::Closing;
 use core::any::Any;
 use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, AtomicU8, Ordering};
 use history::History;
+use jobs::Jobs;
 use kernel::alloc::Flags;
 use kernel::sync::aref::ARef;
 use kernel::sync::{new_mutex, new_spinlock, Arc, Mutex, MutexGuard, SetOnce, SpinLock};
@@ -80,8 +81,8 @@ pub(crate) struct Control {
     /// Changes whenever the socket abandons a connection or begins another.
     generation: u32,
     /// Set while the connection waits to learn where TCP's packets go.
-    trace: Option<Trace>,
-    listener: Option<Listener>,
+    trace: Option<KBox<Trace>>,
+    listener: Option<KBox<Listener>>,
     /// Keeps requests coming in for a child that outlives its listener.
     service: Option<Arc<Service>>,
     /// Keeps TCP open after the program has closed the socket, until the stream is delivered.
@@ -106,6 +107,9 @@ enum Note {
 }
 
 /// A TCP socket, and the connection that may be beside it.
+///
+/// An idle connection must cost less than 512 bytes. So this fits the allocator's size of 256, and
+/// its state that of 192. `upgrade::crowd::` notices if either outgrows that.
 #[pin_data]
 pub(crate) struct Upgrade {
     pub(crate) tcp: ARef<Tcp>,
@@ -131,20 +135,14 @@ pub(crate) struct Upgrade {
     route_generation: AtomicU32,
     /// The calls that read TCP without a limit, having seen no link.
     free_readers: AtomicU32,
-    /// Held by a call that reads TCP up to a limit, so that no other moves it past that.
-    #[pin]
-    reading: Mutex<()>,
-    #[pin]
-    state: SpinLock<Shared>,
+    pub(crate) listing: Listing,
+    state: Pin<KBox<SpinLock<Shared>>>,
+    jobs: OnceBox<Jobs>,
     #[pin]
     control: Mutex<Control>,
     /// Wakes blocked calls, and not pollers, when a direction switches.
     #[pin]
     sleepers: WaitQueue,
-    #[pin]
-    kick: Work<Kick>,
-    #[pin]
-    tick: Work<Tick>,
 }
 
 impl Upgrade {
@@ -153,6 +151,9 @@ impl Upgrade {
         let machine =
             child.map_or(Machine::new(is_strict), |child| Machine::child(is_strict, child.irs));
         let namespace = Namespace::of(tcp.net())?;
+        let view = AtomicU64::new(machine.view().0);
+        let state = new_spinlock!(Shared { machine, connection: None, history: None });
+        let state = KBox::pin_init(state, flags)?;
         let upgrade = pin_init!(Self {
             tcp: tcp.into(),
             namespace,
@@ -164,19 +165,22 @@ impl Upgrade {
             has_hidden_need: AtomicBool::new(false),
             wants_tls: AtomicBool::new(false),
             user_data: SetOnce::new(),
-            view: AtomicU64::new(machine.view().0),
+            view,
             notes: AtomicU8::new(0),
             deferrals: AtomicU8::new(0),
             route_generation: AtomicU32::new(0),
             free_readers: AtomicU32::new(0),
-            reading <- new_mutex!(()),
-            state <- new_spinlock!(Shared { machine, connection: None, history: None }),
+            listing: Listing::default(),
+            state,
+            jobs: OnceBox::new(),
             control <- new_mutex!(Control::default()),
             sleepers <- WaitQueue::new(),
-            kick <- Work::new(),
-            tick <- Work::new(),
         });
-        Arc::pin_init(upgrade, flags)
+        let upgrade: Arc<Self> = Arc::pin_init(upgrade, flags)?;
+        if is_strict {
+            upgrade.reserve_jobs(flags)?;
+        }
+        Ok(upgrade)
     }
 
     /// For a socket that is unconnected or listens. It is locked here.
@@ -185,7 +189,8 @@ impl Upgrade {
         upgrade.owner.populate(Owner::of(tcp)?);
         // A listener that was inherited may never call `listen`.
         if tcp.state() == Status::LISTEN {
-            Work::<Kick>::schedule(&upgrade);
+            upgrade.reserve_jobs(GFP_MAYFAIL)?;
+            upgrade.kick();
         }
         Ok(upgrade)
     }
@@ -300,6 +305,7 @@ impl Upgrade {
             owner.reserve(IDLE_MEMORY, if is_busy { Need::Busy } else { Need::Spare })?
         };
         let (namespace, active) = (self.namespace.clone(), self.child.is_none());
+        owner.charge(|| self.reserve_jobs(GFP_MAYFAIL))?;
         let host =
             owner.charge(|| Arc::new(Hosting(self.clone()), GFP_MAYFAIL)).map_err(Error::from)?;
         Ok(Connection::new(namespace, memory, host, self.tuning(), active)?)

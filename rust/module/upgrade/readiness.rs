@@ -2,7 +2,7 @@
 
 //! What is there to read, on both sides of the switch: poll and the queue ioctls.
 
-use super::actions::STUCK_JIFFIES;
+use super::jobs::STUCK_JIFFIES;
 use super::{Note, Upgrade};
 use crate::connection::{Connection, Status};
 use crate::stream::{

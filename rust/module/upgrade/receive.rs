@@ -175,7 +175,7 @@ impl Upgrade {
             return Some(result);
         }
         self.free_readers.fetch_sub(1, Ordering::SeqCst);
-        let _reading = self.reading.lock();
+        let _reading = self.jobs.get().map(|jobs| jobs.reading.lock());
         Some(match self.readable_on_tcp(peeks)? {
             0 if self.view().is_read_shut() => Ok(0),
             0 => self.tcp.take_error().and(Err(EAGAIN)),

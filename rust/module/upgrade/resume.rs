@@ -52,7 +52,7 @@ impl Upgrade {
         });
     }
 
-    fn charge<T>(&self, allocate: impl FnOnce() -> Option<T>) -> Option<T> {
+    pub(super) fn charge<T>(&self, allocate: impl FnOnce() -> Option<T>) -> Option<T> {
         self.owner.as_ref()?.charge(allocate)
     }
 

@@ -192,8 +192,8 @@ struct Sweep;
 impl Job for Sweep {
     type Owner = Owners;
 
-    fn work(owners: &Owners) -> &Work<Self> {
-        &owners.sweep
+    fn work(owners: &Owners) -> Option<&Work<Self>> {
+        Some(&owners.sweep)
     }
 
     fn run(owners: Arc<Owners>) {

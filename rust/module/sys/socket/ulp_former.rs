@@ -115,8 +115,8 @@ struct Reap;
 impl Job for Reap {
     type Owner = Formers;
 
-    fn work(formers: &Formers) -> &Work<Self> {
-        &formers.reap
+    fn work(formers: &Formers) -> Option<&Work<Self>> {
+        Some(&formers.reap)
     }
 
     fn run(formers: Arc<Formers>) {

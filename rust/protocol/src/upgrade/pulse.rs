@@ -20,15 +20,17 @@ pub(super) struct Pulse {
     silent: u8,
     /// When the stream was last judged by its traffic, and what it had carried then.
     judged: Instant,
-    traffic: (u64, u32),
-    /// What it has carried in a second since then, unless it must not be judged by that.
-    rate: Option<u64>,
+    bytes: u64,
+    transfers: u32,
+    /// What it has carried in a second since then, and whether it may be judged by that.
+    rate: u64,
+    is_rated: bool,
 }
 
 impl Machine {
     /// The stream's traffic in a second, by which it keeps its link when others want one.
     pub fn rate(&self) -> Option<u64> {
-        self.pulse?.rate
+        self.pulse.filter(|pulse| pulse.is_rated).map(|pulse| pulse.rate)
     }
 
     /// Returns when the next beat is due.
@@ -39,8 +41,10 @@ impl Machine {
             segs_in: tcp.segs_in,
             silent: 0,
             judged: now,
-            traffic: link.traffic,
-            rate: None,
+            bytes: link.traffic.0,
+            transfers: link.traffic.1,
+            rate: 0,
+            is_rated: false,
         };
         let last = *self.pulse.get_or_insert(fresh);
         if now < last.due {
@@ -48,12 +52,13 @@ impl Machine {
         }
         let silent = if tcp.segs_in == last.segs_in { last.silent.saturating_add(1) } else { 0 };
         let is_judged = tcp.upkeep.period.is_none_or(|period| now.since(last.judged) >= period);
-        let Pulse { judged, traffic, .. } = if is_judged { fresh } else { last };
-        let transfers = link.traffic.1.wrapping_sub(last.traffic.1);
-        let carried = (link.traffic.0.wrapping_sub(last.traffic.0))
-            .saturating_add(tcp.upkeep.weight.saturating_mul(transfers.into()));
+        let Pulse { judged, bytes, transfers, .. } = if is_judged { fresh } else { last };
+        let weight =
+            tcp.upkeep.weight.saturating_mul(fresh.transfers.wrapping_sub(last.transfers).into());
+        let carried = fresh.bytes.wrapping_sub(last.bytes).saturating_add(weight);
         let rate = now.since(last.judged).rate(carried).filter(|_| !link.has_mapped);
-        self.pulse = Some(Pulse { silent, judged, traffic, rate, ..fresh });
+        let (is_rated, rate) = (rate.is_some(), rate.unwrap_or(0));
+        self.pulse = Some(Pulse { silent, judged, bytes, transfers, rate, is_rated, ..fresh });
 
         let is_idle = is_judged && tcp.upkeep.period.is_some() && carried < tcp.upkeep.bytes;
         if silent >= SILENT_BEATS {

@@ -11,9 +11,8 @@ use crate::fixture::{eventually, Side, Status, Transport};
 use crate::testbed::memory::kernel_memory;
 use crate::Registry;
 
-/// How much more than TCP's each end of an idle connection may take. Most is the upgrade's state,
-/// which the allocator rounds up to 1 KiB.
-const MAX_EXTRA: i64 = 1280;
+/// How much more than TCP's each end of an idle connection may take.
+const MAX_EXTRA: i64 = 512;
 /// Well within the ports that a client has for one listener.
 const PER_LISTENER: usize = 5000;
 
