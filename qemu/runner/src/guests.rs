@@ -28,7 +28,7 @@ const GUESTS: [Guest; 4] = [
 const TEST_LIMIT: &str = "2400";
 const SOAK_LIMIT: &str = "10800";
 /// The same for each of two guests that are cabled together.
-pub const PAIR_LIMIT: &str = "600";
+const PAIR_LIMIT: &str = "600";
 
 /// Builds the module and the guest programs for every kernel, and says whether that worked.
 pub fn build(plan: &Plan, report: &Report) -> bool {
@@ -42,6 +42,13 @@ pub fn build(plan: &Plan, report: &Report) -> bool {
 /// `qemu/boot`, still open to more options.
 pub fn boot(kernel: &str, seconds: &str) -> Command {
     command(["qemu/boot", "--kernel", kernel, "--timeout", seconds])
+}
+
+/// The same for one side of a pair of guests, which share a directory.
+pub fn cabled(kernel: &str, share: &str, side: &str) -> Command {
+    let mut guest = boot(kernel, PAIR_LIMIT);
+    guest.args(["--share", share, "--side", side]);
+    guest
 }
 
 pub fn jobs<'a>(plan: &'a Plan, report: &'a Report) -> Vec<Job<'a>> {
@@ -131,14 +138,9 @@ fn count_failures(guest: &mut Command, label: &str, report: &Report) -> Result<u
 /// One guest loses its power under another's connections. See `sdp-two-guests`.
 fn two_guests(plan: &Plan, report: &Report) -> Verdict {
     let share = scratch("two-guests")?;
-    let side = |kernel, side| {
-        let mut guest = boot(kernel, PAIR_LIMIT);
-        guest.args(["--share", &share, "--side", side]);
-        guest
-    };
     let survivor_kernel = if plan.has_kernel("debug") { "debug" } else { &plan.kernels[0] };
-    let mut survivor = side(survivor_kernel, "a");
-    let mut victim = side(&plan.kernels[0], "b");
+    let mut survivor = cabled(survivor_kernel, &share, "a");
+    let mut victim = cabled(&plan.kernels[0], &share, "b");
     survivor.args(["--", "sdp-two-guests", "survivor"]);
     victim.args(["--no-module", "--", "sdp-two-guests", "victim"]);
 

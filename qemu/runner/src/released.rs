@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use crate::guests::{boot, passes, PAIR_LIMIT};
+use crate::guests::{cabled, passes};
 use crate::report::{Report, Verdict};
 use crate::shell::{command, output, scratch};
 use crate::{Job, Plan};
@@ -32,11 +32,7 @@ fn build(destination: &str) -> Verdict {
 fn converse(report: &Report) -> Verdict {
     let share = scratch("released")?;
     build(&format!("{share}/sdp.ko"))?;
-    let [mut present, mut released] = ["a", "b"].map(|side| {
-        let mut guest = boot("stock", PAIR_LIMIT);
-        guest.args(["--share", &share, "--side", side]);
-        guest
-    });
+    let [mut present, mut released] = ["a", "b"].map(|side| cabled("stock", &share, side));
     present.args(["--", "sdp-two-guests", "present"]);
     released.args(["--no-module", "--", "sdp-two-guests", "released"]);
     thread::scope(|scope| {
