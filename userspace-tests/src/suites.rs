@@ -7,6 +7,7 @@ pub mod costs;
 pub mod datagram;
 pub mod differential;
 pub mod faults;
+pub mod inheritance;
 pub mod lab;
 pub mod limits;
 pub mod native;
@@ -27,6 +28,7 @@ pub mod upgrade;
 pub fn register(tests: &mut Registry, kernel: Kernel, provider: Provider) {
     lab::register(tests);
     native::register(tests);
+    inheritance::register(tests);
     paths::register(tests);
     costs::register(tests);
     network::register(tests);

@@ -77,7 +77,7 @@ impl Native {
     pub(super) fn inherited(&self, control: &Control) -> InheritedOptions {
         InheritedOptions {
             sock: self.sock.options(),
-            options: control.options,
+            options: control.options.inherited(),
             tuning: control.options.tuning(&self.sock),
         }
     }

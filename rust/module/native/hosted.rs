@@ -11,8 +11,14 @@ use super::{address, Native, Ports, Role};
 use crate::base::status::{Reason, Report, Transport};
 use crate::stream::Options;
 use crate::sys::prelude::*;
-use crate::sys::socket::Tcp;
+use crate::sys::socket::{InertOptions, Tcp};
 use kernel::sync::Arc;
+
+fn options_of(tcp: &Tcp, zcopy_threshold: i32) -> Options {
+    let mut options = Options::of_tcp(tcp, zcopy_threshold);
+    options.inert = InertOptions::of(tcp);
+    options
+}
 
 impl Native {
     /// Makes one with the TCP socket's options, and bound to whatever that is. TCP has checked
@@ -25,7 +31,7 @@ impl Native {
         let native = Self::new(tcp, tcp.is_ipv6())?;
         let mut control = native.control.lock();
         (control.options, control.local, control.bound) =
-            (Options::of_tcp(tcp, zcopy_threshold), tcp.local(), tcp.local());
+            (options_of(tcp, zcopy_threshold), tcp.local(), tcp.local());
         if control.local.port() != 0 {
             native.take_port(&mut control)?;
         }
@@ -46,7 +52,7 @@ impl Native {
     /// Follows a change in the TCP socket's options.
     pub(crate) fn follow(&self, tcp: &Tcp, zcopy_threshold: i32) {
         let mut control = self.control.lock();
-        control.options = Options::of_tcp(tcp, zcopy_threshold);
+        control.options = options_of(tcp, zcopy_threshold);
         self.apply_options(&control);
     }
 

@@ -10,8 +10,18 @@ use crate::sys::abi::*;
 use crate::sys::prelude::*;
 use crate::sys::socket::{Flag, OptionIn, OptionOut, Socket};
 
-/// What TCP reports as its segment size before it has a connection.
-const DEFAULT_SEGMENT_SIZE: i32 = 536;
+/// What an unconnected TCP socket could not answer for a native one.
+const ABSENT: [(u32, u32); 5] = [
+    (SOL_TCP, TCP_CONGESTION),
+    (SOL_TCP, TCP_ULP),
+    (SOL_TCP, TCP_ZEROCOPY_RECEIVE),
+    (SOL_IP, IP_MTU),
+    (SOL_IPV6, IPV6_MTU),
+];
+
+/// These tune TCP's handshake, and so nothing here.
+const OF_THE_HANDSHAKE: [(u32, u32); 3] =
+    [(SOL_TCP, TCP_SYNCNT), (SOL_TCP, TCP_DEFER_ACCEPT), (SOL_TCP, TCP_FASTOPEN)];
 
 impl Native {
     pub(super) fn set_sockopt(
@@ -54,8 +64,6 @@ impl Native {
             {
                 return Err(ENOPROTOOPT)
             }
-            // Servers clear these, to be rid of source routes.
-            (SOL_IP, IP_OPTIONS) if value.len() == 0 => {}
             // As in TCP, the mark is lowered to what a buffer of the program's choice can hold.
             (SOL_SOCKET, SO_RCVLOWAT) => {
                 socket.set_generic_option(name, value)?;
@@ -89,6 +97,10 @@ impl Native {
         if !self.has_level(level) {
             return Err(ENOPROTOOPT);
         }
+        let mut options = self.control.lock().options;
+        if options.find(level, name).is_none() {
+            return self.set_inert((level, name), value);
+        }
         let value = match (level, value.len()) {
             (SOL_IP, 0) if name != IP_FREEBIND => Ok(0),
             (SOL_IP, 1..4) => value.read().map(|[byte]| byte.into()),
@@ -101,6 +113,24 @@ impl Native {
         let (place, values) = control.options.find(level, name).ok_or(ENOPROTOOPT)?;
         *place = values.accept(value).ok_or(EINVAL)?;
         Ok(())
+    }
+
+    /// Reading the value may fault, so it is done without the lock, and again if another call has won.
+    fn set_inert(&self, key: (u32, u32), value: &OptionIn) -> Result {
+        let is_idle =
+            OF_THE_HANDSHAKE.contains(&key) || stream::is_idle_setting(key.0, key.1, value);
+        if ABSENT.contains(&key) || !is_idle {
+            return Err(ENOPROTOOPT);
+        }
+        loop {
+            let before = self.control.lock().options.inert;
+            let after = before.with((self.sock.net(), self.ipv6), key, value)?;
+            let inert = &mut self.control.lock().options.inert;
+            if *inert == before {
+                *inert = after;
+                return Ok(());
+            }
+        }
     }
 
     /// Passes the options on to whatever works by them.
@@ -132,9 +162,6 @@ impl Native {
         if (level, name) == (SOL_TCP, TCP_INFO) {
             return out.write_tcp_info(&self.tcp_info());
         }
-        if (level, name) == (SOL_IP, IP_OPTIONS) {
-            return out.write(&[]);
-        }
         if (level, name) == (SOL_TCP, SDP_STATUS) {
             return self.report().write(out);
         }
@@ -145,16 +172,14 @@ impl Native {
         let stored = options.find(level, name).map(|(value, _)| *value);
         let value = match (level, name, stored) {
             (SOL_TCP, SDP_LAST_BIND_ERR, _) => bind_error.map_or(0, Error::to_errno),
-            (SOL_TCP, TCP_MAXSEG, Some(chosen)) => {
-                match (self.tcp_info().tcpi_snd_mss as i32, chosen) {
-                    (0, 0) => DEFAULT_SEGMENT_SIZE,
-                    (0, size) | (size, _) => size,
-                }
+            (SOL_TCP, TCP_MAXSEG, _) if self.tcp_info().tcpi_snd_mss > 0 => {
+                self.tcp_info().tcpi_snd_mss as i32
             }
-            (SOL_IP, IP_TTL, Some(-1)) | (SOL_IPV6, IPV6_UNICAST_HOPS, Some(-1)) => {
-                self.sock.net().default_ttl()
+            (.., Some(value)) => value,
+            _ if ABSENT.contains(&(level, name)) || !stream::is_listed(level, name) => {
+                return Err(ENOPROTOOPT)
             }
-            _ => stored.ok_or(ENOPROTOOPT)?,
+            _ => return options.inert.get((self.sock.net(), self.ipv6), (level, name), out),
         };
         match u8::try_from(value) {
             Ok(byte) if level == SOL_IP && room < size_of::<i32>() => out.write(&[byte]),

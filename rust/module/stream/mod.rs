@@ -10,7 +10,7 @@ mod query;
 mod recv;
 mod send;
 
-pub(crate) use needs::{control_needs_tcp, Need};
+pub(crate) use needs::{control_needs_tcp, is_idle_setting, is_listed, Need};
 pub(crate) use options::{Options, DEFAULT_BUFFER};
 pub(crate) use place::place;
 pub(crate) use query::{

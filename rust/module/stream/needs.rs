@@ -215,6 +215,20 @@ impl Need {
     }
 }
 
+/// Whether an option is in the table.
+pub(crate) fn is_listed(level: u32, name: u32) -> bool {
+    !matches!(option(level, name), Tcp(Unlisted, _))
+}
+
+/// Whether setting an option to this value asks nothing of a socket.
+pub(crate) fn is_idle_setting(level: u32, name: u32, value: &OptionIn) -> bool {
+    match option(level, name) {
+        Inert => true,
+        Honoured => value.int() == Ok(0),
+        Tcp(_, when) => !when.holds(value),
+    }
+}
+
 /// Whether a control message of a send needs TCP. TCP ignores those of other levels.
 #[cold]
 pub(crate) fn control_needs_tcp(message: &Outgoing) -> bool {

@@ -1,20 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The options of levels IP, IPv6 and TCP that are one `int`, with TCP's defaults and ranges.
+//! The options of levels IP, IPv6 and TCP that a connection goes by, with TCP's defaults and ranges.
 
 use crate::connection::Tuning;
 use crate::protocol::{Keepalive, Settings, Span};
 use crate::sys::abi::*;
 use crate::sys::net::Net;
-use crate::sys::socket::{Flag, Sock, Tcp};
+use crate::sys::socket::{Flag, InertOptions, Sock, Tcp};
 use core::ops::RangeInclusive;
 
 /// `SO_SNDBUF` and `SO_RCVBUF` until the program sets them. Only what is in use takes memory.
 pub(crate) const DEFAULT_BUFFER: usize = 1 << 20;
 /// The bits of the traffic class that belong to congestion notification.
 const ECN: i32 = 3;
-/// The least that TCP clamps its window to.
-const MIN_WINDOW: i32 = 1152;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Options {
@@ -31,8 +29,11 @@ pub(crate) struct Options {
     pub(crate) v6_only: i32,
     pub(crate) free_bind: i32,
     pub(crate) bind_without_port: i32,
-    /// The values of options that tune what SDP does not have, or always does.
-    inert: [i32; INERT.len()],
+    /// These two do nothing, since writes are never held back to fill a message. Programs set them
+    /// too often for them to be among the others that do nothing.
+    nodelay: i32,
+    quickack: i32,
+    pub(crate) inert: InertOptions,
 }
 
 /// What an option takes.
@@ -57,39 +58,6 @@ impl Values {
 
 use Values::{Flag as Boolean, Mapped, Range};
 
-/// Each with its level, name, values and default. Writes are never held back to fill a message,
-/// so `TCP_NODELAY` is among them.
-const INERT: [(u32, u32, Values, i32); 18] = [
-    (SOL_TCP, TCP_NODELAY, Boolean, 0),
-    (SOL_TCP, TCP_QUICKACK, Boolean, 1),
-    (SOL_TCP, TCP_MAXSEG, Mapped(|size| matches!(size, 0 | 88..=32767).then_some(size)), 0),
-    (SOL_TCP, TCP_SYNCNT, Range(1..=127), 6),
-    (
-        SOL_TCP,
-        TCP_LINGER2,
-        Mapped(|seconds| Some(if seconds == 0 { 60 } else { seconds.clamp(-1, 120) })),
-        60,
-    ),
-    (SOL_TCP, TCP_DEFER_ACCEPT, Mapped(|seconds| Some(seconds.max(0))), 0),
-    (
-        SOL_TCP,
-        TCP_WINDOW_CLAMP,
-        Mapped(|size| Some(if size == 0 { 0 } else { size.max(MIN_WINDOW) })),
-        0,
-    ),
-    (SOL_TCP, TCP_FASTOPEN, Range(0..=i32::MAX), 0),
-    (SOL_TCP, TCP_THIN_LINEAR_TIMEOUTS, Range(0..=1), 0),
-    (SOL_IP, IP_TTL, Mapped(|hops| matches!(hops, -1 | 1..=255).then_some(hops)), -1),
-    (SOL_IP, IP_MTU_DISCOVER, Range(0..=5), 1),
-    (SOL_IP, IP_RECVERR, Boolean, 0),
-    (SOL_IP, IP_PKTINFO, Boolean, 0),
-    (SOL_IP, IP_RECVTOS, Boolean, 0),
-    (SOL_IPV6, IPV6_UNICAST_HOPS, Range(-1..=255), -1),
-    (SOL_IPV6, IPV6_MTU_DISCOVER, Range(0..=5), 1),
-    (SOL_IPV6, IPV6_RECVERR, Boolean, 0),
-    (SOL_IPV6, IPV6_RECVPKTINFO, Boolean, 0),
-];
-
 impl Options {
     pub(crate) fn new(net: &Net) -> Self {
         Self {
@@ -106,11 +74,13 @@ impl Options {
             v6_only: net.binds_v6_only().into(),
             free_bind: 0,
             bind_without_port: 0,
-            inert: INERT.map(|(.., default)| default),
+            nodelay: 0,
+            quickack: 1,
+            inert: InertOptions::default(),
         }
     }
 
-    /// Those of a TCP socket.
+    /// Those of a TCP socket, but for the inert ones.
     pub(crate) fn of_tcp(tcp: &Tcp, zcopy_threshold: i32) -> Self {
         let mut options = Self::new(tcp.net());
         for (level, name, value) in [
@@ -125,10 +95,18 @@ impl Options {
             (SOL_IP, IP_TOS, tcp.traffic_class(false).into()),
             (SOL_IPV6, IPV6_TCLASS, tcp.traffic_class(true).into()),
             (SOL_IPV6, IPV6_V6ONLY, tcp.is_v6_only().into()),
+            (SOL_TCP, TCP_NODELAY, tcp.has_nodelay().into()),
+            (SOL_IP, IP_FREEBIND, tcp.binds_freely().into()),
+            (SOL_IP, IP_BIND_ADDRESS_NO_PORT, tcp.binds_without_port().into()),
         ] {
             options.find(level, name).into_iter().for_each(|(place, _)| *place = value);
         }
         options
+    }
+
+    /// Those of a listener's child.
+    pub(crate) fn inherited(&self) -> Self {
+        Self { quickack: 1, inert: self.inert.inherited(), ..*self }
     }
 
     /// Where an option is kept, and what it takes.
@@ -157,12 +135,9 @@ impl Options {
             (SOL_IPV6, IPV6_V6ONLY) => (&mut self.v6_only, Boolean),
             (SOL_IP, IP_FREEBIND) | (SOL_IPV6, IPV6_FREEBIND) => (&mut self.free_bind, Boolean),
             (SOL_IP, IP_BIND_ADDRESS_NO_PORT) => (&mut self.bind_without_port, Boolean),
-            _ => {
-                let mut inert = self.inert.iter_mut().zip(INERT);
-                return inert.find_map(|(value, option)| {
-                    ((option.0, option.1) == (level, name)).then_some((value, option.2))
-                });
-            }
+            (SOL_TCP, TCP_NODELAY) => (&mut self.nodelay, Boolean),
+            (SOL_TCP, TCP_QUICKACK) => (&mut self.quickack, Boolean),
+            _ => return None,
         })
     }
 

@@ -316,6 +316,14 @@ FIELD(sock, long, receive_timeout, it->sk_rcvtimeo)
 FIELD(sock, unsigned long, linger_time, it->sk_lingertime)
 FIELD(sock, int, bound_device, it->sk_bound_dev_if)
 FIELD(sock, u32, mark, it->sk_mark)
+BITFIELD(sock, bool, skips_checksums, it->sk_no_check_tx)
+#ifdef CONFIG_NET_RX_BUSY_POLL
+FIELD(sock, u32, busy_poll, it->sk_ll_usec)
+FIELD(sock, bool, prefers_busy_poll, it->sk_prefer_busy_poll)
+#else
+GET(sock, u32, busy_poll, 0) SET(sock, u32, busy_poll, )
+GET(sock, bool, prefers_busy_poll, false) SET(sock, bool, prefers_busy_poll, )
+#endif
 BITFIELD(sock, u8, user_locks, it->sk_userlocks)
 BITFIELD(sock, bool, reuse_address, it->sk_reuse)
 BITFIELD(sock, bool, reuse_port, it->sk_reuseport)
@@ -372,6 +380,31 @@ GET(sock, bool, reports_inq, tcp_sk(it)->recvmsg_inq)
 GET(sock, bool, defers_connect, tcp_sk(it)->fastopen_connect)
 GET(sock, bool, is_short_of_room, !sk_stream_is_writeable(it))
 GET(sock, bool, is_v6_only, it->sk_ipv6only)
+GET(sock, bool, has_nodelay, tcp_sk(it)->nonagle & TCP_NAGLE_OFF)
+GET(sock, bool, binds_freely, inet_test_bit(FREEBIND, it))
+GET(sock, bool, binds_without_port, inet_test_bit(BIND_ADDRESS_NO_PORT, it))
+/* Where TCP keeps the options that tune what SDP does not have. An accepted socket inherits all but the first two. */
+#define INERT_FIELDS(X) \
+	X(icsk->icsk_accept_queue.rskq_defer_accept) X(icsk->icsk_accept_queue.fastopenq.max_qlen) \
+	X(icsk->icsk_syn_retries) X(icsk->icsk_rto_max) X(icsk->icsk_rto_min) X(icsk->icsk_delack_max) \
+	X(tp->rx_opt.user_mss) X(tp->linger2) X(tp->window_clamp) X(tp->thin_lto) \
+	X(inet->inet_flags) X(inet->uc_ttl) X(inet->pmtudisc) X(inet->uc_index) \
+	if (np) { X(np->rxopt.all) X(np->hop_limit) X(np->pmtudisc) X(np->ucast_oif) }
+#define COPY_INERT(name, X) \
+	void sdp_sock_##name##_inert(struct sock *sk, struct sdp_inert *inert) \
+	{ \
+		struct inet_connection_sock *icsk = inet_csk(sk); \
+		struct ipv6_pinfo *np = inet6_sk(sk); \
+		struct inet_sock *inet = inet_sk(sk); \
+		struct tcp_sock *tp = tcp_sk(sk); \
+		int *next = inert->values; \
+		INERT_FIELDS(X) \
+	}
+#define SAVE(field) *next++ = data_race(field + 0);
+#define LOAD(field) field = *next++;
+struct sdp_inert { int values[18]; };
+COPY_INERT(save, SAVE)
+COPY_INERT(load, LOAD)
 GET(sock, int, keep_idle, keepalive_time_when(tcp_sk(it)) / HZ)
 GET(sock, int, keep_interval, keepalive_intvl_when(tcp_sk(it)) / HZ)
 GET(sock, int, keep_count, keepalive_probes(tcp_sk(it)))
@@ -553,7 +586,6 @@ GET(net, bool, binds_foreign_v6, READ_ONCE(it->ipv6.sysctl.ip_nonlocal_bind))
 GET(net, int, keepalive_idle, READ_ONCE(it->ipv4.sysctl_tcp_keepalive_time) / HZ)
 GET(net, int, keepalive_interval, READ_ONCE(it->ipv4.sysctl_tcp_keepalive_intvl) / HZ)
 GET(net, int, keepalive_count, READ_ONCE(it->ipv4.sysctl_tcp_keepalive_probes))
-GET(net, int, default_ttl, READ_ONCE(it->ipv4.sysctl_ip_default_ttl))
 bool sdp_net_port_is_reserved(struct net *net, u16 port) { return inet_is_local_reserved_port(net, port); }
 bool sdp_net_port_is_tcps(struct net *net, u16 port)
 {
@@ -762,6 +794,13 @@ bool sdp_ib_device_has_interface(struct ib_device *device, u32 port, struct net_
 }
 GET(ib_pd, u32, local_key, it->local_dma_lkey)
 GET(ib_qp, u32, number, it->qp_num)
+bool sdp_ib_qp_is_port_down(struct ib_qp *qp)
+{
+	enum ib_port_state state;
+
+	/* On iWARP nobody tells the core a queue pair's port, and a device has one. */
+	return !ib_get_cached_port_state(qp->device, qp->port ?: 1, &state) && state != IB_PORT_ACTIVE;
+}
 DO(ib_pd, destroy, ib_dealloc_pd(it))
 DO(ib_cq, destroy, ib_destroy_cq(it))
 DO(ib_qp, destroy, ib_destroy_qp(it))

@@ -78,7 +78,6 @@ impl Net {
         pub(crate) fn keepalive_idle() -> i32 = sdp_net_keepalive_idle;
         pub(crate) fn keepalive_interval() -> i32 = sdp_net_keepalive_interval;
         pub(crate) fn keepalive_count() -> i32 = sdp_net_keepalive_count;
-        pub(crate) fn default_ttl() -> i32 = sdp_net_default_ttl;
         pub(crate) fn port_is_reserved(port: u16) -> bool = sdp_net_port_is_reserved;
         /// Whether any TCP socket holds the port.
         pub(crate) fn port_is_tcps(port: u16) -> bool = sdp_net_port_is_tcps;

@@ -6,6 +6,7 @@ mod accept_queue;
 mod control;
 mod family;
 mod file;
+mod inert;
 mod inet;
 mod message;
 mod option;
@@ -26,6 +27,7 @@ mod ulp_former;
 
 pub(crate) use family::{Family, NewSocket, Registration};
 pub(crate) use file::{PollTable, Socket};
+pub(crate) use inert::InertOptions;
 pub(crate) use message::{Incoming, Message, Outgoing};
 pub(crate) use option::{OptionIn, OptionOut};
 pub(crate) use packet::{Packet, ReceiveMetadata};

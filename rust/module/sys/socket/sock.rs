@@ -49,17 +49,27 @@ pub(crate) enum Flag {
     Linger = bindings::SOCK_LINGER,
     UrgentInline = bindings::SOCK_URGINLINE,
     ZeroCopy = bindings::SOCK_ZEROCOPY,
-    Broadcast = bindings::SOCK_BROADCAST,
     DontRoute = bindings::SOCK_LOCALROUTE,
 }
 
-const FLAGS: [Flag; 6] = [
-    Flag::Keepalive,
-    Flag::Linger,
-    Flag::UrgentInline,
-    Flag::ZeroCopy,
-    Flag::Broadcast,
-    Flag::DontRoute,
+/// The flags that an accepted socket inherits. The others say what state it is in.
+const FLAGS: [u32; 16] = [
+    bindings::SOCK_KEEPOPEN,
+    bindings::SOCK_LINGER,
+    bindings::SOCK_URGINLINE,
+    bindings::SOCK_ZEROCOPY,
+    bindings::SOCK_BROADCAST,
+    bindings::SOCK_LOCALROUTE,
+    bindings::SOCK_DBG,
+    bindings::SOCK_RCVTSTAMP,
+    bindings::SOCK_TSTAMP_NEW,
+    bindings::SOCK_RXQ_OVFL,
+    bindings::SOCK_WIFI_STATUS,
+    bindings::SOCK_NOFCS,
+    bindings::SOCK_FILTER_LOCKED,
+    bindings::SOCK_SELECT_ERR_QUEUE,
+    bindings::SOCK_RCVMARK,
+    bindings::SOCK_RCVPRIORITY,
 ];
 
 /// The options of level `SOL_SOCKET` that an accepted socket inherits.
@@ -75,6 +85,8 @@ pub(crate) struct SockOptions {
     linger_time: usize,
     bound_device: i32,
     mark: u32,
+    skips_checksums: bool,
+    busy_poll: (u32, bool),
 }
 
 /// The options that have a say in a socket's route.
@@ -158,6 +170,11 @@ impl Sock {
         fn linger_time() -> usize = sdp_sock_linger_time;
         fn set_linger_time(jiffies: usize) = sdp_sock_set_linger_time;
         fn mark() -> u32 = sdp_sock_mark;
+        fn skips_checksums() -> bool = sdp_sock_skips_checksums;
+        fn busy_poll() -> u32 = sdp_sock_busy_poll;
+        fn set_busy_poll(micros: u32) = sdp_sock_set_busy_poll;
+        fn prefers_busy_poll() -> bool = sdp_sock_prefers_busy_poll;
+        fn set_prefers_busy_poll(on: bool) = sdp_sock_set_prefers_busy_poll;
         fn set_mark(mark: u32) = sdp_sock_set_mark;
         fn user_locks() -> u8 = sdp_sock_user_locks;
         fn raw_error() -> i32 = sdp_sock_error;
@@ -302,7 +319,7 @@ impl Sock {
 
     pub(crate) fn options(&self) -> SockOptions {
         SockOptions {
-            flags: FLAGS.map(|flag| self.flag(flag)),
+            flags: FLAGS.map(|flag| self.raw_flag(flag)),
             buffers: (self.send_buffer(), self.receive_buffer()),
             timeouts: (self.send_timeout(), self.receive_timeout()),
             reuse: (self.reuse_address(), self.reuse_port()),
@@ -313,6 +330,8 @@ impl Sock {
             linger_time: self.linger_time(),
             bound_device: self.bound_device(),
             mark: self.mark(),
+            skips_checksums: self.skips_checksums(),
+            busy_poll: (self.busy_poll(), self.prefers_busy_poll()),
         }
     }
 
@@ -381,7 +400,14 @@ impl Locked<'_> {
     /// Takes a listener's options. Buffer sizes that its program did not choose are left alone.
     pub(crate) fn inherit(&self, options: &SockOptions) {
         let sock = self.0;
-        FLAGS.into_iter().zip(options.flags).for_each(|(flag, value)| self.set_flag(flag, value));
+        for (flag, value) in FLAGS.into_iter().zip(options.flags) {
+            // SAFETY: The lock guards the flags, and these are options that any socket may have.
+            unsafe { bindings::sdp_sock_set_flag(sock.raw(), flag, value) };
+        }
+        sock.set_busy_poll(options.busy_poll.0);
+        sock.set_prefers_busy_poll(options.busy_poll.1);
+        // SAFETY: The lock guards the byte that holds this bit.
+        unsafe { bindings::sdp_sock_set_skips_checksums(sock.raw(), options.skips_checksums) };
         if u32::from(options.user_locks) & bindings::SOCK_SNDBUF_LOCK != 0 {
             sock.set_send_buffer(options.buffers.0);
         }

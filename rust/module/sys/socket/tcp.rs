@@ -64,6 +64,10 @@ impl Tcp {
         /// Whether TCP would not report it writable.
         pub(crate) fn is_short_of_room() -> bool = sdp_sock_is_short_of_room;
         pub(crate) fn is_v6_only() -> bool = sdp_sock_is_v6_only;
+        pub(crate) fn has_nodelay() -> bool = sdp_sock_has_nodelay;
+        /// `IP_FREEBIND` and `IP_BIND_ADDRESS_NO_PORT`.
+        pub(crate) fn binds_freely() -> bool = sdp_sock_binds_freely;
+        pub(crate) fn binds_without_port() -> bool = sdp_sock_binds_without_port;
         /// Whether a driver of the kernel's, or PSP, has attached itself to it.
         pub(crate) fn is_taken() -> bool = sdp_sock_is_taken;
         /// The interface that the peer's last packets came in on, or its VRF.

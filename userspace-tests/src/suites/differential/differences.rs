@@ -238,7 +238,7 @@ fn refused_options() {
 }
 
 fn inert_options() {
-    differ((7, false), (5, true), |transport| {
+    differ((7, false), (7, true), |transport| {
         let (listener, option) = (transport.listener(Side::B), opt!(SOL_TCP, TCP_DEFER_ACCEPT));
         option.set(&listener, 5).unwrap();
         let rounded = option.get(&listener).unwrap();
