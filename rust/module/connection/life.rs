@@ -193,6 +193,10 @@ impl Connection {
             if notes.has(Note::DeviceRemoved) {
                 endpoint.fail(Failure::DeviceRemoved);
             }
+            if notes.has(Note::PortChanged) {
+                let is_down = endpoint.link().pair.as_ref().is_some_and(|pair| pair.is_port_down());
+                endpoint.port_changed(is_down);
+            }
             if notes.has(Note::Abort) {
                 endpoint.abort();
             }

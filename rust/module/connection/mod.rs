@@ -213,6 +213,10 @@ impl DeviceUser for Connection {
         // The work item may be stuck in soft-iWARP's connect, and callers need not wait for it.
         Work::<Timer>::schedule_in(&self, 0);
     }
+
+    fn port_changed(self: Arc<Self>) {
+        self.post(Note::PortChanged);
+    }
 }
 
 /// Gives the connections of closed sockets a moment to end in good order.

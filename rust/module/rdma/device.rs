@@ -13,6 +13,9 @@ use kernel::sync::{new_mutex, Arc, Mutex};
 pub(crate) trait DeviceUser: Send + Sync {
     /// It may only record and wake.
     fn device_removed(self: Arc<Self>);
+
+    /// One of the device's ports has gone down or come up. It too may only record and wake.
+    fn port_changed(self: Arc<Self>) {}
 }
 
 struct Entry {
@@ -62,6 +65,13 @@ impl Client for Devices {
             .flat_map(|entry| entry.users.values())
             .for_each(|user| user.clone().device_removed());
         services.remove_device(device);
+    }
+
+    fn port_changed(device: &Device) {
+        let Ok(devices) = DEVICES.get() else { return };
+        let entries = devices.entries.lock();
+        let users = entries.get(&device.id()).into_iter().flat_map(|entry| entry.users.values());
+        users.for_each(|user| user.clone().port_changed());
     }
 }
 

@@ -10,6 +10,7 @@ use core::ptr::{self, NonNull};
 use core::sync::atomic::{AtomicPtr, Ordering};
 use kernel::error::{from_result, to_result};
 use kernel::sync::{Arc, Completion};
+use kernel::types::Opaque;
 
 /// # Invariants
 ///
@@ -98,6 +99,20 @@ pub(crate) trait Client: 'static {
 
     /// Must bring about, without waiting for any program, the drop of every clone of the device.
     fn remove(device: &Device);
+
+    /// One of its ports has gone down or come up. It may sleep, but not wait for a device.
+    fn port_changed(device: &Device);
+}
+
+/// A client's data for a device.
+///
+/// # Invariants
+///
+/// It is boxed, and `handler` is registered from the end of `add` until `remove`.
+#[repr(C)]
+struct Attachment {
+    handler: Opaque<bindings::ib_event_handler>,
+    device: Device,
 }
 
 /// Keeps a client registered.
@@ -144,13 +159,22 @@ impl<C: Client> ClientRegistration<C> {
                 Handle { device: NonNull::new(raw).ok_or(ENODEV)?, quirks, released },
                 GFP_KERNEL,
             )?);
-            if let Err(error) = C::add(device.clone()) {
-                device.wait_for_clones();
+            let handler = bindings::ib_event_handler {
+                device: raw,
+                handler: Some(Self::event),
+                ..Default::default()
+            };
+            let attachment =
+                KBox::new(Attachment { handler: Opaque::new(handler), device }, GFP_KERNEL)?;
+            if let Err(error) = C::add(attachment.device.clone()) {
+                KBox::into_inner(attachment).device.wait_for_clones();
                 return Err(error);
             }
-            let (client, data) = (CLIENT.load(Ordering::Acquire), Arc::into_raw(device.0));
+            let (client, data) = (CLIENT.load(Ordering::Acquire), KBox::into_raw(attachment));
+            // SAFETY: The handler begins the attachment, which stays until `remove` has unregistered it.
+            unsafe { bindings::ib_register_event_handler(data.cast()) };
             // SAFETY: This is the client's `add`, where it may be called.
-            unsafe { bindings::ib_set_client_data(raw, client, data.cast_mut().cast()) };
+            unsafe { bindings::ib_set_client_data(raw, client, data.cast()) };
             Ok(0)
         })
     }
@@ -159,10 +183,27 @@ impl<C: Client> ClientRegistration<C> {
     ///
     /// Only the kernel calls this, as `ib_client::remove`.
     unsafe extern "C" fn remove(_: *mut bindings::ib_device, data: *mut c_void) {
-        // SAFETY: `add` stored this reference, and the kernel hands it back once.
-        let device = Device(unsafe { Arc::from_raw(data.cast()) });
+        // SAFETY: `add` registered the handler that begins this. The call waits for a running one.
+        unsafe { bindings::ib_unregister_event_handler(data.cast()) };
+        // SAFETY: `add` stored this box, and the kernel hands it back once.
+        let Attachment { device, .. } = KBox::into_inner(unsafe { KBox::from_raw(data.cast()) });
         C::remove(&device);
         device.wait_for_clones();
+    }
+
+    /// # Safety
+    ///
+    /// Only the kernel calls this, as `ib_event_handler::handler`, which it does from a work item.
+    unsafe extern "C" fn event(
+        handler: *mut bindings::ib_event_handler,
+        event: *mut bindings::ib_event,
+    ) {
+        // SAFETY: The event is valid for the call.
+        let kind = unsafe { (*event).event };
+        if matches!(kind, bindings::IB_EVENT_PORT_ERR | bindings::IB_EVENT_PORT_ACTIVE) {
+            // SAFETY: The handler begins an attachment, which is not freed while it is registered.
+            C::port_changed(unsafe { &(*handler.cast::<Attachment>()).device });
+        }
     }
 }
 

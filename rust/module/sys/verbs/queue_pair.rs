@@ -207,6 +207,10 @@ impl QueuePair {
         self.queues.number
     }
 
+    pub(crate) fn is_port_down(&self) -> bool {
+        self.queues.is_port_down()
+    }
+
     /// The longest message that is sent inline.
     pub(crate) fn max_inline(&self) -> usize {
         self.queues.max_inline

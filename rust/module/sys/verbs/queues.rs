@@ -76,6 +76,11 @@ impl Queues {
         self.pair.as_ref().map(Owned::raw).ok_or(ENOTCONN)
     }
 
+    pub(super) fn is_port_down(&self) -> bool {
+        // SAFETY: The queue pair is valid.
+        self.pair().is_ok_and(|pair| unsafe { bindings::sdp_ib_qp_is_port_down(pair) })
+    }
+
     pub(super) fn is_stopped(&self) -> bool {
         self.pair.is_none()
     }

@@ -312,6 +312,19 @@ impl<L: Link> Endpoint<L> {
         }
     }
 
+    /// Takes the news that a port of the device has changed, and whether ours `is_down` now.
+    ///
+    /// A stream that can leave does not wait for it. Any other may outlast the outage, but its peer
+    /// may have failed meanwhile and been unable to say so.
+    pub fn port_changed(&mut self, is_down: bool) {
+        if !is_down {
+            self.check_on_peer();
+            self.drive();
+        } else if self.can_leave() && self.close.link_state == LinkState::Up {
+            self.fail(Failure::Reset);
+        }
+    }
+
     fn note_expiry(&mut self, expiry: Expiry) {
         match expiry {
             Expiry::Withdrawn => self.link.note(Event::AdvertisementExpired),

@@ -1,9 +1,9 @@
 //! Loss, reordering, delay and a link that goes down, in the middle of each kind of transfer.
 
 use super::Suite;
-use crate::fixture::{eventually, parameter};
+use crate::fixture::{eventually, parameter, Transport};
 use crate::harness::Test;
-use crate::testbed::fabric::{on_rdma, Fabric, Host};
+use crate::testbed::fabric::{on_rdma, transport, Fabric, Host};
 use crate::testbed::flow::{self, Flow, Outcome, Shape};
 use crate::testbed::ledger::Ledger;
 use crate::testbed::BROKEN;
@@ -37,6 +37,7 @@ pub fn register(suite: &mut Suite) {
         .soak()
         .timeout(400);
     suite.add("network::link_stays_down", link_stays_down);
+    suite.add("network::idle_across_a_flap", idle_across_a_flap).rxe_only();
 }
 
 /// Starts a flow, and waits until it is taking the path that its shape asks for.
@@ -219,6 +220,33 @@ fn survives_a_link_flap(hosts: usize, cut: Cut) {
     }
     drop(listener);
     ledger.settle();
+}
+
+/// If the driver fails an idle connection with its link, both of its readers are told, though the
+/// disconnect cannot be sent and neither program sends anything.
+fn idle_across_a_flap() {
+    let _quick = [parameter("sdp_retry_count", 4), parameter("sdp_ack_timeout", ACK_TIMEOUT)];
+    let fabric = Fabric::with_devices();
+    let fails_pairs = fabric.near.fails_pairs_with_its_link();
+    let pair = fabric.pair_on_rdma();
+    flow::ping(&pair);
+    fabric.near.set_link(false);
+    eventually("the far port to go down", || {
+        fabric
+            .far
+            .tool("rdma link")
+            .lines()
+            .any(|line| line.contains(&fabric.far.device) && line.contains("state DOWN"))
+    });
+    fabric.near.set_link(true);
+    if !fails_pairs || transport() == Transport::Auto {
+        return flow::ping(&pair);
+    }
+    for mut end in [&pair.0, &pair.1] {
+        let error = end.read(&mut [0]).unwrap_err().raw_os_error().unwrap();
+        assert!(BROKEN.contains(&error), "{error}");
+    }
+    assert!(fabric.count("resets") + fabric.count("timeouts") >= 2);
 }
 
 /// Both ends give up by themselves, and let go of their pages, with no word from each other.

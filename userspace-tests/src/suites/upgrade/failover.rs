@@ -9,7 +9,9 @@ use super::flow::{under_traffic, Flow, Way};
 use super::network::{drop_roce, filter, run, Undo};
 use super::{add, add_tests, assert_on_rdma, await_return, exchange};
 use super::{ask_to_move, move_to_tcp, moved_pair};
-use crate::abi::{SDP_REASON_PEER_LEFT, SDP_TRANSPORT_TCP, SDP_TRANSPORT_UPGRADED};
+use crate::abi::{
+    SDP_REASON_LINK_FAILED, SDP_REASON_PEER_LEFT, SDP_TRANSPORT_TCP, SDP_TRANSPORT_UPGRADED,
+};
 use crate::fixture::module::defaults;
 use crate::fixture::{
     eventually, eventually_within, output, parameter, pattern, provider, rebuild_network, Side,
@@ -66,6 +68,7 @@ pub fn register(tests: &mut Registry) {
             .debug_only()
             .timeout(120);
     }
+    add_tests!(tests, "failover"; port_goes_down);
     add_tests!(tests, "failover", rxe_only; last_bytes_after_close, half_closed,
         before_any_payload, lost_urgent_byte, comes_back_after_repair, no_reads_by_default);
 }
@@ -179,6 +182,27 @@ fn queue_overflows(flow: &Flow) {
 
 fn path_crawls(flow: &Flow) {
     shape(flow, "netem loss 1% duplicate 1% delay 2ms 2ms");
+}
+
+/// Nothing is sent, so only the device's event can tell either end. B loses no more than its carrier.
+fn port_goes_down() {
+    let (client, server) = moved_pair();
+    assert_on_rdma(&client, &server);
+    let before = Side::BOTH.map(Side::stats);
+    run(Side::A, "ip link set veth_a down");
+    let has_left = |(side, before): (Side, _)| side.stats().since(before)["returns"] > 0;
+    let is_leaving = |end| Status::of(end).reason == SDP_REASON_LINK_FAILED;
+    eventually("both queue pairs to go", || {
+        Side::BOTH.iter().all(|side| {
+            !output(side.command("rdma").args(["resource", "show", "qp"])).contains("type RC")
+        })
+    });
+    run(Side::A, "ip link set veth_a up");
+    exchange(&client, &server);
+    eventually("the counts", || Side::BOTH.into_iter().zip(&before).all(has_left));
+    assert!(is_leaving(&client) && is_leaving(&server));
+    drop((client, server));
+    rebuild_network(provider());
 }
 
 fn read_all(mut from: &socket2::Socket) -> Vec<u8> {
