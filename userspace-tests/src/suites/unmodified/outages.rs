@@ -14,8 +14,8 @@ use nix::unistd::Pid;
 use super::{add_for_any_kernel, finish, postgres, redis, serve};
 use crate::fixture::launch::{await_listener, run, scratch, write, Mode, Traffic};
 use crate::fixture::module::defaults;
-use crate::fixture::{eventually, eventually_within, kernel, output, pattern, provider, setting};
-use crate::fixture::{Background, Kernel, Provider, Side};
+use crate::fixture::{eventually, eventually_within, output, pattern, provider, setting};
+use crate::fixture::{Background, Provider, Side};
 use crate::suites::upgrade::network::drop_roce;
 use crate::Registry;
 
@@ -119,11 +119,8 @@ fn outages(duration: Duration) {
     let stats = primary("info stats");
     assert!(stats.contains("sync_full:1\r") && stats.contains("sync_partial_ok:0\r"), "{stats}");
     eventually("the replica to catch up", || replica("debug digest") == primary("debug digest"));
-    // The debug kernel has no TLS, and nginx then does without.
-    if kernel() == Kernel::Stock {
-        let tls = Side::B.proc_net("tls_stat");
-        assert!(tls.lines().any(|line| line.starts_with("TlsTxSw") && !line.ends_with("\t0")));
-    }
+    let tls = Side::B.proc_net("tls_stat");
+    assert!(tls.lines().any(|line| line.starts_with("TlsTxSw") && !line.ends_with("\t0")));
 
     let counters = Side::BOTH.map(|side| traffic.of(side));
     let [upgrades, returns, violations] = ["upgrades", "returns", "protocol_errors"]

@@ -43,8 +43,7 @@ pub fn register(tests: &mut Registry) {
     add_tests!(tests, "giving_way"; set_afterwards, set_before_the_protocol, inherited,
         ordinary_options, off_or_invalid, refused_without_tcp, pacing, arrival_times, filter, repair,
         stamp_of_one_send);
-    // The debug kernel has no TLS.
-    add_tests!(tests, "giving_way", stock_only; tls_request, tls_before_the_move,
+    add_tests!(tests, "giving_way"; tls_request, tls_before_the_move,
         tls_with_a_blocked_reader, tls_records_that_came_by_rdma, tls_holds_the_module);
 }
 
