@@ -6,7 +6,7 @@ mod crowd;
 mod earning;
 mod failover;
 mod failures;
-mod flow;
+pub mod flow;
 mod giving_way;
 mod load;
 mod modes;
@@ -85,7 +85,15 @@ pub fn exchange(client: &Socket, server: &Socket) {
 
 #[track_caller]
 pub fn await_upgrade(sockets: [&Socket; 2]) {
-    eventually("the switch", || sockets.iter().all(|socket| Status::of(socket).is_upgraded()));
+    let mut last = None;
+    eventually("the switch", || {
+        let ends = sockets.map(Status::of);
+        let reasons = ends.map(|end| end.reason);
+        if last.replace(reasons) != Some(reasons) {
+            println!("the reasons are {reasons:?}");
+        }
+        ends.iter().all(Status::is_upgraded)
+    });
 }
 
 #[track_caller]
@@ -104,15 +112,7 @@ pub fn moved_pair() -> (Socket, Socket) {
 #[track_caller]
 pub fn move_to_rdma(client: &Socket, server: &Socket) {
     ask_to_move(client, SDP_TRANSPORT_UPGRADED);
-    let mut last = None;
-    eventually("the switch", || {
-        let ends = [client, server].map(Status::of);
-        let reasons = Some(ends.map(|end| end.reason));
-        if std::mem::replace(&mut last, reasons) != reasons {
-            println!("the reasons are {reasons:?}");
-        }
-        ends.iter().all(Status::is_upgraded)
-    });
+    await_upgrade([client, server]);
 }
 
 /// Has one end leave RDMA, and waits until both have.

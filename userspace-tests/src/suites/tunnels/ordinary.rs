@@ -4,7 +4,14 @@ use super::case::{Case, Chooser, Kind, BOTH};
 use super::hosts::{Base, Hosts};
 use super::Reach::{self, BothKernels, Soak, Stock};
 use super::{add, conversation, steering, verdict};
+use crate::fixture::module::defaults;
+use crate::fixture::{eventually, local_address, Transport};
+use crate::suites::upgrade::flow::{under_traffic, Way};
 use crate::Registry;
+use std::fs::File;
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+use std::process;
 
 const SOURCE_RULE: &str = "
     ip route add $NET40/24 dev $LINK table 7
@@ -70,6 +77,41 @@ pub fn register(tests: &mut Registry) {
         });
     }
     add(tests, "ordinary::choices_of_the_same_way", Stock, choices_of_the_same_way);
+    add(tests, "ordinary::bond_fails_over", Stock, bond_fails_over);
+}
+
+/// The stream goes on whole when the administrator changes the port, and when that port then fails.
+/// Soft-RoCE can make no new connection once it has had no port to send by.
+fn bond_fails_over() {
+    let (_defaults, hosts) = (defaults(), Hosts::new(Base::BOND, ""));
+    let far = hosts.host(1).run(|| File::open("/proc/thread-self/ns/net")).unwrap();
+    let far = format!("/proc/{}/fd/{}", process::id(), far.as_raw_fd());
+    hosts.host(0).tool(&format!("ip link add second type veth peer name second netns {far}"));
+    hosts.finish("ip link set second master upper\nip link set upper type bond miimon 100");
+    let address = SocketAddr::new(hosts.address(1, "$NET4$ME"), 0);
+    let [client, listener] = hosts.each(|_| Transport::Auto.open(false).unwrap());
+    listener.bind(&address.into()).unwrap();
+    listener.listen(1).unwrap();
+    client.connect(&local_address(&listener).into()).unwrap();
+    let server = listener.accept().unwrap().0;
+    under_traffic([&client, &server], [Way::Buffered, Way::Written], |flow| {
+        flow.await_rdma();
+        for host in [0, 1].map(|end| hosts.host(end)) {
+            eventually("the spare port", || {
+                host.tool("ip -details link show second").contains("mii_status UP")
+            });
+        }
+        hosts.run("ip link set upper type bond active_slave second");
+        flow.await_rdma();
+        hosts.host(0).tool("ip link set second down");
+        for host in [0, 1].map(|end| hosts.host(end)) {
+            let active = format!("active_slave {}", host.link);
+            eventually("the other port", || {
+                host.tool("ip -details link show upper").contains(&active)
+            });
+        }
+        (0..10).for_each(|_| flow.await_progress(|it| it.tcp_received + it.rdma_received));
+    });
 }
 
 /// Marks, ports and users choose a table whose route is the main one's.
