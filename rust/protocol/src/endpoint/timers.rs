@@ -26,6 +26,9 @@ const PROBE_INTERVAL: Span = Span::seconds(5);
 const ORPHAN_STALL_LIMIT: Span = Span::seconds(420);
 /// How long to wait for the peer's part in closing, once ours is done.
 const CLOSE_LIMIT: Span = Span::seconds(60);
+/// How long after its port comes up a switch may still not forward. A probe that went sooner would
+/// fail a connection that is sound.
+const FORWARDING_DELAY: Span = Span::seconds(45);
 /// How long a reset waits for what was sent before it.
 const ABORT_LIMIT: Span = Span::seconds(1);
 /// How long without traffic before memory is given back.
@@ -57,6 +60,8 @@ pub(super) struct Clocks {
     pinged: Option<Instant>,
     /// The first message was sent, or repeated so many times, and nothing has been heard.
     pub(super) announced: Option<(Instant, u32)>,
+    /// The port came up, and nothing has been heard since.
+    reconnected: Option<Instant>,
     /// Whether the owner has reason to think that the peer has left.
     pub(super) suspected: bool,
     /// Whether this is an upgrade whose link has not been probed behind unacknowledged payload.
@@ -86,6 +91,7 @@ impl Clocks {
             probed: None,
             pinged: None,
             announced: None,
+            reconnected: None,
             suspected: false,
             unverified: false,
             starved: None,
@@ -103,6 +109,7 @@ impl Clocks {
 
     pub(super) fn hear(&mut self, now: Instant) {
         (self.heard, self.probed, self.pinged, self.announced) = (now, None, None, None);
+        self.reconnected = None;
     }
 }
 
@@ -249,6 +256,7 @@ impl<L: Link> Endpoint<L> {
         let clocks = &self.clocks;
         earliest([
             self.keepalive().map(|keepalive| clocks.heard.after(keepalive.idle)),
+            clocks.reconnected.map(|since| since.after(FORWARDING_DELAY)),
             clocks.starved.map(|since| since.max(clocks.heard).after(PROBE_INTERVAL)),
             (clocks.suspected && !self.stream.shutdown.peer)
                 .then(|| clocks.heard.after(PROBE_INTERVAL)),
@@ -317,10 +325,8 @@ impl<L: Link> Endpoint<L> {
     /// A stream that can leave does not wait for it. Any other may outlast the outage, but its peer
     /// may have failed meanwhile and been unable to say so.
     pub fn port_changed(&mut self, is_down: bool) {
-        if !is_down {
-            self.check_on_peer();
-            self.drive();
-        } else if self.can_leave() && self.close.link_state == LinkState::Up {
+        self.clocks.reconnected = (!is_down).then_some(self.now);
+        if is_down && self.can_leave() && self.close.link_state == LinkState::Up {
             self.fail(Failure::Reset);
         }
     }

@@ -69,6 +69,20 @@ fn a_probe_that_proves_nothing_comes_with_a_ping() {
 }
 
 #[test]
+fn a_port_that_is_back_has_time_to_forward_before_the_peer_is_probed() {
+    let mut script = ours();
+    for is_down in [true, false, true, false] {
+        script.endpoint.port_changed(is_down);
+        script.wait(Span::seconds(44));
+        assert_eq!(script.settle(), []);
+    }
+    script.wait(Span::seconds(1));
+    assert_eq!(script.settle(), [Posted::Probe]);
+    script.wait(Span::seconds(600));
+    assert_eq!(script.settle(), []);
+}
+
+#[test]
 fn a_ping_is_answered() {
     let mut script = ours();
     script.receive(Message::Ping);

@@ -37,7 +37,7 @@ pub fn register(suite: &mut Suite) {
         .soak()
         .timeout(400);
     suite.add("network::link_stays_down", link_stays_down);
-    suite.add("network::idle_across_a_flap", idle_across_a_flap).rxe_only();
+    suite.add("network::idle_across_a_flap", idle_across_a_flap).rxe_only().timeout(120);
 }
 
 /// Starts a flow, and waits until it is taking the path that its shape asks for.
@@ -243,6 +243,7 @@ fn idle_across_a_flap() {
         return flow::ping(&pair);
     }
     for mut end in [&pair.0, &pair.1] {
+        end.set_read_timeout(Some(Duration::from_secs(90))).unwrap();
         let error = end.read(&mut [0]).unwrap_err().raw_os_error().unwrap();
         assert!(BROKEN.contains(&error), "{error}");
     }
