@@ -15,12 +15,14 @@ pub(super) fn can_use_tcp(this: &Upgrade) -> bool {
     ![Mode::Strict, Mode::Native].contains(&this.mode()) && proxy::substitute(this).is_none()
 }
 
+fn begin_return(this: &Arc<Upgrade>, reason: Reason) -> Result {
+    let control = &mut *this.lock();
+    proxy::substitute(this).map_or_else(|| this.keep_on_tcp(control, reason), |_| Err(EBUSY))
+}
+
 /// Returns once the program's next bytes go by TCP. Fails with `EBUSY` if they cannot.
 pub(super) fn keep_on_tcp(this: &Arc<Upgrade>, reason: Reason) -> Result {
-    let mut control = this.lock();
-    proxy::substitute(this)
-        .map_or_else(|| this.keep_on_tcp(&mut control, reason), |_| Err(EBUSY))?;
-    drop(control);
+    begin_return(this, reason)?;
     this.await_return(View::has_switched)
 }
 
@@ -39,7 +41,12 @@ pub(super) fn set(this: &Arc<Upgrade>, need: Need, set: impl FnOnce() -> Result)
     if need == Need::Unlisted {
         this.note_hidden_need(&mut this.lock());
     }
-    keep_on_tcp(this, if need == Need::Protection { Reason::Secured } else { Reason::SocketOption })
+    begin_return(
+        this,
+        if need == Need::Protection { Reason::Secured } else { Reason::SocketOption },
+    )?;
+    // The option is set and the link has ended, so a signal must not make the call fail.
+    this.await_return(View::has_switched).or(Ok(()))
 }
 
 /// Prepares for a send that has control messages. The send itself reports those that are invalid.
