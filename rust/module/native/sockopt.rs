@@ -23,6 +23,20 @@ const ABSENT: [(u32, u32); 5] = [
 const OF_THE_HANDSHAKE: [(u32, u32); 3] =
     [(SOL_TCP, TCP_SYNCNT), (SOL_TCP, TCP_DEFER_ACCEPT), (SOL_TCP, TCP_FASTOPEN)];
 
+/// Whether an option joins a group or leases a flow label, which no value can stand for.
+fn holds_something(key: (u32, u32)) -> bool {
+    matches!(
+        key,
+        (
+            SOL_IP,
+            IP_ADD_MEMBERSHIP
+                | IP_ADD_SOURCE_MEMBERSHIP
+                | MCAST_JOIN_GROUP
+                | MCAST_JOIN_SOURCE_GROUP
+        ) | (SOL_IPV6, IPV6_JOIN_ANYCAST | IPV6_FLOWLABEL_MGR)
+    )
+}
+
 impl Native {
     pub(super) fn set_sockopt(
         &self,
@@ -119,7 +133,7 @@ impl Native {
     fn set_inert(&self, key: (u32, u32), value: &OptionIn) -> Result {
         let is_idle =
             OF_THE_HANDSHAKE.contains(&key) || stream::is_idle_setting(key.0, key.1, value);
-        if ABSENT.contains(&key) || !is_idle {
+        if ABSENT.contains(&key) || holds_something(key) || !is_idle {
             return Err(ENOPROTOOPT);
         }
         loop {
