@@ -117,7 +117,10 @@ impl Upgrade {
                 control.service.take_if(|_| self.view().is_settled());
                 control.lingering.take_if(|_| control.closing.is_none());
                 let (now, is_short) = (now(), reason == Reason::NoResources && !self.is_strict());
-                let bidder = self.owner.as_ref().filter(|_| is_short && self.traffic.is_busy());
+                let bidder = self
+                    .owner
+                    .as_ref()
+                    .filter(|_| is_short && self.traffic.is_busy() && !self.is_overfull());
                 bidder.into_iter().for_each(|owner| owner.bid(self.traffic.rate(now), now));
                 self.traffic.restart(now);
                 self.sleepers.wake_all();

@@ -148,6 +148,10 @@ impl Upgrade {
         }
         child.set_zcopy_threshold(self.zcopy_threshold());
         child.store_mode(self.mode());
+        // Its listener may have turned strict during this call.
+        if child.is_strict() && child.reserve_jobs(GFP_MAYFAIL).is_err() {
+            child.tcp.abort(ECONNRESET);
+        }
         let control = &mut *child.lock();
         child.list(control);
         child.inherit_need(control, self);

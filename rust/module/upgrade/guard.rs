@@ -41,7 +41,7 @@ impl Upgrade {
 
     /// Whether TCP still holds more than its buffers allow, from the last link. Each further move
     /// could add as much again.
-    fn is_overfull(&self) -> bool {
+    pub(super) fn is_overfull(&self) -> bool {
         let history = self.history();
         let rejoined = history.rejoined.map(|end| distance(self.tcp.copied_seq(), end));
         let queued = || self.tcp.queue_ioctl(SIOCOUTQ).map_or(0, |count| count as usize);
@@ -157,6 +157,7 @@ impl Upgrade {
 
     /// `SDP_MOVE`.
     pub(crate) fn move_to(self: &Arc<Self>, transport: Transport) -> Result {
+        self.reserve_jobs(GFP_MAYFAIL)?;
         let (control, mut result) = (&mut *self.lock(), Err(EINVAL));
         self.act(control, Machine::refresh);
         self.act(control, |machine| match transport {
