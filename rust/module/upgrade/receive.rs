@@ -199,8 +199,13 @@ impl Upgrade {
         }
         let passed = if peeks { tcp.peek_offset().max(0) as usize } else { 0 };
         let skips = tcp.distance_to_mark() == Some(passed) && !tcp.flag(Flag::UrgentInline);
-        let unseen = hidden.saturating_add(passed).saturating_add(skips.into());
-        let count = distance(tcp.copied_seq(), arrived).saturating_sub(unseen);
+        let visible = distance(tcp.copied_seq(), arrived).saturating_sub(hidden);
+        // As in TCP, a read passes over an urgent byte even if nothing follows it.
+        if skips && visible == 1 && !peeks {
+            tcp.discard_until(tcp.copied_seq().wrapping_add(1));
+            tcp.set_mark(None);
+        }
+        let count = visible.saturating_sub(passed.saturating_add(skips.into()));
         (count > 0 || !view.is_drained()).then_some(count)
     }
 

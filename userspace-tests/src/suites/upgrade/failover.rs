@@ -10,12 +10,13 @@ use super::network::{drop_roce, filter, run, Undo};
 use super::{add, add_tests, assert_on_rdma, await_return, exchange};
 use super::{ask_to_move, move_to_tcp, moved_pair};
 use crate::abi::{
-    SDP_REASON_LINK_FAILED, SDP_REASON_PEER_LEFT, SDP_TRANSPORT_TCP, SDP_TRANSPORT_UPGRADED,
+    SDP_REASON_LINK_FAILED, SDP_REASON_PEER_LEFT, SDP_REASON_PENDING, SDP_TRANSPORT_TCP,
+    SDP_TRANSPORT_UPGRADED,
 };
 use crate::fixture::module::defaults;
 use crate::fixture::{
     eventually, eventually_within, output, parameter, pattern, provider, rebuild_network, Side,
-    Status,
+    Status, Transport,
 };
 use crate::suites::differential::sys;
 use crate::Registry;
@@ -70,7 +71,7 @@ pub fn register(tests: &mut Registry) {
     }
     add_tests!(tests, "failover"; port_goes_down);
     add_tests!(tests, "failover", rxe_only; last_bytes_after_close, half_closed,
-        before_any_payload, lost_urgent_byte, comes_back_after_repair, no_reads_by_default);
+        before_any_payload, lost_urgent_byte, urgent_byte_during_a_try, comes_back_after_repair, no_reads_by_default);
 }
 
 fn returns() -> u64 {
@@ -268,6 +269,19 @@ fn lost_urgent_byte() {
     assert_eq!(sys::recv(&server, 1, libc::MSG_OOB).unwrap(), b"!");
     assert_eq!(sys::recv(&server, 9, 0).unwrap(), b"ab");
     assert_eq!(sys::recv(&server, 9, 0).unwrap(), b"cd");
+}
+
+/// A read passes over the byte, as on TCP, while nobody can tell where the peer's bytes there end.
+fn urgent_byte_during_a_try() {
+    let (_defaults, _forgets) = (defaults(), parameter("upgrade_memory_s", 0));
+    let (client, server) = Transport::Auto.pair();
+    let _loss = drop_roce(Side::B, 1000);
+    ask_to_move(&client, SDP_TRANSPORT_UPGRADED);
+    server.send_out_of_band(b"!").unwrap();
+    let is_at_mark = || sys::ioctl(&client, sys::SIOCATMARK).unwrap() == 1;
+    eventually("the urgent byte", is_at_mark);
+    assert_eq!(super::errno(sys::recv(&client, 9, libc::MSG_DONTWAIT)), Some(libc::EAGAIN));
+    assert_eq!((is_at_mark(), Status::of(&client).reason), (false, SDP_REASON_PENDING));
 }
 
 /// The stream earns its way back by its traffic alone, after tries that have failed.
