@@ -71,9 +71,10 @@ impl ServiceHandler for Child {
         let may_be_replayed =
             request.cm.is_iwarp() && !PortHold::of(net).is_ok_and(|it| it.covers(born));
         let secret = secret.filter(|_| !may_be_replayed).ok_or(Rejection::Unwanted)?;
-        // A server follows its client back to TCP, and may not have got there yet.
+        // A server follows its client back to TCP. It gets there soon, but only once it is accepted.
         if upgrade.view().has_link() {
-            return Err(Rejection::TryAgain.into());
+            let is_stuck = upgrade.view().is_returning() && !upgrade.tcp.is_accepted();
+            return Err(if is_stuck { Rejection::Unwanted } else { Rejection::TryAgain }.into());
         }
         let resumes = capabilities.has(Capabilities::RESUMES) && !upgrade.is_strict();
         Ok(upgrade.answer(request.cm, &caller, secret, resumes).map_err(Rejection::from)?)

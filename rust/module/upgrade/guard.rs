@@ -52,13 +52,15 @@ impl Upgrade {
 
     /// What forbids an upgrade, on either side.
     pub(super) fn obstacle(&self) -> Result<(), Reason> {
+        let view = self.view();
+        let is_half_closed = view.is_write_shut() || view.is_read_shut() && !self.is_strict();
         if params::UPGRADE.get() == 0 || self.mode() == Mode::Tcp || self.tcp.is_bypassed() {
             Err(Reason::Disabled)
         } else if self.tcp.is_protected() {
             Err(Reason::Secured)
         } else if self.needs_tcp() || self.tcp.reports_arrivals() && !self.is_strict() {
             Err(Reason::SocketOption)
-        } else if self.tcp.state() != Status::ESTABLISHED || self.view().is_write_shut() {
+        } else if self.tcp.state() != Status::ESTABLISHED || is_half_closed {
             Err(Reason::Closing)
         } else if self.has_direct_reader() {
             Err(Reason::DirectReader)
