@@ -405,6 +405,7 @@ GET(sock, bool, binds_without_port, inet_test_bit(BIND_ADDRESS_NO_PORT, it))
 struct sdp_inert { int values[18]; };
 COPY_INERT(save, SAVE)
 COPY_INERT(load, LOAD)
+GET(sock, u32, silent_millis, jiffies_to_msecs(keepalive_time_elapsed(tcp_sk(it))))
 GET(sock, int, keep_idle, keepalive_time_when(tcp_sk(it)) / HZ)
 GET(sock, int, keep_interval, keepalive_intvl_when(tcp_sk(it)) / HZ)
 GET(sock, int, keep_count, keepalive_probes(tcp_sk(it)))

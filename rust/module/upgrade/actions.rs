@@ -93,7 +93,7 @@ impl Upgrade {
             (Action::ReadResume, _) => self.read_resume(),
             (Action::SkipOverlap, _) => self.skip_overlap(),
             (Action::Rejoin | Action::DiscardUnread, Some(link)) => self.rejoin(link),
-            (Action::Retire, Some(link)) => self.retire(link, reason),
+            (Action::Retire, Some(link)) => self.retire(link),
             (Action::ResetTcp, _) => self.reset_tcp(ECONNRESET),
             (Action::ResetTcpBroken, _) => self.reset_tcp(EPIPE),
             (Action::ResetTcpTimedOut, _) => self.reset_tcp(ETIMEDOUT),
@@ -153,6 +153,7 @@ impl Upgrade {
             is_taken: tcp.is_taken(),
             has_low_water: tcp.low_water() > 1,
             has_time_limit: self.has_time_limit(),
+            keepalive_left: connection.and_then(|_| self.keepalive_left()),
             is_destroyed: self.has(Note::Destroyed),
         };
         drop(locked);

@@ -14,7 +14,7 @@ pub(super) struct History {
     pub(super) surplus: (u64, u64),
     /// What TCP had been given when the present replay began.
     pub(super) replay_began: Option<u64>,
-    /// What it had been given when the last link ended, if the stream was ending too.
+    /// How much of the stream it had been given when the last link ended, if the stream was ending too.
     pub(super) ended: Option<u64>,
     /// The sequence number after the bytes that were last put into TCP's queue.
     pub(super) rejoined: Option<u32>,

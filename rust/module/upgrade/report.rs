@@ -84,10 +84,12 @@ impl Upgrade {
             (state.machine.reason(), state.machine.view(), state.connection.clone());
         let mut history = state.history.as_deref().copied().unwrap_or_default();
         drop(state);
-        // A stream that has ended on RDMA has not gone back to TCP, unless it is written to again.
-        let written = self.tcp.bytes_written(self.child.is_none());
-        let has_ended = reason == Reason::Closing && history.ended.is_some_and(|it| written <= it);
-        let reason = if has_ended { Reason::None } else { reason };
+        // A stream that has ended on RDMA has not gone back to TCP, unless that is given more of it.
+        let (reason, has_ended) = match history.ended {
+            Some(sent) if self.tcp_bytes().0 <= sent => (Reason::None, true),
+            Some(_) => (Reason::Closing, false),
+            None => (reason, false),
+        };
         let is_upgraded = view.lingers() && reason == Reason::None || has_ended;
         let is_counted = reason != Reason::None || connection.is_some() || has_ended;
         let bytes = connection.map(|connection| connection.bytes()).unwrap_or_default();

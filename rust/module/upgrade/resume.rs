@@ -9,9 +9,10 @@ use crate::base::status::Reason;
 use crate::connection::{Connection, Endpoint, Status, Wait};
 use crate::protocol::upgrade::{Machine, Overlap, View, POLL_INTERVAL, UPGRADE_TIMEOUT};
 use crate::protocol::wire::RESUME_LEN;
-use crate::protocol::Unread;
+use crate::protocol::{Span, Unread};
+use crate::sys::abi::SIOCOUTQ;
 use crate::sys::prelude::*;
-use crate::sys::socket::{KernelSocket, LockedTcp, Mark, Segments};
+use crate::sys::socket::{Flag, KernelSocket, LockedTcp, Mark, Segments};
 use crate::sys::task;
 use core::sync::atomic::Ordering;
 use kernel::sync::Arc;
@@ -46,8 +47,12 @@ impl Upgrade {
             control.lingering = KernelSocket::new(&self.tcp).ok();
         }
         self.tcp.watch_data::<Self>(true);
+        let (sent, _) = self.tcp_bytes();
         self.update(|state| {
             state.history = state.history.take().or_else(|| history.take());
+            let has_ended =
+                state.machine.cause() == Reason::Closing && state.machine.reason() == Reason::None;
+            state.history.iter_mut().for_each(|history| history.ended = has_ended.then_some(sent));
             state.machine.link_stranded();
         });
     }
@@ -100,6 +105,24 @@ impl Upgrade {
         self.sleepers.wake_all();
     }
 
+    /// See [`TcpFacts::keepalive_left`](crate::protocol::upgrade::TcpFacts::keepalive_left).
+    pub(super) fn keepalive_left(&self) -> Option<Span> {
+        let tcp = &self.tcp;
+        let is_held_up = self.view().is_returning()
+            && tcp.flag(Flag::Keepalive)
+            && tcp.queue_ioctl(SIOCOUTQ) == Ok(RESUME_LEN as i32);
+        is_held_up.then(|| {
+            let millis = |seconds: i32| (seconds as u64).saturating_mul(1000);
+            let (idle, interval) = (millis(tcp.keep_idle()), millis(tcp.keep_interval()));
+            // As in TCP, a user timeout replaces the count, but lets the first probe go.
+            let limit = match tcp.user_timeout() as u64 {
+                0 => idle.saturating_add(interval.saturating_mul(tcp.keep_count() as u64)),
+                timeout => timeout.max(idle.saturating_add(interval)),
+            };
+            Span::millis(limit.saturating_sub(tcp.silent_millis().into()))
+        })
+    }
+
     pub(super) fn read_resume(&self) {
         let mut head = [0; RESUME_LEN];
         let tcp = self.tcp.lock_queues().ok().zip(self.view().prefix_end());
@@ -147,21 +170,18 @@ impl Upgrade {
         self.sleepers.wake_all();
     }
 
-    pub(super) fn retire(&self, connection: &Arc<Connection>, reason: Reason) {
+    pub(super) fn retire(&self, connection: &Arc<Connection>) {
         let bytes = connection.bytes();
         connection.lock().detach();
         self.unhook_tcp();
         self.notes.fetch_and(!(Note::Superseded as u8), Ordering::SeqCst);
-        let written = self.tcp.bytes_written(self.child.is_none());
         self.update(|state| {
-            let has_ended = reason == Reason::Closing && state.machine.reason() == Reason::None;
             if let Some(history) = &mut state.history {
                 history
                     .rdma
                     .iter_mut()
                     .zip(bytes)
                     .for_each(|(sum, more)| *sum = sum.wrapping_add(more));
-                history.ended = has_ended.then_some(written);
             }
             state.machine.retired();
             // The caller's reference outlives this lock.

@@ -74,6 +74,8 @@ impl Tcp {
         pub(crate) fn arrival_interface() -> i32 = sdp_sock_arrival_interface;
         /// Sends a bare acknowledgement, unless a call has the socket locked.
         pub(crate) fn try_acknowledge() = sdp_sock_try_ack;
+        /// How long ago the peer's last segment came.
+        pub(crate) fn silent_millis() -> u32 = sdp_sock_silent_millis;
         pub(crate) fn keep_idle() -> i32 = sdp_sock_keep_idle;
         pub(crate) fn keep_interval() -> i32 = sdp_sock_keep_interval;
         pub(crate) fn keep_count() -> i32 = sdp_sock_keep_count;

@@ -64,6 +64,9 @@ pub struct TcpFacts {
     pub has_low_water: bool,
     /// Whether the program has set `SO_KEEPALIVE` or `TCP_USER_TIMEOUT`.
     pub has_time_limit: bool,
+    /// Set while all that it has yet to deliver is as long as a record, if keepalive is on. It sends
+    /// no probes then. This is how much longer the peer may stay silent.
+    pub keepalive_left: Option<Span>,
     /// Whether TCP has destroyed the socket, which no program had closed.
     pub is_destroyed: bool,
     /// Whether a closed socket can wait only a moment, because the module is unloading.

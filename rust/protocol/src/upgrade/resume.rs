@@ -57,7 +57,8 @@ impl Machine {
     /// Why to leave a link that the stream could leave, if anything says so.
     pub(super) fn cause_to_leave(&self, tcp: &TcpFacts, link: &EndpointFacts) -> Option<Reason> {
         let is_overrun = self.view().is_overrun(tcp.rcv_nxt, tcp.state) || self.rx == Rx::Overtaken;
-        let has_ended = link.peer_ended || self.is_closed();
+        // A peer that never switched ends its stream with FIN alone.
+        let has_ended = link.peer_ended || self.is_closed() || link.progress.peer_count.is_none();
         let has_shut = self.tx == Tx::Tcp && (self.shutdown.read || self.shutdown.write);
         let cause = link.remains.map(|remains| remains.cause);
         Some(match cause {
@@ -107,10 +108,17 @@ impl Machine {
         let can_replay = self.tx != Tx::Tcp && remains.acknowledged.is_some() && !is_dead;
         // Whatever reads TCP's queue by itself would take the overlap for payload.
         let is_exposed = tcp.is_taken && remains.received > 0 && !self.is_closed();
+        // The program has nothing in flight, so it expects a dead peer to be found by keepalive.
+        let has_replayed = self.has_committed && self.tx == Tx::Tcp;
+        let keepalive_left =
+            tcp.keepalive_left.filter(|_| has_replayed && !is_dead && !self.is_closed());
         if self.shutdown.close == Some(true) || is_exposed || is_late && self.tx != Tx::Tcp {
             self.reset();
         } else if is_late || is_dead && self.is_closed() {
             self.conclude();
+        } else if keepalive_left == Some(Span(0)) {
+            self.actions.push(Action::AbortLink);
+            self.actions.push(Action::ResetTcpTimedOut);
         } else if can_replay {
             self.actions.push(Action::Replay);
             self.await_overlap(state, tcp, link, &remains);
@@ -119,7 +127,7 @@ impl Machine {
             self.actions.push_if(self.tx != Tx::Tcp || self.is_receiving(), Action::AbortLink);
             self.finish_return();
             return None;
-        } else if self.finish_return() {
+        } else if keepalive_left.is_none() && self.finish_return() {
             return None;
         }
         Some(now.after(Span(now.since(since).0 / 2).clamp(FIRST_POLL, LAST_POLL)))
