@@ -1,10 +1,11 @@
 //! Verified traffic. Whatever goes wrong, the reader must get a prefix of what was written, and end
 //! of file only after all of it.
 
+use super::fabric::transport;
 use super::placing::{self, insist};
 use super::sender::Sender;
 use super::sys;
-use crate::fixture::{eventually, provider, Provider};
+use crate::fixture::{eventually, provider, Provider, Transport};
 use socket2::{Socket, TcpKeepalive};
 use std::io::{self, ErrorKind, Read};
 use std::net::Shutdown;
@@ -152,7 +153,15 @@ impl Outcome {
 
     #[track_caller]
     pub fn assert_errors_among(&self, allowed: &[i32]) {
-        let mut errors = [self.writer.error, self.reader.error].into_iter().flatten();
+        // A stream that has gone back to TCP times out with the reason why TCP could not send.
+        let as_timeout = |error| match error {
+            libc::EHOSTUNREACH | libc::ENETUNREACH if transport() == Transport::Auto => {
+                libc::ETIMEDOUT
+            }
+            error => error,
+        };
+        let mut errors =
+            [self.writer.error, self.reader.error].into_iter().flatten().map(as_timeout);
         assert!(
             errors.all(|error| allowed.contains(&error)),
             "{self:?}; only {allowed:?} may happen"

@@ -122,7 +122,15 @@ impl Run {
     #[track_caller]
     fn await_switch(&self) {
         if self.transport == Transport::Auto {
+            let mut late = Some(Instant::now() + PATIENCE / 10);
             eventually("the switch", || {
+                if late.take_if(|late| *late < Instant::now()).is_some() {
+                    println!(
+                        "{:?} is late:\n{}",
+                        self.switch,
+                        Side::BOTH.map(|side| side.proc_net("sdp_sockets")).concat()
+                    );
+                }
                 self.sockets.borrow().iter().all(|s| s.has_made(self.switch))
             });
         }

@@ -10,6 +10,7 @@ use super::sys::{self, State};
 use super::Needs;
 use crate::abi::{SDP_MOVE, SDP_TRANSPORT_TCP, SDP_TRANSPORT_UPGRADED};
 use crate::abi::{SDP_REASON_CLOSING, SDP_REASON_NONE, SDP_REASON_PENDING};
+use crate::abi::{SDP_REASON_LINK_FAILED, SDP_REASON_PEER_LEFT};
 use crate::abi::{SDP_REASON_PEER_REFUSED, SDP_REASON_UNASKED, SDP_REASON_YOUNG};
 use crate::fixture::{
     eventually, parameter, set_int_option, switch_after_bytes, Side, Status, Transport,
@@ -37,6 +38,12 @@ const NOT_IN_MID_STREAM: &[&str] = &[
     "differential::queues::more_holds_for_a_while",
     // It counts the advertisements of a connection's first write.
     "streams::around_the_zero_copy_threshold",
+];
+
+/// These ask what is unsent at one instant, and a stream sends nothing for the moment that a move takes.
+const NOT_RESTLESS: [&str; 2] = [
+    "differential::queues::corked_data_is_released",
+    "differential::queues::cork_passes_full_segments",
 ];
 
 /// The cases that have no established connection to move. Any other must move one.
@@ -122,6 +129,8 @@ pub fn play(transport: Transport, case: &str, test: impl Fn(Candidate)) {
             if !NOT_IN_MID_STREAM.contains(&case) {
                 let _trigger = switch_after_bytes(1);
                 test(Switch::InMidStream);
+            }
+            if !NOT_IN_MID_STREAM.contains(&case) && !NOT_RESTLESS.contains(&case) {
                 let _never = switch_after_bytes(u32::MAX as usize);
                 test(Switch::Restless);
             }
@@ -129,11 +138,15 @@ pub fn play(transport: Transport, case: &str, test: impl Fn(Candidate)) {
     }
 }
 
+fn is_open(socket: &Socket) -> bool {
+    sys::tcp_info(socket).unwrap().state() == State::Established
+}
+
 impl Switch {
     /// Whether a socket in auto mode has made the switch that is due by now, if any is.
     pub fn is_made(self, socket: &Socket) -> bool {
         let status = Status::of(socket);
-        let is_open = sys::tcp_info(socket).unwrap().state() == State::Established;
+        let is_open = is_open(socket);
         match status.reason {
             SDP_REASON_NONE => true,
             SDP_REASON_PENDING => false,
@@ -141,10 +154,10 @@ impl Switch {
             SDP_REASON_YOUNG | SDP_REASON_UNASKED if self == Self::AtOnce => !is_open,
             SDP_REASON_YOUNG => status.tcp_sent == 0,
             SDP_REASON_UNASKED => true,
-            // One end closed during the handshake. Its FIN may wait behind all that it has written.
-            SDP_REASON_CLOSING | SDP_REASON_PEER_REFUSED => {
-                !is_open || self == Self::InMidStream && status.tcp_sent == 0
-            }
+            // One end shut a direction during the handshake. A FIN may wait behind all that it has written.
+            SDP_REASON_CLOSING | SDP_REASON_PEER_REFUSED => !is_open || self == Self::InMidStream,
+            // A peer that resets the stream ends its link first.
+            SDP_REASON_LINK_FAILED | SDP_REASON_PEER_LEFT => !is_open,
             _ => panic!("a socket stays on TCP: {status:?}"),
         }
     }
@@ -171,17 +184,25 @@ impl Switch {
     /// Checks that TCP has been given nothing since the switch. `prefix` keeps what it had by then.
     pub fn check_path(self, socket: &Socket, prefix: &mut Option<usize>) {
         let status = Status::of(socket);
-        if self == Self::Restless {
-            return;
-        }
-        if self == Self::AtOnce {
-            assert_eq!((status.tcp_sent, status.tcp_received), (0, 0), "bytes went by TCP");
-        } else if status.is_upgraded() && status.reason == SDP_REASON_NONE {
+        let is_astray = match self {
+            Self::Restless => false,
+            Self::AtOnce => (status.tcp_sent, status.tcp_received) != (0, 0),
             // A reset takes back what TCP had yet to send.
-            assert!(status.tcp_sent <= *prefix.get_or_insert(status.tcp_sent), "bytes went by TCP");
-        } else {
-            // The socket may be connected again.
-            *prefix = None;
+            _ if status.is_upgraded() && status.reason == SDP_REASON_NONE => {
+                status.tcp_sent > *prefix.get_or_insert(status.tcp_sent)
+            }
+            _ => {
+                // The socket may be connected again.
+                *prefix = None;
+                false
+            }
+        };
+        // Once its peer has closed, a stream finishes on TCP, where a write draws the reset.
+        if is_astray {
+            eventually("the end of a stream whose bytes went by TCP", || {
+                let status = Status::of(socket);
+                !status.is_upgraded() && (status.reason == SDP_REASON_CLOSING || !is_open(socket))
+            });
         }
     }
 }

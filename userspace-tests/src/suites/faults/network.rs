@@ -184,13 +184,13 @@ fn link_down_under_zero_copy() {
 type Cut = fn(&Fabric, &Ledger, &Host) -> (Vec<Flow>, bool);
 
 /// A link that is down has no route, which a device may take for a failure. An idle connection
-/// survives, unless the driver fails its queue pair; then it is reset when it is next used.
+/// survives, unless the driver fails its queue pair; then it is reset, or goes back to TCP.
 fn survives_a_link_flap(hosts: usize, cut: Cut) {
     let _timeout = parameter("sdp_ack_timeout", ACK_TIMEOUT);
     let fabric = Fabric::with_devices();
     let fails_pairs = fabric.near.fails_pairs_with_its_link();
     let ledger = Ledger::open(fabric.hosts());
-    let listener = fabric.far.listener();
+    let (listener, resumes) = (fabric.far.listener(), transport() == Transport::Auto);
     // Any flap can cost soft-RoCE its management queue pair, so one that misses is seen through too.
     let flap = |host: &Host| {
         let idle = fabric.join(&listener);
@@ -201,9 +201,9 @@ fn survives_a_link_flap(hosts: usize, cut: Cut) {
         for flow in flows {
             let outcome = flow.finish();
             println!("{outcome:?}");
-            outcome.assert_errors_among(&BROKEN);
+            outcome.assert_errors_among(if resumes { &[] } else { &BROKEN });
         }
-        if fails_pairs {
+        if fails_pairs && !resumes {
             let mut end = if host.link == fabric.near.link { &idle.0 } else { &idle.1 };
             let outcome = end.send(&[0]).and_then(|_| end.read(&mut [0]));
             assert_eq!(outcome.unwrap_err().raw_os_error(), Some(libc::ECONNRESET));

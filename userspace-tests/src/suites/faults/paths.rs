@@ -1,9 +1,10 @@
 //! Every path without a copy, under signals, timeouts, loss, and the end of its peer or its device.
 
 use super::network::{flowing, flowing_on, ACK_TIMEOUT, ATTEMPTS};
+use super::removal::assert_goes_on;
 use super::Suite;
-use crate::fixture::{eventually, parameter, sys as process, Parameter};
-use crate::testbed::fabric::Fabric;
+use crate::fixture::{eventually, parameter, sys as process, Parameter, Transport};
+use crate::testbed::fabric::{transport, Fabric};
 use crate::testbed::flow::{self, End, Flow, Shape};
 use crate::testbed::ledger::Ledger;
 use crate::testbed::BROKEN;
@@ -121,9 +122,13 @@ fn device_removal() {
             flow.advance(2 * shape.write);
             flow
         };
-        let flows = Shape::PATHS.map(start).into();
+        let mut flows = Vec::from(Shape::PATHS.map(start));
         assert!(Shape::PATHS.iter().all(|(_, shape)| fabric.count(shape.counter()) > 0));
         host.remove_device();
+        if transport() == Transport::Auto {
+            // The last has a mapping, which TCP cannot take over.
+            flows.drain(..flows.len() - 1).for_each(assert_goes_on);
+        }
         assert_all_fail(flows, &ledger);
         host.add_device();
     }

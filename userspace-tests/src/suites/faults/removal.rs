@@ -8,6 +8,7 @@ use crate::testbed::fabric::{transport, Fabric, Host};
 use crate::testbed::flow::{self, bytes, Flow, Shape};
 use crate::testbed::ledger::Ledger;
 use crate::testbed::{errno, BROKEN};
+use socket2::Socket;
 use std::io::Read;
 use std::thread;
 
@@ -28,26 +29,39 @@ fn allowed() -> Vec<i32> {
     [&BROKEN[..], &[libc::ENETRESET]].concat()
 }
 
-/// Sockets outlive their device with an error, and a listener takes up the device that replaces it.
+/// Checks that a flow gets further, and ends intact.
+pub fn assert_goes_on(flow: Flow) {
+    (0..4).for_each(|_| flow.advance(1 << 20));
+    flow.finish().assert_intact();
+}
+
+fn assert_fail(mut idle: &Socket, flows: [Flow; 3], ledger: &Ledger) {
+    // A program that asked for TCP would not know ENETRESET.
+    let error = if transport() == Transport::Sdp { libc::ENETRESET } else { libc::ECONNRESET };
+    assert_eq!(errno(idle.read(&mut [0])), error);
+    assert_eq!(errno(idle.send_with_flags(b"x", libc::MSG_NOSIGNAL)), libc::EPIPE);
+    eventually("every call to fail", || flows.iter().all(|flow| flow.ended() == [true; 2]));
+    assert_eq!(ledger.pins(), 0);
+    for outcome in flows.map(Flow::finish) {
+        assert!(outcome.writer.error.is_some() && outcome.reader.error.is_some(), "{outcome:?}");
+        outcome.assert_errors_among(&allowed());
+    }
+}
+
+/// Sockets outlive their device, on TCP or with an error, and a listener takes up the device that replaces it.
 fn device() {
     let fabric = Fabric::with_devices();
     let ledger = Ledger::open(fabric.hosts());
     let listener = fabric.far.listener();
     for (index, host) in fabric.hosts().into_iter().enumerate() {
-        let (client, server) = fabric.pair_on_rdma();
-        let mut idle = if index == 0 { &client } else { &server };
+        let pair = fabric.pair_on_rdma();
         let flows = traffic(&fabric);
         host.remove_device();
-        // A program that asked for TCP would not know ENETRESET.
-        let error = if transport() == Transport::Sdp { libc::ENETRESET } else { libc::ECONNRESET };
-        assert_eq!(errno(idle.read(&mut [0])), error);
-        assert_eq!(errno(idle.send_with_flags(b"x", libc::MSG_NOSIGNAL)), libc::EPIPE);
-        eventually("every call to fail", || flows.iter().all(|flow| flow.ended() == [true; 2]));
-        assert_eq!(ledger.pins(), 0);
-        for outcome in flows.map(Flow::finish) {
-            let errors = [outcome.writer.error, outcome.reader.error];
-            assert!(errors[index].is_some() && errors[1 - index].is_some(), "{outcome:?}");
-            outcome.assert_errors_among(&allowed());
+        if transport() == Transport::Auto {
+            flow::ping(&pair);
+            flows.into_iter().for_each(assert_goes_on);
+        } else {
+            assert_fail(if index == 0 { &pair.0 } else { &pair.1 }, flows, &ledger);
         }
         if transport() == Transport::Auto {
             flow::ping(&fabric.join(&listener));
