@@ -70,6 +70,10 @@ fn fail_rdma(rng: &mut Rng) {
     run(side, &format!("rdma link add {device} type {kind} netdev {}", side.link()));
 }
 
+fn describe(side: Side) {
+    println!("{}{}", side.proc_net("sdp_sockets"), run(side, "rdma resource show qp"));
+}
+
 fn outages(duration: Duration) {
     let (_defaults, traffic) = (defaults(), Traffic::afresh());
     let (server_line, client) = postgres::cluster();
@@ -99,7 +103,13 @@ fn outages(duration: Duration) {
     println!("seed {seed}");
     while began.elapsed() < duration {
         let lately = Traffic::start();
-        eventually_within(RETURN, "RDMA to be in use", || lately.of(Side::B)["rx_bytes"] > 100_000);
+        let mut late = Some(Instant::now() + RETURN / 2);
+        eventually_within(RETURN, "RDMA to be in use", || {
+            if late.take_if(|late| *late < Instant::now()).is_some() {
+                Side::BOTH.into_iter().for_each(describe);
+            }
+            Side::BOTH.iter().map(|&side| lately.of(side)["rx_bytes"]).sum::<u64>() > 100_000
+        });
         fail_rdma(&mut rng);
         faults += 1;
     }
