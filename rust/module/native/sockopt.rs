@@ -183,12 +183,12 @@ impl Native {
             let control = self.control.lock();
             (control.options, control.last_bind_error)
         };
-        let stored = options.find(level, name).map(|(value, _)| *value);
+        let stored = match (level, name) {
+            (SOL_TCP, TCP_MAXSEG) => Some(self.tcp_info().tcpi_snd_mss as i32).filter(|&it| it > 0),
+            _ => options.find(level, name).map(|(value, _)| *value),
+        };
         let value = match (level, name, stored) {
             (SOL_TCP, SDP_LAST_BIND_ERR, _) => bind_error.map_or(0, Error::to_errno),
-            (SOL_TCP, TCP_MAXSEG, _) if self.tcp_info().tcpi_snd_mss > 0 => {
-                self.tcp_info().tcpi_snd_mss as i32
-            }
             (.., Some(value)) => value,
             _ if ABSENT.contains(&(level, name)) || !stream::is_listed(level, name) => {
                 return Err(ENOPROTOOPT)

@@ -173,14 +173,11 @@ impl<J: Job> Work<J> {
     /// The owner's item, unless another owner has used that first.
     fn of(owner: &Arc<J::Owner>) -> Option<&Self> {
         let (this, own) = (J::work(owner)?, Arc::as_ptr(owner).cast_mut());
-        let claim = || {
-            let order = Ordering::Relaxed;
-            this.owner
-                .compare_exchange(ptr::null_mut(), own, order, order)
-                .unwrap_or_else(|first| first)
-        };
-        (this.owner.load(Ordering::Relaxed) == own || [ptr::null_mut(), own].contains(&claim()))
-            .then_some(this)
+        let (mut first, order) = (this.owner.load(Ordering::Relaxed), Ordering::Relaxed);
+        if first.is_null() {
+            first = this.owner.compare_exchange(first, own, order, order).err().unwrap_or(own);
+        }
+        (first == own).then_some(this)
     }
 
     /// Offers the item a reference. `submit` is given a valid queue and the initialised item, and
