@@ -18,6 +18,7 @@
 mod call;
 mod close;
 mod config;
+pub mod coverage;
 mod credit;
 pub mod datagram;
 mod endpoint;
