@@ -98,6 +98,8 @@ struct sdp_status {
 #define SDP_REASON_IDLE 23		/* it has given its queue pair back */
 #define SDP_REASON_SOCKET_OPTION 24	/* the program uses something that only TCP can do */
 #define SDP_REASON_REQUESTED 25		/* by SDP_MOVE */
+#define SDP_REASON_DRAINED 26		/* a device at either end is out of service */
+#define SDP_REASON_DEVICE_FAILED 27	/* the device has refused to make a connection */
 
 /*
  * Write only: an SDP_TRANSPORT_*. A stream in auto mode begins to move there,

@@ -21,6 +21,7 @@ mod protocol;
 
 mod base;
 mod connection;
+mod control;
 mod datagram;
 mod native;
 mod rdma;
@@ -41,6 +42,8 @@ module! {
 /// The fields are made from the last to the first, and dropped from the first to the last.
 /// The soundness of `sys` rests on this order: nothing outlives what it uses.
 struct Sdp {
+    _files: sys::pernet::Registration<control::Files>,
+    _choices: sys::global::Owner<control::Choices>,
     _upgrade: sys::socket::UlpRegistration<upgrade::Upgrade>,
     _families: sys::socket::Registration<native::Native, datagram::Datagram>,
     _client: sys::verbs::ClientRegistration<rdma::Devices>,
@@ -74,6 +77,8 @@ impl kernel::Module for Sdp {
             _client: sys::verbs::ClientRegistration::new()?,
             _families: sys::socket::Registration::new()?,
             _upgrade: sys::socket::UlpRegistration::new()?,
+            _choices: control::Choices::init()?,
+            _files: sys::pernet::Registration::new()?,
         })
     }
 }

@@ -33,6 +33,7 @@ const LAYERS: Order = &[
     &["stream"],
     &["native", "upgrade", "datagram"],
     &["ulp"],
+    &["control"],
 ];
 
 /// The roots of the crates that kbuild compiles, and their layers.

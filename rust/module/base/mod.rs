@@ -1,8 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What every layer needs: parameters, counters, owners, the clock and the status files.
+//! What every layer needs: parameters, counters, owners, the clock and the list of sockets.
 
-mod listing;
 pub(crate) mod namespace;
 pub(crate) mod owner;
 pub(crate) mod params;

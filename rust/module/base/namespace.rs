@@ -5,11 +5,22 @@
 use super::stats::Stats;
 use super::status::{Mode, Report};
 use crate::sys::net::Net;
-use crate::sys::pernet::{self, PerNet, ProcFile};
+use crate::sys::pernet::{self, PerNet};
 use crate::sys::prelude::*;
+use crate::sys::proc_file::{self, ProcFile, Write};
 use core::net::SocketAddr;
 use core::sync::atomic::{AtomicU32, Ordering};
 use kernel::sync::{new_mutex, Arc, Mutex};
+
+/// A socket's queue pair.
+#[derive(Clone, Copy)]
+pub(crate) struct PairRow {
+    /// The identifier of its device.
+    pub(crate) device: usize,
+    pub(crate) number: u32,
+    /// Whether the socket could do without it.
+    pub(crate) is_optional: bool,
+}
 
 /// A socket, as the status files show it.
 pub(crate) struct Row {
@@ -23,6 +34,9 @@ pub(crate) struct Row {
     pub(crate) state: u8,
     pub(crate) mode: Mode,
     pub(crate) report: Report,
+    pub(crate) pair: Option<PairRow>,
+    /// The cause of its last move, in either direction.
+    pub(crate) last_move: &'static CStr,
 }
 
 /// A datagram socket, as `/proc/net/sdp_sockets` shows it.
@@ -36,8 +50,10 @@ pub(crate) struct DatagramRow {
     pub(crate) unsent: usize,
     /// Whether it could send by UD to any destination.
     pub(crate) has_lease: bool,
-    /// The last columns.
+    /// Its datagrams by path, and those that it has dropped.
     pub(crate) counts: [u64; 5],
+    /// The first of its queue pairs.
+    pub(crate) pair: Option<PairRow>,
 }
 
 /// A socket that the status files list.
@@ -57,17 +73,23 @@ pub(crate) trait Listed: Send + Sync {
 #[derive(Default)]
 pub(crate) struct Listing(AtomicU32);
 
-pub(super) enum Slot {
+impl Listing {
+    pub(crate) fn is_listed(&self) -> bool {
+        self.0.load(Ordering::Relaxed) != 0
+    }
+}
+
+enum Slot {
     Used(Arc<dyn Listed>),
     /// With the next free place, as a [`Listing`] counts.
     Free(u32),
 }
 
-/// A tree's nodes would be an eighth of what an idle connection may cost. This grows to the most
-/// sockets that were ever open at once, and is not charged, since it is everybody's.
+/// It grows to the most sockets that were ever listed at once, and is not charged, since it is
+/// everybody's.
 #[derive(Default)]
-pub(super) struct Sockets {
-    pub(super) slots: KVVec<Slot>,
+struct Sockets {
+    slots: KVVec<Slot>,
     first_free: u32,
 }
 
@@ -80,23 +102,21 @@ impl Sockets {
 #[pin_data]
 pub(crate) struct Namespace {
     pub(crate) stats: Stats,
-    /// The open sockets.
+    /// The open sockets, but for the connections that TCP's own table leads to. So those take no
+    /// lock of ours to come and go.
     #[pin]
-    pub(super) sockets: Mutex<Sockets>,
+    sockets: Mutex<Sockets>,
 }
 
 pernet::declare_key!(Namespace);
 
 impl PerNet for Namespace {
-    const FILES: &'static [ProcFile<Self>] = &[
-        ProcFile { name: c"sdp", show: Self::show_sockets, write: None },
-        ProcFile { name: c"sdp_sockets", show: Self::show_all, write: None },
-        ProcFile {
-            name: c"sdpstats",
-            show: |namespace, file| namespace.stats.show(file),
-            write: Some(|namespace| namespace.stats.clear()),
-        },
-    ];
+    const FILES: &'static [ProcFile] = &[ProcFile {
+        name: c"sdpstats",
+        seek: proc_file::single,
+        show: |net, _, file| Self::of(net).map(|it| it.stats.show(file)),
+        write: Write::Root(|net, _| Self::of(net).map(|it| it.stats.clear())),
+    }];
 
     fn new() -> Result<Arc<Self>> {
         let namespace = try_pin_init!(Self {
@@ -125,6 +145,14 @@ impl Namespace {
         *slot = Slot::Used(socket);
         sockets.first_free = next;
         Ok(())
+    }
+
+    /// The first socket from a position in the list on, with its own.
+    pub(crate) fn listed_from(&self, from: usize) -> Option<(usize, Arc<dyn Listed>)> {
+        self.sockets.lock().slots.iter().enumerate().skip(from).find_map(|(position, slot)| {
+            let Slot::Used(socket) = slot else { return None };
+            Some((position, socket.clone()))
+        })
     }
 
     /// It does nothing for a socket that is not listed.

@@ -32,6 +32,10 @@ macro_rules! named {
             pub(crate) fn name(self) -> &'static str {
                 match self { $(Self::$variant => $text,)* }
             }
+
+            pub(crate) fn c_name(self) -> &'static CStr {
+                match self { $(Self::$variant => kernel::c_str!($text),)* }
+            }
         }
     };
 }
@@ -83,6 +87,22 @@ named! {
         Idle = SDP_REASON_IDLE "idle",
         SocketOption = SDP_REASON_SOCKET_OPTION "socket_option",
         Requested = SDP_REASON_REQUESTED "requested",
+        Drained = SDP_REASON_DRAINED "drained",
+        DeviceFailed = SDP_REASON_DEVICE_FAILED "device_failed",
+    }
+}
+
+impl From<Error> for Reason {
+    fn from(error: Error) -> Self {
+        match error {
+            ENODEV | EADDRNOTAVAIL | ENETUNREACH => Self::NoDevice,
+            ECONNREFUSED => Self::PeerWithoutSdp,
+            ECONNRESET | ECONNABORTED => Self::PeerRefused,
+            ETIMEDOUT | EHOSTUNREACH => Self::PeerSilent,
+            ESHUTDOWN => Self::Drained,
+            ENOMEM | ENOBUFS | ENOSPC | EAGAIN | EBUSY | EADDRINUSE => Self::NoResources,
+            _ => Self::DeviceFailed,
+        }
     }
 }
 

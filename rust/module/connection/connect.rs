@@ -8,6 +8,7 @@ use super::{Connection, CONNECTIONS};
 use crate::base::params;
 use crate::base::stats::Counter;
 use crate::protocol::wire::{Purpose, Rejection};
+use crate::rdma::link::Way;
 use crate::rdma::{scoped, transport_port, Caller, DeviceRegistration, Devices, UPGRADE_PORT};
 use crate::sys::cm::{Request, Resolver};
 use crate::sys::net::{Net, Netdev};
@@ -71,6 +72,8 @@ pub(crate) struct ConnectParams {
     pub(crate) traffic_class: u8,
     /// Whether the destination is this namespace.
     pub(crate) is_local: bool,
+    /// Whether the socket can do without RDMA.
+    pub(crate) is_optional: bool,
     pub(crate) credential: Option<KBox<dyn Credential>>,
 }
 
@@ -132,13 +135,14 @@ impl Connection {
         if params::INFINIBAND_ONLY.get() != 0 && !resolver.is_infiniband() {
             return Err(ENETUNREACH);
         }
-        let registration = Devices::join(resolver.device(), self.clone())?;
+        let registration = Devices::join(resolver.device(), self.clone(), request.is_optional)?;
         if registration.device.quirks().uses_kernel_tcp && !net.is_initial() {
             return Err(ENODEV);
         }
         self.count(Counter::Connects);
+        let peer = request.destination.ip();
         let attempt = Attempt { request, net: net.into(), number: 1 };
-        self.start(registration, netdev, CmState::Bound { resolver, attempt, target });
+        self.start(registration, (netdev, peer), CmState::Bound { resolver, attempt, target });
         Ok(())
     }
 
@@ -182,25 +186,33 @@ impl Connection {
             .unwrap_or(Err(ENODEV))
     }
 
-    /// Takes a request over. It waits, without a queue pair, for [`Connection::admit`].
+    /// Takes a request over. It waits, without a queue pair, for [`Connection::admit`]. It
+    /// `is_optional` if both ends can do without RDMA.
     pub(crate) fn answer(
         self: &Arc<Self>,
         request: &mut Request<'_>,
         caller: &Caller,
         credential: Option<KBox<dyn Credential>>,
+        is_optional: bool,
     ) -> Result {
-        let registration = Devices::join(request.device, self.clone())?;
+        let registration = Devices::join(request.device, self.clone(), is_optional)?;
         let cm_id = request.adopt(self.clone(), &registration.device)?;
         self.start(
             registration,
-            caller.netdev,
+            (caller.netdev, caller.peer.ip()),
             CmState::Parked { cm_id, peer: caller.params, credential },
         );
         Ok(())
     }
 
-    fn start(self: &Arc<Self>, registration: DeviceRegistration, netdev: Netdev, stage: CmState) {
-        self.netdev.populate(netdev);
+    fn start(
+        self: &Arc<Self>,
+        registration: DeviceRegistration,
+        (netdev, peer): (Netdev, IpAddr),
+        stage: CmState,
+    ) {
+        let (device, is_iwarp) = (registration.device.id(), registration.device.is_iwarp());
+        self.way.populate(Way { device, is_iwarp, netdev, peer });
         CONNECTIONS.fetch_add(1, Ordering::Relaxed);
         self.count(Counter::Connections);
         self.mail(|mail| mail.start = Some(Life { stage, registration: Some(registration) }));

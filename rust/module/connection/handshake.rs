@@ -145,7 +145,12 @@ impl Connection {
             let pair = KBox::new(pair, GFP_MAYFAIL)?;
             cm_id.prepare(&pair)?;
             let config = link::config(device, &pair, active, &settings);
-            let link = Link::new(pair, self.id, self.namespace.clone(), &self.owner);
+            let link = Link::new(
+                pair,
+                (self.id, self.way.copy().ok_or(ENODEV)?),
+                self.namespace.clone(),
+                &self.owner,
+            );
             let place = KBox::new_uninit(GFP_MAYFAIL)?;
             let endpoint = Endpoint::new(link, config, settings, now()).map(|it| place.write(it));
             Ok(Handshake { cm_id, endpoint: endpoint.ok_or(ENOMEM)?, began: now(), _pair: counted })

@@ -13,11 +13,13 @@ use super::{ConnectError, Connection, Credential, Endpoint, Orphans, CONNECTIONS
 use crate::base::now;
 use crate::base::owner::Share;
 use crate::base::stats::Counter;
+use crate::base::status::Reason;
 use crate::protocol::wire::HelloParams;
 use crate::protocol::{Failure, Span};
-use crate::rdma::DeviceRegistration;
+use crate::rdma::{DeviceRegistration, Devices, Fault};
 use crate::sys::cm::{CmId, Resolver};
 use crate::sys::prelude::*;
+use crate::sys::trace;
 use crate::sys::verbs::Device;
 use crate::sys::work::{Job, Queue, Work};
 use core::net::SocketAddr;
@@ -162,15 +164,29 @@ impl Connection {
                 }
                 Ok(stage) => stage,
                 Err(cause) => {
-                    if cause == ConnectError::Malformed {
-                        self.count(Counter::ProtocolErrors);
-                    }
-                    self.count(Counter::ConnectFailures);
+                    self.note_failed_handshake(cause);
                     self.lock().give_up(cause);
                     CmState::None
                 }
             },
         }
+    }
+
+    /// A peer that refuses or is silent may simply have no RDMA, so that is no fault.
+    fn note_failed_handshake(&self, cause: ConnectError) {
+        self.count(Counter::ConnectFailures);
+        trace::failure(self.id, c"handshake_errno", cause.error().to_errno());
+        let fault = match cause {
+            ConnectError::Malformed => {
+                self.count(Counter::ProtocolErrors);
+                Fault::Violation
+            }
+            ConnectError::Broken(error) if Reason::from(error) == Reason::DeviceFailed => {
+                Fault::DeviceError
+            }
+            _ => return,
+        };
+        self.way.as_ref().into_iter().for_each(|it| Devices::note_fault(it.device, it.peer, fault));
     }
 
     fn withdraw(self: &Arc<Self>, mut cm_id: KBox<dyn CmId>, notes: Notes) -> CmState {
@@ -195,6 +211,9 @@ impl Connection {
             }
             if notes.has(Note::PortChanged) {
                 let is_down = endpoint.link().pair.as_ref().is_some_and(|pair| pair.is_port_down());
+                if is_down && endpoint.can_leave() {
+                    endpoint.link_mut().fault = Some(Fault::PortDown);
+                }
                 endpoint.port_changed(is_down);
             }
             if notes.has(Note::Abort) {

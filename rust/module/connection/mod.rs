@@ -25,11 +25,12 @@ pub(crate) use orphans::Orphans;
 pub(crate) use state::Tuning;
 pub(crate) use status::Status;
 
-use crate::base::namespace::Namespace;
+use crate::base::namespace::{Namespace, PairRow};
 use crate::base::owner::{Owner, Reservation};
 use crate::base::stats::Counter;
 use crate::base::status::ByteCounts;
-use crate::rdma::DeviceUser;
+use crate::rdma::link::Way;
+use crate::rdma::{DeviceUser, Devices};
 use crate::sys::net::Netdev;
 use crate::sys::prelude::*;
 use crate::sys::socket::Sock;
@@ -62,7 +63,7 @@ pub(crate) struct Connection {
     namespace: Arc<Namespace>,
     owner: Owner,
     /// Set when it is connected or answered.
-    netdev: SetOnce<Netdev>,
+    way: SetOnce<Way>,
     #[pin]
     state: Mutex<ConnectionState>,
     #[pin]
@@ -107,7 +108,7 @@ impl Connection {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             namespace,
             owner,
-            netdev: SetOnce::new(),
+            way: SetOnce::new(),
             state <- new_mutex!(ConnectionState::new(host, memory, tuning, status)),
             life <- new_mutex!(Life::default()),
             inbox <- Inbox::new(),
@@ -128,7 +129,20 @@ impl Connection {
 
     /// The interface that it goes by.
     pub(crate) fn netdev(&self) -> Option<Netdev> {
-        self.netdev.copy()
+        self.way.as_ref().map(|way| way.netdev)
+    }
+
+    /// Whether its device is out of service.
+    pub(crate) fn is_drained(&self) -> bool {
+        self.way.as_ref().is_some_and(|way| Devices::is_drained(way.device))
+    }
+
+    /// Its queue pair, while it is open.
+    pub(crate) fn pair_row(self: &Arc<Self>) -> Option<PairRow> {
+        let (device, mut guard) = (self.way.as_ref()?.device, self.lock());
+        let endpoint = guard.endpoint()?;
+        let number = endpoint.link().pair.as_ref()?.number();
+        Some(PairRow { device, number, is_optional: endpoint.can_leave() })
     }
 
     pub(crate) fn status(&self) -> Status {

@@ -207,6 +207,7 @@ impl Listed for Datagram {
             unsent: state.unsent(udp),
             has_lease: state.table.all().iter().any(|entry| entry.lease(now).is_some()),
             counts: self.outcomes.each_ref().map(|count| count.load(Relaxed)),
+            pair: state.endpoints.first().map(UdEndpoint::row),
         })
     }
 }

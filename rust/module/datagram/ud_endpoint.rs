@@ -5,6 +5,7 @@
 use super::route::scope;
 use super::upkeep::Upkeep;
 use super::{inbox, now, Datagram, DatagramState};
+use crate::base::namespace::PairRow;
 use crate::base::owner::{Need, Reservation, Resource, Share};
 use crate::base::params;
 use crate::base::stats::Counter;
@@ -62,6 +63,10 @@ impl Watch {
 
 impl DeviceUser for Watch {
     fn device_removed(self: Arc<Self>) {
+        self.post(Self::FAILED);
+    }
+
+    fn device_drained(self: Arc<Self>) {
         self.post(Self::FAILED);
     }
 }
@@ -125,7 +130,7 @@ pub(super) struct UdEndpoint {
     pub(super) is_drained: bool,
     has_seen_burst: bool,
     watch: Arc<Watch>,
-    _registration: DeviceRegistration,
+    registration: DeviceRegistration,
     _permit: Permit,
 }
 
@@ -139,7 +144,7 @@ impl UdEndpoint {
     ) -> Result<Self> {
         let watch = Watch::new(socket)?;
         let resolver = Resolver::new(socket.udp.net(), watch.clone(), address)?;
-        let registration = Devices::join(resolver.device(), watch.clone())?;
+        let registration = Devices::join(resolver.device(), watch.clone(), true)?;
         let port = resolver.port(&registration.device)?;
         if params::INFINIBAND_ONLY.get() != 0 && !port.is_infiniband {
             return Err(ENODEV);
@@ -161,12 +166,17 @@ impl UdEndpoint {
             is_drained: true,
             has_seen_burst: false,
             watch,
-            _registration: registration,
+            registration,
             _permit: permit,
         };
         endpoint.refill(&socket.udp)?;
         endpoint.pair.arm(true);
         Ok(endpoint)
+    }
+
+    pub(super) fn row(&self) -> PairRow {
+        let device = self.registration.device.id();
+        PairRow { device, number: self.pair.number(), is_optional: true }
     }
 
     /// Whether it can still be used.

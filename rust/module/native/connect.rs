@@ -129,6 +129,7 @@ impl Native {
             destination,
             interface,
             traffic_class,
+            is_optional: false,
             is_local,
             credential,
         };

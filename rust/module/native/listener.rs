@@ -195,7 +195,7 @@ impl Listener {
         };
         let child = KBox::new(child, GFP_MAYFAIL)?;
         queue.children.reserve(1, GFP_MAYFAIL)?;
-        child.connection.answer(request, &caller, None)?;
+        child.connection.answer(request, &caller, None, false)?;
         Ok(queue.children.push_within_capacity(child)?)
     }
 

@@ -178,6 +178,8 @@ impl Listed for Native {
             state,
             mode: Mode::Native,
             report: self.report(),
+            pair: self.connection().and_then(|connection| connection.pair_row()),
+            last_move: c"none",
         })
     }
 }

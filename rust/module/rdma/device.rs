@@ -2,10 +2,14 @@
 
 //! The RDMA devices that are present, and the connections and datagram sockets on each.
 
+use super::drain::Drain;
+use super::health::{Fault, Health};
 use super::Services;
 use crate::sys::global::{Global, Owner};
 use crate::sys::prelude::*;
-use crate::sys::verbs::{Client, Device};
+use crate::sys::verbs::{Client, Device, DeviceName};
+use core::net::IpAddr;
+use core::sync::atomic::{AtomicBool, Ordering};
 use kernel::rbtree::RBTree;
 use kernel::sync::{new_mutex, Arc, Mutex};
 
@@ -16,62 +20,139 @@ pub(crate) trait DeviceUser: Send + Sync {
 
     /// One of the device's ports has gone down or come up. It too may only record and wake.
     fn port_changed(self: Arc<Self>) {}
+
+    /// The device is taken out of service. It too may only record and wake.
+    fn device_drained(self: Arc<Self>) {}
 }
 
 struct Entry {
     device: Device,
     users: RBTree<usize, Arc<dyn DeviceUser>>,
+    health: Health,
+}
+
+/// A device, as `/proc/net/sdp_devices` shows it.
+pub(crate) struct DeviceRow {
+    pub(crate) name: DeviceName,
+    pub(crate) is_drained: bool,
+    /// `None` for a name that is drained or resumed, and that no device has now.
+    pub(crate) health: Option<Health>,
+}
+
+struct Table {
+    entries: RBTree<usize, Entry>,
+    drain: Drain,
 }
 
 /// The connection managers' callbacks take this lock, so nothing that waits is done under it.
 #[pin_data]
 pub(crate) struct Devices {
     #[pin]
-    entries: Mutex<RBTree<usize, Entry>>,
+    table: Mutex<Table>,
+    /// Whether any device can be out of service. It spares busy streams the lock.
+    may_be_drained: AtomicBool,
 }
 
 static DEVICES: Global<Devices> = Global::new();
 
 impl Devices {
     pub(crate) fn init() -> Result<Owner<Self>> {
-        DEVICES.init(try_pin_init!(Self { entries <- new_mutex!(RBTree::new()) }))
+        let table = Table { entries: RBTree::new(), drain: Drain::default() };
+        DEVICES.init(try_pin_init!(Self {
+            table <- new_mutex!(table),
+            may_be_drained: AtomicBool::new(false),
+        }))
     }
 
-    /// Registers a user of a device, so that it is told if that goes away.
-    pub(crate) fn join(id: usize, user: Arc<dyn DeviceUser>) -> Result<DeviceRegistration> {
-        let key = Arc::as_ptr(&user).addr();
+    fn with<T>(id: usize, look: impl FnOnce(&mut Entry, &Drain) -> T) -> Result<T> {
         let devices = DEVICES.get()?;
-        let mut entries = devices.entries.lock();
-        let entry = entries.get_mut(&id).ok_or(ENODEV)?;
-        // It is not charged, since a cgroup could then keep this lock waiting.
-        entry.users.try_create_and_insert(key, user, GFP_KERNEL)?;
-        Ok(DeviceRegistration { device: entry.device.clone(), key })
+        let table = &mut *devices.table.lock();
+        Ok(look(table.entries.get_mut(&id).ok_or(ENODEV)?, &table.drain))
+    }
+
+    /// Registers a user of a device, so that it is told if that goes away. A device that is out of
+    /// service refuses with `ESHUTDOWN` one for which it `is_optional`.
+    pub(crate) fn join(
+        id: usize,
+        user: Arc<dyn DeviceUser>,
+        is_optional: bool,
+    ) -> Result<DeviceRegistration> {
+        let key = Arc::as_ptr(&user).addr();
+        Self::with(id, |entry, drain| {
+            if is_optional && drain.has(&entry.device) {
+                return Err(ESHUTDOWN);
+            }
+            // It is not charged, since a cgroup could then keep this lock waiting.
+            entry.users.try_create_and_insert(key, user.clone(), GFP_KERNEL)?;
+            entry.health.joined();
+            Ok(DeviceRegistration { device: entry.device.clone(), key })
+        })?
+    }
+
+    pub(crate) fn name(id: usize) -> Option<DeviceName> {
+        Self::with(id, |entry, _| entry.device.name()).ok()
+    }
+
+    pub(crate) fn is_drained(id: usize) -> bool {
+        DEVICES.get().is_ok_and(|devices| devices.may_be_drained.load(Ordering::Relaxed))
+            && Self::with(id, |entry, drain| drain.has(&entry.device)) == Ok(true)
+    }
+
+    /// Takes a device, or all, out of service or back into it.
+    pub(crate) fn set_drained(name: Option<DeviceName>, is_drained: bool) -> Result {
+        let devices = DEVICES.get()?;
+        let table = &mut *devices.table.lock();
+        table.drain.set(name, is_drained)?;
+        devices.may_be_drained.store(!table.drain.is_empty(), Ordering::Relaxed);
+        let drained = table.entries.values().filter(|it| is_drained && table.drain.has(&it.device));
+        drained.flat_map(|it| it.users.values()).for_each(|user| user.clone().device_drained());
+        Ok(())
+    }
+
+    /// Counts a failure of a connection with a peer, and may log it.
+    pub(crate) fn note_fault(id: usize, peer: IpAddr, fault: Fault) {
+        let _ = Self::with(id, |entry, _| entry.health.note(&entry.device, peer, fault));
+    }
+
+    /// Visits every device. Returns whether any other would be out of service.
+    pub(crate) fn each_row(mut visit: impl FnMut(DeviceRow)) -> Result<bool> {
+        let devices = DEVICES.get()?;
+        let Table { entries, drain } = &*devices.table.lock();
+        for Entry { device, health, .. } in entries.values() {
+            let is_drained = drain.has(device);
+            visit(DeviceRow { name: device.name(), is_drained, health: Some(*health) });
+        }
+        let is_absent = |name: &&DeviceName| entries.values().all(|it| it.device.name() != **name);
+        for &name in drain.exceptions().iter().filter(is_absent) {
+            visit(DeviceRow { name, is_drained: !drain.is_default(), health: None });
+        }
+        Ok(drain.is_default())
     }
 }
 
 impl Client for Devices {
     fn add(device: Device) -> Result {
         let (devices, services) = (DEVICES.get()?, Services::get()?);
-        let entry = Entry { device: device.clone(), users: RBTree::new() };
-        devices.entries.lock().try_create_and_insert(device.id(), entry, GFP_KERNEL)?;
+        let (users, health) = (RBTree::new(), Health::default());
+        let entry = Entry { device: device.clone(), users, health };
+        devices.table.lock().entries.try_create_and_insert(device.id(), entry, GFP_KERNEL)?;
         services.add_device(&device).inspect_err(|_| Self::remove(&device))
     }
 
     fn remove(device: &Device) {
         let (Ok(devices), Ok(services)) = (DEVICES.get(), Services::get()) else { return };
-        let entry = devices.entries.lock().remove(&device.id());
-        entry
-            .iter()
-            .flat_map(|entry| entry.users.values())
-            .for_each(|user| user.clone().device_removed());
+        let entry = devices.table.lock().entries.remove(&device.id());
+        if let Some(Entry { users, health, .. }) = entry.filter(|it| it.health.users > 0) {
+            health.note_removal(device);
+            users.values().for_each(|user| user.clone().device_removed());
+        }
         services.remove_device(device);
     }
 
     fn port_changed(device: &Device) {
-        let Ok(devices) = DEVICES.get() else { return };
-        let entries = devices.entries.lock();
-        let users = entries.get(&device.id()).into_iter().flat_map(|entry| entry.users.values());
-        users.for_each(|user| user.clone().port_changed());
+        let _ = Self::with(device.id(), |entry, _| {
+            entry.users.values().for_each(|user| user.clone().port_changed())
+        });
     }
 }
 
@@ -83,11 +164,9 @@ pub(crate) struct DeviceRegistration {
 
 impl Drop for DeviceRegistration {
     fn drop(&mut self) {
-        let Ok(devices) = DEVICES.get() else { return };
-        let mut entries = devices.entries.lock();
-        let left =
-            entries.get_mut(&self.device.id()).and_then(|entry| entry.users.remove(&self.key));
-        drop(entries);
-        drop(left);
+        // The user is dropped outside the lock.
+        let _left = Devices::with(self.device.id(), |entry, _| {
+            entry.users.remove(&self.key).inspect(|_| entry.health.left())
+        });
     }
 }

@@ -2,6 +2,7 @@
 
 //! The protocol's [`Link`](protocol::Link), on a real queue pair.
 
+use super::{Devices, Fault};
 use crate::base::namespace::Namespace;
 use crate::base::owner::{Need, Owner, Reservation};
 use crate::base::params;
@@ -12,6 +13,7 @@ use crate::protocol::{
     self, Access, Completion, Config, Event, Failure, MrId, MrRegistration, Path, Pinned, Remote,
     Settings, Span, COPY_MAX,
 };
+use crate::sys::net::Netdev;
 use crate::sys::pages::{PageListCache, PageRange, Pages};
 use crate::sys::prelude::*;
 use crate::sys::trace;
@@ -19,6 +21,7 @@ use crate::sys::verbs::{
     self, zeroed_buffer, Buffer, Device, QueuePair, RemoteAccess, RemoteRange, WorkCompletion,
     RECEIVE_DEPTH, SHORT_MESSAGE,
 };
+use core::net::IpAddr;
 use kernel::sync::Arc;
 
 /// One page, so that eight of them and the queue pair keep an idle connection under 128 KiB.
@@ -28,6 +31,17 @@ pub(crate) const LARGE_BUFFER: usize = 32768;
 /// What an idle connection takes, with its queue pair, and what that leaves for its buffers.
 pub(crate) const IDLE_MEMORY: usize = 128 << 10;
 const IDLE_BUFFERS: usize = 64 << 10;
+
+/// The way that a connection goes.
+#[derive(Clone, Copy)]
+pub(crate) struct Way {
+    /// The identifier of its device.
+    pub(crate) device: usize,
+    /// On iWARP, a peer's disconnect flushes the queue pair.
+    pub(crate) is_iwarp: bool,
+    pub(crate) netdev: Netdev,
+    pub(crate) peer: IpAddr,
+}
 
 pub(crate) struct Link {
     /// `None` while the handshake or the teardown has it.
@@ -40,8 +54,9 @@ pub(crate) struct Link {
     /// Its buffers beyond those of an idle connection, and all of it once it `lingers`.
     memory: Reservation,
     lingers: bool,
-    /// Whether the device has refused a request, or completed one in error.
-    has_erred: bool,
+    way: Way,
+    /// What the device has reported amiss, if anything.
+    pub(crate) fault: Option<Fault>,
 }
 
 /// What the protocol may assume of a queue pair.
@@ -97,7 +112,7 @@ impl Pinned for Pages {
 impl Link {
     pub(crate) fn new(
         pair: KBox<QueuePair>,
-        connection: u64,
+        (connection, way): (u64, Way),
         namespace: Arc<Namespace>,
         owner: &Owner,
     ) -> Self {
@@ -109,7 +124,8 @@ impl Link {
             namespace,
             memory: Reservation::new(owner),
             lingers: false,
-            has_erred: false,
+            way,
+            fault: None,
         }
     }
 
@@ -140,7 +156,7 @@ impl Link {
     }
 
     fn refused(&mut self, error: Error) -> Failure {
-        self.has_erred = true;
+        self.fault.get_or_insert(Fault::DeviceError);
         trace::failure(self.connection, c"post_errno", error.to_errno());
         Failure::Reset
     }
@@ -154,6 +170,30 @@ impl Link {
         self.namespace.stats.count(Counter::Doorbells);
         let pair = self.pair.as_deref_mut().ok_or(Failure::Reset)?;
         self.memory.owner().charge(|| post(pair)).map_err(|error| self.refused(error))
+    }
+
+    /// Counts, traces and logs an end that was not orderly, which the stream may `survive`.
+    #[cold]
+    fn note_end(&self, failure: Failure, survives: bool) {
+        use Counter::*;
+        let (fault, counter, cause, code) = match (failure, self.fault) {
+            (Failure::Protocol(it), _) => {
+                (Some(Fault::Violation), ProtocolErrors, c"violation", it as i32)
+            }
+            (Failure::TimedOut, _) => (Some(Fault::Timeout), Timeouts, c"timeout", 0),
+            (Failure::DeviceRemoved, _) => (None, ResetsByRemoval, c"device_removal", 0),
+            (Failure::Aborted, _) => (None, ResetsByThisHost, c"this_host", 0),
+            (_, Some(fault)) => (Some(fault), ResetsByError, fault.name(), 0),
+            (_, None) => (None, ResetsByDisconnect, c"disconnect", 0),
+        };
+        trace::failure(self.connection, cause, code);
+        if !survives || counter == ProtocolErrors {
+            self.namespace.stats.count(counter);
+            self.namespace
+                .stats
+                .add(Resets, (![ProtocolErrors, Timeouts].contains(&counter)).into());
+        }
+        fault.into_iter().for_each(|it| Devices::note_fault(self.way.device, self.way.peer, it));
     }
 
     #[inline(always)]
@@ -222,11 +262,14 @@ impl protocol::Link for Link {
             WorkCompletion::ReadToPages(pages) => Completion::Read(pages),
             WorkCompletion::Written(mr, len) => Completion::Written(mr, len),
             WorkCompletion::Invalidated(mr, pages) => Completion::Invalidated(mr, pages),
-            WorkCompletion::Flushed => Completion::Flushed,
+            WorkCompletion::Flushed => {
+                self.fault = self.fault.or((!self.way.is_iwarp).then_some(Fault::DeviceError));
+                Completion::Flushed
+            }
             WorkCompletion::Unanswered => Completion::Failed(Failure::TimedOut),
             WorkCompletion::Failed(status) => {
                 trace::failure(self.connection, c"completion_status", status as i32);
-                self.has_erred = true;
+                self.fault.get_or_insert(Fault::DeviceError);
                 Completion::Failed(Failure::Reset)
             }
         })
@@ -357,22 +400,8 @@ impl protocol::Link for Link {
             },
             Event::OutOfCredits => stats.count(OutOfCredits),
             Event::AdvertisementExpired => stats.count(ExpiredAdvertisements),
-            Event::Failed(Failure::Protocol(violation))
-            | Event::Stranded(Failure::Protocol(violation)) => {
-                trace::failure(self.connection, c"violation", violation as i32);
-                stats.count(ProtocolErrors);
-            }
-            Event::Failed(Failure::TimedOut) => stats.count(Timeouts),
-            Event::Failed(failure) => {
-                stats.count(Resets);
-                stats.count(match failure {
-                    Failure::DeviceRemoved => ResetsByRemoval,
-                    Failure::Aborted => ResetsByThisHost,
-                    _ if self.has_erred => ResetsByError,
-                    _ => ResetsByDisconnect,
-                });
-            }
-            Event::Stranded(_) => {}
+            Event::Failed(failure) => self.note_end(failure, false),
+            Event::Stranded(failure) => self.note_end(failure, true),
         }
     }
 }

@@ -104,12 +104,12 @@ impl Listens {
         Ok(())
     }
 
-    /// Tries again for a port that was taken.
+    /// Tries again for a port that was taken, or that was asked for from another namespace.
     fn retry(&mut self, devices: &[Device]) -> Result {
-        if self.port != UPGRADE_PORT || !self.hold.is_taken() {
+        if self.port != UPGRADE_PORT || self.iwarp.is_some() {
             return Ok(());
         }
-        self.is_barred = false;
+        self.is_barred &= !self.hold.is_taken();
         devices.iter().filter(|device| device.is_iwarp()).try_for_each(|device| self.extend(device))
     }
 
@@ -119,6 +119,10 @@ impl Listens {
         if device.is_iwarp_card() && (!self.net.is_initial() || is_taken()) {
             (self.iwarp, self.is_barred) = (None, true);
             return if self.net.is_initial() { Err(EADDRINUSE) } else { Ok(()) };
+        }
+        // Its sockets would be made in this thread's namespace, and take the port from that one.
+        if device.quirks().uses_kernel_tcp && self.port == UPGRADE_PORT && !self.net.is_current() {
+            return Ok(());
         }
         if !device.is_iwarp() {
             self.ib.push((self.listen_ib)(device, service_id(self.port))?, GFP_MAYFAIL)?;

@@ -4,6 +4,7 @@
  * can call. Nothing is decided here. This file is also bindgen's input.
  */
 #include <asm/ioctls.h>
+#include <linux/cgroup.h>
 #include <linux/icmpv6.h>
 #include <linux/inetdevice.h>
 #include <linux/memcontrol.h>
@@ -52,6 +53,8 @@ enum {
 	SDP_SOCK_SIZE = sizeof(struct sock),
 	SDP_GFP_KERNEL = (__force unsigned int)GFP_KERNEL,
 	SDP_GFP_MAYFAIL = (__force unsigned int)(GFP_KERNEL_ACCOUNT | __GFP_RETRY_MAYFAIL | __GFP_NOWARN),
+	SDP_GFP_ATOMIC_ACCOUNT = (__force unsigned int)(GFP_ATOMIC | __GFP_ACCOUNT | __GFP_NOWARN),
+	SDP_SEQ_NET_SIZE = sizeof(struct seq_net_private),
 	SDP_DMA_COHERENT = DMA_ATTR_REQUIRE_COHERENT,
 	SDP_URG_VALID = TCP_URG_VALID,
 	SDP_URG_READ = TCP_URG_READ,
@@ -251,6 +254,7 @@ GET(socket, short, type, it->type)
 GET(socket, struct wait_queue_head *, wait_queue, &it->wq.wait)
 SET(socket, short, type, it->type = value)
 FIELD(socket, const struct proto_ops *, ops, it->ops)
+void sdp_socket_publish_ops(struct socket *it, const struct proto_ops *ops) { smp_store_release(&it->ops, ops); }
 FIELD(socket, socket_state, state, it->state)
 GET(socket, bool, is_nonblocking, it->file && (it->file->f_flags & O_NONBLOCK))
 DO(socket, want_space, set_bit(SOCKWQ_ASYNC_NOSPACE, &it->wq.flags))
@@ -574,12 +578,105 @@ struct sock *sdp_lookup_v6(struct net *net, const struct in6_addr *from, u16 fro
 	guard(rcu)();
 	return __inet6_lookup_established(net, from, htons(from_port), to, to_port, vrf ?: device, vrf ? device : 0);
 }
+/* TCP's tables of sockets. That of listeners is one for all namespaces. */
+#define TABLES(net) (net)->ipv4.tcp_death_row.hashinfo
+static struct hlist_nulls_head *chain(struct net *net, bool listeners, u32 bucket)
+{
+	if (bucket > (listeners ? TABLES(net)->lhash2_mask : TABLES(net)->ehash_mask))
+		return NULL;
+	return listeners ? &TABLES(net)->lhash2[bucket].nulls_head : &TABLES(net)->ehash[bucket].chain;
+}
+/* The first bucket from this one on that has any socket, or -1. */
+long sdp_net_used_bucket(struct net *net, bool listeners, u32 bucket)
+{
+	struct hlist_nulls_head *head;
+
+	for (; (head = chain(net, listeners, bucket)); bucket++)
+		if (!hlist_nulls_empty(head))
+			return bucket;
+	return -1;
+}
+/* Counts a bucket's full sockets that hold their namespace. If there is room for all, they are stored and held. */
+size_t sdp_net_hold_bucket(struct net *net, bool listeners, u32 bucket, struct sock **found, size_t room)
+{
+	struct hlist_nulls_head *head = chain(net, listeners, bucket);
+	struct hlist_nulls_node *node;
+	size_t count = 0;
+	struct sock *sk;
+
+	if (!head)
+		return 0;
+	guard(spinlock_bh)(listeners ? &TABLES(net)->lhash2[bucket].lock : inet_ehash_lockp(TABLES(net), bucket));
+	sk_nulls_for_each(sk, node, head)
+		count++;
+	if (count > room)
+		return count;
+	count = 0;
+	sk_nulls_for_each(sk, node, head)
+		if (sk_fullsock(sk) && sk->sk_net_refcnt && refcount_inc_not_zero(&sk->sk_refcnt))
+			found[count++] = sk;
+	return count;
+}
+/* The socket's file, counted, unless it has none or that is being closed. MPTCP orphans a subflow under no lock. */
+struct file *sdp_sock_get_file(struct sock *sk)
+{
+	struct socket *socket;
+
+	guard(rcu)();
+	socket = READ_ONCE(sk->sk_socket);
+	return socket ? get_file_active(&socket->file) : NULL;
+}
+/* Locks the socket as its timers do, and fails if a call has it. */
+bool sdp_sock_try_lock_briefly(struct sock *sk)
+{
+	spin_lock_bh(&sk->sk_lock.slock);
+	if (!sock_owned_by_user(sk))
+		return true;
+	spin_unlock_bh(&sk->sk_lock.slock);
+	return false;
+}
+DO(sock, unlock_briefly, spin_unlock_bh(&it->sk_lock.slock))
+GET(sock, bool, is_tcp, sk_is_tcp(it))
+GET(sock, bool, is_mptcp, sk_is_inet(it) && it->sk_type == SOCK_STREAM && it->sk_protocol == IPPROTO_MPTCP)
+GET(sock, bool, has_file, it->sk_socket && READ_ONCE(it->sk_socket->file))
+GET(sock, bool, opens_fast, tcp_sk(it)->fastopen_req || tcp_sk(it)->fastopen_connect)
+/* The name of the socket's cgroup or of an ancestor, by its level, or null. It lasts while RCU is held. */
+const char *sdp_sock_cgroup_name(struct sock *sk, u32 level)
+{
+#ifdef CONFIG_SOCK_CGROUP_DATA
+	struct cgroup *cgroup = sock_cgroup_ptr(&sk->sk_cgrp_data);
+
+	if (cgroup && level <= cgroup->level)
+		return rcu_dereference(cgroup->ancestors[level]->kn->name);
+#endif
+	return NULL;
+}
+bool sdp_sockets_know_cgroups(void) { return IS_ENABLED(CONFIG_SOCK_CGROUP_DATA); }
+/* A probe of the tracepoint inet_sock_set_state, which the kernel does not export by name. */
+typedef void (*sdp_state_probe)(void *, const struct sock *, int, int);
+#ifdef CONFIG_TRACEPOINTS
+static void note_tracepoint(struct tracepoint *it, void *found) { if (!strcmp(it->name, "inet_sock_set_state")) *(void **)found = it; }
+int sdp_set_state_probe(sdp_state_probe probe, bool on)
+{
+	struct tracepoint *found = NULL;
+
+	for_each_kernel_tracepoint(note_tracepoint, &found);
+	if (!found)
+		return -EOPNOTSUPP;
+	return on ? tracepoint_probe_register(found, probe, NULL) : tracepoint_probe_unregister(found, probe, NULL);
+}
+#else
+int sdp_set_state_probe(sdp_state_probe probe, bool on) { return -EOPNOTSUPP; }
+#endif
+void sdp_wait_for_probes(void) { tracepoint_synchronize_unregister(); }
 
 /* Namespaces and routes. */
 DO(net, get, get_net(it))
 DO(net, put, put_net(it))
 GET(net, struct proc_dir_entry *, proc, it->proc_net)
 GET(net, bool, is_initial, net_eq(it, &init_net))
+GET(net, bool, is_current, current->nsproxy && net_eq(it, current->nsproxy->net_ns))
+GET(net, u32, inode, it->ns.inum)
 GET(net, u32, port_range, READ_ONCE(it->ipv4.ip_local_ports.range))
 GET(net, bool, binds_v6_only, READ_ONCE(it->ipv6.sysctl.bindv6only))
 GET(net, bool, binds_foreign_v4, READ_ONCE(it->ipv4.sysctl_ip_nonlocal_bind))
@@ -603,7 +700,8 @@ bool sdp_net_port_is_tcps(struct net *net, u16 port)
 bool sdp_net_port_is_privileged(struct net *net, u16 port) { return inet_port_requires_bind_service(net, port); }
 bool sdp_net_capable(struct net *net, int capability) { return ns_capable(net->user_ns, capability); }
 void *sdp_net_generic(struct net *net, unsigned int id) { return net_generic(net, id); }
-struct net *sdp_seq_net(struct seq_file *seq) { return seq_file_single_net(seq); }
+struct net *sdp_seq_net(struct seq_file *seq) { return seq_file_net(seq); }
+GET(file, bool, is_host_admins, file_ns_capable(it, &init_user_ns, CAP_NET_ADMIN))
 void *sdp_seq_data(struct seq_file *seq) { return pde_data(file_inode(seq->file)); }
 GET(file, struct seq_file *, seq, it->private_data)
 struct net_device *sdp_net_next_device(struct net *net, unsigned long index)
@@ -783,6 +881,7 @@ bool sdp_sk_buff_is_secured(struct sk_buff *skb)
 
 /* Verbs. */
 GET(ib_device, const struct ib_device_attr *, attr, &it->attrs)
+void sdp_ib_device_name(struct ib_device *device, char *name, size_t size) { data_race(strscpy(name, device->name, size)); }
 GET(ib_device, int, vectors, it->num_comp_vectors)
 GET(ib_device, bool, is_iwarp, it->node_type == RDMA_NODE_RNIC)
 GET(ib_device, enum rdma_driver_id, driver, it->ops.driver_id)
@@ -838,6 +937,7 @@ bool sdp_traces_messages(void) { return trace_sdp_send_enabled() || trace_sdp_re
 void sdp_trace_send(u64 id, const char *name, u32 len, u16 bufs, u32 mseq, u32 ack) { trace_sdp_send(id, name, len, bufs, mseq, ack); }
 void sdp_trace_receive(u64 id, const char *name, u32 len, u16 bufs, u32 mseq, u32 ack) { trace_sdp_receive(id, name, len, bufs, mseq, ack); }
 void sdp_trace_state(u64 id, const char *from, const char *to, int error) { trace_sdp_state(id, from, to, error); }
+void sdp_trace_move(u64 id, u64 inode, const char *to, const char *cause) { trace_sdp_move(id, inode, to, cause); }
 void sdp_trace_failure(u64 id, const char *cause, int code) { trace_sdp_failure(id, cause, code); }
 
 /* UDP sockets. */

@@ -72,6 +72,10 @@ unsafe impl AlwaysRefCounted for Net {
 impl Net {
     accessors! {
         pub(crate) fn is_initial() -> bool = sdp_net_is_initial;
+        /// Whether the calling thread is in it.
+        pub(crate) fn is_current() -> bool = sdp_net_is_current;
+        /// The number by which `/proc/PID/ns/net` names it.
+        pub(crate) fn inode() -> u32 = sdp_net_inode;
         /// The sysctl `bindv6only`.
         pub(crate) fn binds_v6_only() -> bool = sdp_net_binds_v6_only;
         /// The sysctls `tcp_keepalive_*`, with times in seconds.

@@ -3,22 +3,13 @@
 //! State and `/proc/net` files for each network namespace.
 
 use super::net::Net;
+use super::proc_file::ProcFile;
 use super::{bindings, Once};
 use crate::sys::prelude::*;
 use core::marker::PhantomData;
-use core::ptr;
 use core::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use kernel::error::{from_result, to_result};
-use kernel::seq_file::SeqFile;
 use kernel::sync::{rcu, Arc, ArcBorrow};
-
-/// A file in `/proc/net`.
-pub(crate) struct ProcFile<T> {
-    pub(crate) name: &'static CStr,
-    pub(crate) show: fn(&T, &SeqFile),
-    /// What any write by root does.
-    pub(crate) write: Option<fn(&T)>,
-}
 
 /// Where a namespace's pointer to one type of state is found.
 ///
@@ -63,9 +54,12 @@ pub(crate) use declare_key;
 
 /// What the module keeps for each namespace.
 pub(crate) trait PerNet: Keyed + Sized + Send + Sync + 'static {
-    const FILES: &'static [ProcFile<Self>] = &[];
+    const FILES: &'static [ProcFile] = &[];
 
     fn new() -> Result<Arc<Self>>;
+
+    /// The namespace with this inode number has ended, or the module is unloading. It may sleep.
+    fn exit(_inode: u32) {}
 }
 
 /// # Safety
@@ -133,27 +127,12 @@ impl<T: PerNet> Registration<T> {
             let state = Arc::into_raw(T::new()?);
             // SAFETY: Nothing else uses the slot yet.
             unsafe { slot.write(state) };
-            // SAFETY: The namespace is valid.
-            let folder = unsafe { bindings::sdp_net_proc(net) };
             for (made, file) in T::FILES.iter().enumerate() {
-                let (name, data) = (file.name.as_char_ptr(), ptr::from_ref(file).cast_mut().cast());
-                let mode = if file.write.is_some() { 0o644 } else { 0o444 };
-                // SAFETY: The name and the data are static, and `undo` removes the file.
-                let entry = unsafe {
-                    bindings::proc_create_net_single_write(
-                        name,
-                        mode,
-                        folder,
-                        Some(Self::show),
-                        Some(Self::write),
-                        data,
-                    )
-                };
-                if entry.is_null() {
+                // SAFETY: The kernel vouches for the namespace, and `undo` removes the file.
+                unsafe { file.create(net) }.inspect_err(|_| {
                     // SAFETY: The slot is filled, and so many files exist.
-                    unsafe { Self::undo(net, made) };
-                    return Err(ENOMEM);
-                }
+                    unsafe { Self::undo(net, made) }
+                })?;
             }
             Ok(0)
         })
@@ -165,17 +144,17 @@ impl<T: PerNet> Registration<T> {
     unsafe extern "C" fn exit(net: *mut bindings::net) {
         // SAFETY: `init` filled the slot and made all the files.
         unsafe { Self::undo(net, T::FILES.len()) };
+        // SAFETY: The namespace is valid.
+        T::exit(unsafe { bindings::sdp_net_inode(net) });
     }
 
     /// # Safety
     ///
     /// The namespace's slot is filled and never used again, and its first `files` files exist.
     unsafe fn undo(net: *mut bindings::net, files: usize) {
-        // SAFETY: The namespace is valid.
-        let folder = unsafe { bindings::sdp_net_proc(net) };
         for file in T::FILES.iter().take(files) {
-            // SAFETY: The file exists. This waits for its readers.
-            unsafe { bindings::remove_proc_entry(file.name.as_char_ptr(), folder) };
+            // SAFETY: The file exists.
+            unsafe { file.remove(net) };
         }
         // SAFETY: The caller vouches for the slot.
         let slot = unsafe { slot::<T>(net) };
@@ -183,42 +162,6 @@ impl<T: PerNet> Registration<T> {
         let state = unsafe { slot.read() };
         // SAFETY: The slot's reference is ours now.
         drop(unsafe { Arc::from_raw(state) });
-    }
-
-    /// # Safety
-    ///
-    /// `seq` is an open file that `init` made, for `'a`.
-    unsafe fn opened<'a>(seq: *mut bindings::seq_file) -> (&'a ProcFile<T>, ArcBorrow<'a, T>) {
-        // SAFETY: The caller vouches for the file.
-        let data = unsafe { bindings::sdp_seq_data(seq) };
-        // SAFETY: As above.
-        let net = unsafe { bindings::sdp_seq_net(seq) };
-        // SAFETY: `undo` removes the file, which waits for its users, before it empties the slot.
-        let state = unsafe { borrow(net) };
-        // SAFETY: `init` made the data a pointer into `T::FILES`.
-        (unsafe { &*data.cast() }, state)
-    }
-
-    /// # Safety
-    ///
-    /// Only procfs calls this.
-    unsafe extern "C" fn show(seq: *mut bindings::seq_file, _: *mut c_void) -> c_int {
-        // SAFETY: procfs passes one of our files.
-        let (file, state) = unsafe { Self::opened(seq) };
-        // SAFETY: A `show` function has the file to itself.
-        (file.show)(&state, unsafe { SeqFile::from_raw(seq.cast()) });
-        0
-    }
-
-    /// # Safety
-    ///
-    /// Only procfs calls this.
-    unsafe extern "C" fn write(file: *mut bindings::file, _: *mut c_char, _: usize) -> c_int {
-        // SAFETY: procfs passes an open file.
-        let seq = unsafe { bindings::sdp_file_seq(file) };
-        // SAFETY: It is one of ours.
-        let (file, state) = unsafe { Self::opened(seq) };
-        from_result(|| file.write.map(|write| write(&state)).map(|()| 0).ok_or(EACCES))
     }
 }
 

@@ -15,6 +15,10 @@ const fn allocation_flags(bits: u32) -> kernel::alloc::Flags {
 pub(crate) const GFP_MAYFAIL: kernel::alloc::Flags =
     allocation_flags(super::bindings::SDP_GFP_MAYFAIL);
 
+/// The same where nothing may sleep.
+pub(crate) const GFP_ATOMIC_ACCOUNT: kernel::alloc::Flags =
+    allocation_flags(super::bindings::SDP_GFP_ATOMIC_ACCOUNT);
+
 macro_rules! errors {
     ($($name:ident)*) => {
         $(pub(crate) const $name: Error = {
@@ -29,5 +33,5 @@ macro_rules! errors {
 errors! {
     EADDRINUSE EADDRNOTAVAIL EAFNOSUPPORT EALREADY ECONNABORTED ECONNREFUSED ECONNRESET EHOSTUNREACH
     EINPROGRESS EISCONN ENETRESET ENETUNREACH ENOBUFS ENODATA ENOPROTOOPT ENOTCONN EOPNOTSUPP
-    EPROTONOSUPPORT ESOCKTNOSUPPORT
+    EPROTONOSUPPORT ESHUTDOWN ESOCKTNOSUPPORT
 }

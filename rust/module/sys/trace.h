@@ -40,6 +40,15 @@ TRACE_EVENT(sdp_state,
 		  __get_str(from), __get_str(to), __entry->error)
 );
 
+TRACE_EVENT(sdp_move,
+	TP_PROTO(u64 id, u64 inode, const char *to, const char *cause),
+	TP_ARGS(id, inode, to, cause),
+	TP_STRUCT__entry(__field(u64, id) __field(u64, inode) __string(to, to) __string(cause, cause)),
+	TP_fast_assign(__entry->id = id; __entry->inode = inode; __assign_str(to); __assign_str(cause);),
+	TP_printk("connection=%llu inode=%llu to=%s cause=%s", __entry->id, __entry->inode,
+		  __get_str(to), __get_str(cause))
+);
+
 TRACE_EVENT(sdp_failure,
 	TP_PROTO(u64 id, const char *cause, int code),
 	TP_ARGS(id, cause, code),

@@ -25,6 +25,12 @@ pub(crate) fn state(connection: u64, from: &CStr, to: &CStr, error: Option<Error
     unsafe { bindings::sdp_trace_state(connection, from.as_char_ptr(), to.as_char_ptr(), errno) };
 }
 
+/// A stream's move to a connection, or back from one. `inode` is its socket's.
+pub(crate) fn moved(connection: u64, inode: u64, to: &CStr, cause: &CStr) {
+    // SAFETY: The names end with a NUL, and are copied before the call returns.
+    unsafe { bindings::sdp_trace_move(connection, inode, to.as_char_ptr(), cause.as_char_ptr()) };
+}
+
 /// What went wrong underneath a connection.
 pub(crate) fn failure(connection: u64, cause: &CStr, code: i32) {
     // SAFETY: The name ends with a NUL, and is copied before the call returns.

@@ -45,7 +45,7 @@ impl ProtoOps for Upgrade {
     }
 
     fn accept(this: ArcBorrow<'_, Self>, socket: &Socket, accept: &mut Accept) -> Result {
-        listen::accept(&this, this.open(socket)?, accept)
+        listen::accept(&this.into(), this.open(socket)?, accept)
     }
 
     fn name(&self, socket: &Socket, peer: i32) -> Result<SocketAddr> {

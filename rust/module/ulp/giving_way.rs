@@ -7,7 +7,7 @@ use crate::base::status::{Mode, Reason};
 use crate::protocol::upgrade::View;
 use crate::stream::{self, Need};
 use crate::sys::prelude::*;
-use crate::sys::socket::Outgoing;
+use crate::sys::socket::{Outgoing, TcpSocket};
 use crate::upgrade::Upgrade;
 use kernel::sync::Arc;
 
@@ -24,6 +24,21 @@ fn begin_return(this: &Arc<Upgrade>, reason: Reason) -> Result {
 pub(super) fn keep_on_tcp(this: &Arc<Upgrade>, reason: Reason) -> Result {
     begin_return(this, reason)?;
     this.await_return(View::has_switched)
+}
+
+/// Brings the stream back, and makes the socket a plain TCP socket for good.
+pub(super) fn hand_back(this: &Arc<Upgrade>, socket: TcpSocket<'_>) -> Result {
+    keep_on_tcp(this, Reason::SocketOption)?;
+    this.await_return(View::has_link)?;
+    let control = &mut *this.lock();
+    // Another thread may have begun a new connection meanwhile.
+    if this.view().has_link() || !can_use_tcp(this) || proxy::native(this).is_some() {
+        return Err(EBUSY);
+    }
+    // Calls that are still in our table must start neither a link nor a native socket.
+    this.note_hidden_need(control);
+    this.list(control);
+    socket.give_ulp_up::<Upgrade>(this)
 }
 
 /// Sets an option that needs TCP. Only one that TCP accepts keeps the stream there.

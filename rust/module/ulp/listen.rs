@@ -52,7 +52,7 @@ pub(super) fn events(this: &Upgrade, socket: TcpSocket<'_>) -> u32 {
     native | if this.is_acceptable(socket) { POLL_IN } else { 0 }
 }
 
-pub(super) fn accept(this: &Upgrade, socket: TcpSocket<'_>, accept: &mut Accept) -> Result {
+pub(super) fn accept(this: &Arc<Upgrade>, socket: TcpSocket<'_>, accept: &mut Accept) -> Result {
     let mut wait = Wait::new(if accept.is_blocking() { this.tcp.receive_timeout() } else { 0 });
     loop {
         let (native, listens) = (proxy::native(this), this.tcp.state() == Status::LISTEN);

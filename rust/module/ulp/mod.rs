@@ -16,6 +16,7 @@ use crate::base::status::Mode;
 use crate::sys::prelude::*;
 use crate::sys::socket::{Handshake, KernelSocket, Tcp, Ulp};
 use crate::upgrade::Upgrade;
+use core::sync::atomic::AtomicBool;
 use kernel::sync::{Arc, ArcBorrow};
 
 impl Ulp for Upgrade {
@@ -23,8 +24,8 @@ impl Ulp for Upgrade {
         Self::unconnected(tcp)
     }
 
-    fn inherit(tcp: &Tcp, strict: bool, handshake: Handshake) -> Result<Arc<Self>> {
-        Self::accepted(tcp, if strict { Mode::Strict } else { Mode::Auto }, handshake)
+    fn inherit(tcp: &Tcp, is_strict: bool, handshake: Handshake) -> Result<Arc<Self>> {
+        Self::accepted(tcp, if is_strict { Mode::Strict } else { Mode::Auto }, handshake)
     }
 
     fn state_changed(this: ArcBorrow<'_, Self>) {
@@ -35,6 +36,10 @@ impl Ulp for Upgrade {
 
     fn data_arrived(this: ArcBorrow<'_, Self>) -> bool {
         Arc::<Self>::from(this).see_data()
+    }
+
+    fn holds_table(&self) -> &AtomicBool {
+        &self.holds_table
     }
 
     fn abandoned(this: Arc<Self>) {

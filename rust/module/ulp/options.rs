@@ -18,11 +18,13 @@ use kernel::sync::Arc;
 
 /// Options that would put payload on TCP, or wait for some, before an upgrade.
 const NOT_STRICT: [u32; 3] = [TCP_DEFER_ACCEPT, TCP_FASTOPEN, TCP_FASTOPEN_CONNECT];
+const OWN_NAME: [u8; 16] = *b"sdp\0\0\0\0\0\0\0\0\0\0\0\0\0";
 /// The backlog of the native half of a listener that was inherited.
 const INHERITED_BACKLOG: usize = 128;
 
 fn set_mode(this: &Arc<Upgrade>, socket: TcpSocket<'_>, mode: Mode) -> Result {
     let (control, state) = (&mut *this.lock(), this.tcp.state());
+    this.claim(control);
     if mode == this.mode() {
         return Ok(());
     }
@@ -41,6 +43,23 @@ fn set_mode(this: &Arc<Upgrade>, socket: TcpSocket<'_>, mode: Mode) -> Result {
         listen_natively(this, control, socket, INHERITED_BACKLOG)?;
     }
     Ok(())
+}
+
+/// A socket that has our protocol without asking must take any other, as it would have without.
+fn set_ulp(this: &Arc<Upgrade>, socket: TcpSocket<'_>, value: &OptionIn) -> Result {
+    // TCP finds or loads the protocol before it sees that the slot is taken.
+    match socket.set_option(SOL_TCP, TCP_ULP, value) {
+        Err(EEXIST) if giving_way::can_use_tcp(this) && !tls::is_requested(this) => {}
+        result => return result,
+    }
+    match value.name()? {
+        tls::NAME => tls::request(this),
+        _ if !this.is_covered() => Err(EEXIST),
+        OWN_NAME => set_mode(this, socket, Mode::Auto),
+        // No other protocol can have a listener.
+        _ if this.tcp.state() == Status::LISTEN => Err(ENOTCONN),
+        name => giving_way::hand_back(this, socket).and_then(|()| socket.ask_for_ulp(&name)),
+    }
 }
 
 fn retune(this: &Upgrade) {
@@ -77,7 +96,7 @@ pub(super) fn set(
         (SOL_TCP, _) if this.is_strict() && NOT_STRICT.contains(&name) => {
             return value.int().map(drop)
         }
-        (SOL_TCP, TCP_ULP) => return tls::request(this, socket, value),
+        (SOL_TCP, TCP_ULP) => return set_ulp(this, socket, value),
         (SOL_TLS, _) if tls::is_requested(this) => return tls::set(this, socket, name, value),
         // It would put TCP's own table of calls back.
         (SOL_IPV6, IPV6_ADDRFORM) => return Err(EBUSY),

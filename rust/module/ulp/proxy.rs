@@ -89,7 +89,9 @@ pub(super) fn connect(
 ) -> Result {
     take_refusal(this, socket);
     let (mut control, mode) = (this.lock(), this.mode());
-    this.list(&mut control);
+    if [Mode::Native, Mode::Both].contains(&mode) {
+        this.list(&mut control);
+    }
     if mode == Mode::Both && substitute(this).is_some_and(|native| native.is_idle()) {
         close(this, socket.socket);
     }

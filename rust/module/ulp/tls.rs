@@ -5,11 +5,8 @@
 //! Some libraries ask for it on every socket and never set a key. So the request is only noted, and
 //! the socket is handed over at the first option of level `SOL_TLS`.
 
-use super::giving_way::{can_use_tcp, keep_on_tcp};
-use super::proxy;
-use crate::base::status::Reason;
+use super::giving_way::hand_back;
 use crate::connection::Status;
-use crate::protocol::upgrade::View;
 use crate::sys::abi::*;
 use crate::sys::prelude::*;
 use crate::sys::socket::{OptionIn, OptionOut, TcpSocket};
@@ -24,17 +21,8 @@ pub(super) fn is_requested(this: &Upgrade) -> bool {
     this.wants_tls.load(Ordering::SeqCst)
 }
 
-fn names_tls(value: &OptionIn) -> bool {
-    value.read() == Ok(*b"tls") && (value.len() == 3 || value.read() == Ok(*b"tls\0"))
-}
-
 /// `TCP_ULP`.
-pub(super) fn request(this: &Upgrade, socket: TcpSocket<'_>, value: &OptionIn) -> Result {
-    // TCP finds or loads the protocol before it sees that the slot is taken.
-    match socket.set_option(SOL_TCP, TCP_ULP, value) {
-        Err(EEXIST) if names_tls(value) && can_use_tcp(this) && !is_requested(this) => {}
-        result => return result,
-    }
+pub(super) fn request(this: &Upgrade) -> Result {
     check_state(this)?;
     (!this.wants_tls.swap(true, Ordering::SeqCst)).then_some(()).ok_or(EEXIST)
 }
@@ -45,17 +33,8 @@ fn check_state(this: &Upgrade) -> Result {
 
 fn hand_over(this: &Arc<Upgrade>, socket: TcpSocket<'_>) -> Result {
     check_state(this)?;
-    keep_on_tcp(this, Reason::SocketOption)?;
-    this.await_return(View::has_link)?;
-    let control = &mut *this.lock();
-    // Another thread may have begun a new connection meanwhile.
-    if this.view().has_link() || !can_use_tcp(this) || proxy::native(this).is_some() {
-        return Err(EBUSY);
-    }
-    check_state(this)?;
-    // Calls that are still in our table must start neither a link nor a native socket.
-    this.note_hidden_need(control);
-    match socket.replace_ulp::<Upgrade>(this, &NAME) {
+    hand_back(this, socket)?;
+    match socket.ask_for_ulp(&NAME) {
         // Another thread has done it.
         Err(EEXIST) => Ok(()),
         result => result,

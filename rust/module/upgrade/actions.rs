@@ -17,7 +17,7 @@ use crate::protocol::upgrade::{Action, LinkFacts, Machine, TcpFacts};
 use crate::protocol::wire::Rejection;
 use crate::sys::prelude::*;
 use crate::sys::socket::{Flag, KernelSocket};
-use core::sync::atomic::Ordering;
+use crate::sys::trace;
 use kernel::sync::Arc;
 
 fn link_facts(connection: &Arc<Connection>) -> LinkFacts {
@@ -25,7 +25,10 @@ fn link_facts(connection: &Arc<Connection>) -> LinkFacts {
     match guard.connect_error() {
         Some(ConnectError::Refused(Some(Rejection::TryAgain))) => LinkFacts::TryAgain,
         Some(cause) => LinkFacts::Failed(cause.into()),
-        None => guard.endpoint().map_or(LinkFacts::Connecting, |endpoint| (&*endpoint).into()),
+        None => guard.endpoint().map_or(LinkFacts::Connecting, |endpoint| {
+            let is_device_sound = endpoint.link().fault.is_none();
+            LinkFacts::from(&*endpoint).with_sound_device(is_device_sound)
+        }),
     }
 }
 
@@ -70,7 +73,7 @@ impl Upgrade {
             (Action::Observe, _) => self.observe(connection),
             (Action::Connect, _) => self.ask().unwrap_or_else(|why| self.tell(|it| it.stay(why))),
             (Action::Trace, Some(connection)) => self.trace(control, connection),
-            (Action::Commit, _) => self.commit(control),
+            (Action::Commit, Some(link)) => self.commit(control, link),
             (Action::PeerSwitched, _) => {
                 self.share_prefix();
                 self.sleepers.wake_all();
@@ -87,7 +90,7 @@ impl Upgrade {
                 link.close(Some(0));
             }
             (Action::RejectLink, Some(link)) => link.lock().refuse(reason.into()),
-            (Action::Heartbeat, _) => self.heartbeat(),
+            (Action::Heartbeat, Some(link)) => self.heartbeat(link),
             (Action::DropLink, Some(link)) => self.drop_link(control, link),
             (Action::Replay, Some(link)) => self.replay(link),
             (Action::ReadResume, _) => self.read_resume(),
@@ -129,7 +132,7 @@ impl Upgrade {
                 self.reset_tcp(strict_error(reason));
                 self.tell_listeners();
             }
-            (Action::Conclude, _) => self.conclude(control, reason, connection),
+            (Action::Conclude, _) => self.conclude(control, connection),
             (_, None) => {}
         }
     }
@@ -170,8 +173,11 @@ impl Upgrade {
         self.tcp.watch_data::<Self>(false);
     }
 
-    fn heartbeat(&self) {
+    fn heartbeat(&self, connection: &Connection) {
         self.tcp.try_acknowledge();
+        if connection.is_drained() && self.tell(|it| it.move_to_tcp(Reason::Drained)).is_ok() {
+            return;
+        }
         let rate = self.tell(|machine| machine.rate()).zip(self.owner.as_ref());
         let makes_way = || rate.is_some_and(|(rate, owner)| owner.must_make_way(rate, now()));
         if let Some(reason) =
@@ -185,7 +191,7 @@ impl Upgrade {
         self.tcp.flag(Flag::Keepalive) || self.tcp.user_timeout() != 0
     }
 
-    fn commit(&self, control: &mut Control) {
+    fn commit(&self, control: &mut Control, connection: &Connection) {
         let outcome =
             KernelSocket::new(&self.tcp).map_err(|_| Reason::NoResources).and_then(|it| {
                 if self.tcp.is_bypassed() {
@@ -202,6 +208,7 @@ impl Upgrade {
                 self.tcp.watch_data::<Self>(self.view().can_leave());
                 self.tcp.bar_direct_readers::<Self>(true);
                 self.namespace.stats.count(Counter::Upgrades);
+                trace::moved(connection.id(), self.tcp.inode(), c"rdma", self.cause_of_upgrade());
                 self.owner
                     .as_ref()
                     .filter(|_| !self.is_strict())
@@ -258,8 +265,7 @@ impl Upgrade {
 
     fn announce_ready(&self) {
         let stop_withholding = |end: &Self| {
-            let bit = Note::Withheld as u8;
-            if end.notes.fetch_and(!bit, Ordering::SeqCst) & bit != 0 {
+            if end.forget_note(Note::Withheld) {
                 end.tcp.state_change();
             }
         };

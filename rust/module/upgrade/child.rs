@@ -124,7 +124,12 @@ impl Upgrade {
         }
         let answered = self.obstacle().and_then(|()| {
             let connection = self.new_connection()?;
-            connection.answer(request, caller, Some(credential(secret, &self.owner()?)?))?;
+            connection.answer(
+                request,
+                caller,
+                Some(credential(secret, &self.owner()?)?),
+                resumes,
+            )?;
             Ok(connection)
         });
         self.update(|state| match &answered {
@@ -140,10 +145,14 @@ impl Upgrade {
     }
 
     /// Gives an accepted socket what it could not inherit in softirq.
-    pub(super) fn init_accepted(&self, child: Option<Arc<Self>>) {
-        let Some(child) = child else { return };
+    pub(super) fn init_accepted(self: &Arc<Self>, child: &Arc<Self>) {
+        let mut own = self.lock();
+        // The job that was to do this may not have run yet.
+        let _ = self.start_service(&mut own);
         // It may outlive the listener, and still be asked.
-        let service = self.lock().listener.as_ref().and_then(|listener| listener.service.clone());
+        let service = own.listener.as_ref().and_then(|listener| listener.service.clone());
+        drop(own);
+        child.set_covered(self.is_covered());
         if let Some(owner) = self.owner.as_ref() {
             child.owner.populate(owner.clone());
         }
@@ -154,7 +163,6 @@ impl Upgrade {
             child.tcp.abort(ECONNRESET);
         }
         let control = &mut *child.lock();
-        child.list(control);
         child.inherit_need(control, self);
         if !child.view().is_unasked() {
             control.service = service.filter(|_| child.view().defers_read_shut());

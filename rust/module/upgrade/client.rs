@@ -28,9 +28,9 @@ impl Upgrade {
 
     #[cold]
     fn became_busy(self: &Arc<Self>) {
-        match self.reserve_jobs(GFP_MAYFAIL) {
-            Ok(()) => self.kick(),
-            Err(_) => self.traffic.restart(now()),
+        match (self.owner(), self.reserve_jobs(GFP_MAYFAIL)) {
+            (Ok(_), Ok(())) => self.kick(),
+            _ => self.traffic.restart(now()),
         }
     }
 
@@ -85,10 +85,19 @@ impl Upgrade {
         }
     }
 
+    /// When a client in auto mode that connects now is to ask, however little it carries.
+    pub(super) fn first_ask(now: Instant) -> Instant {
+        match (params::UPGRADE_AFTER_BYTES.get(), params::UPGRADE_AFTER_MS.get()) {
+            // A threshold of nothing is met before any call.
+            (0, _) => now,
+            (_, u32::MAX) => Instant::NEVER,
+            (_, millis) => now.after(Span::millis(millis.into())),
+        }
+    }
+
     fn begin(self: &Arc<Self>, control: &mut Control) {
-        let millis = if self.is_strict() { 0 } else { params::UPGRADE_AFTER_MS.get() };
-        let (now, delay) = (now(), (millis != u32::MAX).then(|| Span::millis(millis.into())));
-        let due = delay.map_or(Instant::NEVER, |delay| now.after(delay));
+        let now = now();
+        let due = if self.is_strict() { now } else { Self::first_ask(now) };
         self.forget(control, |machine| machine.connect(due));
         self.traffic.restart(now);
         self.tcp.watch_state::<Self>();
@@ -96,10 +105,11 @@ impl Upgrade {
         if self.mode() == Mode::Tcp || self.tcp.defers_connect() || self.child.is_some() {
             return self.act(control, |machine| machine.pin(Reason::Disabled));
         }
-        // A threshold of nothing is met before any call.
-        let Some(delay) = self.traffic.is_busy().then_some(Span(0)).or(delay) else { return };
+        if due == Instant::NEVER {
+            return;
+        }
         match self.reserve_jobs(GFP_MAYFAIL) {
-            Ok(()) => Work::<Tick>::schedule_in(self, task::jiffies(delay.0)),
+            Ok(()) => Work::<Tick>::schedule_in(self, task::jiffies(due.since(now).0)),
             Err(_) => self.act(control, |machine| machine.pin(Reason::NoResources)),
         }
     }
@@ -147,8 +157,16 @@ impl Upgrade {
             Secret { client: source, server: destination, initial, is_server: false, moves };
         let (credential, traffic_class) = (Some(credential(secret, &owner)?), flow.traffic_class);
         let connection = self.new_connection()?;
-        let request =
-            ConnectParams { source, destination, interface, traffic_class, is_local, credential };
+        let is_optional = !self.is_strict();
+        let request = ConnectParams {
+            source,
+            destination,
+            interface,
+            traffic_class,
+            is_local,
+            is_optional,
+            credential,
+        };
         connection.connect(self.tcp.net(), request, |_| Ok(()))?;
         self.update(|state| {
             state.machine.connecting(initial.1);

@@ -4,8 +4,6 @@
 
 use super::jobs::Tick;
 use super::{Control, Upgrade};
-use crate::base::stats::Counter;
-use crate::base::status::Reason;
 use crate::connection::{Connection, Status, Wait};
 use crate::protocol::upgrade::{CloseFacts, Machine, POLL_INTERVAL};
 use crate::stream;
@@ -153,17 +151,11 @@ impl Upgrade {
     pub(super) fn conclude(
         self: &Arc<Self>,
         control: &mut Control,
-        reason: Reason,
         connection: Option<&Arc<Connection>>,
     ) {
         if let Some(connection) = connection {
             // One that has ended in good order must not be counted as reset.
             connection.close((!connection.status().has(Status::FINISHED)).then_some(0));
-        }
-        if reason != Reason::None || self.view().has_switched() {
-            let (sent, received) = self.tcp_bytes();
-            self.namespace.stats.add(Counter::TxTcp, sent as usize);
-            self.namespace.stats.add(Counter::RxTcp, received as usize);
         }
         (control.service, control.lingering, control.trace) = (None, None, None);
         Work::<Tick>::cancel(self);

@@ -2,7 +2,7 @@
 
 //! What a stream's earlier links have added to its counts, and what their ends have added to TCP's.
 
-use crate::base::status::ByteCounts;
+use crate::base::status::{ByteCounts, Reason};
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct History {
@@ -18,4 +18,8 @@ pub(super) struct History {
     pub(super) ended: Option<u64>,
     /// The sequence number after the bytes that were last put into TCP's queue.
     pub(super) rejoined: Option<u32>,
+    /// How many of the bytes that were put there are still to be read, and so not to be counted as TCP's.
+    pub(super) unread: usize,
+    /// Why it last left a link.
+    pub(super) cause: Option<Reason>,
 }

@@ -6,13 +6,13 @@
 //! socket that it could not write to yet. Those that switch overtake those that have not.
 
 use super::{Child, Control, Rendezvous, Upgrade};
-use crate::base::status::Mode;
+use crate::base::status::{Mode, Reason};
 use crate::connection::Status;
 use crate::protocol::upgrade::Machine;
 use crate::rdma::{Service, UPGRADE_PORT};
 use crate::stream::POLL_IN;
 use crate::sys::prelude::*;
-use crate::sys::socket::{Accept, TcpSocket};
+use crate::sys::socket::{Accept, Heritage, TcpSocket};
 use kernel::sync::Arc;
 
 /// A TCP listener's place in the rendezvous, and the service that brings requests for its children.
@@ -79,13 +79,16 @@ impl Upgrade {
             self.reserve_jobs(GFP_MAYFAIL)?;
         }
         self.store_mode(mode);
-        self.tcp.set_ulp_flag::<Self>(mode == Mode::Strict);
+        self.tcp.set_heritage::<Self>(self.heritage());
         self.start_service(control)
             .or_else(|error| if self.is_strict() { Err(error) } else { Ok(()) })
     }
 
     /// Makes a TCP listener reachable for upgrades. If that fails, its connections stay on TCP.
     pub(super) fn start_service(self: &Arc<Self>, control: &mut Control) -> Result {
+        if self.heritage() == Heritage::Nothing {
+            control.listener = None;
+        }
         if self.tcp.state() != Status::LISTEN
             || self.child.is_some()
             || control.listener.is_some()
@@ -94,6 +97,7 @@ impl Upgrade {
             return Ok(());
         }
         self.list(control);
+        self.owner().or(Err(ENOMEM))?;
         let listener = control.listener.insert(Listener::new(self)?);
         let service = Service::new::<Child>(self.tcp.net(), UPGRADE_PORT)?;
         let (is_unreachable, is_taken) = (service.is_unreachable(), service.hold.is_taken());
@@ -147,7 +151,7 @@ impl Upgrade {
 
     /// Accepts from TCP. Unless it `may_block`, which a strict listener must not, it does not wait.
     pub(crate) fn accept_tcp(
-        &self,
+        self: &Arc<Self>,
         socket: TcpSocket<'_>,
         accept: &mut Accept,
         may_block: bool,
@@ -159,6 +163,12 @@ impl Upgrade {
         } else {
             socket.accept_ulp(accept, may_block)
         };
-        child.map(|child| self.init_accepted(child))
+        let Some(child) = child? else { return Ok(()) };
+        self.init_accepted(&child);
+        // A driver that has taken a program's listener, as NFS's server does, reads TCP's queue.
+        if accept.is_for_kernel() {
+            let _ = child.keep_on_tcp(&mut child.lock(), Reason::DirectReader);
+        }
+        Ok(())
     }
 }

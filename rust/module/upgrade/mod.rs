@@ -14,11 +14,13 @@ mod actions;
 mod child;
 mod client;
 mod close;
+mod covered;
 mod giving_way;
 mod guard;
 mod history;
 mod jobs;
 mod listener;
+mod mptcp;
 mod proof;
 mod readiness;
 mod reasons;
@@ -31,6 +33,7 @@ mod traffic;
 mod transfer;
 
 pub(crate) use close::Closings;
+pub(crate) use mptcp::MptcpServer;
 pub(crate) use rendezvous::Rendezvous;
 
 use crate::base::namespace::{Listing, Namespace};
@@ -46,7 +49,7 @@ use crate::rdma::Service;
 use crate::stream::Options;
 use crate::sys::once_box::OnceBox;
 use crate::sys::prelude::*;
-use crate::sys::socket::{KernelSocket, Sock, Socket, Tcp, TcpSocket};
+use crate::sys::socket::{Heritage, KernelSocket, Sock, Socket, Tcp, TcpSocket};
 use crate::sys::task::WaitQueue;
 use child::Child;
 use close::Closing;
@@ -104,6 +107,8 @@ enum Note {
     Withheld = 8,
     /// TCP has destroyed the socket.
     Destroyed = 16,
+    /// TCP's queue has bytes that came by a link: see [`History::unread`].
+    Rejoined = 32,
 }
 
 /// A TCP socket, and the connection that may be beside it.
@@ -116,12 +121,17 @@ pub(crate) struct Upgrade {
     namespace: Arc<Namespace>,
     traffic: Traffic,
     child: Option<Child>,
-    /// A child gets its listener's, which it cannot reach in softirq, when it first needs one.
+    /// A socket that got the protocol where nothing may sleep finds this when it first needs it. A
+    /// child's is its listener's.
     owner: SetOnce<Owner>,
     mode: AtomicU32,
     zcopy_threshold: AtomicI32,
     /// Whether it needs TCP for something that TCP's own state does not show.
     has_hidden_need: AtomicBool,
+    /// Whether it has the protocol by an administrator's choice, and its program has made none.
+    is_covered: AtomicBool,
+    /// For [`Ulp::holds_table`](crate::sys::socket::Ulp::holds_table).
+    pub(crate) holds_table: AtomicBool,
     /// Whether the program has asked for kernel TLS.
     pub(crate) wants_tls: AtomicBool,
     /// For the layer above, as `sk_user_data` is.
@@ -163,6 +173,8 @@ impl Upgrade {
             mode: AtomicU32::new(mode as u32),
             zcopy_threshold: AtomicI32::new(-1),
             has_hidden_need: AtomicBool::new(false),
+            is_covered: AtomicBool::new(false),
+            holds_table: AtomicBool::new(false),
             wants_tls: AtomicBool::new(false),
             user_data: SetOnce::new(),
             view,
@@ -246,12 +258,26 @@ impl Upgrade {
         self.notes.fetch_or(note as u8, Ordering::SeqCst);
     }
 
+    /// Returns whether it was noted.
+    fn forget_note(&self, note: Note) -> bool {
+        self.notes.fetch_and(!(note as u8), Ordering::SeqCst) & note as u8 != 0
+    }
+
     pub(crate) fn mode(&self) -> Mode {
         Mode::from_number(self.mode.load(Ordering::Relaxed)).unwrap_or(Mode::Auto)
     }
 
     pub(crate) fn is_strict(&self) -> bool {
         self.mode.load(Ordering::Relaxed) == Mode::Strict as u32
+    }
+
+    /// What its children are made with, if it listens.
+    fn heritage(&self) -> Heritage {
+        match self.mode() {
+            Mode::Strict => Heritage::Strict,
+            Mode::Tcp if self.is_covered() => Heritage::Nothing,
+            _ => Heritage::Auto,
+        }
     }
 
     fn store_mode(&self, mode: Mode) {
@@ -273,7 +299,8 @@ impl Upgrade {
         TcpSocket::new(socket, &self.tcp)
     }
 
-    /// Shows the socket in the status files.
+    /// Shows the socket in the status files, which find by themselves only a connection that has
+    /// our protocol.
     pub(crate) fn list(self: &Arc<Self>, control: &mut Control) {
         control.is_listed = control.is_listed || self.namespace.list(self.clone()).is_ok();
     }
@@ -284,7 +311,10 @@ impl Upgrade {
         if let Some(owner) = self.owner.as_ref() {
             return Ok(owner.clone());
         }
-        let owner = self.listeners_owner().ok_or(Reason::Disabled)?;
+        let owner = match self.child {
+            Some(_) => self.listeners_owner().ok_or(Reason::Disabled)?,
+            None => Owner::of(&self.tcp).or(Err(Reason::NoResources))?,
+        };
         self.owner.populate(owner.clone());
         Ok(owner)
     }

@@ -40,15 +40,3 @@ impl From<Detour> for Reason {
         }
     }
 }
-
-impl From<Error> for Reason {
-    fn from(error: Error) -> Self {
-        match error {
-            ENODEV | EADDRNOTAVAIL | ENETUNREACH => Self::NoDevice,
-            ECONNREFUSED => Self::PeerWithoutSdp,
-            ECONNRESET => Self::PeerRefused,
-            ETIMEDOUT | EHOSTUNREACH => Self::PeerSilent,
-            _ => Self::NoResources,
-        }
-    }
-}

@@ -57,7 +57,9 @@ impl Upgrade {
         flags: u32,
     ) -> Result<usize> {
         if self.is_plain() {
-            return socket.recv(message, flags);
+            let result = socket.recv(message, flags);
+            self.count_received(result.ok().filter(|_| flags & MSG_PEEK == 0).unwrap_or(0));
+            return result;
         }
         if !self.has(Note::HasRead) {
             self.note(Note::HasRead);
@@ -268,6 +270,7 @@ impl Upgrade {
             message.advance(if repeats || flags & MSG_TRUNC != 0 { count } else { 0 });
         }
         if !peeks {
+            self.count_received(count);
             self.note_traffic(count);
             self.share_prefix();
         }

@@ -102,7 +102,22 @@ impl Upgrade {
         }
     }
 
+    /// Why it has its link.
+    pub(super) fn cause_of_upgrade(&self) -> &'static CStr {
+        match self.child {
+            _ if self.is_strict() => c"strict",
+            Some(_) => c"peer_asked",
+            None if self.tell(|machine| machine.insists()) => c"requested",
+            None => c"earned",
+        }
+    }
+
     pub(crate) fn tcp_row(&self) -> Option<Row> {
+        let report = self.report();
+        let last_move = match report.transport {
+            Transport::Upgraded => self.cause_of_upgrade(),
+            _ => self.history().cause.unwrap_or(Reason::None).c_name(),
+        };
         let (unread, unsent) = self.queue_lengths();
         let shown = |address| shown(address, self.tcp.is_ipv6());
         (self.tcp.state() != Status::CLOSE).then(|| Row {
@@ -114,7 +129,9 @@ impl Upgrade {
             unsent,
             state: self.state(),
             mode: self.mode(),
-            report: self.report(),
+            report,
+            pair: self.connection().and_then(|connection| connection.pair_row()),
+            last_move,
         })
     }
 

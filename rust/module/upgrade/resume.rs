@@ -13,8 +13,7 @@ use crate::protocol::{Span, Unread};
 use crate::sys::abi::SIOCOUTQ;
 use crate::sys::prelude::*;
 use crate::sys::socket::{Flag, KernelSocket, LockedTcp, Mark, Segments};
-use crate::sys::task;
-use core::sync::atomic::Ordering;
+use crate::sys::{task, trace};
 use kernel::sync::Arc;
 
 /// The bytes from one sequence number to another, if that is later.
@@ -30,6 +29,8 @@ impl Upgrade {
         if resumes {
             guard.apply(Endpoint::leave);
             drop(guard);
+            let cause = self.tell(|machine| machine.cause());
+            trace::moved(connection.id(), self.tcp.inode(), c"tcp", cause.c_name());
             return self.begin_return(control);
         }
         guard.detach();
@@ -52,7 +53,10 @@ impl Upgrade {
             state.history = state.history.take().or_else(|| history.take());
             let has_ended =
                 state.machine.cause() == Reason::Closing && state.machine.reason() == Reason::None;
-            state.history.iter_mut().for_each(|history| history.ended = has_ended.then_some(sent));
+            state.history.iter_mut().for_each(|history| {
+                (history.ended, history.cause) =
+                    (has_ended.then_some(sent), Some(state.machine.cause()))
+            });
             state.machine.link_stranded();
         });
     }
@@ -89,6 +93,7 @@ impl Upgrade {
         let acknowledged = endpoint.remains().and_then(|it| it.acknowledged).unwrap_or(0);
         let repeated = endpoint.totals().bytes_out.saturating_sub(acknowledged);
         self.namespace.stats.add(Counter::TxReplayed, repeated as usize);
+        self.namespace.stats.add(Counter::TxTcp, repeated as usize);
         self.record(Machine::replayed, |history| {
             let record = if acknowledged > 0 { RESUME_LEN as u64 } else { 0 };
             history.bypassed.0 = history.bypassed.0.wrapping_add(acknowledged);
@@ -146,7 +151,9 @@ impl Upgrade {
         let was_shut = connection.status().has(Status::READ_SHUT);
         let Some(endpoint) = guard.endpoint() else { return };
         let received = endpoint.totals().bytes_in;
+        let mut given = 0;
         let take = |unread: Unread<'_, '_>| {
+            given = unread.len;
             overlap.is_none_or(|it| self.charge(|| splice(&tcp, it, unread).ok()).is_some())
         };
         if !endpoint.give_unread(take) {
@@ -156,7 +163,8 @@ impl Upgrade {
             let Some(Overlap { start, end }) = overlap else { return };
             history.bypassed.1 = history.bypassed.1.wrapping_add(received);
             history.surplus.1 = history.surplus.1.wrapping_add(distance(start, end) as u64);
-            history.rejoined = Some(end);
+            (history.rejoined, history.unread) = (Some(end), history.unread.saturating_add(given));
+            self.note(Note::Rejoined);
         });
         guard.touch();
         drop((guard, tcp));
@@ -174,7 +182,7 @@ impl Upgrade {
         let bytes = connection.bytes();
         connection.lock().detach();
         self.unhook_tcp();
-        self.notes.fetch_and(!(Note::Superseded as u8), Ordering::SeqCst);
+        self.forget_note(Note::Superseded);
         self.update(|state| {
             if let Some(history) = &mut state.history {
                 history

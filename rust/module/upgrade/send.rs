@@ -83,7 +83,7 @@ impl Upgrade {
             self.act(control, |machine| machine.pin(Reason::Disabled));
         }
         if self.is_plain() {
-            return socket.send(message);
+            return socket.send(message).inspect(|&count| self.count_sent(count));
         }
         let mut wait = stream::timeout(message.flags(), self.tcp.send_timeout());
         self.await_handshake(socket, &mut wait, View::is_connecting)?;
@@ -137,6 +137,7 @@ impl Upgrade {
                 None if self.owes_fin() => return Err(self.tcp.broken_pipe(message.flags())),
                 None => {}
                 Some(Ok(count)) => {
+                    self.count_sent(count);
                     self.note_traffic(count);
                     refused = false;
                     if message.left() == 0 || !blocking {

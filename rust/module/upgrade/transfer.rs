@@ -5,7 +5,8 @@
 //! While a stream may still move, no call blocks inside TCP: each takes what TCP has without
 //! waiting, and does its own sleeping, so that it can go on over the connection afterwards.
 
-use super::Upgrade;
+use super::{Note, Upgrade};
+use crate::base::stats::Counter;
 use crate::connection::{Connection, Status, Wait};
 use crate::protocol::upgrade::{SkState, View};
 use crate::sys::prelude::*;
@@ -44,6 +45,31 @@ impl Upgrade {
             self.pause(socket, wait, FOREVER, self.view(), is_over)?;
         }
         Ok(())
+    }
+
+    /// Counts bytes that a call has given to TCP.
+    #[inline(always)]
+    pub(super) fn count_sent(&self, count: usize) {
+        self.namespace.stats.add(Counter::TxTcp, count);
+    }
+
+    /// Counts bytes that a call has taken from TCP's queue, but for those that a link had brought.
+    #[inline(always)]
+    pub(super) fn count_received(&self, count: usize) {
+        let rejoined = if self.has(Note::Rejoined) { self.take_rejoined(count) } else { 0 };
+        self.namespace.stats.add(Counter::RxTcp, count.saturating_sub(rejoined));
+    }
+
+    #[cold]
+    fn take_rejoined(&self, most: usize) -> usize {
+        let mut state = self.state.lock();
+        let Some(history) = state.history.as_deref_mut() else { return 0 };
+        let count = history.unread.min(most);
+        history.unread = history.unread.saturating_sub(count);
+        if history.unread == 0 {
+            self.forget_note(Note::Rejoined);
+        }
+        count
     }
 
     /// Whether calls can go straight to TCP, and block there.

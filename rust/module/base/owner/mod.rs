@@ -61,6 +61,9 @@ impl Owner {
         let cgroup = sock.memcg();
         let owners = OWNERS.get()?;
         let mut table = owners.table.lock();
+        if table.is_closing {
+            return Err(ENODEV);
+        }
         let key = (uid, cgroup.id());
         if let Some(record) = table.records.get(&key) {
             return Ok(Self::hold(record));
@@ -205,8 +208,8 @@ impl Job for Sweep {
     }
 }
 
-/// The table's life. Dropping it waits until nothing has an [`Owner`]. Only a call on a socket
-/// makes one, so none is made after that.
+/// The table's life. Dropping it waits until nothing has an [`Owner`]. None is made from
+/// then on.
 pub(crate) struct Registration {
     owners: Arc<Owners>,
     _global: global::Owner<Arc<Owners>>,

@@ -6,8 +6,10 @@ use super::super::address::canonical;
 use super::super::bindings;
 use super::super::net::from_raw_v6;
 use super::Sock;
+use crate::sys::prelude::*;
 use core::net::{IpAddr, Ipv4Addr, SocketAddr};
 use core::ops::Deref;
+use kernel::sync::rcu;
 
 borrowed_type! {
     /// # Invariants
@@ -37,6 +39,22 @@ impl Inet {
         fn shutdown_bits() -> u8 = sdp_sock_shutdown;
         pub(super) fn type_of_service() -> i32 = sdp_sock_tos;
         pub(super) fn raw_traffic_class() -> i32 = sdp_sock_tclass;
+    }
+
+    /// Whether this kernel notes the cgroup in which each socket was made.
+    pub(crate) fn knows_cgroups() -> bool {
+        // SAFETY: It returns a constant.
+        unsafe { bindings::sdp_sockets_know_cgroups() }
+    }
+
+    /// The names on the path of that cgroup, from the outermost.
+    pub(crate) fn cgroups<'a>(&'a self, _: &'a rcu::Guard) -> impl Iterator<Item = &'a [u8]> {
+        (1..=u32::MAX).map_while(|level| {
+            // SAFETY: The socket holds its cgroup, and that its ancestors. RCU is held.
+            let name = unsafe { bindings::sdp_sock_cgroup_name(self.raw(), level) };
+            // SAFETY: It ends with a NUL, and lasts while the guard does.
+            (!name.is_null()).then(|| unsafe { CStr::from_char_ptr(name) }.to_bytes())
+        })
     }
 
     pub(crate) fn is_ipv6(&self) -> bool {

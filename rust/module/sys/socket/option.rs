@@ -36,6 +36,17 @@ impl OptionIn {
         }
     }
 
+    /// A name of up to 15 bytes, as TCP reads one, and zeros after it.
+    pub(crate) fn name(&self) -> Result<[u8; 16]> {
+        let (mut name, len) = ([0; 16], self.len().min(15));
+        // SAFETY: `name` and the value are both at least `len` long.
+        let failed = unsafe {
+            bindings::sdp_copy_from_sockptr(name.as_mut_ptr().cast(), &self.pointer, len)
+        };
+        name.iter_mut().skip_while(|byte| **byte != 0).for_each(|byte| *byte = 0);
+        (failed == 0).then_some(name).ok_or(EFAULT)
+    }
+
     pub(crate) fn int(&self) -> Result<i32> {
         self.read().map(i32::from_ne_bytes)
     }

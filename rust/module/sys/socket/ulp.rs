@@ -2,8 +2,8 @@
 
 //! A TCP upper-layer protocol that overlays the socket's table of calls.
 //!
-//! `icsk_ulp_data` holds a reference to the Rust half, with one flag in its low bit. A child copies
-//! it from its listener in softirq, while the listener may be closing, so a child may read the flag
+//! `icsk_ulp_data` holds a reference to the Rust half, with a [`Heritage`] in its low bits. A child
+//! copies it from its listener in softirq, while the listener may be closing, so a child may read those
 //! but must never follow the pointer. The next bit says that the field is ours, since a call may
 //! enter our table after the socket has gone to another protocol.
 
@@ -17,31 +17,40 @@ use core::any::TypeId;
 use core::marker::PhantomData;
 use core::num::NonZeroU64;
 use core::ptr::{self, NonNull};
-use core::sync::atomic::{AtomicPtr, Ordering};
+use core::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use kernel::error::{from_result, to_result};
 use kernel::sync::{Arc, ArcBorrow, SetOnce};
 
 /// What the registration keeps for the kernel. Sockets that use it hold the module.
 #[repr(C)]
-struct Tables {
+pub(super) struct Tables {
     ulp: bindings::tcp_ulp_ops,
     /// For IPv4 and IPv6.
-    calls: [bindings::proto_ops; 2],
+    pub(super) calls: [bindings::proto_ops; 2],
 }
 
-static TABLES: AtomicPtr<Tables> = AtomicPtr::new(ptr::null_mut());
+pub(super) static TABLES: AtomicPtr<Tables> = AtomicPtr::new(ptr::null_mut());
 /// The type that was registered, which is that of every socket's Rust half.
-static KIND: SetOnce<TypeId> = SetOnce::new();
+pub(super) static KIND: SetOnce<TypeId> = SetOnce::new();
 /// The `sk_state_change` of every program's TCP socket, which is not exported.
-static STATE_CHANGE: AtomicPtr<()> = AtomicPtr::new(ptr::null_mut());
+pub(super) static STATE_CHANGE: AtomicPtr<()> = AtomicPtr::new(ptr::null_mut());
 
-const FLAG: usize = 1;
-const OURS: usize = 2;
+const HERITAGE: usize = 3;
+const OURS: usize = 4;
+
+/// What a listener's children are made with.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Heritage {
+    Auto,
+    Strict,
+    /// They are plain TCP sockets.
+    Nothing,
+}
 
 /// The pointer in a value of `icsk_ulp_data` that is ours or null.
 fn untagged<U>(data: *mut c_void) -> *const U {
-    const { assert!(align_of::<U>() > FLAG | OURS) };
-    data.map_addr(|address| address & !(FLAG | OURS)).cast()
+    const { assert!(align_of::<U>() > HERITAGE | OURS) };
+    data.map_addr(|address| address & !(HERITAGE | OURS)).cast()
 }
 
 type Callback = unsafe extern "C" fn(*mut bindings::sock);
@@ -61,14 +70,18 @@ pub(crate) trait Ulp: ProtoOps {
     /// The program has asked for it. The socket is locked, and unconnected or listening.
     fn attach(tcp: &Tcp) -> Result<Arc<Self>>;
 
-    /// A listener, whose flag this is, has a new child. It runs in softirq.
-    fn inherit(tcp: &Tcp, flag: bool, handshake: Handshake) -> Result<Arc<Self>>;
+    /// A listener has a new child. It runs in softirq.
+    fn inherit(tcp: &Tcp, is_strict: bool, handshake: Handshake) -> Result<Arc<Self>>;
 
     /// TCP's state has changed. It runs in any context but an interrupt, with the socket locked.
     fn state_changed(this: ArcBorrow<'_, Self>);
 
     /// Bytes have arrived. It runs as that does. Returns whether to wake the readers.
     fn data_arrived(this: ArcBorrow<'_, Self>) -> bool;
+
+    /// Room for whether the socket holds the module for our table of calls. It starts false, and
+    /// nothing but this layer touches it.
+    fn holds_table(&self) -> &AtomicBool;
 
     /// TCP is destroying a socket that no program closed through us. It must not sleep.
     fn abandoned(this: Arc<Self>);
@@ -84,6 +97,11 @@ impl Tcp {
     accessors! {
         fn ulp() -> *const bindings::tcp_ulp_ops = sdp_sock_ulp;
         fn ulp_data() -> *mut c_void = sdp_sock_ulp_data;
+    }
+
+    /// Whether it has any upper-layer protocol.
+    pub(crate) fn has_ulp(&self) -> bool {
+        !self.ulp().is_null()
     }
 
     /// The reference that the socket holds, if that is to a `U`, or null.
@@ -162,8 +180,7 @@ impl Tcp {
         });
     }
 
-    /// Sets the flag that a listener's children are made with.
-    pub(crate) fn set_ulp_flag<U: Ulp>(&self, flag: bool) {
+    pub(crate) fn set_heritage<U: Ulp>(&self, heritage: Heritage) {
         self.with_callbacks_locked(|| {
             let state = self.raw_ulp_state::<U>().cast_mut();
             if !state.is_null() {
@@ -171,11 +188,19 @@ impl Tcp {
                 unsafe {
                     bindings::sdp_sock_set_ulp_data(
                         self.raw(),
-                        state.map_addr(|address| address | OURS | usize::from(flag)).cast(),
+                        state.map_addr(|address| address | OURS | heritage as usize).cast(),
                     )
                 };
             }
         });
+    }
+
+    /// For a socket that has or has had our protocol.
+    pub(super) fn restore_state_change(&self) {
+        if let original @ Some(_) = original_state_change() {
+            // SAFETY: It is the callback that a program's TCP socket is made with.
+            unsafe { bindings::sdp_sock_set_on_state_change(self.raw(), original) };
+        }
     }
 
     /// Gives the socket a Rust half or takes it away, and returns the old pointer without its bits.
@@ -184,15 +209,14 @@ impl Tcp {
     /// # Safety
     ///
     /// The socket has, or is getting, our upper-layer protocol, and is locked or not yet shared.
-    unsafe fn exchange_ulp_state<U: Ulp>(&self, state: Option<Arc<U>>) -> *const U {
+    pub(super) unsafe fn exchange_ulp_state<U: Ulp>(&self, state: Option<Arc<U>>) -> *const U {
         let new =
             state.map_or(ptr::null(), |it| Arc::into_raw(it).map_addr(|address| address | OURS));
         self.with_callbacks_locked(|| {
             let old = untagged(self.ulp_data());
             // SAFETY: The caller vouches that the field is ours.
             unsafe { bindings::sdp_sock_set_ulp_data(self.raw(), new.cast_mut().cast()) };
-            // SAFETY: It is the callback that the socket was made with.
-            unsafe { bindings::sdp_sock_set_on_state_change(self.raw(), original_state_change()) };
+            self.restore_state_change();
             self.restore_data_ready();
             // SAFETY: It is a TCP socket.
             unsafe { bindings::sdp_sock_set_proto_copy(self.raw(), false) };
@@ -212,29 +236,36 @@ impl TcpSocket<'_> {
         })
     }
 
-    /// Makes it a plain TCP socket, unless it has lost this half already, and asks for a protocol.
-    pub(crate) fn replace_ulp<U: Ulp>(&self, half: &U, name: &[u8]) -> Result {
-        self.give_ulp_up(half)?;
+    /// Sets `TCP_ULP`.
+    pub(crate) fn ask_for_ulp(&self, name: &[u8]) -> Result {
         let (raw, len) = (self.socket.raw(), name.len() as u32);
         // SAFETY: The socket is TCP's and open, and the name is readable for its length.
         to_result(unsafe { bindings::sdp_socket_ask_for_ulp(raw, name.as_ptr().cast(), len) })
     }
 
-    fn give_ulp_up<U: Ulp>(&self, half: &U) -> Result {
+    /// Makes it a plain TCP socket, unless it has lost this half already.
+    pub(crate) fn give_ulp_up<U: Ulp>(&self, half: &U) -> Result {
         let (tcp, raw, _locked) = (self.tcp, self.socket.raw(), self.socket.lock());
         let (state, base) = (tcp.raw_ulp_state::<U>(), base_table(tcp.is_ipv6()));
         if !ptr::eq(state, half) {
             return Ok(());
         }
-        // A listener's children copy the protocol without its lock, and a driver has its callbacks.
-        if u32::from(tcp.state()) == bindings::TCP_LISTEN || tcp.is_taken() || tcp.is_bypassed() {
+        // A listener's children copy the protocol without its lock.
+        if u32::from(tcp.state()) == bindings::TCP_LISTEN || tcp.is_bypassed() {
             return Err(EBUSY);
         }
         // SAFETY: It is the socket's reference, which is taken from it next, during this call.
         unsafe { ulp_former::keep(tcp, state) }?;
+        // SAFETY: The socket is valid.
+        let callback = unsafe { bindings::sdp_sock_on_state_change(tcp.raw()) };
         // SAFETY: It has our protocol, and is locked.
         unsafe { tcp.exchange_ulp_state::<U>(None) };
-        // SAFETY: As above.
+        if tcp.is_taken() {
+            // SAFETY: It is what the socket had, and a driver such as NFS's needs it still. If it is
+            // ours, or the driver puts ours back, `ulp_former` takes that off while it holds the module.
+            unsafe { bindings::sdp_sock_set_on_state_change(tcp.raw(), callback) };
+        }
+        // SAFETY: It is locked.
         unsafe { bindings::sdp_sock_set_ulp(tcp.raw(), ptr::null()) };
         // SAFETY: The socket is valid.
         unsafe { bindings::sdp_socket_release_options(raw) };
@@ -248,29 +279,40 @@ impl TcpSocket<'_> {
     }
 
     /// Accepts the next connection, and returns its Rust half. One that has none, because it came
-    /// before its listener had, or memory was short, becomes a plain TCP socket.
+    /// before its listener had, or was not to have one, becomes a plain TCP socket.
     pub(crate) fn accept_ulp<U: Ulp>(
         &self,
         accept: &mut Accept,
         blocking: bool,
     ) -> Result<Option<Arc<U>>> {
         self.accept(accept, blocking)?;
-        let new = accept.new.0.as_ptr();
+        // SAFETY: TCP has just given it a `struct sock`, and it is ours alone.
+        let new = unsafe { Socket::from_raw(accept.new.0.as_ptr()) };
+        // SAFETY: That is TCP's.
+        let child = unsafe { Tcp::from_raw(new.raw_sock()) };
+        let state = match child.ulp_state::<U>() {
+            Some(state) => state,
+            // The kernel gives its own new socket the listener's table afterwards, whatever we do.
+            // SAFETY: Nothing has the socket yet, and it has no protocol.
+            None if accept.is_for_kernel() => {
+                unsafe { TcpSocket::new(new, child)?.equip_or_release() }?
+            }
+            None => {
+                let table = base_table(child.is_ipv6());
+                // A child that was made while its listener got the protocol has copied the pointer alone.
+                // SAFETY: It has no protocol, so nothing uses the field.
+                unsafe { bindings::sdp_sock_set_ulp_data(child.raw(), ptr::null_mut()) };
+                // SAFETY: The new socket is ours alone.
+                unsafe { bindings::sdp_socket_set_ops(new.raw(), table) };
+                // SAFETY: A program's held this module for its old table. The listener still does.
+                unsafe { bindings::sdp_swap_module(this_module(), table.owner) };
+                return Ok(None);
+            }
+        };
+        state.holds_table().store(true, Ordering::Relaxed);
         // SAFETY: The new socket is ours alone.
-        let child = unsafe { bindings::sdp_socket_sock(new) };
-        // SAFETY: TCP has just given it a TCP socket.
-        let state = unsafe { Tcp::from_raw(child) }.ulp_state::<U>();
-        if state.is_some() {
-            // SAFETY: The new socket is ours alone.
-            unsafe { bindings::sdp_socket_claim_options(new) };
-        } else {
-            let table = base_table(self.tcp.is_ipv6());
-            // SAFETY: The new socket is ours alone.
-            unsafe { bindings::sdp_socket_set_ops(new, table) };
-            // SAFETY: It held this module for its old table. The listener still does.
-            unsafe { bindings::sdp_swap_module(this_module(), table.owner) };
-        }
-        Ok(state)
+        unsafe { bindings::sdp_socket_claim_options(new.raw()) };
+        Ok(Some(state))
     }
 }
 
@@ -330,16 +372,11 @@ impl<U: Ulp> Registration<U> {
         // SAFETY: No socket has one yet, since this is the first registration.
         unsafe { bindings::sdp_copy_tcp_protos() };
         let calls = [false, true].map(|ipv6| {
-            // The calls that are left out would reach TCP's queues behind our back.
+            // Whatever uses TCP's `read_sock` and the like has taken the socket, which keeps it on TCP.
             let table = Adapter::<Self>::table(bindings::proto_ops {
                 release: Some(Self::close),
-                mmap: Some(bindings::sock_no_mmap),
                 getsockopt_iter: None,
                 splice_read: None,
-                peek_len: None,
-                read_sock: None,
-                read_skb: None,
-                sendmsg_locked: None,
                 ..*base_table(ipv6)
             });
             bindings::proto_ops { getname: Some(Self::getname), ..table }
@@ -357,6 +394,7 @@ impl<U: Ulp> Registration<U> {
         // SAFETY: The tables begin with this one, and stay until `drop` has unregistered it.
         to_result(unsafe { bindings::tcp_register_ulp(tables.as_ptr().cast()) }).inspect_err(
             |_| {
+                TABLES.store(ptr::null_mut(), Ordering::Release);
                 // SAFETY: They were leaked above, and the kernel has not kept them.
                 drop(unsafe { KBox::from_raw(tables.as_ptr()) });
             },
@@ -368,53 +406,13 @@ impl<U: Ulp> Registration<U> {
     ///
     /// Only TCP calls this, as `tcp_ulp_ops::init`, from `setsockopt` with the socket locked.
     unsafe extern "C" fn init(sock: *mut bindings::sock) -> c_int {
-        from_result(|| {
-            // SAFETY: It is a TCP socket.
-            let tcp = unsafe { Tcp::from_raw(sock) };
-            // SAFETY: The socket is valid.
-            let socket = unsafe { bindings::sdp_sock_socket(sock) };
-            if ![bindings::TCP_CLOSE, bindings::TCP_LISTEN].contains(&tcp.state().into()) {
-                return Err(EISCONN);
-            }
-            let base = base_table(tcp.is_ipv6());
-            // SAFETY: The socket is valid.
-            let is_programs = !unsafe { bindings::sdp_sock_is_kernels(sock) } && !socket.is_null();
-            // SAFETY: A socket that is being called has its `struct socket`.
-            if !is_programs || !ptr::eq(unsafe { bindings::sdp_socket_ops(socket) }, base) {
-                return Err(EOPNOTSUPP);
-            }
-            // A BPF sockmap would leave it to us to give the socket TCP's calls back.
-            // SAFETY: The socket is valid.
-            if !unsafe { bindings::sdp_sock_has_tcps_calls(sock) } {
-                return Err(EOPNOTSUPP);
-            }
-            let callback =
-                // SAFETY: The socket is valid.
-                unsafe { bindings::sdp_sock_on_state_change(sock) }.ok_or(EOPNOTSUPP)? as *mut ();
-            // Kernel code that has borrowed a program's socket may have put in its own.
-            let first = STATE_CHANGE.compare_exchange(
-                ptr::null_mut(),
-                callback,
-                Ordering::AcqRel,
-                Ordering::Acquire,
-            );
-            if first.is_err_and(|known| known != callback) {
-                return Err(EOPNOTSUPP);
-            }
-            tcp.learn_data_ready();
-            let state = U::attach(tcp)?;
-            // SAFETY: It is getting our protocol, and is locked.
-            unsafe { tcp.exchange_ulp_state(Some(state)) };
-            // SAFETY: The tables are registered, or this would not have been called.
-            let [v4, v6] = unsafe { &(*TABLES.load(Ordering::Acquire)).calls };
-            // SAFETY: Releasing the socket drops the owner of whichever table it then has.
-            unsafe { bindings::sdp_swap_module(base.owner, this_module()) };
-            // SAFETY: The socket has the reference that the table's calls need.
-            unsafe { bindings::sdp_socket_set_ops(socket, if tcp.is_ipv6() { v6 } else { v4 }) };
-            // SAFETY: The socket is valid.
-            unsafe { bindings::sdp_socket_claim_options(socket) };
-            Ok(0)
-        })
+        // SAFETY: It is a TCP socket.
+        let tcp = unsafe { Tcp::from_raw(sock) };
+        if ![bindings::TCP_CLOSE, bindings::TCP_LISTEN].contains(&tcp.state().into()) {
+            return EISCONN.to_errno();
+        }
+        // SAFETY: It is locked and being called, and TCP holds the module and sets the protocol next.
+        from_result(|| unsafe { tcp.overlay(U::attach) }.map(|()| 0))
     }
 
     /// # Safety
@@ -434,11 +432,11 @@ impl<U: Ulp> Registration<U> {
         // SAFETY: As above.
         let answered = unsafe { bindings::sdp_request_sock_answered(request.cast_mut()) };
         let handshake = Handshake { initial: (ours, theirs), answered: NonZeroU64::new(answered) };
-        let flag = tcp.ulp_data().addr() & FLAG != 0;
+        let is = |heritage: Heritage| tcp.ulp_data().addr() & HERITAGE == heritage as usize;
         // TCP drops a reference to the module with the socket, but takes none for a child.
         // SAFETY: Softirq holds off the freeing of the module, even if it is unloading.
-        let held = unsafe { bindings::sdp_module_try_get(this_module()) };
-        let state = held.then(|| U::inherit(tcp, flag, handshake).ok()).flatten();
+        let held = !is(Heritage::Nothing) && unsafe { bindings::sdp_module_try_get(this_module()) };
+        let state = held.then(|| U::inherit(tcp, is(Heritage::Strict), handshake).ok()).flatten();
         let has_state = state.is_some();
         // SAFETY: The child is not shared yet. The old pointer is its listener's, and is ignored.
         unsafe { tcp.exchange_ulp_state(state) };
@@ -460,7 +458,13 @@ impl<U: Ulp> Registration<U> {
         // SAFETY: It has our protocol, and is locked.
         if let Some(state) = NonNull::new(unsafe { tcp.exchange_ulp_state::<U>(None) }.cast_mut()) {
             // SAFETY: The socket's reference is ours now.
-            U::abandoned(unsafe { Arc::from_raw(state.as_ptr()) });
+            let state = unsafe { Arc::from_raw(state.as_ptr()) };
+            if state.holds_table().load(Ordering::Relaxed) {
+                // SAFETY: Its close has gone through a driver's table, such as OpenVPN's, and so has
+                // not dropped the reference for ours. TCP drops that for the protocol after this.
+                unsafe { bindings::sdp_module_put(this_module()) };
+            }
+            U::abandoned(state);
         }
     }
 

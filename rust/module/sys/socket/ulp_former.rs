@@ -122,6 +122,8 @@ impl Job for Reap {
     fn run(formers: Arc<Formers>) {
         let mut index = 0;
         for former in core::iter::from_fn(|| formers.table.lock().take_closed(&mut index)) {
+            // A callback of ours may have outlasted the protocol, and the lock waits for one that runs.
+            former.tcp.lock().iter().for_each(|_| former.tcp.restore_state_change());
             // SAFETY: By the invariant, since the socket is closed. It has left the table.
             unsafe { (former.close)(former.state) };
         }

@@ -32,6 +32,28 @@ impl Drop for Handle {
     }
 }
 
+/// A device's name, with `?` for whatever is blank or not ASCII.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct DeviceName([u8; 64]);
+
+impl DeviceName {
+    /// Fails for one that is too long.
+    pub(crate) fn new(text: &[u8]) -> Result<Self> {
+        let mut name = [0; 64];
+        for (to, &from) in name.get_mut(..text.len()).ok_or(EINVAL)?.iter_mut().zip(text) {
+            *to = if from.is_ascii_graphic() { from } else { b'?' };
+        }
+        Ok(Self(name))
+    }
+}
+
+impl core::fmt::Display for DeviceName {
+    fn fmt(&self, out: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        let text = self.0.split(|&byte| byte == 0).next().unwrap_or_default();
+        out.write_str(core::str::from_utf8(text).unwrap_or_default())
+    }
+}
+
 /// An RDMA device. It cannot be removed while a clone of this exists, and everything that is made
 /// on it holds one.
 #[derive(Clone)]
@@ -50,6 +72,15 @@ impl Device {
 
     pub(crate) fn quirks(&self) -> &Quirks {
         &self.0.quirks
+    }
+
+    /// An administrator may change it at any time.
+    pub(crate) fn name(&self) -> DeviceName {
+        let mut name = [0; 64];
+        // SAFETY: The device is valid, and `name` is writable for its length.
+        unsafe { bindings::sdp_ib_device_name(self.raw(), name.as_mut_ptr().cast(), name.len()) };
+        let text = name.split(|&byte| byte == 0).next().unwrap_or_default();
+        DeviceName::new(text).unwrap_or(DeviceName(name))
     }
 
     /// Whether it is iWARP hardware, which has a TCP of its own.

@@ -20,7 +20,7 @@ mod ud_queue_pair;
 
 pub(crate) use address_handle::{AddressHandle, Port};
 pub(crate) use completions::CompletionHandler;
-pub(crate) use device::{Client, ClientRegistration, Device};
+pub(crate) use device::{Client, ClientRegistration, Device, DeviceName};
 pub(crate) use dma::{zeroed_buffer, Buffer};
 pub(crate) use queue_pair::{QueuePair, RemoteRange, WorkCompletion, SHORT_MESSAGE};
 pub(crate) use queues::RECEIVE_DEPTH;

@@ -122,6 +122,16 @@ pub struct EndpointFacts {
     pub(super) can_leave: bool,
     pub(super) has_mapped: bool,
     pub(super) remains: Option<Remains>,
+    /// Whether the device has reported nothing amiss, so that a reset was the peer's doing.
+    pub(super) is_device_sound: bool,
+}
+
+impl LinkFacts {
+    /// Adds whether the device has reported nothing amiss.
+    pub fn with_sound_device(self, is_device_sound: bool) -> Self {
+        let Self::Open(endpoint) = self else { return self };
+        Self::Open(EndpointFacts { is_device_sound, ..endpoint })
+    }
 }
 
 impl<L: Link> From<&Endpoint<L>> for LinkFacts {
@@ -140,6 +150,7 @@ impl<L: Link> From<&Endpoint<L>> for LinkFacts {
             can_leave: endpoint.can_leave(),
             has_mapped: endpoint.has_mapped(),
             remains: endpoint.remains(),
+            is_device_sound: false,
         })
     }
 }

@@ -34,6 +34,8 @@ pub enum Reason {
     Idle,
     SocketOption,
     Requested,
+    Drained,
+    DeviceFailed,
 }
 
 impl Reason {
@@ -58,6 +60,7 @@ impl From<Reason> for Rejection {
             Reason::NoResources => Self::NoResources,
             Reason::Secured => Self::Secured,
             Reason::Diverted => Self::Diverted,
+            Reason::Drained => Self::Drained,
             _ => Self::Unwanted,
         }
     }
@@ -69,6 +72,7 @@ impl From<Rejection> for Reason {
             Rejection::NoResources => Self::NoResources,
             Rejection::Secured => Self::Secured,
             Rejection::Diverted => Self::Diverted,
+            Rejection::Drained => Self::Drained,
             Rejection::Unwanted | Rejection::TryAgain => Self::PeerRefused,
         }
     }

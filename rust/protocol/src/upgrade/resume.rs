@@ -70,6 +70,7 @@ impl Machine {
                 Reason::Closing
             }
             _ if is_overrun || tcp.has_fin => Reason::PeerLeft,
+            Some(Some(Failure::Reset)) if link.is_device_sound => Reason::PeerLeft,
             Some(Some(_)) => Reason::LinkFailed,
             None => return None,
         })
@@ -95,6 +96,10 @@ impl Machine {
             return None;
         };
         let since = *state.since.get_or_insert(now);
+        // The peer has not left RDMA alone, but has reset the stream.
+        if state.reason == Reason::PeerLeft && tcp.state == SkState::Close {
+            state.reason = Reason::Closing;
+        }
         state.brought = (remains.received, remains.first_byte.unwrap_or(0));
         self.phase = Phase::Returning(state);
 

@@ -15,6 +15,8 @@ pub enum Rejection {
     Secured = 4,
     /// On this side its packets take another way than RDMA would.
     Diverted = 5,
+    /// Our device is out of service.
+    Drained = 6,
 }
 
 impl Rejection {
@@ -27,6 +29,7 @@ impl Rejection {
             Some([3, ..]) => Self::TryAgain,
             Some([4, ..]) => Self::Secured,
             Some([5, ..]) => Self::Diverted,
+            Some([6, ..]) => Self::Drained,
             _ => Self::Unwanted,
         }
     }
