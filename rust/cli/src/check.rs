@@ -1,6 +1,5 @@
 //! `sdp check`: goes the way that a connection goes, and stops at the first step that fails.
 
-mod fabric;
 mod peer;
 
 use std::io::{self, Write};
@@ -12,8 +11,8 @@ use nix::errno::Errno;
 use sdp_policy::{ulp, Level, Settings};
 use socket2::{Domain, Socket, Type};
 
-use crate::{installation, reason};
-use fabric::{Interface, Port};
+use crate::fabric::{self, Interface, Port};
+use crate::{devices, installation, reason};
 pub use peer::Peer;
 
 /// Why a step failed, and what to do about it.
@@ -89,7 +88,16 @@ fn device(interfaces: &[Interface]) -> Step<Vec<Port>> {
     let is_here = |port: &Port| interfaces.iter().any(|interface| port.serves(interface));
     let (active, down): (Vec<_>, _) =
         fabric::ports().into_iter().filter(is_here).partition(|port| port.active);
+    let devices = devices::read().unwrap_or_default();
+    let is_drained = |port: &Port| devices.iter().any(|it| it.name == port.device && it.is_drained);
     match (&active[..], &down[..]) {
+        ([port, ..], _) if active.iter().all(is_drained) => {
+            fault(format!("{port} is drained"), format!("run `sdp resume {}`", port.device))
+        }
+        ([port, ..], _) if active.iter().all(Port::is_broken) => fault(
+            format!("{port} can make no connection, since its management queue pair has failed"),
+            port.replacement().map_or("reload its driver".into(), |it| format!("run `{it}`")),
+        ),
         ([], []) => fault(
             "no interface of this network namespace has an RDMA device",
             "load the card's driver (and ib_ipoib on InfiniBand), or make a software device: \

@@ -30,12 +30,12 @@ pub fn explain(reason: c_int) -> (&'static str, &'static str, &'static str) {
         SDP_REASON_PEER_WITHOUT_SDP => (
             "peer_without_sdp",
             "the peer has RDMA, but nothing there takes upgrades",
-            "on the peer, load the module and start the server with `sdp run`",
+            "on the peer, run `sdp enable`, or start the server with `sdp run`",
         ),
         SDP_REASON_PEER_REFUSED => (
             "peer_refused",
             "the peer's module would not take this connection",
-            "start the server with `sdp run`, and reach it without NAT or a proxy",
+            "see that `sdp status` on the peer covers that server, and reach it without NAT or a proxy",
         ),
         SDP_REASON_PEER_REMEMBERED => (
             "peer_remembered",
@@ -71,6 +71,16 @@ pub fn explain(reason: c_int) -> (&'static str, &'static str, &'static str) {
             "link_failed",
             "RDMA failed after the connection had moved, so it went back to TCP",
             "look at `rdma link` and the kernel's log on both hosts",
+        ),
+        SDP_REASON_DRAINED => (
+            "drained",
+            "the RDMA device at one end is out of service",
+            "run `sdp resume` on the host whose `sdp status` says so",
+        ),
+        SDP_REASON_DEVICE_FAILED => (
+            "device_failed",
+            "this host's RDMA device refuses to make a connection",
+            "look at the kernel's log, and reload the device's driver",
         ),
         _ => (
             "unfinished",

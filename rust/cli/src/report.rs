@@ -1,13 +1,34 @@
-//! What `sdp sockets` and `sdp stats` share: tables, and showing a report once or over and over.
+//! What the reports share: tables, and showing a report once or over and over.
 
 use std::io::{self, IsTerminal, Write};
 use std::thread;
 
 use anyhow::Result;
+use serde_json::{Map, Value};
 
 use crate::arguments::View;
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+/// A row of one of the module's tables, by the names of its columns. Later modules have more.
+pub type Record = Map<String, Value>;
+
+/// Reads a table whose first line names its columns.
+pub fn records(text: &str) -> impl Iterator<Item = Record> + '_ {
+    let mut lines = text.lines().map(str::split_whitespace);
+    let names = lines.next().into_iter().flatten().map(str::to_owned);
+    let value = |field: &str| field.parse::<u64>().map_or_else(|_| field.into(), Value::from);
+    lines.map(move |fields| names.clone().zip(fields.map(value)).collect())
+}
+
+/// A field as the module gave it.
+pub fn text(record: &Record, name: &str) -> String {
+    match record.get(name) {
+        Some(Value::String(text)) => text.clone(),
+        Some(other) => other.to_string(),
+        None => "none".into(),
+    }
+}
 
 /// Prints what `report` returns, as often as the view asks.
 pub fn show(view: &View, mut report: impl FnMut() -> Result<String>) -> Result<()> {
@@ -28,8 +49,7 @@ pub fn show(view: &View, mut report: impl FnMut() -> Result<String>) -> Result<(
     }
 }
 
-/// Lines up rows. The first `text_columns` are set to the left, and the rest to the right.
-pub fn table(rows: &[Vec<String>], text_columns: usize) -> String {
+fn widths(rows: &[Vec<String>]) -> Vec<usize> {
     let mut widths = Vec::new();
     for row in rows {
         widths.resize(widths.len().max(row.len()), 0);
@@ -37,6 +57,30 @@ pub fn table(rows: &[Vec<String>], text_columns: usize) -> String {
             *width = cell.chars().count().max(*width);
         }
     }
+    widths
+}
+
+/// Has a table fit a line, by cutting the middle out of the widest cells of its first `columns`.
+pub fn squeeze(rows: &mut [Vec<String>], columns: usize, line: usize) {
+    let mut widths = widths(rows);
+    let excess = (widths.iter().sum::<usize>() + 2 * (widths.len() - 1)).saturating_sub(line);
+    for _ in 0..excess {
+        widths[..columns].iter_mut().max().into_iter().for_each(|width| *width -= 1);
+    }
+    for (cell, &width) in rows.iter_mut().flat_map(|row| row.iter_mut().zip(&widths)) {
+        let chars: Vec<_> = cell.chars().collect();
+        if chars.len() > width {
+            // The end has the port, or the process's number.
+            let head = width / 3;
+            let tail = &chars[chars.len() - (width - head - 1)..];
+            *cell = chars[..head].iter().chain(&['~']).chain(tail).collect();
+        }
+    }
+}
+
+/// Lines up rows. The first `text_columns` are set to the left, and the rest to the right.
+pub fn table(rows: &[Vec<String>], text_columns: usize) -> String {
+    let widths = widths(rows);
     let line = |row: &Vec<String>| {
         let cells = row.iter().zip(&widths).enumerate().map(|(column, (cell, &width))| {
             if column < text_columns {

@@ -24,7 +24,21 @@ fn every_subcommand_has_help_and_completions() {
     let (status, overview, _) = sdp(&["--help"]);
     assert_eq!(status, 0);
     let scripts = ["bash", "zsh", "fish"].map(|shell| sdp(&["completions", shell]).1);
-    for name in ["run", "sockets", "stats", "check", "config", "completions"] {
+    for name in [
+        "enable",
+        "disable",
+        "forget",
+        "restore",
+        "status",
+        "drain",
+        "resume",
+        "run",
+        "sockets",
+        "stats",
+        "check",
+        "config",
+        "completions",
+    ] {
         assert!(overview.contains(name) && scripts.iter().all(|script| script.contains(name)));
         let (status, help, _) = sdp(&[name, "--help"]);
         assert!(status == 0 && help.contains(&format!("Usage: sdp {name}")), "{help}");
@@ -42,6 +56,9 @@ fn a_wrong_command_line_exits_with_2() {
         ("run --mdoe strict true", "--mode"),
         ("stats --watch 0", "from 0.1 to 86400"),
         ("stats --watch nan", "from 0.1 to 86400"),
+        ("enable --unit a --all-namespaces", "cannot be used with"),
+        ("enable --ports 80-", "from 1 to 65535"),
+        ("disable --cgroup /", "below the root"),
         ("check 192.0.2.2", "HOST:PORT"),
         ("check 2001:db8::2", "[2001:db8::2]:6379"),
         ("check b:0", "from 1 to 65535"),
@@ -81,4 +98,36 @@ fn config_check_prints_the_meaning_or_every_mistake() {
 
     let (status, _, refusal) = sdp(&["config", "check", "/dev/zero"]);
     assert_eq!((status, &*refusal), (1, "sdp: /dev/zero: larger than 1 MiB\n"));
+}
+
+#[test]
+fn a_file_of_choices_means_the_same_however_it_was_saved() {
+    let clean = "enable host except-ports 22\ndisable unit ssh.service\n";
+    let utf16 = |text: &str| text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
+    let meaning = |bytes: &[u8]| {
+        let path = file("choices", "");
+        fs::write(&path, bytes).unwrap();
+        sdp(&["restore", "--dry-run", &path])
+    };
+    for bytes in [
+        clean.replace('\n', "\r\n").into_bytes(),
+        clean.replace('\n', "\r").into_bytes(),
+        format!("\u{feff}{}", clean.trim_end()).into_bytes(),
+        [b"# caf\xe9\n", clean.as_bytes()].concat(),
+        utf16(&format!("\u{feff}{clean}")),
+    ] {
+        assert_eq!(meaning(&bytes), (0, clean.into(), String::new()));
+    }
+    assert!(meaning(&utf16(clean)).2.contains("choices:1: error: it has NUL bytes"));
+
+    let (status, said, mistakes) =
+        meaning(b"enable host\n\nenable \x1b[2J\ndisable host\nenable namespace 7\n");
+    assert_eq!((status, &*said), (1, ""));
+    for part in [
+        ":3: error: at `\\u{1b}[2J`",
+        ":4: error: line 1 has made",
+        ":5: error: a namespace's number",
+    ] {
+        assert!(mistakes.contains(part), "{mistakes}");
+    }
 }

@@ -1,6 +1,8 @@
 //! The decision about each socket of one program, and carrying it out.
 
 use std::ffi::{c_int, CStr};
+use std::fs::File;
+use std::io::Read;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -207,14 +209,14 @@ impl Policy {
     }
 
     fn apply(&self, socket: BorrowedFd<'_>, wanted: c_int) -> Result<(), Errno> {
-        let current = match ulp::mode(socket) {
-            Ok(mode) => mode,
-            Err(_) if wanted == SDP_MODE_TCP => return Ok(()),
-            Err(_) => self.attach(socket).map(|()| SDP_MODE_AUTO)?,
-        };
-        // A program that has made a socket strict itself is not overruled by a laxer policy.
-        if current == wanted || current == SDP_MODE_STRICT && wanted != SDP_MODE_NATIVE {
-            return Ok(());
+        match ulp::mode(socket) {
+            // A program that has made a socket strict itself is not overruled by a laxer policy.
+            Ok(SDP_MODE_STRICT) if wanted != SDP_MODE_NATIVE => return Ok(()),
+            // Setting even the same mode makes it the program's own, which `sdp disable` leaves.
+            Ok(_) => {}
+            Err(_) if wanted == SDP_MODE_TCP && !has_choices() => return Ok(()),
+            Err(_) if wanted == SDP_MODE_AUTO => return self.attach(socket),
+            Err(_) => self.attach(socket)?,
         }
         ulp::set_mode(socket, wanted)
     }
@@ -232,6 +234,11 @@ impl Policy {
             }
         })
     }
+}
+
+/// Whether `sdp enable` may cover a socket that is left alone.
+fn has_choices() -> bool {
+    File::open("/proc/net/sdp_choices").and_then(|mut file| file.read_exact(&mut [0])).is_ok()
 }
 
 fn explain(error: Errno) -> &'static str {

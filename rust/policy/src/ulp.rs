@@ -7,7 +7,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use libc::{socklen_t, IPPROTO_TCP, TCP_ULP};
 use nix::errno::Errno;
-use sdp_abi::{SDP_MODE, SDP_STATUS, ULP_NAME};
+use sdp_abi::{SDP_MODE, SDP_MOVE, SDP_STATUS, SDP_TRANSPORT_UPGRADED, ULP_NAME};
 use socket2::{Domain, Protocol, SockRef, Type};
 
 /// Whether this is a TCP socket, as opposed to native SDP, MPTCP, raw IP or no socket at all.
@@ -30,6 +30,11 @@ pub fn mode(socket: BorrowedFd<'_>) -> Result<c_int, Errno> {
 
 pub fn set_mode(socket: BorrowedFd<'_>, mode: c_int) -> Result<(), Errno> {
     set(socket, SDP_MODE, &mode.to_ne_bytes())
+}
+
+/// Has a client in auto mode begin its move to RDMA, however little it carries.
+pub fn ask_to_move(socket: BorrowedFd<'_>) -> Result<(), Errno> {
+    set(socket, SDP_MOVE, &SDP_TRANSPORT_UPGRADED.to_ne_bytes())
 }
 
 /// One of `SDP_REASON_*`.

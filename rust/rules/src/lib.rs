@@ -25,3 +25,4 @@ pub use endpoint::{Endpoint, Hosts};
 pub use file::{Diagnostic, RuleFile, Severity, DIAGNOSTIC_LIMIT, SIZE_LIMIT};
 pub use pattern::Pattern;
 pub use rule::{DatagramRule, Destination, LogSettings, Role, Rule, Transport};
+pub use word::quoted;

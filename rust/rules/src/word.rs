@@ -31,7 +31,7 @@ where
 
 /// A word of the file, fit for a message. What is not plain ASCII is spelt out, since it may be
 /// invisible or look like something else.
-pub(crate) fn quoted(word: &str) -> String {
+pub fn quoted(word: &str) -> String {
     let mut text = String::from("`");
     for (count, c) in word.chars().enumerate() {
         match c {

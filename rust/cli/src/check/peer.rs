@@ -2,12 +2,14 @@
 
 use std::ffi::c_int;
 use std::io;
+use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::str::FromStr;
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
-use sdp_abi::{SDP_MODE_NATIVE, SDP_MODE_STRICT, SDP_REASON_NONE, SDP_REASON_YOUNG};
+use sdp_abi::*;
 use sdp_policy::ulp;
 use socket2::{Domain, Socket, Type};
 
@@ -16,6 +18,10 @@ use crate::reason;
 
 /// How long a connection may take. The module gives up on a silent peer sooner.
 const CONNECT_LIMIT: Duration = Duration::from_secs(15);
+/// How long its move may take, with each of the module's own limits in turn.
+const MOVE_LIMIT: Duration = Duration::from_secs(30);
+const REFUSAL_PAUSES: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(1)];
+const PAUSE: Duration = Duration::from_millis(10);
 
 /// `HOST:PORT`, with an IPv6 address in brackets.
 #[derive(Clone)]
@@ -40,16 +46,13 @@ impl FromStr for Peer {
     }
 }
 
-/// Connects in strict mode, so that success proves the whole upgrade.
+/// Connects in auto mode and asks for the move, which any server that has the module can follow,
+/// whoever speaks first.
 pub(super) fn probe(address: SocketAddr) -> Step<()> {
-    let (error, reason) = match connect(address, SDP_MODE_STRICT) {
-        Ok(()) => return Ok((format!("a connection to {address} moved onto RDMA"), ())),
-        Err(failure) => failure,
+    let error = match connect(address, SDP_MODE_AUTO) {
+        Ok(socket) => return judge(&socket, address),
+        Err(error) => error,
     };
-    if !matches!(reason, SDP_REASON_NONE | SDP_REASON_YOUNG) {
-        let (word, cause, cure) = reason::explain(reason);
-        return fault(format!("{cause} ({word})"), cure);
-    }
     if error.kind() != io::ErrorKind::ConnectionRefused {
         return fault(
             format!("no TCP connection to {address}: {error}"),
@@ -57,24 +60,66 @@ pub(super) fn probe(address: SocketAddr) -> Step<()> {
         );
     }
     match connect(address, SDP_MODE_NATIVE) {
-        Ok(()) => {
+        Ok(_) => {
             Ok((format!("{address} takes native SDP alone: use --mode native, or a rule"), ()))
         }
         Err(_) => fault(
             format!("{address} refuses connections"),
-            "start the server there with `sdp run`, and let its TCP port through the firewall",
+            "start the server there, and let its TCP port through the firewall",
         ),
     }
 }
 
-/// A failure comes with the module's reason for it.
-fn connect(address: SocketAddr, mode: c_int) -> Result<(), (io::Error, c_int)> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)
-        .map_err(|error| (error, SDP_REASON_NONE))?;
-    let attempt = || {
-        ulp::attach(socket.as_fd())?;
-        ulp::set_mode(socket.as_fd(), mode)?;
-        socket.connect_timeout(&address.into(), CONNECT_LIMIT)
+fn connect(address: SocketAddr, mode: c_int) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    ulp::attach(socket.as_fd())?;
+    ulp::set_mode(socket.as_fd(), mode)?;
+    socket.connect_timeout(&address.into(), CONNECT_LIMIT).map(|()| socket)
+}
+
+/// Asks for the move, and returns the reason why the stream is on TCP once that is settled.
+fn try_move(socket: &Socket) -> c_int {
+    // If it cannot even be asked for, the reason says why.
+    let (_, began) = (ulp::ask_to_move(socket.as_fd()), Instant::now());
+    loop {
+        match ulp::reason(socket.as_fd()).unwrap_or(SDP_REASON_PENDING) {
+            SDP_REASON_YOUNG | SDP_REASON_PENDING if began.elapsed() < MOVE_LIMIT => {
+                thread::sleep(PAUSE)
+            }
+            reason => return reason,
+        }
+    }
+}
+
+/// Some servers can be asked only once they have accepted, so a refusal is put to the test.
+fn insist(socket: &Socket) -> c_int {
+    let mut reason = try_move(socket);
+    for pause in REFUSAL_PAUSES {
+        if [SDP_REASON_PEER_REFUSED, SDP_REASON_PEER_WITHOUT_SDP].contains(&reason) {
+            thread::sleep(pause);
+            reason = try_move(socket);
+        }
+    }
+    reason
+}
+
+fn judge(socket: &Socket, address: SocketAddr) -> Step<()> {
+    let has_spoken = || {
+        let peeked = socket
+            .recv_with_flags(&mut [MaybeUninit::uninit()], libc::MSG_PEEK | libc::MSG_DONTWAIT);
+        peeked.is_ok_and(|count| count > 0)
     };
-    attempt().map_err(|error| (error, ulp::reason(socket.as_fd()).unwrap_or(SDP_REASON_NONE)))
+    match insist(socket) {
+        SDP_REASON_NONE => Ok((format!("a connection to {address} moved onto RDMA"), ())),
+        SDP_REASON_CLOSING if has_spoken() => Ok((
+            format!(
+                "{address} answers and closes at once, so its connections are too short to move"
+            ),
+            (),
+        )),
+        reason => {
+            let (word, cause, cure) = reason::explain(reason);
+            fault(format!("{cause} ({word})"), cure)
+        }
+    }
 }

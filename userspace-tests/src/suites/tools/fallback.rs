@@ -74,7 +74,7 @@ fn second_interface() {
     let other = SocketAddr::from(([192, 0, 2, 12], address.port()));
     let mut client = Probe::client(AUTO, other).unwrap();
     assert_eq!(client.settle("reason", "no_device")["transport"], "tcp");
-    assert!(run(Side::A, "sdp sockets").lines().any(|row| row.contains(" no_device ")));
+    assert!(run(Side::A, "sdp sockets").lines().any(|row| row.contains(" tcp:no_device ")));
     super::check::assert_stops_at(&format!("{other}"), "route", "on plain, which has no active");
     Probe::client(AUTO, address).unwrap().assert_rdma("upgraded");
 }

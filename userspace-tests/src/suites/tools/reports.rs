@@ -40,11 +40,11 @@ fn sockets() {
     assert!(server.sockets().iter().any(|socket| socket["state"] == "LISTEN"));
 
     let name = format!("sdp-probe[{pid}]");
-    let rows = follow("sdp sockets --watch 0.1").filter(|row| row.starts_with(&name));
+    let rows = follow("sdp sockets --wide --watch 0.1").filter(|row| row.starts_with(&name));
     let rows: Vec<_> = rows.take(2).collect();
     let words: Vec<_> = rows[1].split_whitespace().collect();
     assert_eq!(words[2..7], [&address.to_string(), "ESTABLISHED", "strict", "upgraded", "-"]);
-    assert_eq!(words[9..], ["0/0", "2.9K/2.9K", "0/0", "0/0", "0"]);
+    assert_eq!(words[12..], ["0/0", "2.9K/2.9K", "0/0", "0/0", "0"]);
 
     client.echo(1);
     let mut reports = follow("sdp sockets --json --watch=0.1");

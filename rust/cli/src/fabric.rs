@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{fmt, fs};
 
 use nix::ifaddrs::getifaddrs;
@@ -11,8 +12,11 @@ const GID_GAP: usize = 32;
 
 /// A port of an RDMA device.
 pub struct Port {
+    pub device: String,
     name: String,
     pub active: bool,
+    /// The interface that a soft-RoCE device was added to.
+    parent: Option<String>,
     /// The network interfaces that it serves, in any namespace.
     pub interfaces: Vec<String>,
 }
@@ -24,6 +28,20 @@ pub struct Interface {
 }
 
 impl Port {
+    /// Whether the queue pair by which it makes connections has failed, as soft-RoCE's does when its
+    /// link goes down. Only `rdma` can tell.
+    pub fn is_broken(&self) -> bool {
+        let filter = ["resource", "show", "qp", "link", &self.name, "type", "GSI", "state", "ERR"];
+        let found = Command::new("rdma").args(filter).output();
+        found.is_ok_and(|found| String::from_utf8_lossy(&found.stdout).contains("state ERR"))
+    }
+
+    /// The commands that replace it, if it is soft-RoCE's.
+    pub fn replacement(&self) -> Option<String> {
+        let (device, link) = (&self.device, self.parent.as_ref()?);
+        Some(format!("rdma link delete {device}; rdma link add {device} type rxe netdev {link}"))
+    }
+
     pub fn serves(&self, interface: &Interface) -> bool {
         self.interfaces.contains(&interface.name)
     }
@@ -40,8 +58,10 @@ pub fn ports() -> Vec<Port> {
     for device in entries(Path::new("/sys/class/infiniband")) {
         for port in entries(&device.join("ports")) {
             ports.push(Port {
+                device: name(&device),
                 name: format!("{}/{}", name(&device), name(&port)),
                 active: word(&port.join("state")).is_some_and(|state| state.contains("ACTIVE")),
+                parent: word(&device.join("parent")),
                 interfaces: served_interfaces(&device, &port),
             });
         }

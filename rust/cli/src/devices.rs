@@ -1,0 +1,41 @@
+//! The RDMA devices, as `/proc/net/sdp_devices` has them.
+
+use anyhow::Result;
+
+use crate::{installation, report};
+
+pub const CONTROL: &str = "sdp_devices";
+/// The name that stands for all devices, and in the file for those that are added later.
+pub const ALL: &str = "*";
+
+pub struct Device {
+    pub name: String,
+    pub is_present: bool,
+    pub is_drained: bool,
+    /// Its connections and datagram queue pairs: now, and ever.
+    pub users: u64,
+    pub joins: u64,
+    pub faults: u64,
+    /// Its cause, its peer, and how many seconds ago it was.
+    pub last_fault: Option<(String, String, u64)>,
+}
+
+/// With the row for [`ALL`], which comes last.
+pub fn read() -> Result<Vec<Device>> {
+    let text = installation::proc_net(CONTROL)?;
+    let device = |row: report::Record| {
+        let number = |name: &str| row.get(name).and_then(|it| it.as_u64()).unwrap_or(0);
+        let word = |name: &str| report::text(&row, name);
+        let last_fault = (word("last_fault"), word("last_fault_peer"), number("last_fault_age"));
+        Device {
+            name: word("name"),
+            is_present: number("present") != 0,
+            is_drained: number("drained") != 0,
+            users: number("users"),
+            joins: number("joins"),
+            faults: number("faults"),
+            last_fault: Some(last_fault).filter(|(cause, ..)| cause != "none"),
+        }
+    };
+    Ok(report::records(&text).map(device).collect())
+}
