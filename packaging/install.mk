@@ -7,6 +7,7 @@ INCLUDEDIR ?= $(PREFIX)/include
 DATADIR ?= $(PREFIX)/share
 MANDIR ?= $(DATADIR)/man
 DOCDIR ?= $(DATADIR)/doc/sdp
+UNITDIR ?= $(PREFIX)/lib/systemd/system
 CARGO ?= cargo
 
 version := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
@@ -25,6 +26,8 @@ $(call $1,$(DATADIR)/bash-completion/completions/sdp,$(products)/sdp completions
 $(call $1,$(DATADIR)/zsh/$(zsh_functions)/_sdp,$(products)/sdp completions zsh)
 $(call $1,$(DATADIR)/fish/vendor_completions.d/sdp.fish,$(products)/sdp completions fish)
 $(foreach f,$(wildcard packaging/systemd/*),$(call $1,$(DATADIR)/sdp/$(f:packaging/%=%),$(fill_in) $f))
+$(call $1,$(UNITDIR)/sdp.service,$(fill_in) packaging/sdp.service)
+$(call $1,$(DATADIR)/sdp/prometheus/alerts.yml,cat packaging/prometheus/alerts.yml)
 $(foreach f,$(wildcard man/*),$(call $1,$(MANDIR)/man$(subst .,,$(suffix $f))/$(notdir $f),$(fill_in) $f))
 $(foreach f,sdp_iounmap sdp_iowrite,$(call $1,$(MANDIR)/man3/$f.3,echo .so man3/sdp_iomap.3))
 $(foreach f,$(wildcard Documentation/*.md),$(call $1,$(DOCDIR)/$(notdir $f),cat $f))
@@ -60,6 +63,8 @@ install: install-tools $(if $(wildcard $(BUILD)/sdp.ko)$(filter all modules,$(MA
 install-tools: $(products)/sdp $(products)/libsdp.so | $(filter all tools,$(MAKECMDGOALS))
 	$(call each_file,put)
 	@ln -sf libsdp.so.1 "$(DESTDIR)$(LIBDIR)/libsdp.so"
+	@umask 022 && mkdir -p "$(DESTDIR)$(UNITDIR)/sysinit.target.wants"
+	@ln -sf ../sdp.service "$(DESTDIR)$(UNITDIR)/sysinit.target.wants/sdp.service"
 	$(on_this_system) ldconfig
 
 modules_install: | $(filter all modules,$(MAKECMDGOALS))
@@ -70,7 +75,8 @@ modules_install: | $(filter all modules,$(MAKECMDGOALS))
 uninstall:
 	$(call each_file,take)
 	$(call take,$(LIBDIR)/libsdp.so)
-	@for own in "$(DATADIR)"/sdp/systemd "$(DATADIR)"/sdp "$(DOCDIR)"/examples "$(DOCDIR)"; do \
+	$(call take,$(UNITDIR)/sysinit.target.wants/sdp.service)
+	@for own in "$(DATADIR)"/sdp/systemd "$(DATADIR)"/sdp/prometheus "$(DATADIR)"/sdp "$(DOCDIR)"/examples "$(DOCDIR)"; do \
 		test ! -d "$(DESTDIR)$$own" || rmdir --ignore-fail-on-non-empty "$(DESTDIR)$$own"; \
 	done
 	$(on_this_system) ldconfig

@@ -27,6 +27,7 @@ pub fn run(plan: &Plan, report: &Report) {
     check("lint::clippy", clippy);
     check("build::explains_an_unfit_kernel", explains_an_unfit_kernel);
     check("build::man_page_covers_the_command", man_page_covers_the_command);
+    check("build::alert_rules", alert_rules);
     if plan.has_kernel("stock") {
         check("lint::clippy_on_the_module", clippy_on_the_module);
         check("lint::clippy_on_retranslate", clippy_on_retranslate);
@@ -110,6 +111,11 @@ fn man_page_covers_the_command() -> Verdict {
         ensure(missing.is_none(), format!("sdp(1) lacks {missing:?}"))?;
     }
     Ok(())
+}
+
+fn alert_rules() -> Verdict {
+    output(&mut command(["promtool", "test", "rules", "packaging/prometheus/alerts-test.yml"]))
+        .map(drop)
 }
 
 /// Stages an installation of the guests' own build, and takes it away again.
