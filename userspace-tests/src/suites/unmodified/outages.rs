@@ -12,7 +12,7 @@ use nix::sys::signal::{kill, Signal};
 use nix::unistd::Pid;
 
 use super::{add_for_any_kernel, finish, postgres, redis, serve};
-use crate::fixture::launch::{await_listener, run, scratch, write, Mode, Traffic};
+use crate::fixture::launch::{run, scratch, write, Mode, Traffic};
 use crate::fixture::module::defaults;
 use crate::fixture::{eventually, eventually_within, output, pattern, provider, setting};
 use crate::fixture::{Background, Provider, Side};
@@ -82,11 +82,15 @@ fn outages(duration: Duration) {
     output(&mut client(AUTO, "pgbench --initialize --init-steps dtgp"));
     let _nginx = start_nginx();
     let _primary = serve(AUTO, &redis::server_line(""), 6379);
-    let follow = redis::server_line("--dbfilename replica.rdb --replicaof b 6379");
+    // Soft-iWARP cannot add a device while two namespaces take upgrades, so the replica has no port.
+    let path = format!("{}/replica", scratch());
+    let follow = redis::server_line(&format!(
+        "--dbfilename replica.rdb --replicaof b 6379 --port 0 --unixsocket {path}"
+    ));
     let _replica = Background::spawn(&mut AUTO.run(Side::A, &follow));
-    await_listener(Side::A, 6379);
+    eventually("the replica", || fs::exists(&path).unwrap());
     let primary = |line: &str| run(Side::A, &format!("redis-cli -h b {line}"));
-    let replica = |line: &str| run(Side::B, &format!("redis-cli -h a {line}"));
+    let replica = |line: &str| run(Side::B, &format!("redis-cli -s {path} {line}"));
     eventually("the snapshot", || replica("info replication").contains("master_link_status:up"));
 
     let seconds = duration.as_secs();
