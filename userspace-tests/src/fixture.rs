@@ -21,5 +21,5 @@ pub use module::{parameter, Parameter};
 pub use process::{output, Background};
 pub use side::Side;
 pub use stats::Stats;
-pub use transport::{int_option, local_address, set_int_option, Transport};
+pub use transport::{ask_for_upgrade, int_option, local_address, set_int_option, Transport};
 pub use upgrade::{socket_in_mode, switch_after_bytes, Status};

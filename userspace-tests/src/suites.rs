@@ -12,6 +12,7 @@ pub mod lab;
 pub mod limits;
 pub mod native;
 pub mod network;
+pub mod operating;
 pub mod paths;
 pub mod peer;
 pub mod programs;
@@ -41,6 +42,7 @@ pub fn register(tests: &mut Registry, kernel: Kernel, provider: Provider) {
     safety::register(tests);
     soak::register(tests);
     tools::register(tests);
+    operating::register(tests);
     unmodified::register(tests);
     upgrade::register(tests);
     datagram::register(tests);

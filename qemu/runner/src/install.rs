@@ -14,6 +14,7 @@ use crate::trees::{guest, in_workshop, release, within};
 use crate::{Job, Plan};
 
 const TESTER: &str = "/out/target/guest/sdp-installed";
+const GO_SERVER: &str = "/out/go-http";
 
 pub fn jobs<'a>(plan: &'a Plan, report: &'a Report) -> Vec<Job<'a>> {
     let mut jobs: Vec<Job> = Vec::new();
@@ -63,9 +64,13 @@ impl Host {
         fs::write(format!("{}/root/inventory", self.tree), list).map_err(|error| error.to_string())
     }
 
-    fn boot(self, report: &Report) -> Verdict {
-        let mut guest = guest(self.name, &self.tree, &[TESTER.into()])?;
-        passes(guest.args(["--", "sdp-installed", self.name]), self.name, report)?;
+    /// Has `sdp-installed` run a part of its tests. What they write is gone afterwards.
+    fn boot(&self, part: &str, report: &Report) -> Verdict {
+        let mut guest = guest(self.name, &self.tree, &[TESTER.into(), GO_SERVER.into()])?;
+        passes(guest.args(["--", "sdp-installed", part]), part, report)
+    }
+
+    fn delete(self) -> Verdict {
         output(&mut command(["rm", "-rf", &self.tree])).map(drop)
     }
 }
@@ -88,7 +93,23 @@ fn packages(report: &Report) -> Verdict {
     let signer = host.run(&format!("modinfo -k {} -F signer sdp", host.release))?;
     ensure(signer.contains("DKMS"), "DKMS has not signed the module")?;
     println!("[packages] DKMS has built and signed the module");
-    host.boot(report)
+    host.boot(host.name, report)?;
+    enable_and_reboot(&host, report)?;
+    host.delete()
+}
+
+/// A guest keeps no file, so the one that the first boot has written is carried over to the second.
+fn enable_and_reboot(host: &Host, report: &Report) -> Verdict {
+    host.run(
+        r#"dpkg --install libsdp1_*.deb sdp-tools_*.deb
+        printf 'bind *\nprotected-mode no\n' >>/etc/redis/redis.conf
+        cd /etc/postgresql/*/main; echo "listen_addresses = '*'" >>postgresql.conf
+        echo 'host postgres postgres 192.0.2.1/32 trust' >>pg_hba.conf"#,
+    )?;
+    let enable = ["--", "sh", "-ec", "sdp enable --permanent >&2; cat /etc/sdp.conf"];
+    let choices = output(guest(host.name, &host.tree, &[TESTER.into()])?.args(enable))?;
+    fs::write(format!("{}/etc/sdp.conf", host.tree), choices).map_err(|error| error.to_string())?;
+    host.boot("rebooted", report)
 }
 
 fn clone(report: &Report) -> Verdict {
@@ -133,5 +154,6 @@ fn clone(report: &Report) -> Verdict {
         ))
         .map(drop)
     });
-    host.boot(report)
+    host.boot(host.name, report)?;
+    host.delete()
 }

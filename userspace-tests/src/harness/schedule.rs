@@ -38,6 +38,7 @@ pub fn run(tests: &[&Test], jobs: usize, verbose: bool, tally: &mut Tally) {
         run_together(&[test], 1, verbose, tally);
         // A test that failed half way must not take the following ones with it.
         if tally.failed.len() > failures && !test.name.starts_with("audit::") {
+            module::forget_choices();
             fixture::rebuild_network(provider);
             if loaded && !module::is_loaded() {
                 module::load();

@@ -8,7 +8,7 @@ mod readers;
 mod remapping;
 mod shares;
 mod stalls;
-mod sys;
+pub(crate) mod sys;
 
 use nix::sys::resource::{setrlimit, Resource};
 use socket2::Socket;

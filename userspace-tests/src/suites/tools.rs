@@ -1,11 +1,11 @@
 //! `libsdp.so` and the `sdp` command, with a small program of our own under them.
 
-mod check;
+pub mod check;
 mod fallback;
 mod harmless;
 mod launcher;
 mod logging;
-mod probe;
+pub mod probe;
 mod reports;
 mod rules;
 

@@ -14,7 +14,7 @@ mod choice;
 mod conversation;
 mod daemons;
 mod hosts;
-mod netlink;
+pub mod netlink;
 mod ordinary;
 mod steering;
 mod sys;

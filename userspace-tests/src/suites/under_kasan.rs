@@ -72,6 +72,14 @@ const ON_SOFT_ROCE: &[Choice] = &[
     One("safety::calls::poll_never_sleeps"),
     One("safety::memory::inherited_listener"),
     One("tunnels::changes::owner"),
+    One("operating::enable::open_listener"),
+    One("operating::enable::narrowest_wins"),
+    One("operating::harmless::mptcp"),
+    One("operating::harmless::other_protocols"),
+    One("operating::containers::choice_ends_with_its_namespace"),
+    One("operating::drain::lists_what_cannot_move"),
+    One("operating::races::choices_change"),
+    One("operating::races::module_goes"),
 ];
 
 const ON_SOFT_IWARP: &[Choice] = &[
@@ -90,6 +98,7 @@ const ON_SOFT_IWARP: &[Choice] = &[
     One("peer::keys::sink_is_dead_after_the_call"),
     One("peer::keys::none_by_default_on_soft_iwarp"),
     One("peer::replay::claims_nothing"),
+    One("operating::harmless::the_kernels_sockets"),
 ];
 
 pub fn choices(provider: Provider) -> Vec<Choice> {

@@ -4,6 +4,7 @@
 //! host itself is side B. The tests run in order, and each goes on from where the last left off.
 
 mod inventory;
+mod rebooted;
 mod services;
 
 use std::io::{Read, Write};
@@ -65,7 +66,14 @@ fn says_what_is_missing() {
 
 fn installs(way: &Way) {
     shell(way.install);
-    for page in ["1/sdp.1", "3/sdp_iomap.3", "3/sdp_iowrite.3", "5/libsdp.conf.5", "7/sdp.7"] {
+    for page in [
+        "1/sdp.1",
+        "3/sdp_iomap.3",
+        "3/sdp_iowrite.3",
+        "5/libsdp.conf.5",
+        "5/sdp.conf.5",
+        "7/sdp.7",
+    ] {
         shell(&format!("cat {}/share/man/man{page}*", way.prefix));
     }
     let completions = format!("{}/share/bash-completion/completions/sdp", way.prefix);
@@ -81,6 +89,12 @@ fn loads_and_checks() {
     assert!(!module::is_loaded());
     shell("modprobe sdp");
     assert!(refusal("sdp check").contains("rdma link add"));
+    make_network();
+    shell("sdp check");
+}
+
+/// Gives the host an RDMA device, and a peer.
+fn make_network() {
     shell(
         "ip netns add a; ip netns attach b 1
         ip link add veth_b type veth peer veth_a netns a
@@ -89,7 +103,6 @@ fn loads_and_checks() {
         rdma link add rxe_b type rxe netdev veth_b",
     );
     run(Side::A, "rdma link add rxe_a type rxe netdev veth_a");
-    shell("sdp check");
 }
 
 fn moves_data_natively() {
@@ -136,8 +149,7 @@ fn leaves_nothing(way: &Way) {
     inventory::assert_nothing_new();
 }
 
-fn test(way: &'static Way) -> ExitCode {
-    env::set_var("PATH", "/usr/local/bin:/usr/sbin:/usr/bin");
+fn day(way: &'static Way) -> Registry {
     let mut tests = Registry::default();
     let mut add = |name, body: fn(&Way)| {
         tests.add(format!("install::{name}"), move || body(way)).timeout(TEST_LIMIT);
@@ -155,7 +167,11 @@ fn test(way: &'static Way) -> ExitCode {
     add("postgresql_unit", services::postgresql);
     add("socket_activation", services::socket_activation);
     add("leaves_nothing", leaves_nothing);
+    tests
+}
 
+fn test(tests: &Registry) -> ExitCode {
+    env::set_var("PATH", "/usr/local/bin:/usr/sbin:/usr/bin");
     let mut tally = Tally::default();
     harness::run(&tests.all(), 1, false, &mut tally);
     tally.finish()
@@ -165,15 +181,16 @@ fn main() -> ExitCode {
     let arguments: Vec<_> = env::args().skip(1).collect();
     let in_a_guest = env::var_os("SDP_MODULE").is_some();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["packages"] if in_a_guest => test(&PACKAGES),
-        ["clone"] if in_a_guest => test(&CLONE),
+        ["packages"] if in_a_guest => test(&day(&PACKAGES)),
+        ["clone"] if in_a_guest => test(&day(&CLONE)),
+        ["rebooted"] if in_a_guest => test(&rebooted::tests()),
         ["inventory", root] => {
             inventory::take(root).iter().for_each(|path| println!("{path}"));
             ExitCode::SUCCESS
         }
         _ => {
             eprintln!(
-                "usage: sdp-installed inventory ROOT, or in a guest: sdp-installed packages|clone"
+                "usage: sdp-installed inventory ROOT, or in a guest: sdp-installed packages|clone|rebooted"
             );
             ExitCode::from(2)
         }

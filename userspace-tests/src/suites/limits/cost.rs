@@ -4,12 +4,15 @@
 //! and a clock that counts its instructions, so the figures include both ends, the kernel's workers
 //! and the soft device, and do not depend on the host's speed.
 
+use std::mem::MaybeUninit;
 use std::os::unix::process::parent_id;
 use std::time::Duration;
 use std::{fs, thread};
 
+use socket2::Socket;
+
 use super::add_for;
-use crate::fixture::{eventually, Transport};
+use crate::fixture::{eventually, module, sys, Side, Transport};
 use crate::testbed::fabric::Fabric;
 use crate::testbed::flow::ping;
 use crate::Registry;
@@ -38,6 +41,55 @@ pub fn register(tests: &mut Registry) {
             test.soak();
         }
     }
+    tests
+        .add("limits::cost::enabling", enabling)
+        .exclusive()
+        .stock_only()
+        .icount_only()
+        .timeout(TIMEOUT);
+}
+
+/// A connection of one request, with and without `sdp enable`.
+fn enabling() {
+    const CONNECTIONS: u64 = 200;
+    let _defaults = module::defaults();
+    let cost = |choice: &str, open: fn() -> Socket| {
+        fs::write("/proc/net/sdp_choices", choice).unwrap();
+        let listener = Side::B.run(open);
+        listener.bind(&Side::B.address(false, 0).into()).unwrap();
+        listener.listen(1).unwrap();
+        let address = listener.local_addr().unwrap();
+        let sample = || {
+            let start = instructions();
+            for _ in 0..CONNECTIONS {
+                let client = open();
+                client.set_linger(Some(Duration::ZERO)).unwrap();
+                client.connect(&address).unwrap();
+                let server = listener.accept().unwrap().0;
+                for (from, to) in [(&client, &server), (&server, &client)] {
+                    assert_eq!(
+                        (from.send(b"!").unwrap(), to.recv(&mut [MaybeUninit::uninit()]).unwrap()),
+                        (1, 1)
+                    );
+                }
+            }
+            (instructions() - start) / CONNECTIONS
+        };
+        let least = Side::A.run(|| [(); 4].map(|()| sample())).into_iter().min().unwrap();
+        module::forget_choices();
+        least
+    };
+    let unasking = || Transport::Tcp.open(false).unwrap();
+    // As the preload library does.
+    let asking = || {
+        let socket = Transport::Tcp.open(false).unwrap();
+        sys::set_option(&socket, libc::IPPROTO_TCP, libc::TCP_ULP, b"sdp").unwrap();
+        socket
+    };
+    let (plain, uncovered) = (cost("forget host", unasking), cost("enable unit other", unasking));
+    let (asked, covered) = (cost("forget host", asking), cost("enable all-namespaces", unasking));
+    println!("instructions: {plain} on TCP, {uncovered} uncovered, {asked} when asked for, {covered} covered");
+    assert!(uncovered * 100 <= plain * 101 && uncovered < covered && covered * 100 <= asked * 101);
 }
 
 /// The instructions so far of every task but the harness, once the last calls' timers have run.

@@ -11,6 +11,8 @@ use socket2::{Domain, Socket, Type};
 use super::hosts::Hosts;
 
 pub const OVPN_PORT: u16 = 1194;
+const OVPN_IFINDEX: u16 = 1;
+const OVPN_PEER_ID: u16 = 1;
 /// The lengths of `struct nlmsghdr` and `struct genlmsghdr`.
 const HEADER: usize = 16;
 const GENERIC_HEADER: usize = 4;
@@ -111,18 +113,26 @@ pub fn gtp(hosts: &Hosts) -> Box<dyn Any> {
     Box::new(())
 }
 
-/// Gives OpenVPN's data channel its socket, its peer and a key.
-pub fn ovpn(hosts: &Hosts) -> Box<dyn Any> {
+/// Gives OpenVPN's data channel, on the interface `tunnel`, its one peer and the socket for that.
+pub fn add_ovpn_peer(socket: &impl AsRawFd, details: &[Vec<u8>]) {
     // From <linux/ovpn.h>.
     const PEER_NEW: u8 = 1;
-    const KEY_NEW: u8 = 6;
-    const IFINDEX: u16 = 1;
     const PEER: u16 = 2;
+    const SOCKET: u16 = 6;
+
+    let peer =
+        [&[number(OVPN_PEER_ID, 7), number(SOCKET, socket.as_raw_fd() as u32)], details].concat();
+    let interface = number(OVPN_IFINDEX, if_nametoindex("tunnel").unwrap());
+    Family::named("ovpn").call(PEER_NEW, &[interface, nested(PEER, &peer)]);
+}
+
+/// Gives it a UDP socket, a peer and a key.
+pub fn ovpn(hosts: &Hosts) -> Box<dyn Any> {
+    // From <linux/ovpn.h>.
+    const KEY_NEW: u8 = 6;
     const KEYCONF: u16 = 3;
-    const PEER_ID: u16 = 1;
     const REMOTE_IPV4: u16 = 2;
     const REMOTE_PORT: u16 = 5;
-    const SOCKET: u16 = 6;
     const SLOT: u16 = 2;
     const KEY_ID: u16 = 3;
     const CIPHER_ALG: u16 = 4;
@@ -135,23 +145,21 @@ pub fn ovpn(hosts: &Hosts) -> Box<dyn Any> {
     Box::new(hosts.each(|end| {
         let socket = UdpSocket::bind((hosts.address(end, "$HERE4"), OVPN_PORT)).unwrap();
         let (family, interface) = (Family::named("ovpn"), if_nametoindex("tunnel").unwrap());
-        let peer = [
-            number(PEER_ID, 7),
+        let remote = [
             address(REMOTE_IPV4, hosts.address(end, "$THERE4")),
             attribute(REMOTE_PORT, &OVPN_PORT.to_be_bytes()),
-            number(SOCKET, socket.as_raw_fd() as u32),
         ];
-        family.call(PEER_NEW, &[number(IFINDEX, interface), nested(PEER, &peer)]);
+        add_ovpn_peer(&socket, &remote);
         let key = [attribute(CIPHER_KEY, &[7; 16]), attribute(NONCE_TAIL, &[7; 8])];
         let keys = [
-            number(PEER_ID, 7),
+            number(OVPN_PEER_ID, 7),
             number(SLOT, 0),
             number(KEY_ID, 0),
             number(CIPHER_ALG, AES_GCM),
             nested(ENCRYPT_DIR, &key),
             nested(DECRYPT_DIR, &key),
         ];
-        family.call(KEY_NEW, &[number(IFINDEX, interface), nested(KEYCONF, &keys)]);
+        family.call(KEY_NEW, &[number(OVPN_IFINDEX, interface), nested(KEYCONF, &keys)]);
         socket
     }))
 }
