@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueHint};
@@ -10,6 +9,7 @@ use sdp_policy::Mode;
 use sdp_protocol::coverage::{Ports, Scope};
 
 use crate::check::Peer;
+use crate::report::View;
 
 const STATUS: &str = "\
 Exit status: 0 for success, 1 for a failure or a failed check, 2 for a wrong command line.";
@@ -190,18 +190,6 @@ pub struct StatsOptions {
     pub all_namespaces: bool,
 }
 
-/// How a report is shown.
-#[derive(Args)]
-pub struct View {
-    /// Print JSON, one line for each report
-    #[arg(short, long)]
-    pub json: bool,
-    /// Report again every second, or every SECONDS, until interrupted
-    #[arg(short, long, value_name = "SECONDS", value_parser = interval)]
-    #[arg(num_args = 0..=1, default_missing_value = "1")]
-    pub watch: Option<Duration>,
-}
-
 fn mode_parser() -> impl TypedValueParser<Value = Mode> {
     let value = |mode: Mode| {
         PossibleValue::new(mode.name()).help(match mode {
@@ -213,13 +201,6 @@ fn mode_parser() -> impl TypedValueParser<Value = Mode> {
     PossibleValuesParser::new(Mode::ALL.map(value)).try_map(|name| {
         Mode::ALL.into_iter().find(|mode| mode.name() == name).ok_or("no such mode")
     })
-}
-
-fn interval(text: &str) -> Result<Duration, &'static str> {
-    match text.parse() {
-        Ok(seconds @ 0.1..=86400.0) => Ok(Duration::from_secs_f64(seconds)),
-        _ => Err("give a number of seconds from 0.1 to 86400"),
-    }
 }
 
 #[test]

@@ -2,13 +2,32 @@
 
 use std::io::{self, IsTerminal, Write};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::Result;
+use clap::Args;
 use serde_json::{Map, Value};
 
-use crate::arguments::View;
-
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+/// How a report is shown.
+#[derive(Args)]
+pub struct View {
+    /// Print JSON, one line for each report
+    #[arg(short, long)]
+    pub json: bool,
+    /// Report again every second, or every SECONDS, until interrupted
+    #[arg(short, long, value_name = "SECONDS", value_parser = interval)]
+    #[arg(num_args = 0..=1, default_missing_value = "1")]
+    pub watch: Option<Duration>,
+}
+
+fn interval(text: &str) -> Result<Duration, &'static str> {
+    match text.parse() {
+        Ok(seconds @ 0.1..=86400.0) => Ok(Duration::from_secs_f64(seconds)),
+        _ => Err("give a number of seconds from 0.1 to 86400"),
+    }
+}
 
 /// A row of one of the module's tables, by the names of its columns. Later modules have more.
 pub type Record = Map<String, Value>;

@@ -6,12 +6,12 @@ use anyhow::Result;
 use sdp_protocol::coverage::{Choice, Verb};
 use serde_json::{json, Value};
 
-use crate::arguments::View;
 use crate::choices::{self, ChoiceFile};
 use crate::devices::{self, Device};
 use crate::fabric::{self, Port};
+use crate::installation;
 use crate::namespace::Names;
-use crate::{installation, report};
+use crate::report::{self, View};
 
 pub fn show(view: &View) -> Result<()> {
     report::show(view, || {

@@ -293,8 +293,8 @@ impl TcpSocket<'_> {
         let state = match child.ulp_state::<U>() {
             Some(state) => state,
             // The kernel gives its own new socket the listener's table afterwards, whatever we do.
-            // SAFETY: Nothing has the socket yet, and it has no protocol.
             None if accept.is_for_kernel() => {
+                // SAFETY: Nothing has the socket yet, and it has no protocol.
                 unsafe { TcpSocket::new(new, child)?.equip_or_release() }?
             }
             None => {

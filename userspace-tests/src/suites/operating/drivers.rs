@@ -44,11 +44,11 @@ fn nfs_server() {
         // A record with a call of NFS 4's procedure NULL, and its acceptance.
         client
             .write_all(
-                &[1 << 31 | 40, 7, 0, 2, 100_003, 4, 0, 0, 0, 0, 0].map(u32::to_be_bytes).concat(),
+                &[0x8000_0028, 7, 0, 2, 100_003, 4, 0, 0, 0, 0, 0].map(u32::to_be_bytes).concat(),
             )
             .unwrap();
         client.read_exact(&mut reply).unwrap();
-        assert_eq!(reply[..], [1 << 31 | 24, 7, 1, 0, 0, 0, 0].map(u32::to_be_bytes).concat());
+        assert_eq!(reply[..], [0x8000_0018, 7, 1, 0, 0, 0, 0].map(u32::to_be_bytes).concat());
     }
     order("threads", "0");
     output(Command::new("busybox").args(["umount", &control]));
