@@ -1,5 +1,7 @@
 //! Many idle connections in auto mode, which must have no queue pair and take little memory.
 
+use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::time::Duration;
 
 use nix::sys::resource::{setrlimit, Resource};
@@ -36,6 +38,24 @@ fn open(kind: Transport, count: usize) -> (Vec<(Socket, Socket)>, i64) {
     (pairs, (kernel_memory() - before) / (2 * count as i64))
 }
 
+/// How many rows the clients' listing has. It is read with pauses, in each of which a connection
+/// is made and used.
+fn list_between_connects() -> usize {
+    let listener = Transport::Auto.listener(Side::B);
+    let file = Side::A.run(|| File::open("/proc/thread-self/net/sdp_sockets")).unwrap();
+    let mut rows = 0;
+    for line in BufReader::new(file).lines().skip(1) {
+        line.unwrap();
+        rows += 1;
+        if rows % 1000 == 0 {
+            let (client, server) = join(Transport::Auto.socket(Side::A, false), &listener);
+            client.set_linger(Some(Duration::ZERO)).unwrap();
+            exchange(&client, &server);
+        }
+    }
+    rows
+}
+
 fn crowd(count: usize, busy: usize) {
     let _defaults = defaults();
     setrlimit(Resource::RLIMIT_NOFILE, 1 << 19, 1 << 19).unwrap();
@@ -44,6 +64,7 @@ fn crowd(count: usize, busy: usize) {
     let (ours, our_cost) = open(Transport::Auto, count);
     let (_plain, tcps_cost) = open(Transport::Tcp, count);
     println!("each end takes {our_cost} bytes, and on TCP {tcps_cost}");
+    assert_eq!(list_between_connects(), count);
     assert_eq!(Side::A.stats().since(&before)["connects"], 0);
     for (client, server) in ours.iter().step_by(count / busy) {
         eventually("the switch", || {
