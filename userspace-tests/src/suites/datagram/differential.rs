@@ -103,6 +103,19 @@ impl Run {
         (client, server)
     }
 
+    /// The same, but no first exchange will compete with its datagrams for UDP's queue. A warm pair
+    /// has had that, and a cold one is on loopback, which has none.
+    fn settled_pair(&self) -> (Port, Port) {
+        if self.is_warm {
+            return self.pair();
+        }
+        let loopback: SocketAddr =
+            if self.ipv6 { "[::1]:0" } else { "127.0.0.1:0" }.parse().unwrap();
+        let [client, server] = [(); 2].map(|()| Side::A.run(|| self.protocol.bind(loopback)));
+        client.connect(server.address()).unwrap();
+        (client, server)
+    }
+
     /// Runs `send`, and waits until so many datagrams have reached `receiver`, room or not. UDP's
     /// have by the time that the call returns.
     fn deliver<T>(&self, receiver: &Port, count: u64, send: impl FnOnce() -> io::Result<T>) -> T {

@@ -55,7 +55,9 @@ fn few_queue_pairs() {
     // Both ends of a connection are in this kernel.
     let _limit = parameter("max_connections", 4);
     let connect = || Probe::client(AUTO, address).unwrap();
-    let _lucky = [connect(), connect()].map(|mut client| (client.assert_rdma("upgraded"), client));
+    // Streams in auto mode would make way for busier ones.
+    let lucky = [(); 2].map(|()| Probe::client(STRICT, address).unwrap());
+    let _lucky = lucky.map(|mut client| (client.assert_rdma("upgraded"), client));
     for _ in 0..3 {
         assert_eq!(connect().settle("reason", "no_resources")["transport"], "tcp");
     }

@@ -1,6 +1,6 @@
 //! Bytes that are unread when a stream goes back to TCP, and the calls that look at them.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::time::Duration;
 
@@ -193,7 +193,8 @@ fn writers_signal() {
     let total = fill(&client);
     sys::catch(Signal::SIGIO, SaFlags::SA_RESTART);
     move_to_tcp(&client, &server);
-    assert_eq!(sys::recv(&server, total, MSG_WAITALL).unwrap().len(), total);
+    // As on TCP, the signal may cut a read short.
+    (&server).read_exact(&mut vec![0; total]).unwrap();
     eventually("SIGIO", || sys::caught_with(Signal::SIGIO, FOR_OUTPUT));
 }
 

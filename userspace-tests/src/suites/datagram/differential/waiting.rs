@@ -118,7 +118,7 @@ fn shutdown(run: &Run) {
 
 /// The smallest buffer holds one such datagram. It keeps the oldest, and counts the others.
 fn full_buffer(run: &Run) {
-    let (client, server) = run.pair();
+    let (client, server) = run.settled_pair();
     server.options().set_recv_buffer_size(0).unwrap();
     opt!(SOL_SOCKET, SO_RXQ_OVFL).set(&server, 1).unwrap();
     for byte in 0..3 {
