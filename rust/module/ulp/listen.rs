@@ -55,7 +55,9 @@ pub(super) fn events(this: &Upgrade, socket: TcpSocket<'_>) -> u32 {
 pub(super) fn accept(this: &Arc<Upgrade>, socket: TcpSocket<'_>, accept: &mut Accept) -> Result {
     let mut wait = Wait::new(if accept.is_blocking() { this.tcp.receive_timeout() } else { 0 });
     loop {
-        let (native, listens) = (proxy::native(this), this.tcp.state() == Status::LISTEN);
+        // The kernel gives its own new socket the listener's table, which is for TCP's alone.
+        let native = proxy::native(this).filter(|_| !accept.is_for_kernel());
+        let listens = this.tcp.state() == Status::LISTEN;
         if let Some(native) = native.as_ref().filter(|_| !listens) {
             return Native::accept(native.as_arc_borrow(), socket.socket, accept);
         }

@@ -153,7 +153,7 @@ impl Upgrade {
             has_connected: tcp.bytes_acked() != 0,
             has_received: tcp.bytes_received() > 0,
             is_busy: self.traffic.is_busy(),
-            is_taken: tcp.is_taken(),
+            is_taken: tcp.is_taken() || connection.is_some() && tcp.is_bypassed(),
             has_low_water: tcp.low_water() > 1,
             has_time_limit: self.has_time_limit(),
             keepalive_left: connection.and_then(|_| self.keepalive_left()),

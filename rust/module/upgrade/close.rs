@@ -90,9 +90,7 @@ impl Upgrade {
         }
         let mut control = self.lock();
         control.listener = None;
-        if core::mem::replace(&mut control.is_listed, true) {
-            self.namespace.unlist(&self.listing);
-        }
+        self.unlist(&mut control);
         let Some(connection) = self.connection().filter(|_| self.view().lingers()) else {
             control.lingering = None;
             return self.act(&mut control, |machine| machine.close(CloseFacts::default()));

@@ -4,7 +4,7 @@
 //!
 //! Most connections are short or idle and never need them, so they are allocated on demand.
 
-use super::Upgrade;
+use super::{Note, Upgrade};
 use crate::base::now;
 use crate::base::owner::Owner;
 use crate::connection::Status;
@@ -103,6 +103,10 @@ impl Upgrade {
         }
         self.deferrals.store(0, Ordering::Relaxed);
         let control = &mut *self.lock();
+        // A driver that has replaced the socket's table keeps its close from us.
+        if self.has(Note::Destroyed) {
+            self.unlist(control);
+        }
         self.act(control, Machine::refresh);
         if self.tcp.state() == Status::LISTEN && !self.view().is_settled() {
             let _ = self.start_service(control);

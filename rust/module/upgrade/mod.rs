@@ -305,6 +305,13 @@ impl Upgrade {
         control.is_listed = control.is_listed || self.namespace.list(self.clone()).is_ok();
     }
 
+    /// Takes it off the list for good.
+    fn unlist(&self, control: &mut Control) {
+        if core::mem::replace(&mut control.is_listed, true) {
+            self.namespace.unlist(&self.listing);
+        }
+    }
+
     /// Who pays for it. A child that has not been told looks for its listener, and has none if that
     /// takes no upgrades.
     fn owner(&self) -> Result<Owner, Reason> {

@@ -30,6 +30,14 @@ pub(super) struct Tables {
 }
 
 pub(super) static TABLES: AtomicPtr<Tables> = AtomicPtr::new(ptr::null_mut());
+
+/// # Safety
+///
+/// The protocol is registered.
+unsafe fn is_ours(table: *const bindings::proto_ops) -> bool {
+    // SAFETY: The tables live while it is.
+    unsafe { &(*TABLES.load(Ordering::Acquire)).calls }.as_ptr_range().contains(&table)
+}
 /// The type that was registered, which is that of every socket's Rust half.
 pub(super) static KIND: SetOnce<TypeId> = SetOnce::new();
 /// The `sk_state_change` of every program's TCP socket, which is not exported.
@@ -250,8 +258,13 @@ impl TcpSocket<'_> {
         if !ptr::eq(state, half) {
             return Ok(());
         }
-        // A listener's children copy the protocol without its lock.
-        if u32::from(tcp.state()) == bindings::TCP_LISTEN || tcp.is_bypassed() {
+        // SAFETY: The socket is valid.
+        let table = unsafe { bindings::sdp_socket_ops(raw) };
+        // SAFETY: The tables are registered while a socket has the protocol.
+        let has_our_table = unsafe { is_ours(table) };
+        // A listener's children copy the protocol without its lock. A driver that has replaced the
+        // table will put ours back.
+        if u32::from(tcp.state()) == bindings::TCP_LISTEN || !has_our_table {
             return Err(EBUSY);
         }
         // SAFETY: It is the socket's reference, which is taken from it next, during this call.
@@ -480,10 +493,8 @@ impl<U: Ulp> Registration<U> {
     ) -> c_int {
         // SAFETY: The socket is valid.
         let table = unsafe { bindings::sdp_socket_ops(socket) };
-        let ours =
-            // SAFETY: The tables are registered, or this would not have been called.
-            unsafe { &(*TABLES.load(Ordering::Acquire)).calls }.as_ptr_range().contains(&table);
-        if ours {
+        // SAFETY: The tables are registered, or this would not have been called.
+        if unsafe { is_ours(table) } {
             // SAFETY: The socket has one of our tables.
             return unsafe { Adapter::<Self>::getname(socket, to, peer) };
         }

@@ -58,7 +58,7 @@ pub struct TcpFacts {
     pub is_busy: bool,
     /// What it takes to keep one.
     pub upkeep: Upkeep,
-    /// Whether something in the kernel reads TCP's queue, past the socket's calls.
+    /// Whether something reads TCP's queue past our calls, as a driver may.
     pub is_taken: bool,
     /// Whether `SO_RCVLOWAT` is above one.
     pub has_low_water: bool,
