@@ -137,6 +137,7 @@ impl Connection {
         mut cm_id: KBox<dyn CmId>,
         device: &Device,
         active: bool,
+        expects_unmarked: bool,
     ) -> Result<Handshake> {
         let counted = self.owner.claim(Resource::QueuePair)?;
         let settings = self.lock().tuning().settings;
@@ -144,7 +145,9 @@ impl Connection {
             let pair = QueuePair::new(device, self.clone(), params::INLINE_THRESHOLD.get())?;
             let pair = KBox::new(pair, GFP_MAYFAIL)?;
             cm_id.prepare(&pair)?;
-            let config = link::config(device, &pair, active, &settings);
+            let mut config = link::config(device, &pair, active, &settings);
+            // Such a peer never asks for large buffers.
+            config.start_large |= expects_unmarked;
             let link = Link::new(
                 pair,
                 (self.id, self.way.copy().ok_or(ENODEV)?),
@@ -165,7 +168,8 @@ impl Connection {
     ) -> Result<CmState> {
         let request = &attempt.request;
         let cm_id = resolver.into_cm_id(device, service_id(request.port()))?;
-        let mut handshake = self.prepare(cm_id, device, true)?;
+        let may_be_ofed = request.credential.is_none() && params::OFED_PEERS.get() != 0;
+        let mut handshake = self.prepare(cm_id, device, true, may_be_ofed)?;
         let params = handshake.hello_params(request.credential.as_deref(), device)?;
         let hello =
             Hello { params, source: request.source, destination: request.destination.ip() }.emit();
@@ -185,7 +189,7 @@ impl Connection {
         credential: Option<&(dyn Credential + 'static)>,
         device: &Device,
     ) -> Result<CmState> {
-        let mut handshake = self.prepare(cm_id, device, false)?;
+        let mut handshake = self.prepare(cm_id, device, false, peer.marker.is_none())?;
         let answer = handshake.hello_params(credential, device)?.emit_ack();
         handshake.with_pair(|cm_id, pair| {
             pair.arm(false);

@@ -87,7 +87,7 @@ impl Posted {
     /// its queue. Room is offered in large steps, or each buffer would cost an update.
     pub(super) fn wanted(&self, config: &Config, limit: usize, held: usize, slots: usize) -> u16 {
         let size = self.size.bytes(config);
-        let limit = limit.max(size.saturating_mul(MIN_BUFFERS_OF_MEMORY));
+        let limit = self.memory_limit(config, limit);
         // With room to spare, this saves two divisions.
         let whole = usize::from(self.target);
         if whole <= slots && held.saturating_add(size.saturating_mul(whole)) <= limit {
@@ -101,6 +101,28 @@ impl Posted {
         } else {
             room
         }
+    }
+
+    /// How many should be posted while an unmarked peer's SrcAvail is open. OFED needs as many
+    /// credits for a cancel as for payload, and resets the connection if it cannot send one. A peer
+    /// could spend them on payload instead, so this ends at twice the limit.
+    pub(super) fn wanted_for_cancel(
+        &self,
+        config: &Config,
+        limit: usize,
+        held: usize,
+        slots: usize,
+    ) -> u16 {
+        let has_slots = slots >= (WORKING_BUFFERS - CONTROL_BUFFERS).into();
+        if has_slots && held / 2 <= self.memory_limit(config, limit) {
+            WORKING_BUFFERS
+        } else {
+            CONTROL_BUFFERS
+        }
+    }
+
+    fn memory_limit(&self, config: &Config, receive_buffer: usize) -> usize {
+        receive_buffer.max(self.size.bytes(config).saturating_mul(MIN_BUFFERS_OF_MEMORY))
     }
 
     /// Takes the peer's ChRcvBuf.
@@ -179,13 +201,12 @@ impl PeerBuffers {
         !matches!(self.request, Request::Due(_)) && self.fillers == 0
     }
 
-    /// Notes that payload did not fit in one message.
+    /// Notes that payload did not fit in one message. Only our own peers are asked: OFED would
+    /// answer with its small buffers still posted.
     pub(super) fn grow(&mut self, config: &Config, peer: &Peer) {
         let small = self.size == self.resting_size && self.size < config.large_buffer;
-        if small && self.request == Request::None && !self.refused {
-            self.request = Request::Due(Size::Large);
-            // Only our own peers shrink again.
-            self.inflated = peer.marked;
+        if small && self.request == Request::None && !self.refused && peer.marked {
+            (self.request, self.inflated) = (Request::Due(Size::Large), true);
         }
     }
 
@@ -218,7 +239,6 @@ impl PeerBuffers {
         size: u32,
         posted: u16,
         config: &Config,
-        peer: &Peer,
     ) -> Result<(), Violation> {
         let Request::Sent(asked) = self.request else { return Err(Violation::OutOfTurn) };
         let size = (size as usize).min(config.large_buffer);
@@ -228,7 +248,7 @@ impl PeerBuffers {
             Size::Small if size < self.size => return Err(Violation::Field),
             Size::Small => self.fillers = posted.min(MAX_FILLERS),
             Size::Large if size <= self.size => self.refused = true,
-            Size::Large => (self.size, self.inflated) = (size, peer.marked),
+            Size::Large => (self.size, self.inflated) = (size, true),
         }
         Ok(())
     }

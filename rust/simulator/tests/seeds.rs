@@ -77,8 +77,9 @@ fn ours() {
 #[test]
 fn ofed() {
     let tally = play(Pairing::Ofed, 0..2000);
-    assert_covers("sent MID", &tally.sent, &EVERY_MID);
-    assert_covers("received MID", &tally.received, &EVERY_MID[2..]);
+    // It may ask for larger buffers, and is never asked.
+    assert_covers("sent MID", &tally.sent, &[0x02, 0x03, 0x04, 0x06, 0x08, 0x0c, 0xfe, 0xff]);
+    assert_covers("received MID", &tally.received, &[0x04, 0x06, 0x08, 0x0b, 0xfe, 0xff]);
     assert_covers("received by path", &tally.bytes_in, &PATHS);
     assert_covers("sent by path", &tally.bytes_out, &PATHS[..2]);
 }

@@ -260,6 +260,9 @@ impl<L: Link> Endpoint<L> {
             Message::RdmaRdCompl(count) => {
                 self.zcopy_send.read(count, header.acknowledged, self.now)?;
                 self.count_out(Path::Direct, count as usize);
+                if !self.peer.marked {
+                    self.zcopy_send.repeat_cancel();
+                }
             }
             Message::SrcAvailCancel => {
                 self.sink.cancelled(header.sequence);
@@ -267,7 +270,7 @@ impl<L: Link> Endpoint<L> {
             }
             Message::ChRcvBuf(size) => self.resize(size)?,
             Message::ChRcvBufAck(size) => {
-                self.peer_buffers.answered(size, header.credits, &self.config, &self.peer)?;
+                self.peer_buffers.answered(size, header.credits, &self.config)?;
             }
             Message::Data { .. } | Message::Switch(_) | Message::PathProbe(_) => {}
         }
@@ -347,7 +350,12 @@ impl<L: Link> Endpoint<L> {
         let slots = self.stream.rx.free_slots().saturating_sub(self.sink.staging());
         // Memory that no reader will come to free must not keep the window shut.
         let held = if self.stream.rx.is_dry() { 0 } else { self.stream.rx.memory() };
-        self.posted.wanted(&self.config, self.settings.receive_buffer, held, slots)
+        let wanted = self.posted.wanted(&self.config, self.settings.receive_buffer, held, slots);
+        if !self.peer.marked && self.sink.is_open() {
+            let limit = self.settings.receive_buffer;
+            return wanted.max(self.posted.wanted_for_cancel(&self.config, limit, held, slots));
+        }
+        wanted
     }
 
     /// Posts as many buffers as the reader has room for.

@@ -459,6 +459,13 @@ impl<L: Link> ZcopySend<L> {
         Ok(())
     }
 
+    /// Has an unanswered cancel sent again. OFED overlooks one that comes during its Read.
+    pub(in super::super) fn repeat_cancel(&mut self) {
+        if self.cancel == Cancel::Sent {
+            self.cancel = Cancel::Due;
+        }
+    }
+
     /// Takes the peer's SendSm, which ends every advertisement. Returns whether it came unasked.
     /// OFED may send one for an advertisement that is over already.
     pub(in super::super) fn declined(

@@ -44,7 +44,7 @@ pub enum LegacyState {
 #[derive(Default)]
 pub struct Advertisement {
     pub mr: MrId,
-    sequence: Option<u32>,
+    pub sequence: Option<u32>,
     pub len: usize,
     pub taken: usize,
     pub declined: bool,
@@ -76,11 +76,10 @@ pub struct Connection {
     pub advertisement: Option<Advertisement>,
     /// The rest of the peer's SrcAvail.
     pub offer: Option<Remote>,
-    offer_cancelled: bool,
+    /// A cancel that came during a Read, and takes effect when the program reads again.
+    pub offer_cancelled: bool,
     /// The length of the Read in flight.
     pub reading: Option<u32>,
-    /// The buffers of the old size that must be used before ChRcvBufAck.
-    resizing: Option<usize>,
     asked_to_grow: bool,
     pub owes_disconn: bool,
     /// Whether our DisConn left before the peer's arrived, which makes the disconnect ours to send.
@@ -155,7 +154,6 @@ impl Engine {
         let unseen = credits.sent - credits.acknowledged;
         credits.available = ((word(message, 0) & 0xffff) - unseen) as usize;
         (credits.granted, credits.posted) = (credits.granted - 1, credits.posted - 1);
-        connection.resizing = connection.resizing.map(|old| old.saturating_sub(1));
         let acknowledged = credits.acknowledged;
         let covered = |own: &&mut Advertisement| own.sequence.is_some_and(|n| n <= acknowledged);
         let advertisement = connection.advertisement.as_mut().filter(covered);
@@ -170,8 +168,10 @@ impl Engine {
             DISCONN => connection.disconn_arrived = Some(now()),
             CH_RCV_BUF => {
                 let wanted = (word(message, 16) as usize).min(self.max_capacity);
-                connection.resizing = Some(if wanted > self.capacity { credits.posted } else { 0 });
                 self.capacity = self.capacity.max(wanted);
+                // It answers at once, with its small buffers still posted.
+                let size = (self.capacity as u32).to_be_bytes();
+                connection.control.push_back((CH_RCV_BUF_ACK, size.into()));
             }
             // The trap: no room is left for the BSDH.
             CH_RCV_BUF_ACK => self.peer_capacity = word(message, 16) as usize,
@@ -217,9 +217,6 @@ impl Engine {
         let len = connection.reading.take().expect("a Read");
         connection.control.push_back((RDMA_RD_COMPL, len.to_be_bytes().into()));
         connection.offer = connection.offer.filter(|offer| offer.len > 0);
-        if connection.offer_cancelled {
-            self.decline();
-        }
     }
 
     /// Queues bytes as Data, behind those of the last message while they fit.
@@ -292,11 +289,6 @@ impl Engine {
         let Credits { available, granted, posted, sent, acknowledged, .. } = connection.credits;
         connection.nagle =
             connection.nagle.filter(|&(held, until)| acknowledged < held && now() < until);
-        if connection.resizing.take_if(|old| *old == 0).is_some() {
-            connection
-                .control
-                .push_back((CH_RCV_BUF_ACK, (self.capacity as u32).to_be_bytes().into()));
-        }
         let cramped =
             self.flavour == Flavour::EarlyOfed && BSDH + self.peer_capacity < self.max_capacity;
         if cramped && available == 2 && sent > 16 && !connection.asked_to_grow {

@@ -17,6 +17,10 @@ use std::rc::Rc;
 
 /// How long an advertisement waits before it is cancelled.
 const SRC_AVAIL_TIMEOUT: Span = Span::seconds(1);
+/// How long it then waits for the answer, before it resets the connection.
+const CANCEL_LIMIT: Span = Span::seconds(60);
+/// How long a reader may stay away after it has taken a part of an advertisement.
+const READER_AWAY: Span = Span::seconds(70);
 /// How long a connection lives after its first DisConn, whatever the traffic.
 const CLOSE_LIMIT: Span = Span::seconds(60);
 /// How long after its DisConn arrived a peer may give up on ours: a minute, less the way here.
@@ -52,7 +56,8 @@ impl LegacyProgram {
         let (flavour, capacity) = match pairing {
             Pairing::FreeBsd => (Flavour::FreeBsd, large - 16),
             _ if one_in(4) => (Flavour::EarlyOfed, small),
-            _ => (Flavour::LateOfed, large),
+            // Its parameter `rcvbuf_initial_size` may be lowered.
+            _ => (Flavour::LateOfed, if one_in(4) { small } else { large }),
         };
         let mut engine = Engine {
             link: SimLink(nic.clone()),
@@ -194,11 +199,11 @@ impl LegacyProgram {
 
     async fn send_zcopy(&self, from: &mut UserBuffer) {
         self.act(|engine| engine.advertise(from.pin(Source::left(from)), up_to(PAGE)));
-        let settled = |engine: &Engine| {
+        let answered = |engine: &Engine| {
             let own = engine.connection.advertisement.as_ref();
             own.is_some_and(|own| own.declined || own.taken == own.len)
-                && engine.connection.queue.is_empty()
         };
+        let settled = |engine: &Engine| answered(engine) && engine.connection.queue.is_empty();
         let timeout = if self.machine.signals.happens() {
             delay(SRC_AVAIL_TIMEOUT)
         } else {
@@ -208,6 +213,15 @@ impl LegacyProgram {
         self.until(Some(now().after(timeout)), |engine| settled(engine) || crossed(engine)).await;
         if !settled(&self.engine.borrow()) {
             self.act(Engine::cancel);
+            let is_sent = |engine: &Engine| {
+                engine.connection.advertisement.as_ref().is_some_and(|own| own.sequence.is_some())
+            };
+            self.until(None, is_sent).await;
+            if !self.until(Some(now().after(CANCEL_LIMIT)), answered).await && !self.is_over() {
+                trace!("the old peer's cancel times out");
+                self.wronged.set(true);
+                self.abort();
+            }
         }
         if self.until(None, |engine| settled(engine) && engine.link.has_room()).await {
             let mr = self.engine.borrow().connection.advertisement.as_ref().map(|own| own.mr);
@@ -265,7 +279,8 @@ impl LegacyProgram {
 
     async fn read_directly(&self, mut to: UserBuffer, len: usize) {
         let refuses = self.habits.peeks.happens() || self.machine.failed_pins.happens();
-        if refuses || !self.engine.borrow().link.has_room() {
+        let is_cancelled = || self.engine.borrow().connection.offer_cancelled;
+        if refuses || is_cancelled() || !self.engine.borrow().link.has_room() {
             return self.act(Engine::decline);
         }
         let count = self.act(|engine| {
@@ -275,6 +290,9 @@ impl LegacyProgram {
         self.until(None, |engine| engine.connection.reading.is_none()).await;
         if self.engine.borrow().connection.reading.is_none() {
             Destination::skip(&mut to, count as usize);
+            if is_cancelled() && one_in(4) {
+                self.plan.pause(READER_AWAY).await;
+            }
         } else {
             // The bytes of the Read are lost, so those behind them cannot be checked.
             self.act(|Engine { connection, .. }| {

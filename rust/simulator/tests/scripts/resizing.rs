@@ -73,3 +73,10 @@ fn an_idle_sender_asks_for_the_peers_first_size_and_uses_up_the_rest() {
     script.receive(Message::UPDATE);
     assert_eq!(script.settle(), [UPDATE; 2]);
 }
+
+#[test]
+fn an_old_peer_is_never_asked() {
+    let mut script = with(|setup| setup.peer.marked = false);
+    script.write(SEGMENT + 1);
+    assert_eq!(script.settle(), [Send(data(SEGMENT)), Send(data(1))]);
+}

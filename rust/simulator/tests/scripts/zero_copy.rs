@@ -84,6 +84,30 @@ fn a_stale_send_sm_from_ofed_is_ignored() {
 }
 
 #[test]
+fn only_ofed_is_sent_a_cancel_again_after_a_partial_report() {
+    for (mut script, again) in [(ofed(), vec![Send(SrcAvailCancel)]), (ours(), vec![])] {
+        let _call = advertise(&mut script);
+        script.wait(Span::millis(10));
+        assert_eq!(script.settle(), [Send(SrcAvailCancel)]);
+        script.receive(RdmaRdCompl(100));
+        assert_eq!(script.settle(), again);
+    }
+}
+
+#[test]
+fn ofed_has_the_credits_for_a_cancel_while_our_reader_is_away() {
+    let mut script =
+        with(|setup| (setup.peer.marked, setup.settings.receive_buffer) = (false, 32768));
+    for _ in 0..5 {
+        script.receive(data(SEGMENT));
+    }
+    script.receive(script.offer(131_072, 127));
+    script.settle();
+    let unseen = script.next.sequence.previous().since(script.last.acknowledged);
+    assert!(u32::from(script.last.credits) >= unseen + 3, "{:?}", script.last);
+}
+
+#[test]
 fn a_peer_that_does_not_read_gets_data() {
     let mut script = with(|setup| setup.peer.capabilities = Capabilities(0));
     assert_eq!(script.resume_send(&mut begin_zcopy(&script)), Step::Done);

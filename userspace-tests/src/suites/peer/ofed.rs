@@ -122,7 +122,10 @@ fn greetings(rig: &Rig, listener: &Socket) {
 
     let ack = Message(rig.request(listener, &rig.hello()).greeting().unwrap());
     assert_eq!((ack.mid(), ack.get(LEN), ack.get(VERSION)), (HELLO_ACK, 196, 0x22));
-    assert!(ack.get(BUFS) >= 3 && ack.get(ACT_RCV_SZ) >= 37);
+    // It would never ask for large buffers.
+    assert!(ack.get(BUFS) >= 3 && ack.get(ACT_RCV_SZ) == 32768);
+    let _fabric_is_ofed = parameter("sdp_ofed_peers", 1);
+    assert_eq!(rig.dial(|_link, hello| hello.get(LOCAL_RCV_SZ)).0, 32768);
 
     let listener = rig.host().listener();
     for hello in [rig.hello().with(LEN, 0_u32), rig.hello().with(VERSION, 0x11_u8)] {
