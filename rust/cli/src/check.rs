@@ -90,6 +90,12 @@ fn device(interfaces: &[Interface]) -> Step<Vec<Port>> {
         fabric::ports().into_iter().filter(is_here).partition(|port| port.active);
     let devices = devices::read().unwrap_or_default();
     let is_drained = |port: &Port| devices.iter().any(|it| it.name == port.device && it.is_drained);
+    let refusal = |port: &Port| devices.iter().find(|it| it.name == port.device)?.explain_refusal();
+    let (refused, active): (Vec<_>, Vec<_>) =
+        active.into_iter().partition(|it| refusal(it).is_some());
+    if let Some((cause, cure)) = refused.first().filter(|_| active.is_empty()).and_then(refusal) {
+        return fault(cause, cure);
+    }
     match (&active[..], &down[..]) {
         ([port, ..], _) if active.iter().all(is_drained) => {
             fault(format!("{port} is drained"), format!("run `sdp resume {}`", port.device))

@@ -36,7 +36,8 @@ pub fn show(view: &View) -> Result<()> {
 
 /// What would surprise somebody who went by the tables alone.
 fn notes(choices: &[Choice], devices: &[Device]) -> Vec<String> {
-    let mut notes = Vec::new();
+    let refusals = devices.iter().filter_map(Device::explain_refusal);
+    let mut notes: Vec<_> = refusals.map(|(cause, _)| cause).collect();
     if installation::parameter("upgrade").as_deref() == Some("0") {
         notes.push("no stream moves to RDMA, since the module's parameter `upgrade` is 0".into());
     }
@@ -60,6 +61,7 @@ fn state(device: &Device, ports: &[Port]) -> &'static str {
     let active = || ports.iter().filter(|port| port.device == device.name && port.active);
     match device {
         Device { is_present: false, .. } => "absent",
+        Device { refusal: Some(_), .. } => "refused",
         Device { is_drained: true, users: 0, .. } => "drained",
         Device { is_drained: true, .. } => "draining",
         _ if active().next().is_none() => "down",

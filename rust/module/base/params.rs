@@ -27,6 +27,8 @@ crate::sys::param::parameters! {
     OFED_PEERS: sdp_ofed_peers = 0 in (0..=1);
     /// 1 allows zero copy and mappings on soft-iWARP, where the peer can read what was not sent
     TRUST_SOFT_IWARP: trust_soft_iwarp_peers = 0 in (0..=1);
+    /// 1 allows the driver hfi1, through which any peer can read and write the kernel's memory
+    TRUST_HFI1: trust_hfi1_peers = 0 in (0..=1);
     /// 1 lets streams in auto mode use RDMA Reads on soft-RoCE, which warns if the network disturbs one
     SOFT_ROCE_READS: soft_roce_reads = 0 in (0..=1);
     /// Microseconds that a blocked call polls before it sleeps, up to 1000

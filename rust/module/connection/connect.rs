@@ -169,6 +169,7 @@ impl Connection {
     ) -> Result<(Resolver<Self>, SocketAddr)> {
         let bind = |from: IpAddr, to: IpAddr, interface: i32| {
             let resolver = Resolver::new(net, self.clone(), scoped(from, 0, interface))?;
+            Devices::check(resolver.device())?;
             Ok((resolver, scoped(to, transport_port(request.port()), interface)))
         };
         if !request.is_local {

@@ -29,6 +29,7 @@ pub(super) enum Note {
     Expired,
     Abort,
     DeviceRemoved,
+    DeviceFailed,
     PortChanged,
 }
 

@@ -9,7 +9,7 @@
 use super::connect::Attempt;
 use super::handshake::Handshake;
 use super::inbox::{Note, Notes};
-use super::{ConnectError, Connection, Credential, Endpoint, Orphans, CONNECTIONS};
+use super::{ConnectError, Connection, Credential, Orphans, CONNECTIONS};
 use crate::base::now;
 use crate::base::owner::Share;
 use crate::base::stats::Counter;
@@ -30,6 +30,8 @@ use kernel::sync::Arc;
 const BACKLOG_LIMIT: Span = Span::seconds(127);
 /// How long to wait for any other word from the peer's connection manager.
 pub(super) const ANSWER_LIMIT: Span = Span::seconds(10);
+/// How long to wait for a queue pair in error to complete its receives.
+const FLUSH_LIMIT: Span = Span::seconds(1);
 /// After this, a handshake no longer holds a place in its listener's backlog.
 pub(super) const STALL: Span = Span::seconds(1);
 
@@ -202,9 +204,20 @@ impl Connection {
         let CmState::Open { mut cm_id, _pair } = stage else { return stage };
         let disconnected = rejected || notes.has(Note::Disconnected);
         let mut guard = self.lock();
+        // A card acknowledges a message before it delivers it, so the disconnect may be ahead of one.
+        let running = guard.endpoint().filter(|endpoint| disconnected && !endpoint.is_finished());
+        let is_flushing =
+            running.is_some_and(|it| it.link_mut().pair.as_mut().is_some_and(|pair| pair.flush()));
+        if is_flushing {
+            guard.state().cm_deadline = Some(now().after(FLUSH_LIMIT));
+        }
         guard.apply(|endpoint| {
-            if disconnected {
+            if disconnected && !is_flushing || notes.has(Note::Expired) {
                 endpoint.peer_disconnected();
+            }
+            if notes.has(Note::DeviceFailed) {
+                endpoint.link().pair.iter().for_each(|pair| pair.fail());
+                endpoint.advance(now());
             }
             if notes.has(Note::DeviceRemoved) {
                 endpoint.fail(Failure::DeviceRemoved);
@@ -286,6 +299,11 @@ impl Job for Timer {
         if connection.inbox.peek().has(Note::DeviceRemoved) {
             guard.give_up(ConnectError::DeviceRemoved);
         }
-        guard.apply(Endpoint::expire);
+        guard.apply(|endpoint| {
+            if let Err(failure) = endpoint.link_mut().retry() {
+                endpoint.fail(failure);
+            }
+            endpoint.expire();
+        });
     }
 }

@@ -35,6 +35,7 @@ use crate::sys::net::Netdev;
 use crate::sys::prelude::*;
 use crate::sys::socket::Sock;
 use crate::sys::task::{self, WaitQueue};
+use crate::sys::verbs::DeviceEvent;
 use crate::sys::work::Work;
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use inbox::{Inbox, Note};
@@ -228,8 +229,11 @@ impl DeviceUser for Connection {
         Work::<Timer>::schedule_in(&self, 0);
     }
 
-    fn port_changed(self: Arc<Self>) {
-        self.post(Note::PortChanged);
+    fn device_event(self: Arc<Self>, event: DeviceEvent) {
+        self.post(match event {
+            DeviceEvent::Port | DeviceEvent::Address => Note::PortChanged,
+            DeviceEvent::Fatal => Note::DeviceFailed,
+        });
     }
 }
 

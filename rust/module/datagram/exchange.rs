@@ -196,7 +196,7 @@ impl Datagram {
         let (header, payload) = buffer.split_at_mut_checked(UdHeader::wire_len(route.local))?;
         self.header(Kind::Probe, route, theirs).emit(header);
         *payload.first_chunk_mut()? = ours.emit();
-        pair.send(path, theirs.queue_pair, buffer).ok()
+        matches!(pair.send(path, theirs.queue_pair, buffer), Ok(None)).then_some(())
     }
 
     pub(super) fn header(&self, kind: Kind, route: &Route, to: Contact) -> UdHeader {

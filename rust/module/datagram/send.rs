@@ -165,7 +165,10 @@ impl Datagram {
             return Ok(Attempt::Blocked(buffer));
         }
         self.header(Kind::Data, route, contact).emit(&mut buffer);
-        let sent = endpoint.pair.send(path, contact.queue_pair, buffer);
+        let sent = match endpoint.pair.send(path, contact.queue_pair, buffer) {
+            Ok(Some(unmapped)) => return Ok(Attempt::NoLease(unmapped)),
+            sent => sent,
+        };
         if destination.sending(now) && !self.tell(route, Control::Request) {
             destination.barred();
         }

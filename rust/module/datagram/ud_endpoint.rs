@@ -16,7 +16,7 @@ use crate::sys::cm::{Event, Handler, Resolver};
 use crate::sys::net::Netdev;
 use crate::sys::prelude::*;
 use crate::sys::socket::Udp;
-use crate::sys::verbs::{Polled, UdQueuePair, MAX_PACKET, MAX_RECEIVES};
+use crate::sys::verbs::{DeviceEvent, Polled, UdQueuePair, MAX_PACKET, MAX_RECEIVES};
 use crate::sys::work::Work;
 use core::net::SocketAddr;
 use core::sync::atomic::{AtomicU32, Ordering};
@@ -64,6 +64,12 @@ impl Watch {
 impl DeviceUser for Watch {
     fn device_removed(self: Arc<Self>) {
         self.post(Self::FAILED);
+    }
+
+    fn device_event(self: Arc<Self>, event: DeviceEvent) {
+        if let DeviceEvent::Address | DeviceEvent::Fatal = event {
+            self.post(Self::FAILED);
+        }
     }
 
     fn device_drained(self: Arc<Self>) {

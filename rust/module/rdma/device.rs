@@ -5,9 +5,10 @@
 use super::drain::Drain;
 use super::health::{Fault, Health};
 use super::Services;
+use crate::base::params;
 use crate::sys::global::{Global, Owner};
 use crate::sys::prelude::*;
-use crate::sys::verbs::{Client, Device, DeviceName};
+use crate::sys::verbs::{Client, Device, DeviceEvent, DeviceName};
 use core::net::IpAddr;
 use core::sync::atomic::{AtomicBool, Ordering};
 use kernel::rbtree::RBTree;
@@ -18,11 +19,23 @@ pub(crate) trait DeviceUser: Send + Sync {
     /// It may only record and wake.
     fn device_removed(self: Arc<Self>);
 
-    /// One of the device's ports has gone down or come up. It too may only record and wake.
-    fn port_changed(self: Arc<Self>) {}
+    /// It too may only record and wake.
+    fn device_event(self: Arc<Self>, event: DeviceEvent);
 
     /// The device is taken out of service. It too may only record and wake.
     fn device_drained(self: Arc<Self>) {}
+}
+
+/// Why a device is not used, if it is not.
+fn refusal(device: &Device) -> Option<&'static str> {
+    let is_unsafe = device.quirks().exposes_kernel_memory && params::TRUST_HFI1.get() == 0;
+    device.refusal().or(is_unsafe.then_some("exposes_kernel_memory"))
+}
+
+/// Whether connections on a device may use zero copy.
+pub(super) fn can_register(device: &Device) -> bool {
+    let is_safe = !device.quirks().reads_outlive_key || params::TRUST_SOFT_IWARP.get() != 0;
+    is_safe && device.registration_pages() > 0 && params::REGISTRATIONS.get() > 0
 }
 
 struct Entry {
@@ -37,6 +50,9 @@ pub(crate) struct DeviceRow {
     pub(crate) is_drained: bool,
     /// `None` for a name that is drained or resumed, and that no device has now.
     pub(crate) health: Option<Health>,
+    /// Why it is not used, if it is not.
+    pub(crate) refusal: Option<&'static str>,
+    pub(crate) has_zero_copy: bool,
 }
 
 struct Table {
@@ -70,6 +86,11 @@ impl Devices {
         Ok(look(table.entries.get_mut(&id).ok_or(ENODEV)?, &table.drain))
     }
 
+    /// Fails with `ENODEV` unless a device is present, and fit for use.
+    pub(crate) fn check(id: usize) -> Result {
+        Self::with(id, |entry, _| refusal(&entry.device))?.map_or(Ok(()), |_| Err(ENODEV))
+    }
+
     /// Registers a user of a device, so that it is told if that goes away. A device that is out of
     /// service refuses with `ESHUTDOWN` one for which it `is_optional`.
     pub(crate) fn join(
@@ -79,6 +100,9 @@ impl Devices {
     ) -> Result<DeviceRegistration> {
         let key = Arc::as_ptr(&user).addr();
         Self::with(id, |entry, drain| {
+            if refusal(&entry.device).is_some() {
+                return Err(ENODEV);
+            }
             if is_optional && drain.has(&entry.device) {
                 return Err(ESHUTDOWN);
             }
@@ -119,12 +143,24 @@ impl Devices {
         let devices = DEVICES.get()?;
         let Table { entries, drain } = &*devices.table.lock();
         for Entry { device, health, .. } in entries.values() {
-            let is_drained = drain.has(device);
-            visit(DeviceRow { name: device.name(), is_drained, health: Some(*health) });
+            visit(DeviceRow {
+                name: device.name(),
+                is_drained: drain.has(device),
+                health: Some(*health),
+                refusal: refusal(device),
+                has_zero_copy: can_register(device),
+            });
         }
         let is_absent = |name: &&DeviceName| entries.values().all(|it| it.device.name() != **name);
         for &name in drain.exceptions().iter().filter(is_absent) {
-            visit(DeviceRow { name, is_drained: !drain.is_default(), health: None });
+            let is_drained = !drain.is_default();
+            visit(DeviceRow {
+                name,
+                is_drained,
+                health: None,
+                refusal: None,
+                has_zero_copy: false,
+            });
         }
         Ok(drain.is_default())
     }
@@ -136,6 +172,9 @@ impl Client for Devices {
         let (users, health) = (RBTree::new(), Health::default());
         let entry = Entry { device: device.clone(), users, health };
         devices.table.lock().entries.try_create_and_insert(device.id(), entry, GFP_KERNEL)?;
+        if let Some(refusal) = refusal(&device) {
+            pr_notice!("{}\n", format_args!("{}: not used: {refusal}", device.name()));
+        }
         services.add_device(&device).inspect_err(|_| Self::remove(&device))
     }
 
@@ -149,9 +188,9 @@ impl Client for Devices {
         services.remove_device(device);
     }
 
-    fn port_changed(device: &Device) {
+    fn event(device: &Device, event: DeviceEvent) {
         let _ = Self::with(device.id(), |entry, _| {
-            entry.users.values().for_each(|user| user.clone().port_changed())
+            entry.users.values().for_each(|user| user.clone().device_event(event))
         });
     }
 }

@@ -2,24 +2,25 @@
 
 //! The protocol's [`Link`](protocol::Link), on a real queue pair.
 
+use super::device::can_register;
 use super::{Devices, Fault};
 use crate::base::namespace::Namespace;
 use crate::base::owner::{Need, Owner, Reservation};
-use crate::base::params;
 use crate::base::stats::Counter;
 use crate::base::status::{ByteCounts, Column};
+use crate::base::{now, params};
 use crate::protocol::wire::Message;
 use crate::protocol::{
-    self, Access, Completion, Config, Event, Failure, MrId, MrRegistration, Path, Pinned, Remote,
-    Settings, Span, COPY_MAX,
+    self, Access, Completion, Config, Event, Failure, Instant, MrId, MrRegistration, Path, Pinned,
+    Remote, Settings, Span, COPY_MAX,
 };
 use crate::sys::net::Netdev;
 use crate::sys::pages::{PageListCache, PageRange, Pages};
 use crate::sys::prelude::*;
 use crate::sys::trace;
 use crate::sys::verbs::{
-    self, zeroed_buffer, Buffer, Device, QueuePair, RemoteAccess, RemoteRange, WorkCompletion,
-    RECEIVE_DEPTH, SHORT_MESSAGE,
+    self, zeroed_buffer, Buffer, Device, QueuePair, RemoteAccess, RemoteRange, Transfer,
+    WorkCompletion, RECEIVE_DEPTH, SHORT_MESSAGE,
 };
 use core::net::IpAddr;
 use kernel::sync::Arc;
@@ -31,6 +32,8 @@ pub(crate) const LARGE_BUFFER: usize = 32768;
 /// What an idle connection takes, with its queue pair, and what that leaves for its buffers.
 pub(crate) const IDLE_MEMORY: usize = 128 << 10;
 const IDLE_BUFFERS: usize = 64 << 10;
+/// How soon to try again a buffer that could not be mapped for DMA.
+const MAPPING_RETRY: Span = Span::millis(10);
 
 /// The way that a connection goes.
 #[derive(Clone, Copy)]
@@ -57,6 +60,8 @@ pub(crate) struct Link {
     way: Way,
     /// What the device has reported amiss, if anything.
     pub(crate) fault: Option<Fault>,
+    /// When [`Link::retry`] is due.
+    pub(crate) retry_at: Option<Instant>,
 }
 
 /// What the protocol may assume of a queue pair.
@@ -67,7 +72,6 @@ pub(crate) fn config(
     settings: &Settings,
 ) -> Config {
     let quirks = device.quirks();
-    let is_safe = !quirks.reads_outlive_key || params::TRUST_SOFT_IWARP.get() != 0;
     Config {
         active,
         small_buffer: SMALL_BUFFER,
@@ -76,7 +80,7 @@ pub(crate) fn config(
         initial_posted: 8,
         max_posted: RECEIVE_DEPTH as u16,
         copy_limit: pair.max_inline().clamp(SHORT_MESSAGE, COPY_MAX),
-        can_register: is_safe && device.registration_pages() > 0 && params::REGISTRATIONS.get() > 0,
+        can_register: can_register(device),
         pipelines: params::PIPELINED.get() != 0,
         min_advert_timeout: Span::millis(params::MIN_ADVERT_TIMEOUT_MS.get().max(1).into()),
         write_burst: quirks.write_burst.unwrap_or(usize::MAX),
@@ -126,6 +130,7 @@ impl Link {
             lingers: false,
             way,
             fault: None,
+            retry_at: None,
         }
     }
 
@@ -153,6 +158,28 @@ impl Link {
     fn post<T>(&mut self, post: impl FnOnce(&mut QueuePair) -> Result<T>) -> Result<T, Failure> {
         let result = post(self.pair.as_deref_mut().ok_or(Failure::Reset)?);
         result.map_err(|error| self.refused(error))
+    }
+
+    #[inline(always)]
+    fn transfer(&mut self, buffer: Buffer, transfer: Transfer) -> Result<(), Failure> {
+        self.ring(|pair| pair.transfer(buffer, transfer))
+            .map(|is_posted| self.note_mapping(is_posted))
+    }
+
+    /// Tries again to post an operation whose buffer could not be mapped.
+    pub(crate) fn retry(&mut self) -> Result<(), Failure> {
+        if self.retry_at.take().is_none() || self.pair.is_none() {
+            return Ok(());
+        }
+        self.post(QueuePair::retry).map(|is_posted| self.note_mapping(is_posted))
+    }
+
+    #[inline(always)]
+    fn note_mapping(&mut self, is_mapped: bool) {
+        if !is_mapped {
+            self.namespace.stats.count(Counter::AllocationFailures);
+            self.retry_at = Some(now().after(MAPPING_RETRY));
+        }
     }
 
     fn refused(&mut self, error: Error) -> Failure {
@@ -246,7 +273,13 @@ impl protocol::Link for Link {
 
     #[inline(always)]
     fn poll(&mut self, afresh: bool) -> Option<Completion<Buffer, Pages>> {
-        let done = self.pair.as_mut()?.poll(afresh)?;
+        let pair = self.pair.as_mut()?;
+        let done = loop {
+            match pair.poll(afresh)? {
+                WorkCompletion::Withdrawn => {}
+                done => break done,
+            }
+        };
         self.namespace.stats.count(Counter::Completions);
         Some(match done {
             WorkCompletion::Received(buffer, len, invalidated) => {
@@ -262,8 +295,9 @@ impl protocol::Link for Link {
             WorkCompletion::ReadToPages(pages) => Completion::Read(pages),
             WorkCompletion::Written(mr, len) => Completion::Written(mr, len),
             WorkCompletion::Invalidated(mr, pages) => Completion::Invalidated(mr, pages),
-            WorkCompletion::Flushed => {
-                self.fault = self.fault.or((!self.way.is_iwarp).then_some(Fault::DeviceError));
+            WorkCompletion::Flushed | WorkCompletion::Withdrawn => {
+                let is_expected = self.way.is_iwarp || pair.is_flushing();
+                self.fault = self.fault.or((!is_expected).then_some(Fault::DeviceError));
                 Completion::Flushed
             }
             WorkCompletion::Unanswered => Completion::Failed(Failure::TimedOut),
@@ -275,9 +309,13 @@ impl protocol::Link for Link {
         })
     }
 
-    fn post_receive(&mut self, buffer: Buffer) -> Result<(), Failure> {
-        self.namespace.stats.count(Counter::PostedReceives);
-        self.post(|pair| pair.receive(buffer))
+    fn post_receive(&mut self, buffer: Buffer) -> Result<Option<Buffer>, Failure> {
+        let unmapped = self.post(|pair| pair.receive(buffer))?;
+        self.namespace.stats.count(match unmapped {
+            None => Counter::PostedReceives,
+            Some(_) => Counter::AllocationFailures,
+        });
+        Ok(unmapped)
     }
 
     fn has_room(&self) -> bool {
@@ -297,7 +335,7 @@ impl protocol::Link for Link {
     }
 
     fn post_buffer(&mut self, buffer: Buffer, len: usize, payload: usize) -> Result<(), Failure> {
-        self.ring(|pair| pair.send(buffer, len, payload))
+        self.transfer(buffer, Transfer::Send { len, tag: payload })
     }
 
     fn post_probe(&mut self) -> Result<(), Failure> {
@@ -333,7 +371,7 @@ impl protocol::Link for Link {
     }
 
     fn write_buffer(&mut self, buffer: Buffer, from: usize, to: Remote) -> Result<(), Failure> {
-        self.ring(|pair| pair.write_buffer(buffer, from, range(to)))
+        self.transfer(buffer, Transfer::Write(from, range(to)))
     }
 
     fn release(&mut self, mut pages: Pages, uncopied: usize) {
@@ -349,7 +387,7 @@ impl protocol::Link for Link {
     }
 
     fn read_to_buffer(&mut self, buffer: Buffer, from: Remote) -> Result<(), Failure> {
-        self.ring(|pair| pair.read_to_buffer(buffer, range(from)))
+        self.transfer(buffer, Transfer::Read(range(from)))
     }
 
     fn is_in_place(&mut self, pages: &mut Pages) -> bool {

@@ -81,9 +81,8 @@ impl ConnectRequest<'_, '_> {
         let is_unicast =
             |ip: IpAddr| !(ip.is_loopback() || ip.is_unspecified() || ip.is_multicast());
         // Link-local addresses need be unique only on their link, and have no route to tell which.
-        let is_behind = || {
-            is_link_local(source) || net.interface_towards(source) == Some(self.netdev.interface)
-        };
+        let is_behind =
+            || is_link_local(source) || net.reaches(self.netdev.interface, destination, source);
         let travelled = match self.cm.addresses {
             Some(addresses) => addresses == (source, destination),
             None => net.has_address(destination) && is_behind(),

@@ -188,8 +188,14 @@ impl Services {
     pub(crate) fn remove_device(&self, device: &Device) {
         let mut table = self.table.lock();
         table.devices.retain(|other| other.id() != device.id());
+        let has_iwarp = table.devices.iter().any(Device::is_iwarp);
         for listens in table.listens.values_mut() {
             listens.ib.retain(|listener| listener.device().id() != device.id());
+            // rdma_cm gives a new device up, for all its users, if an old listen fails on it.
+            if !has_iwarp && listens.iwarp.is_some() {
+                listens.set_hold(PortHold::NONE);
+                listens.iwarp = None;
+            }
         }
     }
 }
@@ -222,7 +228,17 @@ impl Service {
             iwarp: None,
             is_barred: false,
         };
-        table.devices.iter().try_for_each(|device| listens.extend(device))?;
+        // A device that cannot listen, such as an iWARP card whose port TCP has, spares the others.
+        let mut skipped = Ok(());
+        for device in &table.devices {
+            match listens.extend(device) {
+                Err(ENOMEM) => return Err(ENOMEM),
+                result => skipped = skipped.and(result),
+            }
+        }
+        if listens.ib.is_empty() && listens.iwarp.is_none() {
+            skipped?;
+        }
         table.listens.try_create_and_insert(key, listens, GFP_MAYFAIL)?;
         Ok(Self { key, hold })
     }

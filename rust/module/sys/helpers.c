@@ -715,7 +715,7 @@ struct net_device *sdp_net_next_device(struct net *net, unsigned long index)
 }
 DO(net_device, put, dev_put(it))
 GET(net_device, int, index, it->ifindex)
-GET(net_device, bool, is_usable, (READ_ONCE(it->flags) & (IFF_UP | IFF_LOOPBACK)) == IFF_UP)
+GET(net_device, bool, is_usable, (READ_ONCE(it->flags) & (IFF_UP | IFF_LOOPBACK)) == IFF_UP && netif_carrier_ok(it))
 GET(net_device, int, master_index, l3mdev_master_ifindex(it))
 GET(net_device, bool, is_vrf, netif_is_l3_master(it))
 GET(net_device, bool, has_neighbours, it->type == ARPHRD_ETHER && !(READ_ONCE(it->flags) & IFF_NOARP))
@@ -739,19 +739,27 @@ int sdp_net_device_ipv6(struct net_device *dev, const struct in6_addr *like, str
 {
 	return ipv6_dev_get_saddr(dev_net(dev), dev, like, 0, found);
 }
-static int sdp_put_route(struct dst_entry *route)
+/* ip_route_output_key() would take any address for a neighbour of the interface that it is given. */
+bool sdp_net_reaches_v4(struct net *net, int device, __be32 from, __be32 to)
 {
-	int index;
+	struct flowi4 flow = { .flowi4_oif = device, .daddr = to, .saddr = from };
+	struct fib_result found;
 
-	if (IS_ERR(route))
-		return 0;
-	scoped_guard(rcu)
-		index = route->error ? 0 : dst_dev_rcu(route)->ifindex;
-	dst_release(route);
-	return index;
+	guard(rcu)();
+	return !fib_lookup(net, &flow, &found, 0) && FIB_RES_OIF(found) == device;
 }
-int sdp_net_towards_v4(struct net *net, __be32 to) { return sdp_put_route((void *)ip_route_output_key(net, &(struct flowi4){ .daddr = to })); }
-int sdp_net_towards_v6(struct net *net, const struct in6_addr *to) { return sdp_put_route(ip6_route_output(net, NULL, &(struct flowi6){ .daddr = *to })); }
+bool sdp_net_reaches_v6(struct net *net, int device, const struct in6_addr *from, const struct in6_addr *to)
+{
+	struct rt6_info *route = rt6_lookup(net, to, from, device, NULL, 1);
+	bool reaches;
+
+	if (!route)
+		return false;
+	scoped_guard(rcu)
+		reaches = dst_dev_rcu(&route->dst)->ifindex == device;
+	ip6_rt_put(route);
+	return reaches;
+}
 /* These return the type of the route, and fill in the source if it is unspecified. */
 int sdp_route_v4(struct sock *sk, __be32 to, __be32 *from, int device)
 {
@@ -898,8 +906,10 @@ bool sdp_ib_qp_is_port_down(struct ib_qp *qp)
 {
 	enum ib_port_state state;
 
-	/* On iWARP nobody tells the core a queue pair's port, and a device has one. */
-	return !ib_get_cached_port_state(qp->device, qp->port ?: 1, &state) && state != IB_PORT_ACTIVE;
+	if (qp->device->node_type != RDMA_NODE_RNIC)
+		return !ib_get_cached_port_state(qp->device, qp->port, &state) && state != IB_PORT_ACTIVE;
+	/* On iWARP nobody tells the core a queue pair's port, and one without an IPv4 address stays in INIT. */
+	return qp->device->phys_port_cnt == 1 && !ib_get_cached_port_state(qp->device, 1, &state) && state == IB_PORT_DOWN;
 }
 DO(ib_pd, destroy, ib_dealloc_pd(it))
 DO(ib_cq, destroy, ib_destroy_cq(it))
@@ -918,6 +928,7 @@ int sdp_dma_map(struct ib_device *device, void *bytes, size_t len, enum dma_data
 	return ib_dma_mapping_error(device, *address);
 }
 void sdp_dma_unmap(struct ib_device *device, u64 address, size_t len, enum dma_data_direction direction) { ib_dma_unmap_single(device, address, len, direction); }
+void sdp_dma_sync_for_device(struct ib_device *device, u64 address, size_t len, enum dma_data_direction direction) { ib_dma_sync_single_for_device(device, address, len, direction); }
 int sdp_dma_map_sg(struct ib_device *device, struct scatterlist *sg, int count, enum dma_data_direction direction, unsigned long how) { return ib_dma_map_sg_attrs(device, sg, count, direction, how); }
 void sdp_dma_unmap_sg(struct ib_device *device, struct scatterlist *sg, int count, enum dma_data_direction direction, unsigned long how) { ib_dma_unmap_sg_attrs(device, sg, count, direction, how); }
 struct net_device *sdp_gid_device(const struct ib_gid_attr *gid)

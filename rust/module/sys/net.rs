@@ -95,7 +95,7 @@ impl Net {
         fn port_range() -> u32 = sdp_net_port_range;
         fn binds_foreign_v4() -> bool = sdp_net_binds_foreign_v4;
         fn binds_foreign_v6() -> bool = sdp_net_binds_foreign_v6;
-        fn interface_towards_v4(address: u32) -> i32 = sdp_net_towards_v4;
+        fn reaches_v4(interface: i32, from: u32, to: u32) -> bool = sdp_net_reaches_v4;
         pub(super) fn type_of_v4(address: u32) -> u32 = inet_addr_type;
     }
 
@@ -125,16 +125,18 @@ impl Net {
         }
     }
 
-    /// The index of the interface that packets for an address would leave by.
-    pub(crate) fn interface_towards(&self, address: IpAddr) -> Option<i32> {
-        let index = match address {
-            IpAddr::V4(address) => self.interface_towards_v4(raw_v4(address)),
-            // SAFETY: The namespace is alive, and the address is readable for the call.
-            IpAddr::V6(address) => unsafe {
-                bindings::sdp_net_towards_v6(self.raw(), &raw_v6(address))
+    /// Whether an interface has a route from one address to another, even if another has one too.
+    pub(crate) fn reaches(&self, interface: i32, from: IpAddr, to: IpAddr) -> bool {
+        match (from, to) {
+            (IpAddr::V4(from), IpAddr::V4(to)) => {
+                self.reaches_v4(interface, raw_v4(from), raw_v4(to))
+            }
+            // SAFETY: The namespace is alive, and the addresses are readable for the call.
+            (IpAddr::V6(from), IpAddr::V6(to)) => unsafe {
+                bindings::sdp_net_reaches_v6(self.raw(), interface, &raw_v6(from), &raw_v6(to))
             },
-        };
-        (index > 0).then_some(index)
+            _ => false,
+        }
     }
 
     /// Whether TCP could bind an address without `IP_FREEBIND`.
@@ -194,7 +196,7 @@ impl Interface {
 
     accessors! {
         pub(crate) fn index() -> i32 = sdp_net_device_index;
-        /// Whether it is up, and not the loopback interface.
+        /// Whether it is up and has a carrier, and is not the loopback interface.
         pub(crate) fn is_usable() -> bool = sdp_net_device_is_usable;
         /// The index of its VRF, or 0.
         pub(crate) fn master() -> i32 = sdp_net_device_master_index;

@@ -151,8 +151,8 @@ pub trait Link {
     /// Takes the next completion. Unless `afresh`, it may overlook any that came after the last call.
     fn poll(&mut self, afresh: bool) -> Option<Completion<Self::Buffer, Self::Pages>>;
 
-    /// Posts a buffer for the peer's next message.
-    fn post_receive(&mut self, buffer: Self::Buffer) -> Result<(), Failure>;
+    /// Posts a buffer for the peer's next message. Hands it back if the device is short of memory.
+    fn post_receive(&mut self, buffer: Self::Buffer) -> Result<Option<Self::Buffer>, Failure>;
 
     /// Whether the send queue can take any one of the operations below, and then a Send.
     fn has_room(&self) -> bool;

@@ -374,9 +374,13 @@ impl Link for SimLink {
         Some(completion)
     }
 
-    fn post_receive(&mut self, buffer: Buffer) -> Result<(), Failure> {
+    fn post_receive(&mut self, buffer: Buffer) -> Result<Option<Buffer>, Failure> {
+        if self.0.strikes(self.0.device.get().failed_allocations, "receive not mapped") {
+            self.0.is_short_of_memory.set(true);
+            return Ok(Some(buffer));
+        }
         self.0.receives.borrow_mut().push_back(buffer);
-        Ok(())
+        Ok(None)
     }
 
     fn has_room(&self) -> bool {

@@ -7,7 +7,7 @@ use super::owned::Owned;
 use super::Device;
 use crate::sys::prelude::*;
 use core::ops::Range;
-use core::sync::atomic::{AtomicU32, Ordering};
+use core::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use kernel::sync::{Arc, ArcBorrow};
 
 const BATCH: usize = 4;
@@ -18,11 +18,21 @@ pub(crate) trait CompletionHandler: Send + Sync + Sized + 'static {
     fn completion(this: ArcBorrow<'_, Self>);
 }
 
+/// What the contexts of a completion queue and of its queue pair point to.
+struct Context<H: ?Sized> {
+    /// Set by an event after which no completion need come, until `poll` has reported it.
+    has_failed: AtomicBool,
+    handler: H,
+}
+
+pub(super) type EventHandler = unsafe extern "C" fn(*mut bindings::ib_event, *mut c_void);
+
 /// Its owner drops it after any queue pair that was made on it.
 pub(super) struct CompletionQueue {
     queue: Owned<bindings::ib_cq>,
-    /// What the queue's context points to, so it is dropped after that.
-    _handler: Arc<dyn Send + Sync>,
+    /// It is dropped after the queue.
+    context: Arc<Context<dyn Send + Sync>>,
+    on_event: EventHandler,
     batch: [bindings::ib_wc; BATCH],
     /// The part of `batch` that has not been handed out.
     unseen: Range<usize>,
@@ -43,21 +53,44 @@ impl CompletionQueue {
             comp_vector: vector.unwrap_or(0),
             flags: 0,
         };
-        let (context, name) = (Arc::as_ptr(&handler).cast_mut().cast(), c"sdp".as_char_ptr());
-        // SAFETY: The context is an `N`, which is dropped after the queue, here and in `Self`.
+        let context = Context { has_failed: AtomicBool::new(false), handler };
+        let (context, name) = (Arc::new(context, GFP_MAYFAIL)?, c"sdp".as_char_ptr());
+        // SAFETY: The context is the callbacks', and is dropped after the queue, here and in `Self`.
         let queue = unsafe {
             bindings::__ib_create_cq(
                 device.raw(),
                 Some(notify::<N>),
-                None,
-                context,
+                Some(on_event::<N>),
+                Arc::as_ptr(&context).cast_mut().cast(),
                 &attributes,
                 name,
             )
         };
         // SAFETY: The owner drops its queue pair first.
         let queue = unsafe { Owned::new(queue, bindings::sdp_ib_cq_destroy) }?;
-        Ok(Self { queue, _handler: handler, batch: Default::default(), unseen: 0..0 })
+        let (on_event, batch) = (on_event::<N>, Default::default());
+        Ok(Self { queue, context, on_event, batch, unseen: 0..0 })
+    }
+
+    /// The handler for the events of a queue pair that is made on it, and the context for that.
+    pub(super) fn event_handler(&self) -> (EventHandler, *mut c_void) {
+        (self.on_event, Arc::as_ptr(&self.context).cast_mut().cast())
+    }
+
+    /// Has a completion in error follow those that have come.
+    pub(super) fn fail(&self) {
+        self.context.has_failed.store(true, Ordering::Relaxed);
+    }
+
+    fn has_failed(&self) -> bool {
+        self.context.has_failed.load(Ordering::Relaxed)
+    }
+
+    #[cold]
+    fn report_failure(&mut self) {
+        self.context.has_failed.store(false, Ordering::Relaxed);
+        self.batch[0] = bindings::ib_wc { status: bindings::IB_WC_FATAL_ERR, ..Default::default() };
+        self.unseen = 0..1;
     }
 
     pub(super) fn raw(&self) -> *mut bindings::ib_cq {
@@ -73,6 +106,9 @@ impl CompletionQueue {
                 bindings::sdp_poll_cq(self.raw(), BATCH as c_int, self.batch.as_mut_ptr())
             };
             self.unseen = 0..count.max(0) as usize;
+            if count < 0 || count == 0 && self.has_failed() {
+                self.report_failure();
+            }
         }
         self.batch.get(self.unseen.next()?)
     }
@@ -89,14 +125,35 @@ impl CompletionQueue {
             // SAFETY: The queue is valid.
             unsafe { bindings::sdp_arm_cq(self.raw(), which) };
         }
-        missed || !self.unseen.is_empty()
+        missed || !self.unseen.is_empty() || self.has_failed()
     }
 }
 
 /// # Safety
 ///
-/// Only the driver calls this, for a completion queue whose context is an `N` that outlives it.
+/// Only the driver calls this, for a completion queue whose context is a `Context<Arc<N>>`.
 unsafe extern "C" fn notify<N: CompletionHandler>(_: *mut bindings::ib_cq, context: *mut c_void) {
     // SAFETY: The queue's owner holds a reference until that is destroyed.
-    N::completion(unsafe { ArcBorrow::from_raw(context.cast()) });
+    N::completion(unsafe { &*context.cast::<Context<Arc<N>>>() }.handler.as_arc_borrow());
+}
+
+/// # Safety
+///
+/// Only the driver calls this, for a completion queue or a queue pair with such a context.
+unsafe extern "C" fn on_event<N: CompletionHandler>(
+    event: *mut bindings::ib_event,
+    context: *mut c_void,
+) {
+    use bindings::{
+        IB_EVENT_CQ_ERR, IB_EVENT_QP_ACCESS_ERR, IB_EVENT_QP_FATAL, IB_EVENT_QP_REQ_ERR,
+    };
+    // SAFETY: The event is valid for the call.
+    let kind = unsafe { (*event).event };
+    if let IB_EVENT_CQ_ERR | IB_EVENT_QP_FATAL | IB_EVENT_QP_REQ_ERR | IB_EVENT_QP_ACCESS_ERR = kind
+    {
+        // SAFETY: The queue's owner holds a reference until both are destroyed, which waits for this.
+        let context = unsafe { &*context.cast::<Context<Arc<N>>>() };
+        context.has_failed.store(true, Ordering::Release);
+        N::completion(context.handler.as_arc_borrow());
+    }
 }

@@ -3,6 +3,7 @@
 //! RDMA devices, as they come and go.
 
 use super::super::{bindings, Once};
+use super::queues::{RECEIVE_DEPTH, SEND_DEPTH};
 use super::quirks::Quirks;
 use crate::sys::prelude::*;
 use core::marker::PhantomData;
@@ -104,11 +105,23 @@ impl Device {
         unsafe { &*self.raw_attributes() }
     }
 
+    /// Why it cannot carry a connection at all, if it cannot.
+    pub(crate) fn refusal(&self) -> Option<&'static str> {
+        let limits = self.attributes();
+        if self.quirks().no_kernel_rc {
+            return Some("no_kernel_queue_pairs");
+        }
+        ((limits.max_qp_wr as usize) < SEND_DEPTH.max(RECEIVE_DEPTH)
+            || (limits.max_cqe as usize) < SEND_DEPTH + RECEIVE_DEPTH)
+            .then_some("queues_too_short")
+    }
+
     /// The most pages in one fast registration: 0 if it has none for pages of our size.
     pub(crate) fn registration_pages(&self) -> usize {
         let attributes = self.attributes();
         let able = attributes.device_cap_flags & bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64 != 0
-            && attributes.page_size_cap & kernel::page::PAGE_SIZE as u64 != 0;
+            && attributes.page_size_cap & kernel::page::PAGE_SIZE as u64 != 0
+            && !self.quirks().no_local_invalidate;
         if able {
             attributes.max_fast_reg_page_list_len as usize
         } else {
@@ -123,6 +136,17 @@ impl Device {
     }
 }
 
+/// Something that has happened to a device.
+#[derive(Clone, Copy)]
+pub(crate) enum DeviceEvent {
+    /// One of its ports has gone down or come up.
+    Port,
+    /// InfiniBand's subnet manager has changed a port's address or its partition keys.
+    Address,
+    /// It has failed as a whole, and may complete nothing more.
+    Fatal,
+}
+
 /// A user of RDMA devices.
 pub(crate) trait Client: 'static {
     /// If it fails, it must do what `remove` does.
@@ -131,8 +155,8 @@ pub(crate) trait Client: 'static {
     /// Must bring about, without waiting for any program, the drop of every clone of the device.
     fn remove(device: &Device);
 
-    /// One of its ports has gone down or come up. It may sleep, but not wait for a device.
-    fn port_changed(device: &Device);
+    /// It may sleep, but not wait for a device.
+    fn event(device: &Device, event: DeviceEvent);
 }
 
 /// A client's data for a device.
@@ -230,11 +254,16 @@ impl<C: Client> ClientRegistration<C> {
         event: *mut bindings::ib_event,
     ) {
         // SAFETY: The event is valid for the call.
-        let kind = unsafe { (*event).event };
-        if matches!(kind, bindings::IB_EVENT_PORT_ERR | bindings::IB_EVENT_PORT_ACTIVE) {
-            // SAFETY: The handler begins an attachment, which is not freed while it is registered.
-            C::port_changed(unsafe { &(*handler.cast::<Attachment>()).device });
-        }
+        let event = match unsafe { (*event).event } {
+            bindings::IB_EVENT_PORT_ERR | bindings::IB_EVENT_PORT_ACTIVE => DeviceEvent::Port,
+            bindings::IB_EVENT_LID_CHANGE
+            | bindings::IB_EVENT_PKEY_CHANGE
+            | bindings::IB_EVENT_CLIENT_REREGISTER => DeviceEvent::Address,
+            bindings::IB_EVENT_DEVICE_FATAL => DeviceEvent::Fatal,
+            _ => return,
+        };
+        // SAFETY: The handler begins an attachment, which is not freed while it is registered.
+        C::event(unsafe { &(*handler.cast::<Attachment>()).device }, event);
     }
 }
 

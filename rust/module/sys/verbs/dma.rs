@@ -62,6 +62,28 @@ impl Mapped {
         bindings::ib_sge { addr: self.address, length: self.len as u32, lkey }
     }
 
+    /// Copies bytes to an offset, and returns the entry for them.
+    ///
+    /// # Safety
+    ///
+    /// It was mapped for this device to read, which has finished with that part of it.
+    pub(super) unsafe fn rewrite(
+        &mut self,
+        device: &Device,
+        offset: usize,
+        bytes: &[u8],
+        lkey: u32,
+    ) -> Option<bindings::ib_sge> {
+        let place = self.buffer.get_mut(..self.len)?.get_mut(offset..)?.get_mut(..bytes.len())?;
+        place.copy_from_slice(bytes);
+        let addr = self.address.wrapping_add(offset as u64);
+        // SAFETY: The range is within a mapping for this device and direction.
+        unsafe {
+            bindings::sdp_dma_sync_for_device(device.raw(), addr, bytes.len(), self.direction)
+        };
+        Some(bindings::ib_sge { addr, length: bytes.len() as u32, lkey })
+    }
+
     pub(super) fn len(&self) -> usize {
         self.len
     }

@@ -6,6 +6,7 @@ use super::super::bindings;
 use super::super::pages::{Pages, MAX_PAGES};
 use super::owned::Owned;
 use super::queues::Queues;
+use super::quirks::Iova;
 use super::Device;
 use crate::sys::prelude::*;
 use kernel::page::PAGE_SIZE;
@@ -15,21 +16,26 @@ use kernel::page::PAGE_SIZE;
 /// # Invariants
 ///
 /// While `loaded` is set, the first `entries` of `list` describe its pages and are mapped for the
-/// device. The pages are given up only when the key is invalid: by [`MemoryRegion::release`], or by
-/// [`MemoryRegion::destroy`].
+/// device. The pages are given up only when nobody can use the key: by [`MemoryRegion::release`],
+/// or by [`MemoryRegion::destroy`].
 pub(super) struct MemoryRegion {
     mr: Option<Owned<bindings::ib_mr>>,
     list: KVec<bindings::scatterlist>,
     loaded: Option<Loaded>,
+    /// Whether its last key was left for the next registration to invalidate.
+    is_stale: bool,
     device: Device,
 }
 
 /// What makes loaded pages reachable.
 pub(super) struct RegisterRequest {
     pub(super) request: bindings::ib_reg_wr,
+    /// The pages as our own requests name them, and their address for everybody else.
     pub(super) range: bindings::ib_sge,
-    /// The region's previous key, which is invalid.
+    pub(super) address: u64,
+    /// The region's previous key, and whether that has yet to be invalidated.
     pub(super) old_key: u32,
+    pub(super) is_stale: bool,
 }
 
 struct Loaded {
@@ -46,6 +52,8 @@ pub(super) enum Invalidation {
     Local,
     /// By a message of the peer's that came after all its other uses of the key.
     Remote,
+    /// Not yet. It never let the peer in, and no request of ours will name it.
+    Deferred,
 }
 
 fn direction(pages: &Pages) -> bindings::dma_data_direction {
@@ -78,7 +86,13 @@ impl MemoryRegion {
         };
         // SAFETY: Nothing is made on a region.
         let mr = unsafe { Owned::new(mr, bindings::sdp_ib_mr_destroy) }?;
-        Ok(Self { mr: Some(mr), list, loaded: None, device: queues.device.clone() })
+        Ok(Self {
+            mr: Some(mr),
+            list,
+            loaded: None,
+            is_stale: false,
+            device: queues.device.clone(),
+        })
     }
 
     pub(super) fn is_loaded(&self) -> bool {
@@ -129,7 +143,7 @@ impl MemoryRegion {
         }
         let remote = bindings::IB_ACCESS_REMOTE_READ | bindings::IB_ACCESS_REMOTE_WRITE;
         let loaded = Loaded { pages, entries, is_reachable: access & remote != 0 };
-        // SAFETY: The region is valid and its key is invalid, and so many entries are mapped.
+        // SAFETY: The region is valid, nobody can use its key, and so many entries are mapped.
         if unsafe {
             bindings::ib_map_mr_sg(mr, list, mapped, core::ptr::null_mut(), PAGE_SIZE as u32)
         } <= 0
@@ -145,12 +159,18 @@ impl MemoryRegion {
         // SAFETY: As above, so it is ours alone.
         let fields = unsafe { &mut *mr };
         // The address defaults to the DMA address, which a peer has no business knowing.
-        fields.iova &= (PAGE_SIZE - 1) as u64;
-        let range =
-            bindings::ib_sge { addr: fields.iova, length: fields.length as u32, lkey: fields.lkey };
+        let (offset, dma) = (fields.iova & (PAGE_SIZE - 1) as u64, fields.iova);
+        let (addr, address) = match self.device.quirks().iova {
+            Iova::Nobody => (offset, offset),
+            Iova::Local => (dma, offset),
+            Iova::Everybody => (dma, dma),
+        };
+        fields.iova = address;
+        let range = bindings::ib_sge { addr, length: fields.length as u32, lkey: fields.lkey };
         let wr = bindings::ib_send_wr { opcode: bindings::IB_WR_REG_MR, ..Default::default() };
         let request = bindings::ib_reg_wr { wr, mr, key: fields.rkey, access: access as c_int };
-        Ok(RegisterRequest { request, range, old_key })
+        let is_stale = core::mem::take(&mut self.is_stale);
+        Ok(RegisterRequest { request, range, address, old_key, is_stale })
     }
 
     /// # Safety
@@ -175,7 +195,7 @@ impl MemoryRegion {
         self.loaded.as_mut().map(|loaded| &mut loaded.pages)
     }
 
-    /// Gives up the pages of a region whose key is invalid.
+    /// Gives up the pages of a region whose key nobody can use.
     ///
     /// Where a local invalidation does not wait for the peer's accesses, a region that the peer
     /// could reach is destroyed too, which does.
@@ -195,7 +215,8 @@ impl MemoryRegion {
         {
             return region.take()?.destroy();
         }
-        // SAFETY: The key is invalid, and the device has no copy under way.
+        this.is_stale = invalidation == Invalidation::Deferred;
+        // SAFETY: Nobody can use the key, and the device has no copy under way.
         unsafe { this.unload() }
     }
 
@@ -203,7 +224,7 @@ impl MemoryRegion {
     ///
     /// # Safety
     ///
-    /// The key is invalid, and the device has finished with them.
+    /// Nobody can use the key, and the device has finished with them.
     unsafe fn unload(&mut self) -> Option<Pages> {
         // SAFETY: By the invariant, and the caller's promise.
         self.loaded.take().map(|loaded| unsafe { self.unmap(loaded) })

@@ -6,6 +6,7 @@
 //! do not. So nothing here takes an address: operations take memory, and keep it until they end.
 
 mod address_handle;
+mod buffers;
 mod completions;
 mod device;
 mod dma;
@@ -19,8 +20,9 @@ mod registrations;
 mod ud_queue_pair;
 
 pub(crate) use address_handle::{AddressHandle, Port};
+pub(crate) use buffers::Transfer;
 pub(crate) use completions::CompletionHandler;
-pub(crate) use device::{Client, ClientRegistration, Device, DeviceName};
+pub(crate) use device::{Client, ClientRegistration, Device, DeviceEvent, DeviceName};
 pub(crate) use dma::{zeroed_buffer, Buffer};
 pub(crate) use queue_pair::{QueuePair, RemoteRange, WorkCompletion, SHORT_MESSAGE};
 pub(crate) use queues::RECEIVE_DEPTH;

@@ -5,6 +5,7 @@
 use super::super::bindings::{self, ib_rdma_wr, ib_send_wr, ib_sge};
 use super::super::pages::Pages;
 use super::super::task::random;
+use super::buffers::Transfer;
 use super::completions::CompletionHandler;
 use super::dma::Mapped;
 use super::memory_region::{Invalidation, MemoryRegion, RegisterRequest};
@@ -55,6 +56,8 @@ pub(crate) enum WorkCompletion {
     Invalidated(u16, Pages),
     /// The queue pair is in error, for no fault of this operation.
     Flushed,
+    /// [`QueuePair::flush`] has ended an operation of the send queue. Receives may still complete.
+    Withdrawn,
     /// The peer's device did not answer.
     Unanswered,
     /// With the device's `ib_wc_status`, which is 0 if the completion was not one that we expect.
@@ -63,12 +66,21 @@ pub(crate) enum WorkCompletion {
 
 /// An operation on the send queue.
 pub(super) enum Operation {
-    Inline { tag: usize },
-    Send { memory: Mapped, tag: usize, is_scratch: bool },
+    /// A Send that is inline, or from the scratch buffer.
+    Copied {
+        tag: usize,
+    },
+    Send {
+        memory: Mapped,
+        tag: usize,
+    },
     ReadToBuffer(Mapped),
-    ReadToPages,
+    ReadToPages(Invalidation),
     Register,
-    Write { index: u16, len: usize },
+    Write {
+        index: u16,
+        len: usize,
+    },
     Invalidate(u16),
 }
 
@@ -88,9 +100,13 @@ impl<T> Posted<T> {
         index.checked_sub(self.slots.len()).unwrap_or(index)
     }
 
+    fn next_index(&self) -> usize {
+        self.wrap(self.oldest.saturating_add(self.count))
+    }
+
     /// The place for the next one, which the caller fills.
     fn reserve(&mut self) -> Result<&mut Option<T>> {
-        let index = self.wrap(self.oldest.saturating_add(self.count));
+        let index = self.next_index();
         let slot = self.slots.get_mut(index).filter(|slot| slot.is_none()).ok_or(ENOSPC)?;
         self.count = self.count.saturating_add(1);
         Ok(slot)
@@ -108,8 +124,8 @@ impl<T> Posted<T> {
 ///
 /// # Invariants
 ///
-/// Whatever a posted request names is in `receives`, `sends`, `regions` or `sink`, and leaves only
-/// on that request's successful completion or after the queue pair is destroyed. Completions are
+/// Whatever a posted request names is in `receives`, `sends`, `scratch`, `regions` or `sink`, and
+/// leaves only on that request's successful completion or after the queue pair is destroyed. Completions are
 /// matched by order, so after any error `broken` stops both posting and matching.
 pub(crate) struct QueuePair {
     receives: Posted<Mapped>,
@@ -124,16 +140,19 @@ pub(crate) struct QueuePair {
     /// The regions that the protocol names, and the one that we read into.
     pub(super) regions: KVec<Slot>,
     pub(super) sink: Option<MemoryRegion>,
-    /// Short buffers, for a device that cannot send inline.
-    scratch: KVec<Buffer>,
+    /// Room for a short message from each place in `sends`, on a device that cannot send it inline.
+    /// It stays mapped, so that no control message waits for memory.
+    scratch: Option<Mapped>,
+    /// Whether we have put it in error, to see its last receives complete.
+    is_flushing: bool,
     /// The buffer of the Send that completed last, which comes back with the next. Soft-RoCE can
     /// complete a Send on a repeated acknowledgement while it is still retransmitting from it.
     deferred_free: Option<Buffer>,
-    /// The buffer of a Send or a Write that could not be posted.
-    refused: Option<Buffer>,
+    /// An operation that could not be posted. Unless it is `broken`, that waits for its mapping.
+    pub(super) unposted: Option<(Buffer, Transfer)>,
     /// What the end of a buffer holds until a Read has filled it. Soft-RoCE can report success for
     /// a Read that it has abandoned. One into pages is followed by a request that then fails.
-    unfilled: [u8; 8],
+    pub(super) unfilled: [u8; 8],
     pub(super) queues: Queues,
 }
 
@@ -151,7 +170,7 @@ pub(super) fn with_entry(request: ib_send_wr, entry: &mut ib_sge) -> ib_send_wr 
     ib_send_wr { sg_list: entry, num_sge: 1, ..request }
 }
 
-fn send(from: &mut ib_sge, flags: c_int, invalidates: Option<u32>) -> ib_send_wr {
+pub(super) fn send(from: &mut ib_sge, flags: c_int, invalidates: Option<u32>) -> ib_send_wr {
     let opcode =
         if invalidates.is_some() { bindings::IB_WR_SEND_WITH_INV } else { bindings::IB_WR_SEND };
     let mut send = request(opcode, SIGNALLED, flags | bindings::IB_SEND_SOLICITED);
@@ -159,7 +178,7 @@ fn send(from: &mut ib_sge, flags: c_int, invalidates: Option<u32>) -> ib_send_wr
     with_entry(send, from)
 }
 
-fn read(id: u64, into: &mut ib_sge, from: RemoteRange) -> ib_rdma_wr {
+pub(super) fn read(id: u64, into: &mut ib_sge, from: RemoteRange) -> ib_rdma_wr {
     let wr = with_entry(request(bindings::IB_WR_RDMA_READ, id, 0), into);
     ib_rdma_wr { wr, remote_addr: from.address, rkey: from.key }
 }
@@ -177,11 +196,13 @@ impl QueuePair {
         max_inline: u32,
     ) -> Result<Self> {
         let queues = Queues::new(device, handler, max_inline)?;
-        let mut scratch = KVec::new();
-        for _ in 0..if queues.max_inline < SHORT_MESSAGE { SEND_DEPTH } else { 0 } {
-            scratch.push(zeroed_buffer(SHORT_MESSAGE, GFP_MAYFAIL)?, GFP_MAYFAIL)?;
-        }
         let (receives, sends) = (Posted::new(RECEIVE_DEPTH)?, Posted::new(SEND_DEPTH)?);
+        let map_scratch = || {
+            let len = SHORT_MESSAGE * SEND_DEPTH;
+            let buffer = zeroed_buffer(len, GFP_MAYFAIL)?;
+            Mapped::new(device, buffer, len, bindings::DMA_TO_DEVICE).or(Err(ENOMEM))
+        };
+        let scratch = (queues.max_inline < SHORT_MESSAGE).then(map_scratch).transpose()?;
         Ok(Self {
             receives,
             sends,
@@ -192,8 +213,9 @@ impl QueuePair {
             regions: KVec::new(),
             sink: None,
             scratch,
+            is_flushing: false,
             deferred_free: None,
-            refused: None,
+            unposted: None,
             unfilled: random(),
             queues,
         })
@@ -218,7 +240,7 @@ impl QueuePair {
 
     /// Whether any one operation can be posted, and then a Send.
     pub(crate) fn has_room(&self) -> bool {
-        self.requests < SEND_DEPTH - SHORTEST_READ
+        self.requests < SEND_DEPTH - SHORTEST_READ && self.unposted.is_none()
     }
 
     /// Asks for one notification. Returns whether completions may have been missed.
@@ -227,8 +249,35 @@ impl QueuePair {
         self.queues.completions.arm(solicited_only)
     }
 
+    /// Has a completion in error follow those that have come, since the device may give no more.
+    pub(crate) fn fail(&self) {
+        self.queues.completions.fail();
+    }
+
+    /// Puts it in error, if a message that the device has acknowledged may have yet to complete.
+    /// Returns whether it did. [`WorkCompletion::Flushed`] then follows the last such message.
+    pub(crate) fn flush(&mut self) -> bool {
+        let device = &self.queues.device;
+        // On iWARP the peer's disconnect follows its messages in one stream.
+        let is_settled = device.is_iwarp() || device.quirks().completes_before_ack;
+        if is_settled || self.broken || self.is_flushing || self.receives.count == 0 {
+            return false;
+        }
+        let mut error =
+            bindings::ib_qp_attr { qp_state: bindings::IB_QPS_ERR, ..Default::default() };
+        // SAFETY: The mask selects no pointer.
+        let result = unsafe { self.queues.modify(&mut error, bindings::IB_QP_STATE as c_int) };
+        self.is_flushing = result.is_ok();
+        self.is_flushing
+    }
+
+    pub(crate) fn is_flushing(&self) -> bool {
+        self.is_flushing
+    }
+
     pub(super) fn check(&self, requests: usize) -> Result {
-        if self.broken || self.requests.saturating_add(requests) > SEND_DEPTH {
+        let is_blocked = self.broken || self.unposted.is_some();
+        if is_blocked || self.requests.saturating_add(requests) > SEND_DEPTH {
             return Err(ENOSPC);
         }
         Ok(())
@@ -258,20 +307,25 @@ impl QueuePair {
         unsafe { self.queues.post_send(chain) }.inspect_err(|_| self.broken = true)
     }
 
-    pub(crate) fn receive(&mut self, buffer: Buffer) -> Result {
+    /// Hands the buffer back if it cannot be mapped.
+    pub(crate) fn receive(&mut self, buffer: Buffer) -> Result<Option<Buffer>> {
         if self.broken || self.receives.count == RECEIVE_DEPTH {
             return Err(ENOSPC);
         }
         let len = buffer.len();
-        let memory = Mapped::new(&self.queues.device, buffer, len, bindings::DMA_FROM_DEVICE)
-            .or(Err(ENOMEM))?;
+        let memory = match Mapped::new(&self.queues.device, buffer, len, bindings::DMA_FROM_DEVICE)
+        {
+            Ok(memory) => memory,
+            Err(buffer) => return Ok(Some(buffer)),
+        };
         let mut entry = memory.entry(self.queues.local_key);
         *self.receives.reserve()? = Some(memory);
         let mut request =
             bindings::ib_recv_wr { sg_list: &mut entry, num_sge: 1, ..Default::default() };
         request.__bindgen_anon_1.wr_id = RECEIVE;
         // SAFETY: The entry describes a mapped buffer that `receives` holds.
-        unsafe { self.queues.post_receive(&request) }.inspect_err(|_| self.broken = true)
+        unsafe { self.queues.post_receive(&request) }.inspect_err(|_| self.broken = true)?;
+        Ok(None)
     }
 
     /// Sends a message of at most [`Self::max_inline`] or [`SHORT_MESSAGE`] bytes, copying it now.
@@ -284,11 +338,16 @@ impl QueuePair {
     ) -> Result {
         self.check(1)?;
         if message.len() > self.queues.max_inline {
-            let mut buffer = self.scratch.pop().ok_or(EMSGSIZE)?;
-            buffer.get_mut(..message.len()).ok_or(EMSGSIZE)?.copy_from_slice(message);
-            let memory =
-                Mapped::new(&self.queues.device, buffer, message.len(), bindings::DMA_TO_DEVICE);
-            return self.send_mapped(memory.or(Err(ENOMEM))?, tag, (true, invalidates));
+            let scratch = self.scratch.as_mut().filter(|_| message.len() <= SHORT_MESSAGE);
+            let (scratch, Queues { device, local_key, .. }) =
+                (scratch.ok_or(EMSGSIZE)?, &self.queues);
+            let offset = self.sends.next_index().saturating_mul(SHORT_MESSAGE);
+            // SAFETY: There is room, so the operation that last had this place has completed.
+            let entry = unsafe { scratch.rewrite(device, offset, message, *local_key) };
+            let mut entry = entry.ok_or(EMSGSIZE)?;
+            let send = send(&mut entry, 0, invalidates);
+            // SAFETY: There is room, and the message is in `scratch`.
+            return unsafe { self.post(&send, 1, Some(Operation::Copied { tag })) };
         }
         // An inline entry holds a CPU address, which the driver reads while it posts.
         let mut entry = ib_sge {
@@ -300,39 +359,7 @@ impl QueuePair {
         let invalidates = invalidates.filter(|_| !self.queues.device.quirks().no_inline_invalidate);
         let send = send(&mut entry, bindings::IB_SEND_INLINE, invalidates);
         // SAFETY: There is room, and the message is inline.
-        unsafe { self.post(&send, 1, Some(Operation::Inline { tag })) }
-    }
-
-    /// Sends the first `len` bytes of a buffer.
-    pub(crate) fn send(&mut self, buffer: Buffer, len: usize, tag: usize) -> Result {
-        let memory = self.map_to_send(buffer, len)?;
-        self.send_mapped(memory, tag, (false, None))
-    }
-
-    /// Checks for room, and maps the first `len` bytes of a buffer. If either fails, the queue pair
-    /// is broken, and keeps the buffer for [`Self::salvage`].
-    #[inline(always)]
-    pub(super) fn map_to_send(&mut self, buffer: Buffer, len: usize) -> Result<Mapped> {
-        let mapped = match self.check(1) {
-            Ok(()) => Mapped::new(&self.queues.device, buffer, len, bindings::DMA_TO_DEVICE),
-            Err(_) => Err(buffer),
-        };
-        mapped.map_err(|buffer| {
-            (self.refused, self.broken) = (Some(buffer), true);
-            ENOSPC
-        })
-    }
-
-    fn send_mapped(
-        &mut self,
-        memory: Mapped,
-        tag: usize,
-        (is_scratch, invalidates): (bool, Option<u32>),
-    ) -> Result {
-        let mut entry = memory.entry(self.queues.local_key);
-        let send = send(&mut entry, 0, invalidates);
-        // SAFETY: Both callers have checked for room, and the operation holds the buffer.
-        unsafe { self.post(&send, 1, Some(Operation::Send { memory, tag, is_scratch })) }
+        unsafe { self.post(&send, 1, Some(Operation::Copied { tag })) }
     }
 
     /// Posts an empty RDMA Write, as OFED does. On iWARP that would complete without the peer, so
@@ -357,25 +384,10 @@ impl QueuePair {
             .inspect_err(|_| self.broken = true)
     }
 
-    /// Reads all of `from` into a buffer. An iWARP device cannot.
-    pub(crate) fn read_to_buffer(&mut self, mut buffer: Buffer, from: RemoteRange) -> Result {
-        self.check(1)?;
-        if let Some(end) = buffer.get_mut(..from.len as usize).and_then(<[u8]>::last_chunk_mut) {
-            *end = self.unfilled;
-        }
-        let memory =
-            Mapped::new(&self.queues.device, buffer, from.len as usize, bindings::DMA_FROM_DEVICE)
-                .or(Err(ENOMEM))?;
-        let mut entry = memory.entry(self.queues.local_key);
-        let read = read(SIGNALLED, &mut entry, from);
-        // SAFETY: There is room, and the operation holds the buffer.
-        unsafe { self.post(ptr::from_ref(&read).cast(), 1, Some(Operation::ReadToBuffer(memory))) }
-    }
-
     /// Posts a registration, which `following` more requests are chained to.
     ///
-    /// Where a retransmission would repeat it, an invalidation of the old key goes in front, which
-    /// holds it back until all earlier requests have completed.
+    /// An invalidation of the old key goes in front if that is due. It does too where a retransmission
+    /// would repeat the registration, since it holds that back until all earlier requests complete.
     ///
     /// # Safety
     ///
@@ -389,8 +401,8 @@ impl QueuePair {
         let first: *mut ib_send_wr = ptr::from_mut(&mut registration.request).cast();
         let barrier =
             ib_send_wr { next: first, ..local_invalidate(registration.old_key, UNSIGNALLED, 0) };
-        let (chain, own) = if self.requests > 0 && self.queues.device.quirks().repeats_registrations
-        {
+        let may_repeat = self.requests > 0 && self.queues.device.quirks().repeats_registrations;
+        let (chain, own) = if may_repeat || registration.is_stale {
             (ptr::from_ref(&barrier), 2)
         } else {
             (first.cast_const(), 1)
@@ -425,18 +437,23 @@ impl QueuePair {
         let mut invalidate =
             local_invalidate(registration.request.key, SIGNALLED, bindings::IB_SEND_FENCE);
         let mut parts = [(ib_rdma_wr::default(), ib_sge::default()); MAX_READS];
-        let mut next: *mut ib_send_wr = &mut invalidate;
+        // A key that only our Reads can use may as well stay valid until the next registration.
+        let defers = remote == 0 && self.queues.device.quirks().ignores_invalidate_fence;
+        let mut next: *mut ib_send_wr = if defers { ptr::null_mut() } else { &mut invalidate };
         for (index, (request, entry)) in parts.iter_mut().enumerate().take(count).rev() {
             let offset = READ_SIZE.saturating_mul(index as u32);
             let length = len.saturating_sub(offset).min(READ_SIZE);
             *entry = ib_sge { addr: range.addr.wrapping_add(offset.into()), length, ..range };
             let address = from.address.wrapping_add(offset.into());
-            *request = read(UNSIGNALLED, entry, RemoteRange { address, ..from });
+            let id = if next.is_null() { SIGNALLED } else { UNSIGNALLED };
+            *request = read(id, entry, RemoteRange { address, ..from });
             request.wr.next = next;
             next = ptr::from_mut(request).cast();
         }
         registration.request.wr.next = next;
-        let (following, operation) = (count.saturating_add(1), Some(Operation::ReadToPages));
+        let invalidation = if defers { Invalidation::Deferred } else { Invalidation::Local };
+        let (following, operation) =
+            (count.saturating_add((!defers).into()), Some(Operation::ReadToPages(invalidation)));
         // SAFETY: There is room, the requests outlive the call, and `sink` holds the pages.
         unsafe { self.post_registration(&mut registration, following, operation) }.map(|()| len)
     }
@@ -448,6 +465,9 @@ impl QueuePair {
         // SAFETY: Every request was given the integer, and any bits are a valid one.
         let id = unsafe { completion.__bindgen_anon_1.wr_id };
         let done = match (completion.status, id) {
+            (bindings::IB_WC_WR_FLUSH_ERR, _) if self.is_flushing && id != RECEIVE => {
+                return Some(WorkCompletion::Withdrawn)
+            }
             (bindings::IB_WC_WR_FLUSH_ERR, _) => WorkCompletion::Flushed,
             (bindings::IB_WC_RETRY_EXC_ERR | bindings::IB_WC_RESP_TIMEOUT_ERR, _) => {
                 WorkCompletion::Unanswered
@@ -480,7 +500,10 @@ impl QueuePair {
                 unsafe { self.finish(operation) };
             }
         }
-        let buffer = self.deferred_free.take().or_else(|| self.refused.take());
+        let buffer = self.deferred_free.take().or_else(|| match self.unposted.take()? {
+            (_, Transfer::Read(_)) => None,
+            (buffer, _) => Some(buffer),
+        });
         buffer.map(Salvage::Buffer).or_else(|| {
             let mut slots = self.regions.iter_mut().zip(0..=u16::MAX);
             slots.find_map(|(slot, index)| Some(Salvage::Pages(index, slot.source.take()?)))
@@ -534,13 +557,9 @@ impl QueuePair {
         // SAFETY: The caller vouches that the device has finished.
         let unmap = |memory: Mapped| unsafe { memory.unmap(&self.queues.device) };
         match operation {
-            Operation::Inline { tag } => WorkCompletion::Sent(self.deferred_free.take(), tag),
-            Operation::Send { memory, tag, is_scratch: false } => {
+            Operation::Copied { tag } => WorkCompletion::Sent(self.deferred_free.take(), tag),
+            Operation::Send { memory, tag } => {
                 WorkCompletion::Sent(self.deferred_free.replace(unmap(memory)), tag)
-            }
-            Operation::Send { memory, tag, is_scratch: true } => {
-                drop(self.scratch.push_within_capacity(unmap(memory)));
-                WorkCompletion::Sent(self.deferred_free.take(), tag)
             }
             Operation::ReadToBuffer(memory) => {
                 let len = memory.len();
@@ -550,9 +569,9 @@ impl QueuePair {
                     _ => WorkCompletion::ReadToBuffer(buffer, len),
                 }
             }
-            Operation::ReadToPages => {
-                // SAFETY: The operation ended by invalidating the region's key.
-                let pages = unsafe { MemoryRegion::release(&mut self.sink, Invalidation::Local) };
+            Operation::ReadToPages(invalidation) => {
+                // SAFETY: The operation dealt with the region's key in that way.
+                let pages = unsafe { MemoryRegion::release(&mut self.sink, invalidation) };
                 pages.map_or(WorkCompletion::Failed(0), WorkCompletion::ReadToPages)
             }
             Operation::Register => WorkCompletion::Registered,
@@ -580,7 +599,7 @@ impl Drop for QueuePair {
             // SAFETY: The queue pair and the regions are destroyed.
             unsafe { self.finish(operation) };
         }
-        while let Some(memory) = self.receives.pop() {
+        while let Some(memory) = self.receives.pop().or_else(|| self.scratch.take()) {
             // SAFETY: The queue pair is destroyed.
             unsafe { memory.unmap(&self.queues.device) };
         }

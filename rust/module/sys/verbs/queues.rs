@@ -137,8 +137,12 @@ pub(super) unsafe fn create_pair(
     attributes: bindings::ib_qp_init_attr,
 ) -> Result<(Owned<bindings::ib_qp>, usize)> {
     let most = if device.quirks().copies_inline { attributes.cap.max_inline_data } else { 0 };
+    let (on_event, qp_context) = completions.event_handler();
     let create = |inline: u32| {
         let mut attributes = bindings::ib_qp_init_attr {
+            // Without one, an error still shows when the receives are flushed.
+            event_handler: (!device.quirks().has_late_events).then_some(on_event),
+            qp_context,
             send_cq: completions.raw(),
             recv_cq: completions.raw(),
             cap: bindings::ib_qp_cap { max_inline_data: inline, ..attributes.cap },

@@ -11,10 +11,24 @@
 
 use super::super::bindings;
 
-/// How a driver departs from the verbs. The default, which an unknown driver gets, is to trust it
-/// in everything but inline data.
+/// How a driver departs from the verbs. The default is to keep to them, without inline data.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Quirks {
+    /// It makes reliable queue pairs only for programs.
+    pub(super) no_kernel_rc: bool,
+    /// It takes key 0 for all of the kernel's memory, from any peer of a reliable queue pair.
+    pub(crate) exposes_kernel_memory: bool,
+    /// It may call a queue pair's event handler after destroying it.
+    pub(super) has_late_events: bool,
+    /// It claims fast registration, and cannot invalidate a key.
+    pub(super) no_local_invalidate: bool,
+    /// It does not hold an invalidation back for earlier Reads, even if that has a fence.
+    pub(super) ignores_invalidate_fence: bool,
+    pub(super) iova: Iova,
+    /// It stores a datagram's IP header, and does not say so.
+    pub(super) omits_grh_flag: bool,
+    /// It acknowledges a Send only once the receive's completion can be polled.
+    pub(super) completes_before_ack: bool,
     /// It copies a kernel caller's inline data as it posts. Others take the flag and send from the
     /// address later (mlx4, pvrdma, hfi1, and hns on UD), or send nothing (bnxt_re).
     pub(super) copies_inline: bool,
@@ -48,17 +62,48 @@ pub(crate) struct Quirks {
     pub(crate) write_burst: Option<usize>,
 }
 
+/// Who must be given a region's DMA address. The others count from its first page.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Iova {
+    #[default]
+    Nobody,
+    /// Our own requests. It is the kernel's address of the page, so a peer must not learn it.
+    Local,
+    /// The peer too.
+    Everybody,
+}
+
 impl Quirks {
     pub(super) fn of(driver: bindings::rdma_driver_id) -> Self {
-        let inline = Self { copies_inline: true, ..Self::default() };
+        let plain = Self::default();
+        let inline = Self { copies_inline: true, ..plain };
         match driver {
             bindings::RDMA_DRIVER_MLX5
-            | bindings::RDMA_DRIVER_IRDMA
             | bindings::RDMA_DRIVER_CXGB4
             | bindings::RDMA_DRIVER_ERDMA
-            | bindings::RDMA_DRIVER_QEDR
             | bindings::RDMA_DRIVER_IONIC => inline,
+            bindings::RDMA_DRIVER_IRDMA | bindings::RDMA_DRIVER_QEDR => {
+                Self { has_late_events: true, ..inline }
+            }
+            bindings::RDMA_DRIVER_MLX4
+            | bindings::RDMA_DRIVER_MTHCA
+            | bindings::RDMA_DRIVER_VMW_PVRDMA => plain,
+            bindings::RDMA_DRIVER_BNXT_RE => {
+                Self { ignores_invalidate_fence: true, omits_grh_flag: true, ..plain }
+            }
+            bindings::RDMA_DRIVER_HNS => Self { no_local_invalidate: true, ..plain },
+            bindings::RDMA_DRIVER_HFI1 => Self {
+                exposes_kernel_memory: true,
+                iova: Iova::Local,
+                invalidates_early: true,
+                ..plain
+            },
+            bindings::RDMA_DRIVER_OCRDMA => {
+                Self { has_late_events: true, iova: Iova::Everybody, ..plain }
+            }
+            bindings::RDMA_DRIVER_MANA => Self { no_kernel_rc: true, ..plain },
             bindings::RDMA_DRIVER_RXE => Self {
+                completes_before_ack: true,
                 repeats_registrations: true,
                 invalidates_early: true,
                 races_with_destroy: true,
@@ -79,7 +124,8 @@ impl Quirks {
                 uses_kernel_tcp: true,
                 ..inline
             },
-            _ => Self::default(),
+            // One that nobody has read gets only Sends and receives, of mapped buffers.
+            _ => Self { has_late_events: true, no_local_invalidate: true, ..plain },
         }
     }
 }

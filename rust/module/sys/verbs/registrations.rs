@@ -8,7 +8,7 @@ use super::memory_region::{Invalidation, MemoryRegion};
 use super::queue_pair::{
     local_invalidate, request, with_entry, Operation, SHORTEST_READ, SIGNALLED,
 };
-use super::{Buffer, QueuePair, RemoteRange};
+use super::{QueuePair, RemoteRange};
 use crate::sys::prelude::*;
 use core::ptr;
 
@@ -24,6 +24,8 @@ pub(crate) enum RemoteAccess {
 struct Registration {
     remote_access: RemoteAccess,
     range: ib_sge,
+    /// The address of its first byte, for the protocol and the peer.
+    address: u64,
     key: u32,
     /// The operations that were posted before its registration.
     after: u64,
@@ -44,7 +46,7 @@ pub(super) struct Slot {
 }
 
 /// A signalled Write. Soft-iWARP goes on reading the memory of any other after it has completed.
-fn write(from: &mut ib_sge, to: RemoteRange) -> ib_rdma_wr {
+pub(super) fn write(from: &mut ib_sge, to: RemoteRange) -> ib_rdma_wr {
     let wr = with_entry(request(bindings::IB_WR_RDMA_WRITE, SIGNALLED, 0), from);
     ib_rdma_wr { wr, remote_addr: to.address, rkey: to.key }
 }
@@ -98,9 +100,11 @@ impl QueuePair {
                 Err(pages) => return Ok(Err(pages)),
             };
         let (range, key, after) = (prepared.range, prepared.request.key, self.operations.0);
+        let address = prepared.address;
         slot.registration = Some(Registration {
             remote_access,
             range,
+            address,
             key,
             after,
             writes: 0,
@@ -112,37 +116,23 @@ impl QueuePair {
         }
         // SAFETY: There is room, and the region holds the pages.
         unsafe { self.post_registration(&mut prepared, 0, alone.then_some(Operation::Register)) }?;
-        Ok(Ok((index, RemoteRange { key, address: range.addr, len: range.length })))
+        Ok(Ok((index, RemoteRange { key, address, len: range.length })))
     }
 
     /// Fills `to` from an address in a region.
     pub(crate) fn write_region(&mut self, index: u16, from: u64, to: RemoteRange) -> Result {
         self.check(1)?;
         let registration = self.registration(index)?;
-        let end = from
-            .checked_sub(registration.range.addr)
-            .and_then(|into| into.checked_add(to.len.into()));
-        if end.is_none_or(|end| end > registration.range.length.into()) {
+        let into = from.checked_sub(registration.address).ok_or(EINVAL)?;
+        if into.saturating_add(to.len.into()) > registration.range.length.into() {
             return Err(EINVAL);
         }
         registration.writes = registration.writes.saturating_add(1);
-        let mut entry = ib_sge { addr: from, length: to.len, ..registration.range };
+        let addr = registration.range.addr.wrapping_add(into);
+        let mut entry = ib_sge { addr, length: to.len, ..registration.range };
         let (write, operation) =
             (write(&mut entry, to), Operation::Write { index, len: to.len as usize });
         // SAFETY: There is room, and the region keeps its pages while it counts this Write.
-        unsafe { self.post(ptr::from_ref(&write).cast(), 1, Some(operation)) }
-    }
-
-    /// Fills `to` from an offset in a buffer. It completes as a Send does, with its length as tag.
-    pub(crate) fn write_buffer(&mut self, buffer: Buffer, from: usize, to: RemoteRange) -> Result {
-        let tag = to.len as usize;
-        let memory = self.map_to_send(buffer, from.saturating_add(tag))?;
-        let whole = memory.entry(self.queues.local_key);
-        let mut entry =
-            ib_sge { addr: whole.addr.wrapping_add(from as u64), length: to.len, ..whole };
-        let (write, operation) =
-            (write(&mut entry, to), Operation::Send { memory, tag, is_scratch: false });
-        // SAFETY: There is room, and the operation holds the buffer.
         unsafe { self.post(ptr::from_ref(&write).cast(), 1, Some(operation)) }
     }
 

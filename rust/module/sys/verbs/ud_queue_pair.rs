@@ -223,8 +223,14 @@ impl UdQueuePair {
             .inspect_err(|_| self.is_broken = true)
     }
 
-    /// Sends all of a buffer to a queue pair at the end of a path, and wakes its owner.
-    pub(crate) fn send(&mut self, path: &AddressHandle, queue_pair: u32, buffer: Buffer) -> Result {
+    /// Sends all of a buffer to a queue pair at the end of a path, and wakes its owner. Hands the
+    /// buffer back if it cannot be mapped.
+    pub(crate) fn send(
+        &mut self,
+        path: &AddressHandle,
+        queue_pair: u32,
+        buffer: Buffer,
+    ) -> Result<Option<Buffer>> {
         let (pair, len, index) = (self.pair()?, buffer.len(), self.next_send);
         if len > path.mtu() || !Arc::ptr_eq(&path.handle.domain, &self.domain) {
             return Err(EMSGSIZE);
@@ -236,10 +242,10 @@ impl UdQueuePair {
             let entry = bindings::ib_sge { addr, length: len as u32, lkey: self.local_key };
             (entry, None, bindings::IB_SEND_INLINE)
         } else {
-            let memory =
-                Mapped::new(&self.domain.port.device, buffer, len, bindings::DMA_TO_DEVICE)
-                    .or(Err(ENOMEM))?;
-            (memory.entry(self.local_key), Some(memory), 0)
+            match Mapped::new(&self.domain.port.device, buffer, len, bindings::DMA_TO_DEVICE) {
+                Ok(memory) => (memory.entry(self.local_key), Some(memory), 0),
+                Err(buffer) => return Ok(Some(buffer)),
+            }
         };
         *slot = Some(Sending { memory, len, _path: path.handle.clone() });
         self.next_send = index.checked_add(1).filter(|&next| next < self.sends.len()).unwrap_or(0);
@@ -261,7 +267,8 @@ impl UdQueuePair {
         // SAFETY: The queue pair is valid, and the request is one for its type. The slot holds the
         // handle and any mapped buffer, and an inline buffer is dropped only after the call.
         to_result(unsafe { bindings::sdp_post_send(pair, ptr::from_ref(&request).cast()) })
-            .inspect_err(|_| self.is_broken = true)
+            .inspect_err(|_| self.is_broken = true)?;
+        Ok(None)
     }
 
     /// Takes the next completion. A packet is shown to `take`, and its buffer is posted again.
@@ -311,9 +318,10 @@ impl UdQueuePair {
             false => NetworkType::RoceV6,
         };
         let len = (completion.byte_len as usize).saturating_sub(HEADER_ROOM);
+        let has_header = has(bindings::IB_WC_GRH) || port.device.quirks().omits_grh_flag;
         take(UdPacket {
             network_type,
-            header: if has(bindings::IB_WC_GRH) { &header } else { &[] },
+            header: if has_header { &header } else { &[] },
             bytes: body.get(..len).unwrap_or_default(),
         });
         // If it cannot be mapped, the queue is one short until it is next refilled.

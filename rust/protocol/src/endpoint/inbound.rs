@@ -335,15 +335,22 @@ impl<L: Link> Endpoint<L> {
         // While the size is changing, the old one would never be used up.
         let stale = Size::fitting(buffer.len(), &self.config) != self.posted.size();
         let Some(fresh) = stale.then(|| self.take_buffer(self.posted.size())).flatten() else {
-            return self.post_receive(buffer);
+            return self.post_receive(buffer).map(drop);
         };
         self.pool.free(buffer);
-        self.post_receive(fresh)
+        self.post_receive(fresh).map(drop)
     }
 
-    fn post_receive(&mut self, buffer: L::Buffer) -> Result<(), Failure> {
-        self.posted.add(Size::fitting(buffer.len(), &self.config));
-        self.link.post_receive(buffer)
+    /// Returns whether the link took the buffer.
+    fn post_receive(&mut self, buffer: L::Buffer) -> Result<bool, Failure> {
+        let size = Size::fitting(buffer.len(), &self.config);
+        let Some(refused) = self.link.post_receive(buffer)? else {
+            self.posted.add(size);
+            return Ok(true);
+        };
+        self.pool.put(refused);
+        self.clocks.short_of_memory.get_or_insert(self.now);
+        Ok(false)
     }
 
     pub(super) fn buffers_wanted(&self) -> u16 {
@@ -374,7 +381,9 @@ impl<L: Link> Endpoint<L> {
                 self.clocks.short_of_memory.get_or_insert(self.now);
                 return Ok(());
             };
-            self.post_receive(buffer)?;
+            if !self.post_receive(buffer)? {
+                return Ok(());
+            }
         }
         self.clocks.short_of_memory = None;
         Ok(())
