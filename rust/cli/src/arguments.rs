@@ -96,7 +96,14 @@ pub enum Command {
     Check {
         /// A server to try, with one connection that sends nothing
         #[arg(value_name = "HOST:PORT")]
+        #[arg(group = "what")]
         peer: Option<Peer>,
+        /// Prove every path with checksums, on this host alone or with another, and print a report
+        #[arg(long, value_name = "HOST", group = "what")]
+        self_test: Option<Option<String>>,
+        /// Be the other host of one self-test
+        #[arg(long, group = "what")]
+        serve: bool,
     },
     /// Work with rule files
     #[command(subcommand)]

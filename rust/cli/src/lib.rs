@@ -14,6 +14,7 @@ mod namespace;
 mod reason;
 mod report;
 mod run;
+mod self_test;
 mod sockets;
 mod stats;
 mod status;
@@ -42,7 +43,9 @@ pub fn main() -> u8 {
         Command::Resume { device } => drain::resume(device.as_deref()).map(|()| true),
         Command::Sockets(options) => sockets::show(&options).map(|()| true),
         Command::Stats(options) => stats::show(&options).map(|()| true),
-        Command::Check { peer } => check::check(peer.as_ref()),
+        Command::Check { self_test: Some(host), .. } => self_test::run(host.as_deref()),
+        Command::Check { serve: true, .. } => self_test::serve(),
+        Command::Check { peer, .. } => check::check(peer.as_ref()),
         Command::Config(ConfigCommand::Check { file }) => config::check(file),
         Command::Completions { shell } => {
             let mut script = Vec::new();

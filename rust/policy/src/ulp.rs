@@ -7,7 +7,8 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use libc::{socklen_t, IPPROTO_TCP, TCP_ULP};
 use nix::errno::Errno;
-use sdp_abi::{SDP_MODE, SDP_MOVE, SDP_STATUS, SDP_TRANSPORT_UPGRADED, ULP_NAME};
+use sdp_abi::{SDP_MODE, SDP_MOVE, SDP_STATUS, ULP_NAME};
+use sdp_abi::{SDP_TRANSPORT_TCP, SDP_TRANSPORT_UPGRADED};
 use socket2::{Domain, Protocol, SockRef, Type};
 
 /// Whether this is a TCP socket, as opposed to native SDP, MPTCP, raw IP or no socket at all.
@@ -37,6 +38,24 @@ pub fn ask_to_move(socket: BorrowedFd<'_>) -> Result<(), Errno> {
     set(socket, SDP_MOVE, &SDP_TRANSPORT_UPGRADED.to_ne_bytes())
 }
 
+/// Has a stream in auto mode begin its return to TCP.
+pub fn ask_to_return(socket: BorrowedFd<'_>) -> Result<(), Errno> {
+    set(socket, SDP_MOVE, &SDP_TRANSPORT_TCP.to_ne_bytes())
+}
+
+/// The bytes that a socket has received, by path.
+#[derive(Clone, Copy)]
+pub struct Received {
+    pub tcp: u64,
+    pub bcopy: u64,
+    pub zcopy: u64,
+}
+
+pub fn received(socket: BorrowedFd<'_>) -> Result<Received, Errno> {
+    let [_, _, tcp, _, bcopy, _, zcopy] = get::<u64, 7>(socket, SDP_STATUS)?;
+    Ok(Received { tcp, bcopy, zcopy })
+}
+
 /// One of `SDP_REASON_*`.
 pub fn reason(socket: BorrowedFd<'_>) -> Result<c_int, Errno> {
     get(socket, SDP_STATUS).map(|[_transport, reason]| reason)
@@ -49,9 +68,14 @@ fn set(socket: BorrowedFd<'_>, name: c_int, value: &[u8]) -> Result<(), Errno> {
     Errno::result(result).map(drop)
 }
 
+/// An integer, for which any bits are a value.
+trait Word: Copy + Default {}
+impl Word for c_int {}
+impl Word for u64 {}
+
 /// The first `N` words of an option.
-fn get<const N: usize>(socket: BorrowedFd<'_>, name: c_int) -> Result<[c_int; N], Errno> {
-    let mut value = [0; N];
+fn get<W: Word, const N: usize>(socket: BorrowedFd<'_>, name: c_int) -> Result<[W; N], Errno> {
+    let mut value = [W::default(); N];
     let (fd, mut length) = (socket.as_raw_fd(), size_of_val(&value) as socklen_t);
     let pointer = value.as_mut_ptr().cast();
     // SAFETY: `pointer` is writable for `length` bytes.

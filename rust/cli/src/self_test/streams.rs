@@ -1,0 +1,101 @@
+//! The self-test's steps for a stream's paths.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::fd::AsFd;
+use std::time::Instant;
+
+use anyhow::{bail, Context, Result};
+use sdp_policy::ulp::{self, Received};
+
+use super::session::{Session, LIMIT};
+use super::{check_seal, sealed, Outcome};
+use crate::reason;
+
+pub const NO_ZERO_COPY: Outcome = Outcome::Skipped("a device is not used for zero copy");
+const BULK: usize = 512 << 10;
+/// Neither a sender nor a reader offers its peer a buffer this short.
+const SHORT: usize = 64 << 10;
+/// From one that is sent inline to several buffers.
+const SIZES: [usize; 6] = [5, 60, 200, 1000, 4080, 40_000];
+
+/// Carries sealed bytes each way, in writes and reads of at most these sizes.
+fn exchange(
+    session: &Session,
+    mut stream: &TcpStream,
+    len: usize,
+    [write, read]: [usize; 2],
+) -> Result<()> {
+    for sends in [session.is_server(), !session.is_server()] {
+        if sends {
+            sealed(len).chunks(write).try_for_each(|it| stream.write_all(it)).context("sending")?;
+        } else {
+            let mut bytes = vec![0; len];
+            bytes.chunks_mut(read).try_for_each(|it| stream.read_exact(it)).context("receiving")?;
+            check_seal(&bytes)?;
+        }
+    }
+    Ok(())
+}
+
+/// Repeats a round until bytes have come by a path at both ends, and returns how many came here.
+fn until_used(
+    session: &mut Session,
+    stream: &TcpStream,
+    path: fn(Received) -> u64,
+    round: impl Fn(&Session) -> Result<()>,
+) -> Result<u64> {
+    let (before, began) = (path(ulp::received(stream.as_fd())?), Instant::now());
+    while began.elapsed() < LIMIT {
+        round(session)?;
+        let count = path(ulp::received(stream.as_fd())?) - before;
+        if session.both(count > 0)? {
+            return Ok(count);
+        }
+    }
+    bail!("the bytes are right, but have gone another way")
+}
+
+pub fn buffered(session: &mut Session) -> Result<Outcome> {
+    let stream = &session.native()?;
+    let round = |session: &Session| {
+        SIZES.into_iter().try_for_each(|len| exchange(session, stream, len, [len; 2]))
+    };
+    until_used(session, stream, |it| it.bcopy, round).map(Outcome::Proved)
+}
+
+/// The sender offers its pages, and the reader fetches them.
+pub fn read(session: &mut Session) -> Result<Outcome> {
+    zero_copy(session, [BULK, SHORT])
+}
+
+/// The reader offers its pages. The sender offers none, so bytes reach them only by its Writes.
+pub fn write(session: &mut Session) -> Result<Outcome> {
+    zero_copy(session, [SHORT, BULK])
+}
+
+fn zero_copy(session: &mut Session, sizes: [usize; 2]) -> Result<Outcome> {
+    let stream = &session.native()?;
+    if !session.has_zero_copy()? {
+        return Ok(NO_ZERO_COPY);
+    }
+    let round = |session: &Session| exchange(session, stream, BULK, sizes);
+    until_used(session, stream, |it| it.zcopy, round).map(Outcome::Proved)
+}
+
+/// To RDMA, back to TCP, and to RDMA again.
+pub fn moves(session: &mut Session) -> Result<Outcome> {
+    let (stream, mut total) = (&session.auto()?, 0);
+    for to_rdma in [true, false, true] {
+        let round = |session: &Session| {
+            // If it cannot be asked for, the reason says why.
+            let ask = if to_rdma { ulp::ask_to_move } else { ulp::ask_to_return };
+            let _ = (!session.is_server()).then(|| ask(stream.as_fd()));
+            exchange(session, stream, 20_000, [BULK; 2])
+        };
+        let path: fn(Received) -> u64 = if to_rdma { |it| it.bcopy } else { |it| it.tcp };
+        let why = || ulp::reason(stream.as_fd()).map_or("unknown", |it| reason::explain(it).0);
+        total += until_used(session, stream, path, round).with_context(why)?;
+    }
+    Ok(Outcome::Proved(total))
+}
