@@ -15,7 +15,7 @@ pub(crate) mod sys;
 mod transport;
 mod upgrade;
 
-pub use machine::{counts_instructions, eventually, eventually_within, kernel, provider};
+pub use machine::{card, counts_instructions, eventually, eventually_within, kernel, provider};
 pub use machine::{rebuild_network, setting, Kernel, Provider, Stopwatch};
 pub use module::{parameter, Parameter};
 pub use process::{output, Background};

@@ -1,8 +1,9 @@
 //! Every suite of guest tests.
 
-use crate::fixture::{Kernel, Provider};
+use crate::fixture::{card, Kernel, Provider};
 use crate::Registry;
 
+pub mod cards;
 pub mod costs;
 pub mod datagram;
 pub mod differential;
@@ -12,6 +13,7 @@ pub mod lab;
 pub mod limits;
 pub mod native;
 pub mod network;
+mod on_cards;
 pub mod operating;
 pub mod paths;
 pub mod peer;
@@ -47,7 +49,11 @@ pub fn register(tests: &mut Registry, kernel: Kernel, provider: Provider) {
     upgrade::register(tests);
     datagram::register(tests);
     tunnels::register(tests);
-    if kernel == Kernel::Debug {
+    cards::register(tests);
+    if let Some(card) = card() {
+        tests.drop_all_but(kernel, provider, &on_cards::choices(&card));
+        tests.keep_only(kernel, provider, on_cards::short_set(&card));
+    } else if kernel == Kernel::Debug {
         tests.keep_only(kernel, provider, &under_kasan::choices(provider));
     }
 }

@@ -13,17 +13,27 @@ use crate::{Job, Plan};
 struct Guest {
     kernel: &'static str,
     provider: &'static str,
+    /// What its soft-RoCE imitates.
+    card: Option<&'static str>,
     /// Its clock counts instructions.
     icount: bool,
 }
 
-/// The slowest come first.
-const GUESTS: [Guest; 4] = [
-    Guest { kernel: "debug", provider: "rxe", icount: false },
-    Guest { kernel: "debug", provider: "siw", icount: false },
-    Guest { kernel: "stock", provider: "rxe", icount: false },
-    Guest { kernel: "stock", provider: "rxe", icount: true },
-];
+impl Guest {
+    const DEBUG: Self = Self { kernel: "debug", provider: "rxe", card: None, icount: false };
+    const STOCK: Self = Self { kernel: "stock", ..Self::DEBUG };
+
+    /// The slowest come first.
+    fn all() -> impl Iterator<Item = Self> {
+        let cards = CARDS.map(|card| Self { card: Some(card), ..Self::DEBUG });
+        [Self::DEBUG, Self { provider: "siw", ..Self::DEBUG }, Self::STOCK]
+            .into_iter()
+            .chain(cards)
+            .chain([Self { icount: true, ..Self::STOCK }])
+    }
+}
+
+const CARDS: [&str; 6] = ["strict", "mlx5", "mlx4", "bnxt_re", "hns", "hfi1"];
 /// How many seconds one guest may take for `make test`, and for `make soak`.
 const TEST_LIMIT: &str = "2400";
 const SOAK_LIMIT: &str = "10800";
@@ -53,9 +63,9 @@ pub fn cabled(kernel: &str, share: &str, side: &str) -> Command {
 
 pub fn jobs<'a>(plan: &'a Plan, report: &'a Report) -> Vec<Job<'a>> {
     let mut jobs: Vec<Job> = Vec::new();
-    for guest in GUESTS.into_iter().filter(|guest| plan.has_kernel(guest.kernel)) {
+    for guest in Guest::all().filter(|guest| plan.has_kernel(guest.kernel)) {
         jobs.push(Box::new(move || {
-            let kind = if guest.icount { "icount" } else { guest.provider };
+            let kind = if guest.icount { "icount" } else { guest.card.unwrap_or(guest.provider) };
             let label = format!("{} {kind}", guest.kernel);
             if let Err(complaint) = suites(plan, report, &label, guest) {
                 report.complain(&format!("[{label}] the guest"), &complaint);
@@ -84,6 +94,7 @@ fn selection(plan: &Plan, guest: Guest, soak: bool) -> Vec<&str> {
 fn names(plan: &Plan, guest: Guest, soak: bool) -> Result<HashSet<String>, String> {
     let mut list = command(["/out/target/guest/sdp-test", "--list"]);
     list.env("SDP_KERNEL", guest.kernel).envs(guest.icount.then_some(("SDP_ICOUNT", "yes")));
+    list.envs(guest.card.map(|card| ("SDP_CARD", card)));
     Ok(output(list.args(selection(plan, guest, soak)))?.lines().map(String::from).collect())
 }
 
@@ -95,6 +106,7 @@ fn suites(plan: &Plan, report: &Report, label: &str, guest: Guest) -> Verdict {
     }
     println!("[{label}] booting");
     let mut boot = boot(guest.kernel, if plan.soak { SOAK_LIMIT } else { TEST_LIMIT });
+    boot.args(guest.card.into_iter().flat_map(|card| ["--card", card]));
     // A counting clock leaps ahead while the guest waits for a file, and the audit has time limits.
     match guest.icount {
         true => boot.args(["--icount", "--", "sdp-test"]),

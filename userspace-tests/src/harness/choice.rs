@@ -28,8 +28,20 @@ impl Choice {
 }
 
 impl Registry {
-    /// Leaves all but the chosen tests of one guest to the soak. Panics if a choice matches none.
+    /// Leaves all but the chosen tests of one guest to the soak.
     pub fn keep_only(&mut self, kernel: Kernel, provider: Provider, choices: &[Choice]) {
+        let kept = self.chosen(kernel, provider, choices);
+        self.0.iter_mut().for_each(|test| test.soak = !kept.contains(&test.name));
+    }
+
+    /// Leaves all but the chosen tests of one guest out altogether.
+    pub fn drop_all_but(&mut self, kernel: Kernel, provider: Provider, choices: &[Choice]) {
+        let kept = self.chosen(kernel, provider, choices);
+        self.0.retain(|test| kept.contains(&test.name));
+    }
+
+    /// Panics if a choice matches none.
+    fn chosen(&self, kernel: Kernel, provider: Provider, choices: &[Choice]) -> HashSet<String> {
         let tests: Vec<_> = self.0.iter().filter(|t| t.applies_to(kernel, provider)).collect();
         let mut kept = HashSet::new();
         for choice in choices {
@@ -37,6 +49,6 @@ impl Registry {
             assert!(!names.is_empty(), "{choice:?} matches no test of {kernel:?} on {provider:?}");
             kept.extend(names);
         }
-        self.0.iter_mut().for_each(|test| test.soak = !kept.contains(&test.name));
+        kept
     }
 }

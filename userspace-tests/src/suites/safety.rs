@@ -1,7 +1,6 @@
 //! Under default settings the module does no harm that TCP would not do.
 
 mod calls;
-mod cards;
 mod memory;
 mod protections;
 mod readers;
@@ -25,7 +24,6 @@ pub fn register(tests: &mut Registry) {
     shares::register(tests);
     stalls::register(tests);
     memory::register(tests);
-    cards::register(tests);
 }
 
 /// A connection in auto mode that has switched. The test has set a trigger.

@@ -8,6 +8,7 @@ mod logging;
 pub mod probe;
 mod reports;
 mod rules;
+mod self_test;
 
 use crate::Registry;
 
@@ -19,4 +20,5 @@ pub fn register(tests: &mut Registry) {
     fallback::register(tests);
     reports::register(tests);
     check::register(tests);
+    self_test::register(tests);
 }

@@ -1,40 +1,45 @@
-//! Drivers that treat inline sends, or the arming of a queue, otherwise than soft-RoCE.
-//!
-//! The debug kernel's soft-RoCE imitates them, from a reading of their source.
+//! Drivers that treat inline sends, arming, registration or datagrams in a way of their own.
 
 use std::io::Read;
 use std::thread;
 
+use super::add;
 use crate::fixture::datagram::Protocol;
-use crate::fixture::module::kernel_setting;
-use crate::fixture::parameter;
+use crate::fixture::{parameter, Transport};
 use crate::testbed::fabric::Fabric;
-use crate::testbed::flow::{self, bytes, verify};
-use crate::testbed::{add, ledger::Ledger};
+use crate::testbed::flow::{self, bytes, verify, Shape};
 use crate::Registry;
 
-/// By their numbers in `enum rdma_driver_id`.
-const BNXT_RE: u32 = 6;
-const CARDS: [(&str, u32); 5] =
-    [("mlx4", 2), ("bnxt_re", BNXT_RE), ("pvrdma", 10), ("hns", 12), ("hfi1", 15)];
+/// Each with whether zero copy is used on it.
+const CARDS: [(&str, bool); 7] = [
+    ("mlx4", true),
+    ("bnxt_re", true),
+    ("pvrdma", true),
+    ("ocrdma", true),
+    ("hfi1", true),
+    ("hns", false),
+    ("unknown", false),
+];
 
 pub fn register(tests: &mut Registry) {
-    for (name, card) in CARDS {
-        add(tests, format!("safety::cards::inline::{name}"), move || with(card, short_messages))
-            .debug_only()
-            .rxe_only();
+    for (card, has_zero_copy) in CARDS {
+        add(tests, &format!("habits::{card}"), (card, Transport::Sdp), move |fabric| {
+            let _trust = parameter("trust_hfi1_peers", 1);
+            short_messages(fabric);
+            bulk(fabric, has_zero_copy);
+            assert_eq!(fabric.count("resets"), 0);
+        });
     }
-    add(tests, "safety::cards::arming", || with(BNXT_RE, arming)).debug_only().rxe_only();
+    add(tests, "arming", ("bnxt_re", Transport::Sdp), arming);
 }
 
-fn with(card: u32, body: fn(&Fabric)) {
-    let imitation = kernel_setting("/sys/module/rdma_rxe/parameters/card", card);
-    let fabric = Fabric::with_devices();
-    drop(imitation);
-    let ledger = Ledger::open(fabric.hosts());
-    body(&fabric);
-    assert_eq!(fabric.count("protocol_errors") + fabric.count("resets"), 0);
-    ledger.settle();
+fn bulk(fabric: &Fabric, has_zero_copy: bool) {
+    let _patient = parameter("zcopy_patience_ms", 10_000);
+    for shape in [Shape::SRC_AVAIL, Shape::SINK_AVAIL] {
+        let ((client, server), before) = (fabric.pair(), fabric.count(shape.counter()));
+        flow::transfer(&client, &server, shape, 1 << 20).assert_intact();
+        assert_eq!(fabric.count(shape.counter()) > before, has_zero_copy, "{shape:?}");
+    }
 }
 
 fn short_messages(fabric: &Fabric) {
@@ -73,4 +78,5 @@ fn arming(fabric: &Fabric) {
         }
     });
     flow::ping(&(client, server));
+    assert_eq!(fabric.count("resets"), 0);
 }
