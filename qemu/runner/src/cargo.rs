@@ -6,6 +6,8 @@ use crate::Plan;
 
 /// Tests of the runner itself, for which cargo's need not even be built.
 const OWN_GROUPS: [&str; 4] = ["lint::", "build::", "install::", "portable::"];
+/// Ignored tests that not even a soak can run: they read captures that are not in the repository.
+const NEED_CAPTURES: &str = "legacy::captures::ofed::";
 
 pub fn run(plan: &Plan, report: &Report) {
     let elsewhere = |filter: &String| OWN_GROUPS.iter().any(|group| filter.starts_with(group));
@@ -14,6 +16,7 @@ pub fn run(plan: &Plan, report: &Report) {
     }
     let mut cargo = command(["cargo", "test", "--quiet", "--locked", "--workspace"]);
     cargo.args(["--no-fail-fast", "--", "--format=pretty"]).args(&plan.filters);
+    cargo.args(["--skip", NEED_CAPTURES]);
     if plan.soak {
         cargo.arg("--include-ignored");
     }

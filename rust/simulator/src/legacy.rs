@@ -4,8 +4,10 @@
 //!
 //! It is a model made from a description of those two, and from captures of MLNX_OFED 3.4 at
 //! work. It shares no code with the core, not even for encoding, and panics at anything that would
-//! hurt the original.
+//! hurt the original. The tests in `captures` check it against those captures.
 
+#[cfg(test)]
+mod captures;
 mod engine;
 mod program;
 

@@ -21,8 +21,11 @@ const DATA: u8 = 0xff;
 const BSDH: usize = 16;
 const MAX_POSTED: usize = 64;
 const NAGLE_LIMIT: Span = Span::millis(100);
+/// How long an advertisement waits before it is cancelled.
+pub const SRC_AVAIL_TIMEOUT: Span = Span::seconds(1);
+pub const PAGE: usize = 4096;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 pub enum Flavour {
     LateOfed,
     /// It starts with small buffers, and asks for large ones.
@@ -30,7 +33,7 @@ pub enum Flavour {
     FreeBsd,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, Hash, PartialEq, Eq)]
 pub enum LegacyState {
     #[default]
     Established,
@@ -41,7 +44,7 @@ pub enum LegacyState {
 }
 
 /// Our own SrcAvail.
-#[derive(Default)]
+#[derive(Default, Hash)]
 pub struct Advertisement {
     pub mr: MrId,
     pub sequence: Option<u32>,
@@ -50,7 +53,7 @@ pub struct Advertisement {
     pub declined: bool,
 }
 
-#[derive(Default)]
+#[derive(Default, Hash)]
 struct Credits {
     available: usize,
     /// R: the last Bufs sent, less the messages received since.
@@ -62,7 +65,7 @@ struct Credits {
 }
 
 /// What changes as the connection runs.
-#[derive(Default)]
+#[derive(Default, Hash)]
 pub struct Connection {
     credits: Credits,
     pub state: LegacyState,
@@ -70,8 +73,11 @@ pub struct Connection {
     pub queue: VecDeque<(u8, Vec<u8>)>,
     /// Messages that need two.
     control: VecDeque<(u8, Vec<u8>)>,
-    /// The partly filled message that holds back the next one, and until when.
-    pub nagle: Option<(u32, Instant)>,
+    /// The last message sent from the queue, full or not. Until it is acknowledged, it holds back
+    /// a partly filled one.
+    nagle: Option<u32>,
+    /// When the message that is held back goes regardless.
+    pub nagle_deadline: Option<Instant>,
     pub unread: VecDeque<u8>,
     pub advertisement: Option<Advertisement>,
     /// The rest of the peer's SrcAvail.
@@ -88,6 +94,7 @@ pub struct Connection {
     pub broken: bool,
 }
 
+#[derive(Hash)]
 pub struct Engine {
     pub link: SimLink,
     pub flavour: Flavour,
@@ -116,6 +123,28 @@ impl Engine {
 
     /// Takes completions, and posts what is due.
     pub fn advance(&mut self) {
+        self.poll();
+        if self.is_active() {
+            self.replenish();
+            self.send_due();
+        }
+    }
+
+    /// What a sender does that is out of credits: it takes completions and sends at once, so its
+    /// Bufs leave out the buffers that those completions used.
+    pub fn poll_for_credits(&mut self) {
+        let Connection { queue, credits, .. } = &self.connection;
+        if self.flavour == Flavour::LateOfed && !queue.is_empty() && credits.available < 3 {
+            self.poll();
+            self.send_due();
+        }
+    }
+
+    fn is_active(&self) -> bool {
+        self.connection.state != LegacyState::TimeWait && !self.connection.broken
+    }
+
+    fn poll(&mut self) {
         while let Some(completion) = self.link.poll(true) {
             match completion {
                 Completion::Received(buffer, len, _) => self.receive(&buffer[..len]),
@@ -124,10 +153,10 @@ impl Engine {
                 _ => {}
             }
         }
-        if self.connection.state != LegacyState::TimeWait && !self.connection.broken {
-            self.replenish();
-            while self.link.has_room() && self.send_next() {}
-        }
+    }
+
+    fn send_due(&mut self) {
+        while self.is_active() && self.link.has_room() && self.send_next() {}
     }
 
     fn replenish(&mut self) {
@@ -237,6 +266,10 @@ impl Engine {
         payload.len() < self.peer_capacity && payload.last() != Some(&URGENT)
     }
 
+    pub fn may_advertise(&self) -> bool {
+        self.flavour == Flavour::LateOfed && self.connection.offer.is_none()
+    }
+
     /// Queues a SrcAvail whose payload runs to the end of a page, `inline` bytes away.
     pub fn advertise(&mut self, pages: Pages, inline: usize) {
         let mut head = vec![0; inline.min(pages.len).min(self.peer_capacity - 16)];
@@ -252,13 +285,39 @@ impl Engine {
             Some(Advertisement { mr, len, taken, ..Default::default() });
     }
 
+    /// Whether the peer has read or declined all of our advertisement.
+    pub fn is_answered(&self) -> bool {
+        let own = self.connection.advertisement.as_ref();
+        own.is_some_and(|own| own.declined || own.taken == own.len)
+    }
+
+    /// Whether it has, and no cancel is still queued.
+    pub fn is_settled(&self) -> bool {
+        self.is_answered() && self.connection.queue.is_empty()
+    }
+
+    /// Whether the peer's SrcAvail has crossed ours, which is then cancelled without waiting.
+    pub fn is_crossed(&self) -> bool {
+        self.connection.offer.is_some()
+    }
+
     pub fn cancel(&mut self) {
         self.connection.queue.push_back((SRC_AVAIL_CANCEL, Vec::new()));
     }
 
+    /// Has DisConn follow the queued data. Returns false if that half is closed already.
+    pub fn shut_write(&mut self) -> bool {
+        self.connection.state = match self.connection.state {
+            LegacyState::Established => LegacyState::FinWait1,
+            LegacyState::CloseWait => LegacyState::LastAck,
+            _ => return false,
+        };
+        self.connection.owes_disconn = true;
+        true
+    }
+
     fn send_next(&mut self) -> bool {
         let Some((id, body)) = self.next_message() else { return false };
-        let partial = id == DATA && !body.is_empty() && self.takes_more(&body);
         let connection = &mut self.connection;
         let credits = &mut connection.credits;
         credits.sent += 1;
@@ -266,7 +325,6 @@ impl Engine {
         match (id, &mut connection.advertisement) {
             (SRC_AVAIL, Some(own)) => own.sequence = Some(credits.sent),
             (DISCONN, _) => connection.closed_first = connection.disconn_arrived.is_none(),
-            _ if partial => connection.nagle = Some((credits.sent, now().after(NAGLE_LIMIT))),
             _ => {}
         }
         trace!("{:?} sends #{} MID {id:#x} + {}", self.flavour, credits.sent, body.len());
@@ -287,8 +345,8 @@ impl Engine {
         };
         let connection = &mut self.connection;
         let Credits { available, granted, posted, sent, acknowledged, .. } = connection.credits;
-        connection.nagle =
-            connection.nagle.filter(|&(held, until)| acknowledged < held && now() < until);
+        let expired = connection.nagle_deadline.is_some_and(|deadline| deadline <= now());
+        connection.nagle = connection.nagle.filter(|&last| acknowledged < last && !expired);
         let cramped =
             self.flavour == Flavour::EarlyOfed && BSDH + self.peer_capacity < self.max_capacity;
         if cramped && available == 2 && sent > 16 && !connection.asked_to_grow {
@@ -298,12 +356,15 @@ impl Engine {
                 .push_back((CH_RCV_BUF, (self.max_capacity as u32).to_be_bytes().into()));
         }
         let held = coalesces && connection.nagle.is_some() && !self.no_delay;
+        connection.nagle_deadline =
+            held.then(|| connection.nagle_deadline.unwrap_or(now().after(NAGLE_LIMIT)));
         let listening = self.flavour != Flavour::LateOfed
             || matches!(connection.state, LegacyState::Established | LegacyState::FinWait1);
         let short = if granted > 2 { granted + granted / 2 } else { granted } < posted;
         if available >= 2 && !connection.control.is_empty() {
             connection.control.pop_front()
         } else if available >= 3 && !connection.queue.is_empty() && !held {
+            connection.nagle = Some(sent + 1);
             connection.queue.pop_front()
         } else if available >= 2 && connection.owes_disconn && connection.queue.is_empty() {
             connection.owes_disconn = false;

@@ -2,7 +2,7 @@
 
 //! The old peers' socket calls and closing, and a program that makes them.
 
-use super::engine::{Connection, Engine, Flavour, LegacyState};
+use super::engine::{Connection, Engine, Flavour, LegacyState, PAGE, SRC_AVAIL_TIMEOUT};
 use crate::fabric::Fabric;
 use crate::nic::{Nic, SimLink};
 use crate::program::Plan;
@@ -15,9 +15,7 @@ use sdp_protocol::{Destination, Instant, Link, SendOptions, Source, Span};
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-/// How long an advertisement waits before it is cancelled.
-const SRC_AVAIL_TIMEOUT: Span = Span::seconds(1);
-/// How long it then waits for the answer, before it resets the connection.
+/// How long a cancel waits for its answer, before the connection is reset.
 const CANCEL_LIMIT: Span = Span::seconds(60);
 /// How long a reader may stay away after it has taken a part of an advertisement.
 const READER_AWAY: Span = Span::seconds(70);
@@ -25,7 +23,6 @@ const READER_AWAY: Span = Span::seconds(70);
 const CLOSE_LIMIT: Span = Span::seconds(60);
 /// How long after its DisConn arrived a peer may give up on ours: a minute, less the way here.
 const FAIR_WAIT: Span = Span::seconds(59);
-const PAGE: usize = 4096;
 /// The messages that may wait in the send buffer.
 const SEND_QUEUE: usize = 8;
 
@@ -115,7 +112,7 @@ impl LegacyProgram {
         while !self.is_over() {
             self.serve();
             self.changed.ring(self.machine.latency);
-            let nagle = self.engine.borrow().connection.nagle.map(|(_, until)| until);
+            let nagle = self.engine.borrow().connection.nagle_deadline;
             if !self.is_over() {
                 let nagle = nagle.filter(|&until| until > now());
                 self.nic.attention.wait(earlier(nagle, self.close_deadline.get())).await;
@@ -129,6 +126,9 @@ impl LegacyProgram {
 
     fn serve(&self) {
         let engine = &mut *self.engine.borrow_mut();
+        if one_in(4) {
+            engine.poll_for_credits();
+        }
         engine.advance();
         let connection = &mut engine.connection;
         let waited = |since| now().since(since) >= FAIR_WAIT;
@@ -183,10 +183,7 @@ impl LegacyProgram {
 
     async fn send(&self, mut from: UserBuffer, urgent: bool) {
         let len = Source::left(&from);
-        let is_zcopy = {
-            let engine = self.engine.borrow();
-            engine.flavour == Flavour::LateOfed && engine.connection.offer.is_none()
-        };
+        let is_zcopy = self.engine.borrow().may_advertise();
         if is_zcopy && !urgent && self.habits.zcopy_above.is_some_and(|above| len > above) {
             self.send_zcopy(&mut from).await;
         }
@@ -199,31 +196,27 @@ impl LegacyProgram {
 
     async fn send_zcopy(&self, from: &mut UserBuffer) {
         self.act(|engine| engine.advertise(from.pin(Source::left(from)), up_to(PAGE)));
-        let answered = |engine: &Engine| {
-            let own = engine.connection.advertisement.as_ref();
-            own.is_some_and(|own| own.declined || own.taken == own.len)
-        };
-        let settled = |engine: &Engine| answered(engine) && engine.connection.queue.is_empty();
         let timeout = if self.machine.signals.happens() {
             delay(SRC_AVAIL_TIMEOUT)
         } else {
             SRC_AVAIL_TIMEOUT
         };
-        let crossed = |engine: &Engine| engine.connection.offer.is_some();
-        self.until(Some(now().after(timeout)), |engine| settled(engine) || crossed(engine)).await;
-        if !settled(&self.engine.borrow()) {
+        let deadline = Some(now().after(timeout));
+        self.until(deadline, |engine| engine.is_settled() || engine.is_crossed()).await;
+        if !self.engine.borrow().is_settled() {
             self.act(Engine::cancel);
             let is_sent = |engine: &Engine| {
                 engine.connection.advertisement.as_ref().is_some_and(|own| own.sequence.is_some())
             };
             self.until(None, is_sent).await;
-            if !self.until(Some(now().after(CANCEL_LIMIT)), answered).await && !self.is_over() {
+            let deadline = Some(now().after(CANCEL_LIMIT));
+            if !self.until(deadline, Engine::is_answered).await && !self.is_over() {
                 trace!("the old peer's cancel times out");
                 self.wronged.set(true);
                 self.abort();
             }
         }
-        if self.until(None, |engine| settled(engine) && engine.link.has_room()).await {
+        if self.until(None, |engine| engine.is_settled() && engine.link.has_room()).await {
             let mr = self.engine.borrow().connection.advertisement.as_ref().map(|own| own.mr);
             let invalidate_mr =
                 |engine: &mut Engine| engine.link.invalidate_mr(mr.expect("an advertisement"));
@@ -236,16 +229,10 @@ impl LegacyProgram {
     }
 
     fn shut_write(&self) {
-        self.act(|engine| {
-            engine.connection.state = match engine.connection.state {
-                LegacyState::Established => LegacyState::FinWait1,
-                LegacyState::CloseWait => LegacyState::LastAck,
-                _ => return,
-            };
-            engine.connection.owes_disconn = true;
+        if self.act(Engine::shut_write) {
             self.plan.flows[1].stream.ended.set(true);
             self.close_deadline.set(Some(now().after(CLOSE_LIMIT)));
-        });
+        }
     }
 
     /// Data that has arrived can be read even after a disconnect.
