@@ -109,9 +109,11 @@ impl Credits {
         self.available >= PAYLOAD_CREDITS
     }
 
-    /// Whether a message without payload may go, given how many buffers we have posted.
+    /// Whether a message without payload may go, given how many buffers we have posted. The last
+    /// credit must leave the peer one to answer with.
     pub(super) fn allows_control(&self, posted: u16) -> bool {
-        self.available > 1 || self.available == 1 && (self.eager || posted > self.granted)
+        self.available > 1
+            || self.available == 1 && posted > if self.eager { 0 } else { self.granted }
     }
 
     /// Whether the peer needs credits badly enough to send a message just for that. With

@@ -4,6 +4,7 @@
 
 use crate::*;
 use sdp_protocol::{Settings, Span};
+use sdp_simulator::{Chance, Device};
 use Posted::Send;
 
 /// Sends full messages for as long as the endpoint lets the peer. Returns how many.
@@ -138,5 +139,21 @@ fn numbers_wrap() {
         script.write(1);
         script.settle();
         assert_eq!((script.last.sequence.0, script.last.acknowledged.0), (expected, expected));
+    }
+}
+
+#[test]
+fn the_last_credit_waits_until_it_can_grant_one() {
+    for active in [true, false] {
+        let mut script = with(|setup| (setup.config.active, setup.peer.credits) = (active, 1));
+        let sound = script.nic.device.get();
+        script.nic.device.set(Device { failed_allocations: Chance(100), ..sound });
+        (0..8).for_each(|_| script.receive(Message::UPDATE));
+        script.endpoint.announce();
+        assert_eq!(script.settle(), []);
+        script.nic.device.set(sound);
+        script.wait(Span::millis(50));
+        assert_eq!(script.settle()[0], UPDATE);
+        assert_eq!(script.last.credits, 8);
     }
 }
