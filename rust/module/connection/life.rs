@@ -217,6 +217,9 @@ impl Connection {
             }
             if notes.has(Note::DeviceFailed) {
                 endpoint.link().pair.iter().for_each(|pair| pair.fail());
+            }
+            // A driver that flushes in software, as bnxt_re does, need not interrupt.
+            if is_flushing || notes.has(Note::DeviceFailed) {
                 endpoint.advance(now());
             }
             if notes.has(Note::DeviceRemoved) {

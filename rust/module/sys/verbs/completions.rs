@@ -83,7 +83,7 @@ impl CompletionQueue {
     }
 
     fn has_failed(&self) -> bool {
-        self.context.has_failed.load(Ordering::Relaxed)
+        self.context.has_failed.load(Ordering::Acquire)
     }
 
     #[cold]
@@ -101,12 +101,14 @@ impl CompletionQueue {
     #[inline]
     pub(super) fn poll(&mut self, afresh: bool) -> Option<&bindings::ib_wc> {
         if self.unseen.is_empty() && (afresh || self.unseen.end == BATCH) {
+            // The event must not overtake a completion that came before it.
+            let had_failed = self.has_failed();
             // SAFETY: The queue is valid, and there is room for the completions asked for.
             let count = unsafe {
                 bindings::sdp_poll_cq(self.raw(), BATCH as c_int, self.batch.as_mut_ptr())
             };
             self.unseen = 0..count.max(0) as usize;
-            if count < 0 || count == 0 && self.has_failed() {
+            if count < 0 || count == 0 && had_failed {
                 self.report_failure();
             }
         }
