@@ -3,6 +3,7 @@
 //! Listening for a port on every device, including those that are added later.
 
 use super::request::{Gate, ServiceHandler};
+use super::Devices;
 use crate::base::namespace::Namespace;
 use crate::base::stats::Counter;
 use crate::protocol::wire::service_id;
@@ -85,6 +86,11 @@ struct Listens {
 }
 
 impl Listens {
+    /// A device that is refused has a listener too, since that verdict can change.
+    fn serves_ib(&self) -> bool {
+        self.ib.iter().any(|listener| Devices::check(listener.device().id()).is_ok())
+    }
+
     fn set_hold(&self, since: u64) {
         if self.port == UPGRADE_PORT {
             self.hold.0.store(since, Ordering::SeqCst);
@@ -236,7 +242,7 @@ impl Service {
                 result => skipped = skipped.and(result),
             }
         }
-        if listens.ib.is_empty() && listens.iwarp.is_none() {
+        if !listens.serves_ib() && listens.iwarp.is_none() {
             skipped?;
         }
         table.listens.try_create_and_insert(key, listens, GFP_MAYFAIL)?;
@@ -245,7 +251,7 @@ impl Service {
 
     /// Whether the port is taken, and there is no device on which that does not matter.
     pub(crate) fn is_unreachable(&self) -> bool {
-        let is_so = |listens: &Listens| listens.ib.is_empty() && listens.hold.is_taken();
+        let is_so = |listens: &Listens| !listens.serves_ib() && listens.hold.is_taken();
         Services::get()
             .is_ok_and(|services| services.table.lock().listens.get(&self.key).is_some_and(is_so))
     }
