@@ -81,6 +81,7 @@ counters! {
     Interrupts = "interrupts",
     Doorbells = "doorbells",
     WakeUps = "wakeups",
+    DmaMappings = "dma_mappings",
     Registrations = "registrations",
     ExpiredAdvertisements = "zcopy_timeouts",
     PinFailures = "zcopy_pin_failures",

@@ -19,8 +19,8 @@ use crate::sys::pages::{PageListCache, PageRange, Pages};
 use crate::sys::prelude::*;
 use crate::sys::trace;
 use crate::sys::verbs::{
-    self, zeroed_buffer, Buffer, Device, QueuePair, RemoteAccess, RemoteRange, Transfer,
-    WorkCompletion, RECEIVE_DEPTH, SHORT_MESSAGE,
+    self, Device, MessageBuffer, QueuePair, RemoteAccess, RemoteRange, Transfer, WorkCompletion,
+    MAX_UNSIGNALLED, RECEIVE_DEPTH, SHORT_MESSAGE,
 };
 use core::net::IpAddr;
 use kernel::sync::Arc;
@@ -90,6 +90,7 @@ pub(crate) fn config(
         can_stage: !device.is_iwarp(),
         stages_alone: quirks.stages_alone,
         sends_are_acknowledged: !device.is_iwarp(),
+        max_unsignalled: MAX_UNSIGNALLED,
         probes_are_answered: !quirks.mishandles_empty_read,
         sequence_base: 0,
     }
@@ -160,10 +161,47 @@ impl Link {
         result.map_err(|error| self.refused(error))
     }
 
+    fn send_copy(
+        &mut self,
+        message: &[u8],
+        tag: Option<usize>,
+        invalidates: Option<u32>,
+    ) -> Result<(), Failure> {
+        if self.pair.as_ref().is_some_and(|pair| message.len() <= pair.max_inline()) {
+            self.namespace.stats.count(Counter::InlineSends);
+        }
+        self.ring(|pair| pair.send_copy(message, tag, invalidates))
+    }
+
     #[inline(always)]
-    fn transfer(&mut self, buffer: Buffer, transfer: Transfer) -> Result<(), Failure> {
-        self.ring(|pair| pair.transfer(buffer, transfer))
+    fn transfer(&mut self, buffer: MessageBuffer, transfer: Transfer) -> Result<(), Failure> {
+        self.namespace.stats.count(Counter::Doorbells);
+        self.lend(buffer, |pair, buffer| pair.transfer(buffer, transfer))
             .map(|is_posted| self.note_mapping(is_posted))
+    }
+
+    /// Posts a buffer, which may have to be mapped first.
+    #[inline(always)]
+    fn lend<T>(
+        &mut self,
+        buffer: MessageBuffer,
+        post: impl FnOnce(&mut QueuePair, MessageBuffer) -> Result<T>,
+    ) -> Result<T, Failure> {
+        if buffer.is_mapped() {
+            return self.post(|pair| post(pair, buffer));
+        }
+        self.namespace.stats.count(Counter::DmaMappings);
+        self.post_charged(|pair| post(pair, buffer))
+    }
+
+    /// Posts what may allocate.
+    fn post_charged<T>(
+        &mut self,
+        post: impl FnOnce(&mut QueuePair) -> Result<T>,
+    ) -> Result<T, Failure> {
+        let pair = self.pair.as_deref_mut().ok_or(Failure::Reset)?;
+        let result = self.memory.owner().charge(|| post(pair));
+        result.map_err(|error| self.refused(error))
     }
 
     /// Tries again to post an operation whose buffer could not be mapped.
@@ -171,7 +209,7 @@ impl Link {
         if self.retry_at.take().is_none() || self.pair.is_none() {
             return Ok(());
         }
-        self.post(QueuePair::retry).map(|is_posted| self.note_mapping(is_posted))
+        self.post_charged(QueuePair::retry).map(|is_posted| self.note_mapping(is_posted))
     }
 
     #[inline(always)]
@@ -195,8 +233,7 @@ impl Link {
     ) -> Result<T, Failure> {
         self.namespace.stats.count(Counter::Registrations);
         self.namespace.stats.count(Counter::Doorbells);
-        let pair = self.pair.as_deref_mut().ok_or(Failure::Reset)?;
-        self.memory.owner().charge(|| post(pair)).map_err(|error| self.refused(error))
+        self.post_charged(post)
     }
 
     /// Counts, traces and logs an end that was not orderly, which the stream may `survive`.
@@ -243,7 +280,7 @@ impl Link {
 }
 
 impl protocol::Link for Link {
-    type Buffer = Buffer;
+    type Buffer = MessageBuffer;
     type Pages = Pages;
     type Slots<T> = KVec<Option<T>>;
 
@@ -251,8 +288,8 @@ impl protocol::Link for Link {
         self.memory.owner().charge(|| verbs::slots(count)).ok()
     }
 
-    fn allocate(&mut self, size: usize) -> Option<Buffer> {
-        let buffer = self.memory.owner().charge(|| zeroed_buffer(size, GFP_MAYFAIL)).ok();
+    fn allocate(&mut self, size: usize) -> Option<MessageBuffer> {
+        let buffer = self.memory.owner().charge(|| MessageBuffer::zeroed(size)).ok();
         self.namespace.stats.count(if buffer.is_some() {
             Counter::Allocations
         } else {
@@ -272,7 +309,7 @@ impl protocol::Link for Link {
     }
 
     #[inline(always)]
-    fn poll(&mut self, afresh: bool) -> Option<Completion<Buffer, Pages>> {
+    fn poll(&mut self, afresh: bool) -> Option<Completion<MessageBuffer, Pages>> {
         let pair = self.pair.as_mut()?;
         let done = loop {
             match pair.poll(afresh)? {
@@ -309,8 +346,8 @@ impl protocol::Link for Link {
         })
     }
 
-    fn post_receive(&mut self, buffer: Buffer) -> Result<Option<Buffer>, Failure> {
-        let unmapped = self.post(|pair| pair.receive(buffer))?;
+    fn post_receive(&mut self, buffer: MessageBuffer) -> Result<Option<MessageBuffer>, Failure> {
+        let unmapped = self.lend(buffer, QueuePair::receive)?;
         self.namespace.stats.count(match unmapped {
             None => Counter::PostedReceives,
             Some(_) => Counter::AllocationFailures,
@@ -328,13 +365,19 @@ impl protocol::Link for Link {
         payload: usize,
         invalidates: Option<u32>,
     ) -> Result<(), Failure> {
-        if self.pair.as_ref().is_some_and(|pair| message.len() <= pair.max_inline()) {
-            self.namespace.stats.count(Counter::InlineSends);
-        }
-        self.ring(|pair| pair.send_copy(message, payload, invalidates))
+        self.send_copy(message, Some(payload), invalidates)
     }
 
-    fn post_buffer(&mut self, buffer: Buffer, len: usize, payload: usize) -> Result<(), Failure> {
+    fn post_unsignalled(&mut self, message: &[u8]) -> Result<(), Failure> {
+        self.send_copy(message, None, None)
+    }
+
+    fn post_buffer(
+        &mut self,
+        buffer: MessageBuffer,
+        len: usize,
+        payload: usize,
+    ) -> Result<(), Failure> {
         self.transfer(buffer, Transfer::Send { len, tag: payload })
     }
 
@@ -370,7 +413,12 @@ impl protocol::Link for Link {
         self.ring(|pair| pair.write_region(mr, from, range(to)))
     }
 
-    fn write_buffer(&mut self, buffer: Buffer, from: usize, to: Remote) -> Result<(), Failure> {
+    fn write_buffer(
+        &mut self,
+        buffer: MessageBuffer,
+        from: usize,
+        to: Remote,
+    ) -> Result<(), Failure> {
         self.transfer(buffer, Transfer::Write(from, range(to)))
     }
 
@@ -386,7 +434,7 @@ impl protocol::Link for Link {
         self.register(|pair| pair.read_to_pages(pages, range(from)))
     }
 
-    fn read_to_buffer(&mut self, buffer: Buffer, from: Remote) -> Result<(), Failure> {
+    fn read_to_buffer(&mut self, buffer: MessageBuffer, from: Remote) -> Result<(), Failure> {
         self.transfer(buffer, Transfer::Read(range(from)))
     }
 

@@ -742,7 +742,7 @@ int sdp_net_device_ipv6(struct net_device *dev, const struct in6_addr *like, str
 /* ip_route_output_key() would take any address for a neighbour of the interface that it is given. */
 bool sdp_net_reaches_v4(struct net *net, int device, __be32 from, __be32 to)
 {
-	struct flowi4 flow = { .flowi4_oif = device, .daddr = to, .saddr = from };
+	struct flowi4 flow = { .flowi4_iif = LOOPBACK_IFINDEX, .flowi4_oif = device, .daddr = to, .saddr = from };
 	struct fib_result found;
 
 	guard(rcu)();
@@ -750,14 +750,13 @@ bool sdp_net_reaches_v4(struct net *net, int device, __be32 from, __be32 to)
 }
 bool sdp_net_reaches_v6(struct net *net, int device, const struct in6_addr *from, const struct in6_addr *to)
 {
-	struct rt6_info *route = rt6_lookup(net, to, from, device, NULL, 1);
+	struct flowi6 flow = { .flowi6_iif = LOOPBACK_IFINDEX, .flowi6_oif = device, .daddr = *to, .saddr = *from };
+	struct dst_entry *route = ip6_route_lookup(net, &flow, NULL, RT6_LOOKUP_F_IFACE | RT6_LOOKUP_F_HAS_SADDR);
 	bool reaches;
 
-	if (!route)
-		return false;
 	scoped_guard(rcu)
-		reaches = dst_dev_rcu(&route->dst)->ifindex == device;
-	ip6_rt_put(route);
+		reaches = !route->error && dst_dev_rcu(route)->ifindex == device;
+	dst_release(route);
 	return reaches;
 }
 /* These return the type of the route, and fill in the source if it is unspecified. */
@@ -927,6 +926,7 @@ int sdp_dma_map(struct ib_device *device, void *bytes, size_t len, enum dma_data
 	*address = ib_dma_map_single(device, bytes, len, direction);
 	return ib_dma_mapping_error(device, *address);
 }
+bool sdp_dma_needs_sync(struct ib_device *device) { return !ib_uses_virt_dma(device) && dma_dev_need_sync(device->dma_device); }
 void sdp_dma_unmap(struct ib_device *device, u64 address, size_t len, enum dma_data_direction direction) { ib_dma_unmap_single(device, address, len, direction); }
 void sdp_dma_sync_for_device(struct ib_device *device, u64 address, size_t len, enum dma_data_direction direction) { ib_dma_sync_single_for_device(device, address, len, direction); }
 int sdp_dma_map_sg(struct ib_device *device, struct scatterlist *sg, int count, enum dma_data_direction direction, unsigned long how) { return ib_dma_map_sg_attrs(device, sg, count, direction, how); }

@@ -46,6 +46,9 @@ pub struct Config {
     pub stages_alone: bool,
     /// Whether the completion of a Send proves that it arrived, which on iWARP it does not.
     pub sends_are_acknowledged: bool,
+    /// How often in a row [`Link::post_unsignalled`](super::Link::post_unsignalled) may be used. The
+    /// send queue must still have room then.
+    pub max_unsignalled: u8,
     /// Whether the completion of a probe proves that the peer is alive. On soft-iWARP it does not.
     pub probes_are_answered: bool,
     /// The MSeq before the first Send. It is 0 on the wire; tests start near the wrap.

@@ -165,6 +165,10 @@ pub trait Link {
         invalidates: Option<u32>,
     ) -> Result<(), Failure>;
 
+    /// The same with no completion, unless it fails. Its room in the send queue is freed with the
+    /// operation that follows.
+    fn post_unsignalled(&mut self, message: &[u8]) -> Result<(), Failure>;
+
     /// Sends the first `len` bytes of a buffer.
     fn post_buffer(
         &mut self,

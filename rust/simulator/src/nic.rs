@@ -57,8 +57,18 @@ impl Drop for Buffer {
 /// An entry of the send queue.
 #[derive(Debug, Hash)]
 pub enum Work {
-    Send { message: Vec<u8>, buffer: Option<Buffer>, payload: usize, invalidates: Option<u32> },
-    Write { bytes: Vec<u8>, from: Result<MrId, Buffer>, to: Remote },
+    /// Its completion reports the `payload`. Without that it has none.
+    Send {
+        message: Vec<u8>,
+        buffer: Option<Buffer>,
+        payload: Option<usize>,
+        invalidates: Option<u32>,
+    },
+    Write {
+        bytes: Vec<u8>,
+        from: Result<MrId, Buffer>,
+        to: Remote,
+    },
     Probe,
     Register,
     LocalInvalidate(MrId),
@@ -131,8 +141,8 @@ pub struct Nic {
     pub receives: RefCell<VecDeque<Buffer>>,
     pub sends: RefCell<VecDeque<Work>>,
     completions: RefCell<VecDeque<Completion>>,
-    /// Entries of the send queue whose completion has not been polled.
-    occupied: Cell<usize>,
+    /// For each entry of the send queue that no polled completion covers, whether it has its own.
+    occupied: RefCell<VecDeque<bool>>,
     pub regions: RefCell<Regions>,
     /// The stream position after the last detached pages that were let go.
     released: Cell<usize>,
@@ -169,7 +179,7 @@ impl Nic {
             receives: RefCell::default(),
             sends: RefCell::default(),
             completions: RefCell::default(),
-            occupied: Cell::new(0),
+            occupied: RefCell::default(),
             regions: RefCell::default(),
             released: Cell::new(0),
             watch: RefCell::default(),
@@ -216,7 +226,8 @@ impl Nic {
     pub fn finish_work(&self, position: usize) {
         let work = self.sends.borrow_mut().pop_front().expect("work to finish");
         let completion = match work {
-            Work::Send { buffer, payload, .. } => Completion::Sent(buffer, payload),
+            Work::Send { payload: None, .. } => return,
+            Work::Send { buffer, payload: Some(payload), .. } => Completion::Sent(buffer, payload),
             Work::Register => Completion::Registered,
             Work::Probe => Completion::Probed,
             Work::Write { bytes, from: Ok(mr), .. } => Completion::Written(mr, bytes.len()),
@@ -280,7 +291,7 @@ impl Nic {
 
     fn post(&self, work: Work) -> Result<(), Failure> {
         assert!(self.has_room(), "the send queue of {} overflows", self.name);
-        self.occupied.set(self.occupied.get() + 1);
+        self.occupied.borrow_mut().push_back(!matches!(work, Work::Send { payload: None, .. }));
         self.sends.borrow_mut().push_back(work);
         self.doorbell.ring(Span(0));
         if self.device.get().failed_posts.happens() {
@@ -291,7 +302,7 @@ impl Nic {
     }
 
     fn has_room(&self) -> bool {
-        self.occupied.get() < self.device.get().send_depth
+        self.occupied.borrow().len() < self.device.get().send_depth
     }
 
     /// Whether something happens now, which is then counted.
@@ -359,14 +370,16 @@ impl Link for SimLink {
     }
 
     fn mr_is_in_place(&mut self, _: MrId) -> bool {
-        !self.0.strikes(self.0.device.get().remaps, "mapped source remapped")
+        // Few writes are from a mapping, so many of them must meet this.
+        let can_remap = self.0.device.get().remaps != Chance::NEVER;
+        !(can_remap && self.0.strikes(Chance(50), "mapped source remapped"))
     }
 
     fn poll(&mut self, _: bool) -> Option<Completion> {
         use sdp_protocol::Completion::{Failed, Flushed, Invalidated, Received};
         let mut completion = self.0.completions.borrow_mut().pop_front()?;
         if !matches!(completion, Received(..) | Flushed | Failed(_)) {
-            self.0.occupied.set(self.0.occupied.get() - 1);
+            while !self.0.occupied.borrow_mut().pop_front().expect("an entry") {}
         }
         if let Invalidated(mr, pages) = &mut completion {
             *pages = self.0.regions.borrow_mut().close(*mr);
@@ -394,14 +407,22 @@ impl Link for SimLink {
         invalidates: Option<u32>,
     ) -> Result<(), Failure> {
         assert!(message.len() <= COPY_MAX);
-        self.0.post(Work::Send { message: message.to_vec(), buffer: None, payload, invalidates })
+        let (message, payload) = (message.to_vec(), Some(payload));
+        self.0.post(Work::Send { message, buffer: None, payload, invalidates })
+    }
+
+    fn post_unsignalled(&mut self, message: &[u8]) -> Result<(), Failure> {
+        assert!(message.len() <= COPY_MAX);
+        *self.0.tally.borrow_mut().events.entry("unsignalled Send").or_default() += 1;
+        let message = message.to_vec();
+        self.0.post(Work::Send { message, buffer: None, payload: None, invalidates: None })
     }
 
     fn post_buffer(&mut self, buffer: Buffer, len: usize, payload: usize) -> Result<(), Failure> {
         self.0.post(Work::Send {
             message: buffer[..len].to_vec(),
             buffer: Some(buffer),
-            payload,
+            payload: Some(payload),
             invalidates: None,
         })
     }

@@ -156,6 +156,7 @@ impl Scenario {
                 can_stage: !fabric.iwarp || one_in(4),
                 stages_alone: initial_posted == 8,
                 sends_are_acknowledged: !fabric.iwarp,
+                max_unsignalled: 15,
                 probes_are_answered: !fabric.iwarp || initial_posted == 4,
                 sequence_base: base,
             })
@@ -188,7 +189,7 @@ impl Machine {
     fn random(config: Config) -> Self {
         let buffer = || pick(&[1, 3, 8, 8, 32, 32, 200]) * config.large_buffer;
         let failed_allocations = if one_in(2) { Chance::sometimes(50) } else { Chance::NEVER };
-        Self {
+        let mut machine = Self {
             config,
             settings: Settings {
                 send_buffer: if one_in(8) { config.small_buffer / 2 } else { buffer() },
@@ -219,7 +220,10 @@ impl Machine {
             slow_pages: Chance::sometimes(50),
             failed_pins: Chance::sometimes(30),
             spurious_wakes: Chance(pick(&[0, 50])),
-        }
+        };
+        let most = machine.device.send_depth / 2;
+        machine.config.max_unsignalled = most.min(config.max_unsignalled.into()) as u8;
+        machine
     }
 }
 

@@ -67,6 +67,7 @@ impl Default for Setup {
                 can_stage: true,
                 stages_alone: false,
                 sends_are_acknowledged: true,
+                max_unsignalled: 0,
                 probes_are_answered: true,
                 sequence_base: 0,
             },
@@ -197,7 +198,7 @@ impl Script {
     pub fn payload(&self) -> Vec<u8> {
         let sends = self.nic.sends.borrow();
         let parts = sends.iter().filter_map(|work| match work {
-            Work::Send { message, payload, .. } => Some(&message[message.len() - payload..]),
+            Work::Send { message, payload, .. } => Some(&message[message.len() - (*payload)?..]),
             _ => None,
         });
         parts.flatten().copied().collect()

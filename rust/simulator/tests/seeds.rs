@@ -39,7 +39,8 @@ const EVERY_MID: [usize; 9] = [0x02, 0x03, 0x04, 0x06, 0x08, 0x0b, 0x0c, 0xfe, 0
 
 /// What only our own peers use.
 const OUR_MIDS: [usize; 9] = [0x05, 0x07, 0x09, 0x0a, 0x43, 0x44, 0x45, 0xfd, 0xfe];
-const EVENTS: [&str; 20] = [
+const EVENTS: [&str; 21] = [
+    "unsignalled Send",
     "to Buffered",
     "from Buffered",
     "to Pipelined",

@@ -20,6 +20,7 @@ pub fn register(tests: &mut Registry) {
             test.exclusive().rxe_only().stock_only();
         };
         add("short_message", short_message);
+        add("buffered_message", buffered_message);
         add("src_avail", src_avail);
         add("sink_avail", sink_avail);
     }
@@ -55,21 +56,30 @@ fn await_delivery(socket: &Socket) {
     }
 }
 
-/// In each round, each side sends one message and receives one.
+/// It is sent inline, and mostly without a completion.
 fn short_message(transport: Transport) {
+    ping_pong::<64>(transport, 1);
+}
+
+fn buffered_message(transport: Transport) {
+    ping_pong::<1000>(transport, 2);
+}
+
+/// In each round, each side sends one message and receives one.
+fn ping_pong<const LEN: usize>(transport: Transport, completions: u64) {
     const ROUNDS: u64 = 300;
     let (client, server) = transport.pair();
     let sides = steady(ROUNDS, || {
         for (mut from, mut to) in [(&client, &server), (&server, &client)] {
             await_delivery(from);
-            from.write_all(&[1; 64]).and_then(|()| to.read_exact(&mut [0; 64])).unwrap();
+            from.write_all(&[1; LEN]).and_then(|()| to.read_exact(&mut [0; LEN])).unwrap();
         }
     });
     for stats in &sides {
-        assert_eq!(stats["rx_bcopy_bytes"], 64 * ROUNDS);
-        check(stats, ROUNDS, &[("doorbells", 1), ("post_recv", 1), ("completions", 2)]);
+        assert_eq!(stats["rx_bcopy_bytes"], LEN as u64 * ROUNDS);
+        check(stats, ROUNDS, &[("doorbells", 1), ("post_recv", 1), ("completions", completions)]);
         check(stats, ROUNDS, &[("cq_arms", 1), ("interrupts", 1), ("wakeups", 1)]);
-        check(stats, ROUNDS, &[("allocations", 0), ("registrations", 0)]);
+        check(stats, ROUNDS, &[("allocations", 0), ("registrations", 0), ("dma_mappings", 0)]);
     }
 }
 

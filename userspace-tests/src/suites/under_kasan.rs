@@ -70,7 +70,7 @@ const ON_SOFT_ROCE: &[Choice] = &[
     One("cards::habits::bnxt_re"),
     One("cards::arming"),
     One("cards::failed_mappings"),
-    One("cards::late_delivery"),
+    One("cards::late_delivery::ocrdma"),
     One("cards::overrun"),
     One("safety::calls::poll_never_sleeps"),
     One("safety::memory::inherited_listener"),

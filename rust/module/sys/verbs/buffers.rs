@@ -3,10 +3,9 @@
 //! A queue pair's operations on kernel buffers, which wait if those cannot be mapped for now.
 
 use super::super::bindings::{ib_sge, DMA_FROM_DEVICE, DMA_TO_DEVICE};
-use super::dma::Mapped;
 use super::queue_pair::{read, send, Operation, SIGNALLED};
 use super::registrations::write;
-use super::{Buffer, QueuePair, RemoteRange};
+use super::{MessageBuffer, QueuePair, RemoteRange};
 use crate::sys::prelude::*;
 use core::ptr;
 
@@ -26,7 +25,11 @@ impl QueuePair {
     /// [`Self::retry`], and there is no room for another. After an error the queue pair is broken,
     /// and keeps the buffer for [`Self::salvage`].
     #[inline(always)]
-    pub(crate) fn transfer(&mut self, mut buffer: Buffer, transfer: Transfer) -> Result<bool> {
+    pub(crate) fn transfer(
+        &mut self,
+        mut buffer: MessageBuffer,
+        transfer: Transfer,
+    ) -> Result<bool> {
         let (len, direction) = match transfer {
             Transfer::Send { len, .. } => (len, DMA_TO_DEVICE),
             Transfer::Write(from, to) => (from.saturating_add(to.len as usize), DMA_TO_DEVICE),
@@ -41,7 +44,7 @@ impl QueuePair {
         if let (Transfer::Read(_), Some(end)) = (transfer, end) {
             *end = self.unfilled;
         }
-        let memory = match Mapped::new(&self.queues.device, buffer, len, direction) {
+        let memory = match self.mappings.lend(&self.queues.device, buffer, len, direction) {
             Ok(memory) => memory,
             Err(buffer) => {
                 self.unposted = Some((buffer, transfer));
@@ -52,7 +55,7 @@ impl QueuePair {
         let (plain, rdma);
         let (request, operation) = match transfer {
             Transfer::Send { tag, .. } => {
-                plain = send(&mut entry, 0, None);
+                plain = send(SIGNALLED, &mut entry, 0, None);
                 (ptr::from_ref(&plain), Operation::Send { memory, tag })
             }
             Transfer::Write(from, to) => {

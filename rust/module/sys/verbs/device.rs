@@ -67,6 +67,7 @@ impl Device {
 
     accessors! {
         pub(crate) fn is_iwarp() -> bool = sdp_ib_device_is_iwarp;
+        pub(super) fn needs_sync() -> bool = sdp_dma_needs_sync;
         pub(super) fn vectors() -> i32 = sdp_ib_device_vectors;
         fn raw_attributes() -> *const bindings::ib_device_attr = sdp_ib_device_attr;
     }

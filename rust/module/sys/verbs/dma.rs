@@ -6,10 +6,19 @@ use super::super::bindings;
 use super::Device;
 use crate::sys::prelude::*;
 use core::mem::ManuallyDrop;
+use core::ops::DerefMut;
 use kernel::alloc::{flags::__GFP_ZERO, Flags};
 
 /// Memory from `kmalloc`, which can be mapped for DMA where the stack and `vmalloc` cannot.
 pub(crate) type Buffer = KVec<u8>;
+
+/// # Safety
+///
+/// Its bytes are from `kmalloc`, and stay where they are when it moves.
+pub(super) unsafe trait Kmalloced: DerefMut<Target = [u8]> {}
+
+// SAFETY: That is its allocator.
+unsafe impl Kmalloced for Buffer {}
 
 /// What `KVec::zeroed` does from Linux 7.3 on.
 pub(crate) fn zeroed_buffer(len: usize, flags: Flags) -> Result<Buffer> {
@@ -23,21 +32,31 @@ pub(crate) fn zeroed_buffer(len: usize, flags: Flags) -> Result<Buffer> {
 ///
 /// Its holder calls [`Mapped::unmap`] once the device has finished. Merely dropping it leaks the
 /// buffer and its mapping.
-pub(super) struct Mapped {
-    buffer: ManuallyDrop<Buffer>,
+pub(super) struct Mapped<B = Buffer> {
+    buffer: ManuallyDrop<B>,
     address: u64,
     len: usize,
+    /// `DMA_NONE` if the mapping is not this use's to end.
     direction: bindings::dma_data_direction,
 }
 
-impl Mapped {
+impl<B: Kmalloced> Mapped<B> {
+    /// # Safety
+    ///
+    /// So many of its bytes are mapped both ways at the address, and need no sync. They stay so
+    /// while the device may use them.
+    #[inline(always)]
+    pub(super) unsafe fn lasting(buffer: B, address: u64, len: usize) -> Self {
+        Self { buffer: ManuallyDrop::new(buffer), address, len, direction: bindings::DMA_NONE }
+    }
+
     /// Hands the buffer back if it fails.
     pub(super) fn new(
         device: &Device,
-        mut buffer: Buffer,
+        mut buffer: B,
         len: usize,
         direction: bindings::dma_data_direction,
-    ) -> Result<Self, Buffer> {
+    ) -> Result<Self, B> {
         let Some(bytes) = buffer.get_mut(..len).filter(|bytes| !bytes.is_empty()) else {
             return Err(buffer);
         };
@@ -91,9 +110,13 @@ impl Mapped {
     /// # Safety
     ///
     /// It was mapped for this device, which has finished with it.
-    pub(super) unsafe fn unmap(self, device: &Device) -> Buffer {
-        // SAFETY: These are the arguments that it was mapped with.
-        unsafe { bindings::sdp_dma_unmap(device.raw(), self.address, self.len, self.direction) };
+    pub(super) unsafe fn unmap(self, device: &Device) -> B {
+        if self.direction != bindings::DMA_NONE {
+            // SAFETY: These are the arguments that it was mapped with.
+            unsafe {
+                bindings::sdp_dma_unmap(device.raw(), self.address, self.len, self.direction)
+            };
+        }
         ManuallyDrop::into_inner(self.buffer)
     }
 }

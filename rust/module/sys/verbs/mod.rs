@@ -10,6 +10,7 @@ mod buffers;
 mod completions;
 mod device;
 mod dma;
+mod lasting;
 mod memory_region;
 mod owned;
 mod queue_pair;
@@ -24,7 +25,10 @@ pub(crate) use buffers::Transfer;
 pub(crate) use completions::CompletionHandler;
 pub(crate) use device::{Client, ClientRegistration, Device, DeviceEvent, DeviceName};
 pub(crate) use dma::{zeroed_buffer, Buffer};
-pub(crate) use queue_pair::{QueuePair, RemoteRange, WorkCompletion, SHORT_MESSAGE};
+pub(crate) use lasting::MessageBuffer;
+pub(crate) use queue_pair::{
+    QueuePair, RemoteRange, WorkCompletion, MAX_UNSIGNALLED, SHORT_MESSAGE,
+};
 pub(crate) use queues::RECEIVE_DEPTH;
 pub(crate) use registrations::RemoteAccess;
 pub(crate) use ud_queue_pair::{

@@ -8,10 +8,11 @@ use super::super::task::random;
 use super::buffers::Transfer;
 use super::completions::CompletionHandler;
 use super::dma::Mapped;
+use super::lasting::Mappings;
 use super::memory_region::{Invalidation, MemoryRegion, RegisterRequest};
 use super::queues::{Queues, RECEIVE_DEPTH, SEND_DEPTH};
 use super::registrations::Slot;
-use super::{slots, zeroed_buffer, Buffer, Device};
+use super::{slots, zeroed_buffer, Device, MessageBuffer};
 use crate::protocol::invariant::invariant;
 use crate::protocol::Salvage;
 use crate::sys::prelude::*;
@@ -19,7 +20,9 @@ use core::ptr;
 use kernel::sync::Arc;
 
 /// The longest message that [`QueuePair::send_copy`] takes on a device without inline sends.
-pub(crate) const SHORT_MESSAGE: usize = 64;
+pub(crate) const SHORT_MESSAGE: usize = 128;
+/// How many Sends in a row may go without a completion. They leave room for any operation.
+pub(crate) const MAX_UNSIGNALLED: u8 = SEND_DEPTH as u8 / 2;
 /// A long range is read in parts of this size. The device has only four under way at once, which
 /// fills a fast link but does not bury the receiver in one burst, and a loss repeats one part.
 const READ_SIZE: u32 = 64 << 10;
@@ -31,7 +34,7 @@ pub(super) const SHORTEST_READ: usize = 4;
 const UNSIGNALLED: u64 = 0;
 pub(super) const SIGNALLED: u64 = 1;
 const RECEIVE: u64 = 2;
-/// On soft-iWARP later Sends complete ahead of a probe, so probes are not matched by order.
+/// On soft-iWARP later Sends complete ahead of a probe, so iWARP's probes are not matched by order.
 const PROBE: u64 = 3;
 
 /// Memory as the other side of the connection names it.
@@ -45,11 +48,11 @@ pub(crate) struct RemoteRange {
 /// An operation that has ended, with the memory that it held.
 pub(crate) enum WorkCompletion {
     /// With the region whose key the message has invalidated.
-    Received(Buffer, usize, Option<u16>),
+    Received(MessageBuffer, usize, Option<u16>),
     /// With the tag that the Send was given, and the buffer of this Send or of an earlier one.
-    Sent(Option<Buffer>, usize),
+    Sent(Option<MessageBuffer>, usize),
     Probed,
-    ReadToBuffer(Buffer, usize),
+    ReadToBuffer(MessageBuffer, usize),
     ReadToPages(Pages),
     Registered,
     Written(u16, usize),
@@ -71,11 +74,12 @@ pub(super) enum Operation {
         tag: usize,
     },
     Send {
-        memory: Mapped,
+        memory: Mapped<MessageBuffer>,
         tag: usize,
     },
-    ReadToBuffer(Mapped),
+    ReadToBuffer(Mapped<MessageBuffer>),
     ReadToPages(Invalidation),
+    Probe,
     Register,
     Write {
         index: u16,
@@ -128,7 +132,7 @@ impl<T> Posted<T> {
 /// leaves only on that request's successful completion or after the queue pair is destroyed. Completions are
 /// matched by order, so after any error `broken` stops both posting and matching.
 pub(crate) struct QueuePair {
-    receives: Posted<Mapped>,
+    receives: Posted<Mapped<MessageBuffer>>,
     /// Each with the number of requests that its completion frees.
     sends: Posted<(Operation, usize)>,
     /// Requests on the send queue, and those of them that no signalled one follows yet.
@@ -140,19 +144,22 @@ pub(crate) struct QueuePair {
     /// The regions that the protocol names, and the one that we read into.
     pub(super) regions: KVec<Slot>,
     pub(super) sink: Option<MemoryRegion>,
-    /// Room for a short message from each place in `sends`, on a device that cannot send it inline.
-    /// It stays mapped, so that no control message waits for memory.
+    /// Room for as many short messages as the send queue holds, on a device that cannot send them
+    /// inline. It stays mapped, so that no control message waits for memory.
     scratch: Option<Mapped>,
+    /// Its places are used in turn.
+    next_scratch: usize,
     /// Whether we have put it in error, to see its last receives complete.
     is_flushing: bool,
     /// The buffer of the Send that completed last, which comes back with the next. Soft-RoCE can
     /// complete a Send on a repeated acknowledgement while it is still retransmitting from it.
-    deferred_free: Option<Buffer>,
+    deferred_free: Option<MessageBuffer>,
     /// An operation that could not be posted. Unless it is `broken`, that waits for its mapping.
-    pub(super) unposted: Option<(Buffer, Transfer)>,
+    pub(super) unposted: Option<(MessageBuffer, Transfer)>,
     /// What the end of a buffer holds until a Read has filled it. Soft-RoCE can report success for
     /// a Read that it has abandoned. One into pages is followed by a request that then fails.
     pub(super) unfilled: [u8; 8],
+    pub(super) mappings: Mappings,
     pub(super) queues: Queues,
 }
 
@@ -170,10 +177,15 @@ pub(super) fn with_entry(request: ib_send_wr, entry: &mut ib_sge) -> ib_send_wr 
     ib_send_wr { sg_list: entry, num_sge: 1, ..request }
 }
 
-pub(super) fn send(from: &mut ib_sge, flags: c_int, invalidates: Option<u32>) -> ib_send_wr {
+pub(super) fn send(
+    id: u64,
+    from: &mut ib_sge,
+    flags: c_int,
+    invalidates: Option<u32>,
+) -> ib_send_wr {
     let opcode =
         if invalidates.is_some() { bindings::IB_WR_SEND_WITH_INV } else { bindings::IB_WR_SEND };
-    let mut send = request(opcode, SIGNALLED, flags | bindings::IB_SEND_SOLICITED);
+    let mut send = request(opcode, id, flags | bindings::IB_SEND_SOLICITED);
     send.ex.invalidate_rkey = invalidates.unwrap_or(0);
     with_entry(send, from)
 }
@@ -213,10 +225,12 @@ impl QueuePair {
             regions: KVec::new(),
             sink: None,
             scratch,
+            next_scratch: 0,
             is_flushing: false,
             deferred_free: None,
             unposted: None,
             unfilled: random(),
+            mappings: Mappings::new(),
             queues,
         })
     }
@@ -304,50 +318,60 @@ impl QueuePair {
             self.operations.0 = self.operations.0.wrapping_add(1);
         }
         // SAFETY: The caller vouches for the chain, and the invariant keeps what it names.
-        unsafe { self.queues.post_send(chain) }.inspect_err(|_| self.broken = true)
+        unsafe { self.queues.post_send(chain) }.or_else(|error| self.refused(error))
+    }
+
+    /// Takes a post's failure. ocrdma refuses all once it flushes, but has receives yet to complete.
+    #[cold]
+    fn refused(&mut self, error: Error) -> Result {
+        self.broken |= !self.is_flushing;
+        self.is_flushing.then_some(()).ok_or(error)
     }
 
     /// Hands the buffer back if it cannot be mapped.
-    pub(crate) fn receive(&mut self, buffer: Buffer) -> Result<Option<Buffer>> {
+    pub(crate) fn receive(&mut self, buffer: MessageBuffer) -> Result<Option<MessageBuffer>> {
         if self.broken || self.receives.count == RECEIVE_DEPTH {
             return Err(ENOSPC);
         }
         let len = buffer.len();
-        let memory = match Mapped::new(&self.queues.device, buffer, len, bindings::DMA_FROM_DEVICE)
-        {
-            Ok(memory) => memory,
-            Err(buffer) => return Ok(Some(buffer)),
-        };
+        let memory =
+            match self.mappings.lend(&self.queues.device, buffer, len, bindings::DMA_FROM_DEVICE) {
+                Ok(memory) => memory,
+                Err(buffer) => return Ok(Some(buffer)),
+            };
         let mut entry = memory.entry(self.queues.local_key);
         *self.receives.reserve()? = Some(memory);
         let mut request =
             bindings::ib_recv_wr { sg_list: &mut entry, num_sge: 1, ..Default::default() };
         request.__bindgen_anon_1.wr_id = RECEIVE;
         // SAFETY: The entry describes a mapped buffer that `receives` holds.
-        unsafe { self.queues.post_receive(&request) }.inspect_err(|_| self.broken = true)?;
+        unsafe { self.queues.post_receive(&request) }.or_else(|error| self.refused(error))?;
         Ok(None)
     }
 
     /// Sends a message of at most [`Self::max_inline`] or [`SHORT_MESSAGE`] bytes, copying it now.
-    /// Its arrival `invalidates` a key of the peer's.
+    /// Its arrival `invalidates` a key of the peer's. Without a `tag` it completes only in error.
     pub(crate) fn send_copy(
         &mut self,
         message: &[u8],
-        tag: usize,
+        tag: Option<usize>,
         invalidates: Option<u32>,
     ) -> Result {
         self.check(1)?;
+        let id = if tag.is_some() { SIGNALLED } else { UNSIGNALLED };
+        let operation = tag.map(|tag| Operation::Copied { tag });
         if message.len() > self.queues.max_inline {
             let scratch = self.scratch.as_mut().filter(|_| message.len() <= SHORT_MESSAGE);
             let (scratch, Queues { device, local_key, .. }) =
                 (scratch.ok_or(EMSGSIZE)?, &self.queues);
-            let offset = self.sends.next_index().saturating_mul(SHORT_MESSAGE);
-            // SAFETY: There is room, so the operation that last had this place has completed.
+            let offset = self.next_scratch.saturating_mul(SHORT_MESSAGE);
+            self.next_scratch = self.next_scratch.wrapping_add(1) % SEND_DEPTH;
+            // SAFETY: There is room, so a completion has covered the Send that last had this place.
             let entry = unsafe { scratch.rewrite(device, offset, message, *local_key) };
             let mut entry = entry.ok_or(EMSGSIZE)?;
-            let send = send(&mut entry, 0, invalidates);
+            let send = send(id, &mut entry, 0, invalidates);
             // SAFETY: There is room, and the message is in `scratch`.
-            return unsafe { self.post(&send, 1, Some(Operation::Copied { tag })) };
+            return unsafe { self.post(&send, 1, operation) };
         }
         // An inline entry holds a CPU address, which the driver reads while it posts.
         let mut entry = ib_sge {
@@ -357,9 +381,9 @@ impl QueuePair {
         };
         // Without the invalidation, the peer invalidates its key itself.
         let invalidates = invalidates.filter(|_| !self.queues.device.quirks().no_inline_invalidate);
-        let send = send(&mut entry, bindings::IB_SEND_INLINE, invalidates);
+        let send = send(id, &mut entry, bindings::IB_SEND_INLINE, invalidates);
         // SAFETY: There is room, and the message is inline.
-        unsafe { self.post(&send, 1, Some(Operation::Copied { tag })) }
+        unsafe { self.post(&send, 1, operation) }
     }
 
     /// Posts an empty RDMA Write, as OFED does. On iWARP that would complete without the peer, so
@@ -368,20 +392,25 @@ impl QueuePair {
         self.check(1)?;
         let mut entry = ib_sge { addr: 0, length: 0, lkey: 1 };
         let device = &self.queues.device;
+        let id = if device.is_iwarp() { PROBE } else { SIGNALLED };
         let probe = if device.is_iwarp() && !device.quirks().mishandles_empty_read {
             read(PROBE, &mut entry, RemoteRange { key: 1, address: 0, len: 0 })
         } else {
             ib_rdma_wr {
                 // After an empty Write, soft-RoCE cannot answer an earlier Read a second time.
-                wr: request(bindings::IB_WR_RDMA_WRITE, PROBE, bindings::IB_SEND_FENCE),
+                wr: request(bindings::IB_WR_RDMA_WRITE, id, bindings::IB_SEND_FENCE),
                 remote_addr: 0,
                 rkey: 0,
             }
         };
+        let chain = ptr::from_ref(&probe).cast();
+        if id == SIGNALLED {
+            // SAFETY: There is room, and the request is well formed and names no memory.
+            return unsafe { self.post(chain, 1, Some(Operation::Probe)) };
+        }
         self.requests = self.requests.saturating_add(1);
         // SAFETY: The request is well formed, and names no memory.
-        unsafe { self.queues.post_send(ptr::from_ref(&probe).cast()) }
-            .inspect_err(|_| self.broken = true)
+        unsafe { self.queues.post_send(chain) }.or_else(|error| self.refused(error))
     }
 
     /// Posts a registration, which `following` more requests are chained to.
@@ -489,7 +518,7 @@ impl QueuePair {
 
     /// Gives up what it was sending from, once it is stopped: the buffers in the order in which it
     /// was given them, and then the pages of each region.
-    pub(crate) fn salvage(&mut self) -> Option<Salvage<Buffer, Pages>> {
+    pub(crate) fn salvage(&mut self) -> Option<Salvage<MessageBuffer, Pages>> {
         if !self.queues.is_stopped() {
             return None;
         }
@@ -555,7 +584,7 @@ impl QueuePair {
     #[inline(always)]
     unsafe fn finish(&mut self, operation: Operation) -> WorkCompletion {
         // SAFETY: The caller vouches that the device has finished.
-        let unmap = |memory: Mapped| unsafe { memory.unmap(&self.queues.device) };
+        let unmap = |memory: Mapped<MessageBuffer>| unsafe { memory.unmap(&self.queues.device) };
         match operation {
             Operation::Copied { tag } => WorkCompletion::Sent(self.deferred_free.take(), tag),
             Operation::Send { memory, tag } => {
@@ -574,6 +603,7 @@ impl QueuePair {
                 let pages = unsafe { MemoryRegion::release(&mut self.sink, invalidation) };
                 pages.map_or(WorkCompletion::Failed(0), WorkCompletion::ReadToPages)
             }
+            Operation::Probe => WorkCompletion::Probed,
             Operation::Register => WorkCompletion::Registered,
             Operation::Write { index, len } => {
                 self.finished_write(index);
@@ -599,7 +629,11 @@ impl Drop for QueuePair {
             // SAFETY: The queue pair and the regions are destroyed.
             unsafe { self.finish(operation) };
         }
-        while let Some(memory) = self.receives.pop().or_else(|| self.scratch.take()) {
+        if let Some(memory) = self.scratch.take() {
+            // SAFETY: The queue pair is destroyed.
+            unsafe { memory.unmap(&self.queues.device) };
+        }
+        while let Some(memory) = self.receives.pop() {
             // SAFETY: The queue pair is destroyed.
             unsafe { memory.unmap(&self.queues.device) };
         }

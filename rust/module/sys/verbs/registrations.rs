@@ -212,6 +212,7 @@ impl QueuePair {
 
     /// Destroys the regions that hold no pages.
     pub(crate) fn trim(&mut self) {
+        self.mappings.prune();
         self.sink.take_if(|region| !region.is_loaded());
         self.regions
             .iter_mut()

@@ -128,6 +128,7 @@ impl<L: Link> Endpoint<L> {
         self.close.since = self.now;
         self.link.note(Event::Failed(failure));
         self.stream.tx.clear();
+        self.unsignalled.payload = 0;
         self.kept.clear();
         self.stream.rx.hide(0);
         self.zcopy_send.fail(self.now);
@@ -239,6 +240,7 @@ impl<L: Link> Endpoint<L> {
         self.abandon_placement();
         self.sink.abandon();
         self.pool.clear();
+        self.unsignalled.payload = 0;
         self.link.hold(self.stream.rx.memory().saturating_add(self.unacknowledged()));
         self.outstanding = 0;
     }

@@ -70,7 +70,8 @@ impl<L: Link> Endpoint<L> {
 
     /// Whether there is payload that neither the peer nor its device has acknowledged.
     fn has_payload_under_way(&self) -> bool {
-        self.stream.tx.in_flight() > 0 && self.last_payload.is_some()
+        (self.stream.tx.in_flight() > 0 || self.unsignalled.payload > 0)
+            && self.last_payload.is_some()
     }
 
     /// Accounts for an operation of the send queue, whose completion may prove the peer `alive`.
@@ -83,6 +84,7 @@ impl<L: Link> Endpoint<L> {
         }
         self.clocks.completed = self.now;
         if alive {
+            self.confirm_unsignalled();
             self.clocks.hear(self.now);
         }
         Ok(())
@@ -122,7 +124,9 @@ impl<L: Link> Endpoint<L> {
         self.link.note(Event::Received(header, message));
         self.totals.messages_in = self.totals.messages_in.wrapping_add(1);
         self.credits.receive(&header, &message)?;
-        self.last_payload.take_if(|last| self.credits.is_acknowledged(*last));
+        if self.last_payload.take_if(|last| self.credits.is_acknowledged(*last)).is_some() {
+            self.confirm_unsignalled();
+        }
         self.release_acknowledged(header.acknowledged)?;
         self.clocks.hear(self.now);
         self.check_agreed(&message)?;
@@ -301,7 +305,7 @@ impl<L: Link> Endpoint<L> {
         if self.switch.is_upgrade() {
             self.close.owes_acknowledgement |= self.close.heard_payload;
             // An earlier acknowledgement may still be on its way.
-            self.unconfirmed = !self.config.sends_are_acknowledged;
+            self.unconfirmed |= !self.config.sends_are_acknowledged;
         }
         Ok(())
     }
@@ -334,11 +338,13 @@ impl<L: Link> Endpoint<L> {
         }
         // While the size is changing, the old one would never be used up.
         let stale = Size::fitting(buffer.len(), &self.config) != self.posted.size();
-        let Some(fresh) = stale.then(|| self.take_buffer(self.posted.size())).flatten() else {
-            return self.post_receive(buffer).map(drop);
-        };
-        self.pool.free(buffer);
-        self.post_receive(fresh).map(drop)
+        if let Some(fresh) = stale.then(|| self.take_buffer(self.posted.size())).flatten() {
+            if self.post_receive(fresh)? {
+                self.pool.free(buffer);
+                return Ok(());
+            }
+        }
+        self.post_receive(buffer).map(drop)
     }
 
     /// Returns whether the link took the buffer.

@@ -92,8 +92,9 @@ impl<L: Link> Endpoint<L> {
             || self.resumption.ping.is_some_and(|ping| !self.credits.is_acknowledged(ping))
     }
 
-    /// Asks the peer to acknowledge what is kept, because the program wants to know.
+    /// Finds out whether what was sent has arrived, because the program wants to know.
     pub fn want_acknowledged(&mut self) {
+        self.owes_probe |= self.unsignalled.payload > 0 && self.outstanding == 0;
         self.owes_ping |= !self.kept.is_empty() && !self.awaits_pong();
         self.drive();
     }

@@ -14,6 +14,7 @@ mod recv;
 mod send;
 mod status;
 mod timers;
+mod unsignalled;
 mod watchdog;
 mod zero_copy;
 
@@ -38,6 +39,7 @@ use core::hash::{Hash, Hasher};
 use leaving::Resumption;
 use placing::Flight;
 use timers::Clocks;
+use unsignalled::Unsignalled;
 use watchdog::Watch;
 
 /// The most completions that one [`Endpoint::advance`] takes, so that a flood cannot hold a CPU.
@@ -84,6 +86,7 @@ pub struct Endpoint<L: Link> {
     totals: Totals,
     /// Operations on the send queue that have not completed.
     outstanding: usize,
+    unsignalled: Unsignalled,
     /// Whether something was sent whose arrival only a probe can prove.
     unconfirmed: bool,
     owes_probe: bool,
@@ -153,6 +156,7 @@ impl<L: Link> Endpoint<L> {
             news: News::default(),
             totals: Totals::default(),
             outstanding: 0,
+            unsignalled: Unsignalled::default(),
             unconfirmed: false,
             owes_probe: false,
             owes_ping: false,
@@ -288,6 +292,8 @@ impl<L: Link> Endpoint<L> {
         if old.keepalive.is_none() && settings.keepalive.is_some() {
             self.clocks.heard = self.now;
         }
+        // The limit counts from a probe, which must not wait.
+        self.owes_probe |= settings.user_timeout.is_some() && self.unsignalled.payload > 0;
         self.news.readable |= old.low_water != settings.low_water;
         if old.cork && !settings.cork {
             self.push();
@@ -336,6 +342,7 @@ impl<L: Link<Buffer: Hash, Pages: Hash> + Hash> Hash for Endpoint<L> {
             watch,
             clocks,
             outstanding,
+            unsignalled,
             unconfirmed,
             owes_probe,
             owes_ping,
@@ -365,6 +372,6 @@ impl<L: Link<Buffer: Hash, Pages: Hash> + Hash> Hash for Endpoint<L> {
             .hash(state);
         (pipeline, send_turn, filling, pushing, more, last_payload, posted).hash(state);
         (sink, sink_avail, recv_turn, mappings, extents, flight, has_placed).hash(state);
-        (landing, allowance, kept, resumption, watch).hash(state);
+        (landing, allowance, kept, resumption, watch, unsignalled).hash(state);
     }
 }

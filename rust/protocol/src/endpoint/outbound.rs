@@ -80,11 +80,25 @@ impl<L: Link> Endpoint<L> {
             self.clocks.completed = self.now;
         }
         self.outstanding = self.outstanding.saturating_add(1);
+        self.unsignalled.count = 0;
     }
 
-    /// Numbers a message that is about to be posted, and writes its headers.
+    /// Numbers a message that is about to be posted as an operation, and writes its headers.
     #[inline(always)]
     pub(super) fn stamp(&mut self, message: Message, bytes: &mut [u8]) -> Result<Header, Failure> {
+        let header = self.number(message, bytes)?;
+        self.begin_send(message.payload());
+        Ok(header)
+    }
+
+    #[inline(always)]
+    fn begin_send(&mut self, payload: usize) {
+        self.begin_operation();
+        self.stream.tx.posted(payload);
+    }
+
+    #[inline(always)]
+    fn number(&mut self, message: Message, bytes: &mut [u8]) -> Result<Header, Failure> {
         let mut header = self.credits.spend(self.posted.count(), self.sink.withheld())?;
         header.urgent_pending = matches!(message, Message::Data { urgent: true, .. });
         header.requests_pipeline = self.sink_avail.tell();
@@ -93,10 +107,8 @@ impl<L: Link> Endpoint<L> {
         self.totals.messages_out = self.totals.messages_out.wrapping_add(1);
         let awaited = core::mem::take(&mut self.close.owes_acknowledgement);
         (self.owes_update, self.close.heard_payload) = (false, false);
-        self.begin_operation();
         if message.payload() > 0 {
             self.pipeline.sent_payload();
-            self.stream.tx.posted(message.payload());
             self.count_out(Path::Buffered, message.payload());
         }
         let delivers = message.payload() > 0 || matches!(message, Message::RdmaWrCompl(_));
@@ -202,15 +214,24 @@ impl<L: Link> Endpoint<L> {
         urgent: bool,
     ) -> Result<(), Failure> {
         let message = Message::Data { payload, urgent };
-        let sequence = Some(self.stamp(message, &mut buffer)?.sequence);
+        let len = message.wire_len();
+        let is_unsignalled = len <= self.config.copy_limit && self.may_go_unsignalled();
+        let sequence = Some(self.number(message, &mut buffer)?.sequence);
+        if !is_unsignalled {
+            self.begin_send(payload);
+        }
         self.resumption.first_out = self.resumption.first_out.or(buffer.get(HEADER_LEN).copied());
         self.queue_moved();
-        let len = message.wire_len();
         if len > self.config.copy_limit {
             self.keep_lent(payload, urgent, sequence)?;
             return self.link.post_buffer(buffer, len, payload);
         }
-        let posted = self.link.post_copy(buffer.get(..len).unwrap_or_default(), payload, None);
+        let bytes = buffer.get(..len).unwrap_or_default();
+        let posted = if is_unsignalled {
+            self.post_unsignalled(bytes, payload)
+        } else {
+            self.link.post_copy(bytes, payload, None)
+        };
         if self.resumes() {
             self.keep(Part::of_segment(Place::Buffer(buffer), payload, urgent), sequence)?;
         } else {
@@ -231,7 +252,10 @@ impl<L: Link> Endpoint<L> {
     /// Reads the next part of the peer's advertisement into a kernel buffer, if there is room.
     fn stage(&mut self) -> Result<bool, Failure> {
         let Some(offer) = self.sink.next_staged() else { return Ok(false) };
-        if self.config.stages_alone && self.outstanding > self.sink.staging() {
+        // Only a completion shows that the device has its acknowledgement of an earlier Send.
+        let is_covered = self.unsignalled.count == 0;
+        if self.config.stages_alone && (self.outstanding > self.sink.staging() || !is_covered) {
+            self.owes_probe |= !is_covered;
             return Ok(false);
         }
         let size =

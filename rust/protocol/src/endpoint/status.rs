@@ -198,7 +198,8 @@ impl<L: Link> Endpoint<L> {
 
     /// The bytes that are posted and not known to have arrived.
     pub fn in_flight(&self) -> usize {
-        self.stream.tx.in_flight().max(self.stream.tx.kept())
+        let posted = self.stream.tx.in_flight().saturating_add(self.unsignalled.payload);
+        posted.max(self.stream.tx.kept())
     }
 
     /// `SIOCOUTQ`: the bytes that have been written, and are not known to have arrived.

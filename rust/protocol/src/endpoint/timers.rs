@@ -60,6 +60,8 @@ pub(super) struct Clocks {
     pinged: Option<Instant>,
     /// The first message was sent, or repeated so many times, and nothing has been heard.
     pub(super) announced: Option<(Instant, u32)>,
+    /// Whether the latest news of the port is that it is down.
+    is_cut_off: bool,
     /// The port came up, and nothing has been heard since.
     reconnected: Option<Instant>,
     /// Whether the owner has reason to think that the peer has left.
@@ -91,6 +93,7 @@ impl Clocks {
             probed: None,
             pinged: None,
             announced: None,
+            is_cut_off: false,
             reconnected: None,
             suspected: false,
             unverified: false,
@@ -212,7 +215,7 @@ impl<L: Link> Endpoint<L> {
             Timer::Advertisement => self.zcopy_send.deadline(),
             Timer::Hold => Some(clocks.held?.after(self.zcopy_send.timeout())),
             Timer::SinkAvail => self.sink_avail.deadline(),
-            Timer::Reap => (self.outstanding > 0 || self.unconfirmed)
+            Timer::Reap => (self.outstanding > 0 || self.unconfirmed && !self.sits_out_outage())
                 .then(|| clocks.completed.max(clocks.expired).after(REAP_INTERVAL)),
             Timer::Probe => self.probe_due(),
             // A peer that went back to TCP did so before our first payload, so one probe will do.
@@ -245,6 +248,13 @@ impl<L: Link> Endpoint<L> {
             Timer::Memory => Some(clocks.short_of_memory?.after(MEMORY_RETRY)),
             Timer::Watchdog => Some(self.watch?.due),
         }
+    }
+
+    /// Whether the probe for an answer is left to the one that follows an outage. The answer has
+    /// probably arrived, and a probe that went now would fail a connection that is sound.
+    fn sits_out_outage(&self) -> bool {
+        self.unsignalled.payload > 0
+            && (self.clocks.is_cut_off || self.clocks.reconnected.is_some())
     }
 
     /// As in TCP, keepalive is for a connection with no data in flight.
@@ -325,6 +335,7 @@ impl<L: Link> Endpoint<L> {
     /// A stream that can leave does not wait for it. Any other may outlast the outage, but its peer
     /// may have failed meanwhile and been unable to say so.
     pub fn port_changed(&mut self, is_down: bool) {
+        self.clocks.is_cut_off = is_down;
         self.clocks.reconnected = (!is_down).then_some(self.now);
         if is_down && self.can_leave() && self.close.link_state == LinkState::Up {
             self.fail(Failure::Reset);

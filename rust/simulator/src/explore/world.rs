@@ -72,6 +72,7 @@ impl World {
                 crossing_reads_stall: case.iwarp,
                 can_stage: !case.iwarp,
                 sends_are_acknowledged: !case.iwarp,
+                max_unsignalled: (device.send_depth > 1).into(),
                 ..config
             };
             let (nic, now) = (Nic::new(name, device, tally.clone()), Instant(0));

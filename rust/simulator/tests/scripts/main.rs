@@ -10,6 +10,7 @@ mod resizing;
 mod switching;
 mod timers;
 mod transfer;
+mod unsignalled;
 mod violations;
 mod zero_copy;
 

@@ -20,7 +20,9 @@ const PROMPTLY: Duration = Duration::from_secs(20);
 
 pub fn register(tests: &mut Registry) {
     add(tests, "failed_mappings", ("strict", Transport::Sdp), failed_mappings);
-    add(tests, "late_delivery", ("mlx5", Transport::Sdp), late_delivery);
+    for card in ["mlx5", "ocrdma"] {
+        add(tests, &format!("late_delivery::{card}"), (card, Transport::Sdp), late_delivery);
+    }
     add(tests, "retries_end", ("mlx5", Transport::Sdp), retries_end);
     add(tests, "overrun", ("mlx5", Transport::Sdp), overrun);
     add(tests, "acknowledged_and_lost", ("mlx5", Transport::Auto), acknowledged_and_lost);
@@ -72,6 +74,7 @@ fn late_delivery(fabric: &Fabric) {
     server.read_to_end(&mut received).unwrap();
     assert_eq!(received.len(), 1000);
     verify(0, &received);
+    assert_eq!(fabric.count("resets"), 0);
 }
 
 fn retries_end(fabric: &Fabric) {
