@@ -6,7 +6,7 @@ BUILD ?= $(CURDIR)/build
 # Only the command line may narrow a run: other software exports these names too.
 define ignore_exported
 ifeq ($$(origin $1),environment)
-$$(if $$(filter test soak,$$(MAKECMDGOALS)),$$(warning ignoring $1, which counts only on make's command line))
+$$(if $$(filter test soak bench,$$(MAKECMDGOALS)),$$(warning ignoring $1, which counts only on make's command line))
 undefine $1
 endif
 endef
@@ -99,6 +99,7 @@ help:
 	@echo '     WORK=NAMES     only these works, which Documentation/performance.md lists'
 	@echo '     ONLY=LIST      only these transports, such as native,verbs'
 	@echo '     CLOCK=NAME     only instructions, or only wall time'
+	@echo "     KERNEL=stock   on Debian's kernel, and not the benchmark's own"
 	@echo '     ROUNDS=N       how often to take each figure'
 	@echo '     SERVER=ADDRESS not in a guest, but from this host to that one'
 	@echo "     REMOTE=COMMAND what runs a command there, if not 'ssh root@ADDRESS'"

@@ -15,7 +15,7 @@ bench:
 	$(bench_folder)/sdp-bench --server $(SERVER) --shell '$(REMOTE)' --output $(BUILD)/bench $(bench_options)
 	@echo; echo "The samples and plots are in $(BUILD)/bench."
 else
-bench_in_guest = qemu/run --kernel bench --timeout 7200 --share $(BUILD)/bench $1 -- \
+bench_in_guest = qemu/run --kernel $(or $(KERNEL),bench) --timeout 7200 --share $(BUILD)/bench $1 -- \
 	sdp-bench --lab --output /mnt $(bench_options) </dev/null
 
 bench:

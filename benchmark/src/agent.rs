@@ -5,6 +5,7 @@
 //! it kills what it started, and puts back what it changed.
 
 mod machine;
+mod postgres;
 mod redis;
 mod running;
 mod smc;
@@ -21,6 +22,8 @@ use serde_json::{json, Value};
 
 pub use machine::{Gid, Table};
 use machine::{Scratch, Setting};
+use postgres::Cluster;
+pub use postgres::{AS_POSTGRES, POSTGRES_ROLE};
 pub use running::Launch;
 use running::Running;
 
@@ -70,6 +73,10 @@ pub enum Request {
         socket: String,
         requests: u64,
     },
+    /// A PostgreSQL cluster, until the agent ends. Gives the folders of its programs and its data.
+    Cluster,
+    /// Waits until its server takes connections.
+    AwaitCluster(Id),
     /// Kills every program, and undoes every `Set`.
     Reset,
 }
@@ -81,6 +88,7 @@ struct Agent {
     programs: HashMap<Id, Running>,
     settings: Vec<Setting>,
     scratch: Option<Scratch>,
+    cluster: Option<Cluster>,
     smc: Option<smc::Enabled>,
 }
 
@@ -108,7 +116,7 @@ impl Agent {
             Request::Gid(address) => json!(machine::gid_toward(address)?),
             Request::Scratch => {
                 self.scratch = None;
-                json!(self.scratch.insert(Scratch::new()?).path())
+                json!(self.scratch.insert(Scratch::new("sdp-bench")?).path())
             }
             Request::Start(launch, words) => {
                 let program = Running::start(launch, &words)?;
@@ -131,6 +139,15 @@ impl Agent {
                 json!(redis::await_clients(&socket, clients)?)
             }
             Request::CountRequests { socket, requests } => json!(redis::count(&socket, requests)?),
+            Request::Cluster => {
+                let cluster = self.cluster.take().map_or_else(Cluster::new, Ok)?;
+                let cluster = self.cluster.insert(cluster);
+                json!((&cluster.bin, &cluster.data))
+            }
+            Request::AwaitCluster(id) => json!(eventually("PostgreSQL", START_UP, || {
+                self.program(id)?.check_alive()?;
+                Ok(self.cluster.as_ref().is_some_and(|cluster| cluster.is_ready(id)))
+            })?),
             Request::Reset => {
                 self.programs.clear();
                 self.settings.clear();

@@ -8,6 +8,7 @@ mod datagram;
 mod failover;
 mod flow;
 mod options;
+mod parallel;
 mod rdma_cm;
 mod stream;
 
@@ -31,6 +32,8 @@ pub enum Job {
     PingPong { idle: u64 },
     /// A message one way, to a reader that waits with as large a buffer.
     Flow { size: u64, path: Path },
+    /// The same, on one of so many connections that all are at it.
+    Parallel { size: u64, streams: u64 },
     /// Connect, accept and close.
     Connect,
     /// The same, with one small request and its echo.
@@ -47,7 +50,7 @@ impl Job {
     pub fn size(self) -> Option<u64> {
         match self {
             Self::PingPong { .. } | Self::Datagrams => Some(SMALL as u64),
-            Self::Flow { size, .. } => Some(size),
+            Self::Flow { size, .. } | Self::Parallel { size, .. } => Some(size),
             Self::Connect | Self::Request | Self::Failover(..) | Self::Crowd(_) => None,
         }
     }
@@ -122,6 +125,8 @@ pub fn run(description: &str) -> Result<()> {
         (Job::PingPong { idle }, false) => stream::ping(&end, idle),
         (Job::Flow { size, path }, true) => flow::receive(&end, size as usize, path),
         (Job::Flow { size, path }, false) => flow::send(&end, size as usize, path),
+        (Job::Parallel { size, streams }, true) => parallel::receive(&end, size as usize, streams),
+        (Job::Parallel { size, streams }, false) => parallel::send(&end, size as usize, streams),
         (Job::Connect, true) if end.by_rdma => rdma_cm::accept(&end),
         (Job::Connect, false) if end.by_rdma => rdma_cm::connect(&end),
         (Job::Connect, true) => stream::accept(&end),

@@ -6,7 +6,10 @@ use crate::sampler::Sampler;
 use crate::transport::Transport;
 use crate::works::Work;
 
-/// The least, the median and the greatest of some numbers.
+/// The median of some samples, and an interval that has the true median nine times in ten.
+///
+/// It assumes nothing of their distribution. Up to seven samples it is their range, and with fewer
+/// than five it is less sure.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 pub struct Spread {
     pub least: f64,
@@ -18,9 +21,11 @@ impl Spread {
     pub fn of(numbers: impl IntoIterator<Item = f64>) -> Option<Self> {
         let mut sorted: Vec<_> = numbers.into_iter().collect();
         sorted.sort_by(f64::total_cmp);
-        let (&least, &greatest, count) = (sorted.first()?, sorted.last()?, sorted.len());
-        let median = (sorted[(count - 1) / 2] + sorted[count / 2]) / 2.0;
-        Some(Self { least, median, greatest })
+        let (count, last) = (sorted.len(), sorted.len().checked_sub(1)?);
+        // How many fall below the median is binomial. This is its normal approximation.
+        let outside = ((last as f64 - 1.645 * (count as f64).sqrt()) / 2.0) as usize;
+        let median = (sorted[last / 2] + sorted[count / 2]) / 2.0;
+        Some(Self { least: sorted[outside], median, greatest: sorted[last - outside] })
     }
 }
 
@@ -85,5 +90,20 @@ impl Figures {
     pub fn transports(&self) -> Vec<Transport> {
         let is_present = |t: &Transport| self.figures.iter().any(|figure| figure.transport == *t);
         Transport::ALL.into_iter().filter(is_present).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The ranks are those of the exact binomial distribution.
+    #[test]
+    fn more_rounds_narrow_the_interval() {
+        for (count, least, greatest) in [(1, 1, 1), (7, 1, 7), (20, 6, 15), (100, 42, 59)] {
+            let spread = Spread::of((1..=count).rev().map(f64::from)).unwrap();
+            assert_eq!((spread.least, spread.greatest), (least.into(), greatest.into()));
+            assert_eq!(spread.median, f64::from(count + 1) / 2.0);
+        }
     }
 }

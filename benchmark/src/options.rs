@@ -16,7 +16,7 @@ usage: sdp-bench --server ADDRESS --shell COMMAND [OPTION]... [WORK]...
        sdp-bench --lab [OPTION]... [WORK]...
 
 Measures SDP beside its peers, from this host to a server. Run it as root, with sdp.ko loaded
-and sdp-bench, sdp, qperf, perftest, rdmacm-utils and Redis installed on both.
+and sdp-bench, sdp, qperf, perftest, rdmacm-utils, Redis, nginx, wrk and PostgreSQL on both.
 
   --server ADDRESS  the server's IP address on the RDMA link
   --shell COMMAND   what runs a command on the server, such as 'ssh root@server'

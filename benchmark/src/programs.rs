@@ -1,8 +1,10 @@
 //! The programs that take the samples. Each is the same on every transport that it can drive.
 
 mod launching;
+mod nginx;
 mod own;
 mod perftest;
+mod postgres;
 mod qperf;
 mod redis;
 mod rstream;
@@ -34,6 +36,10 @@ pub enum Program {
     Redis(&'static str, u64),
     /// `redis-benchmark`, with a connection for each GET.
     RedisConnecting,
+    /// `wrk`, from so many lasting connections.
+    Nginx(u64),
+    /// `pgbench`, from as many.
+    Postgres(u64),
     /// perftest's ping-pong of 64-byte datagrams.
     UdPingPong,
     /// Our own two ends: a job, so many times.
@@ -48,6 +54,8 @@ impl Program {
             Self::PingPong { .. } | Self::Burst { .. } => "rstream",
             Self::Qperf(..) => "qperf",
             Self::Redis(..) | Self::RedisConnecting => "redis-benchmark",
+            Self::Nginx(_) => "wrk",
+            Self::Postgres(_) => "pgbench",
             Self::UdPingPong => "ib_send_lat",
             Self::Own(..) | Self::OwnCpu(..) => "sdp-bench",
         }
@@ -65,6 +73,7 @@ impl Program {
             Self::Qperf(_, size) => Some(size),
             Self::Own(job, _) | Self::OwnCpu(job, _) => job.size(),
             Self::Redis(..) | Self::RedisConnecting | Self::UdPingPong => None,
+            Self::Nginx(_) | Self::Postgres(_) => None,
         }
     }
 
@@ -82,6 +91,8 @@ impl Program {
             Self::Qperf(test, size) => qperf::run(rig, transport, test, size),
             Self::Redis(command, clients) => redis::lasting(rig, transport, command, clients),
             Self::RedisConnecting => redis::connecting(rig, transport),
+            Self::Nginx(clients) => nginx::run(rig, transport, clients),
+            Self::Postgres(clients) => postgres::run(rig, transport, clients),
             Self::UdPingPong => perftest::ud_ping_pong(rig),
             Self::Own(job, count) => own::run(rig, transport, job, count).map(|run| run.sample),
             Self::OwnCpu(job, count) => own::run(rig, transport, job, count)

@@ -17,13 +17,14 @@ use crate::works::Shown;
 use table::{grouped, Table};
 
 /// The counters that matter on a card, under their headings.
-const COUNTS: [(&str, &str); 7] = [
+const COUNTS: [(&str, &str); 8] = [
     ("Doorbells", "doorbells"),
     ("Completions", "completions"),
     ("Interrupts armed", "cq_arms"),
     ("Interrupts", "interrupts"),
     ("Wake-ups", "wakeups"),
     ("Allocations", "allocations"),
+    ("Mappings", "dma_mappings"),
     ("Registrations", "registrations"),
 ];
 /// The bytes that one end or the other copied.
@@ -54,7 +55,9 @@ impl Clock {
 pub fn print_heading(rig: &Rig, rounds: usize) {
     match rig.clock {
         Clock::Instructions => println!("\n# Guest instructions\n"),
-        Clock::Wall => println!("\n# Wall time: the median and range of {rounds} rounds\n"),
+        Clock::Wall => {
+            println!("\n# Wall time: the median of {rounds} rounds, and its 90% interval\n")
+        }
     }
     println!("Client: {}. Server: {}.", rig.descriptions[0], rig.descriptions[1]);
 }

@@ -21,7 +21,7 @@ const KERNEL_SOCKETS: &[Transport] = &[Native, Upgraded, Smc, Tcp];
 type Recipe = fn(u64) -> Work;
 
 /// Short connections come late: they leave thousands of timers running. `failover` removes a device.
-const WORKS: [(&str, Recipe); 19] = [
+const WORKS: [(&str, Recipe); 22] = [
     ("latency", |_| latency()),
     ("bulk", |_| bulk()),
     ("sizes", sizes),
@@ -34,6 +34,9 @@ const WORKS: [(&str, Recipe); 19] = [
     ("placement", |_| placement()),
     ("datagram", |_| datagram()),
     ("redis", |_| redis()),
+    ("nginx", |_| server("nginx under wrk, per request", Program::Nginx)),
+    ("postgres", |_| server("PostgreSQL under pgbench, per SELECT", Program::Postgres)),
+    ("parallel", |_| parallel()),
     ("idle", |_| idle()),
     ("resumable", |_| resumable()),
     ("memory", |_| memory()),
@@ -287,6 +290,26 @@ fn redis() -> Work {
         }
     }
     work.against(Limit::Below, "SMC-R", &[Smc])
+}
+
+fn server(title: &'static str, program: fn(u64) -> Program) -> Work {
+    Work::new(title, Shown::PerMessage)
+        .case("1 client", program(1), KERNEL_SOCKETS)
+        .case("16 clients", program(16), KERNEL_SOCKETS)
+        .against(Limit::Below, "SMC-R", &[Smc])
+}
+
+fn parallel() -> Work {
+    let program = |streams| Program::Own(Job::Parallel { size: 256 * KIB, streams }, 512);
+    let mut work = Work::new("256 KiB messages on many streams at once, per byte", Shown::PerByte)
+        .case("1 stream", program(1), KERNEL_SOCKETS);
+    let mut pairs = Vec::new();
+    for streams in [4, 16, 64] {
+        work = work.case(&format!("{streams} streams"), program(streams), KERNEL_SOCKETS);
+        pairs.push([program(streams), program(1)]);
+    }
+    let (limit, name) = (Limit::AtMost(1.05), "one stream");
+    work.target(Target { ours: SDP, limit, name, peers: None, pairs })
 }
 
 fn idle() -> Work {

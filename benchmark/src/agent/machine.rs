@@ -141,8 +141,8 @@ impl Drop for Setting {
 pub struct Scratch(PathBuf);
 
 impl Scratch {
-    pub fn new() -> Result<Self> {
-        let path = env::temp_dir().join(format!("sdp-bench-{}", process::id()));
+    pub fn new(name: &str) -> Result<Self> {
+        let path = env::temp_dir().join(format!("{name}-{}", process::id()));
         DirBuilder::new().mode(0o700).create(&path).with_context(|| path.display().to_string())?;
         Ok(Self(path))
     }

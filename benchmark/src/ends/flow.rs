@@ -83,7 +83,7 @@ impl Path {
 }
 
 /// Bytes that begin a page, have been touched, and are never freed.
-fn pages(size: usize) -> &'static mut [u8] {
+pub fn pages(size: usize) -> &'static mut [u8] {
     let room = vec![1; size + PAGE].leak();
     let start = room.as_ptr().align_offset(PAGE);
     &mut room[start..start + size]

@@ -62,7 +62,9 @@ pub fn run(rig: &mut Rig, transport: Transport, job: Job, count: u64) -> Result<
     let messages = count * job.messages();
     let stream_bytes = match job {
         Job::Flow { path, .. } if path.is_placed() => 0,
-        Job::PingPong { .. } | Job::Flow { .. } => messages * job.size().unwrap_or(0),
+        Job::PingPong { .. } | Job::Flow { .. } | Job::Parallel { .. } => {
+            messages * job.size().unwrap_or(0)
+        }
         _ => 0,
     };
     let each = |nanoseconds: u64| nanoseconds as f64 / messages as f64;
