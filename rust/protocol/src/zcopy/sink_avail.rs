@@ -172,11 +172,12 @@ impl SinkAvail {
     }
 
     /// Notes a message with payload, which retires it. One of `bulk` was sent before the peer knew
-    /// to wait, and says nothing of what the next will bring.
+    /// to wait, and says nothing of what the next will bring, unless the device registered too little.
     pub(in super::super) fn heard_payload(&mut self, bulk: bool) {
+        let is_short = matches!(self.state, SinkAvailState::Open { len, .. } if len as usize <= self.worthwhile);
         if !self.void() {
             self.non_discards = self.non_discards.wrapping_add(1);
-        } else if !bulk {
+        } else if !bulk || is_short {
             self.judge(0);
         }
     }

@@ -280,3 +280,25 @@ fn bytes_that_land_in_replaced_pages_are_copied_ahead_of_later_ones() {
         assert_eq!(script.nic.tally.borrow().events["receive buffer remapped"], 1);
     }
 }
+
+/// No segment fits, so each comes as Data, and each has waited for the offer.
+#[test]
+fn a_reader_whose_device_registers_little_stops_offering() {
+    let mut script = with(|setup| {
+        (setup.peer.capabilities, setup.peer.credits) = (setup.config.capabilities(), 32);
+        (setup.config.start_large, setup.device.max_registration) = (true, 4080);
+    });
+    script.receive(to(Mode::Pipelined));
+    let options =
+        RecvOptions { blocking: true, sink_avail_above: Some(65536), ..Default::default() };
+    for _ in 0..3 {
+        let mut call = script.begin_recv(ROOM as usize, options);
+        assert_eq!(script.resume_recv(&mut call), Step::ZeroCopy);
+        assert!(script.settle().iter().any(|it| matches!(it, SinkAvail(..=4080, _))));
+        script.receive(data(BULK));
+        script.settle();
+        assert_eq!((script.resume_recv(&mut call), call.0.count()), (Step::Blocked, BULK));
+    }
+    let mut call = script.begin_recv(ROOM as usize, options);
+    assert_eq!(script.resume_recv(&mut call), Step::Blocked);
+}
