@@ -22,11 +22,24 @@ const ON_ALL: &[Choice] = &[
 
 const WITH_ZERO_COPY: &[Choice] = &[
     All("native::zero_copy_"),
-    All("paths::carries::"),
+    One("paths::carries::src_avail"),
+    One("paths::carries::sendfile_to_src_avail"),
+    One("paths::carries::msg_zerocopy_to_src_avail"),
     One("paths::notification::comes_after_a_reset"),
     One("paths::sendfile_outlives_its_socket"),
     One("faults::paths::peer_death"),
     All("safety::remapping::"),
+];
+
+/// `strict` registers too little at a time for a reader to go on offering its pages, and makes no
+/// mappings. The self-test proves its Writes.
+const WITH_WRITES: &[Choice] = &[
+    One("paths::carries::sink_avail"),
+    One("paths::carries::nonblocking_to_sink_avail"),
+    One("paths::carries::msg_zerocopy_to_sink_avail"),
+    One("paths::carries::placement"),
+    One("paths::placement::writes_are_ordered_with_the_stream"),
+    One("paths::placement::a_mapping_spans_windows"),
 ];
 
 const SHORT_SET: &[Choice] = &[
@@ -40,7 +53,8 @@ const SHORT_SET: &[Choice] = &[
 pub fn choices(card: &str) -> Vec<Choice> {
     match card {
         "hns" | "unknown" => ON_ALL.into(),
-        _ => [ON_ALL, WITH_ZERO_COPY].concat(),
+        "strict" => [ON_ALL, WITH_ZERO_COPY].concat(),
+        _ => [ON_ALL, WITH_ZERO_COPY, WITH_WRITES].concat(),
     }
 }
 

@@ -13,6 +13,8 @@ use super::{check_seal, sealed, Outcome};
 use crate::reason;
 
 pub const NO_ZERO_COPY: Outcome = Outcome::Skipped("a device is not used for zero copy");
+/// The largest that Linux has.
+const PAGE: usize = 64 << 10;
 const BULK: usize = 512 << 10;
 /// Neither a sender nor a reader offers its peer a buffer this short.
 const SHORT: usize = 64 << 10;
@@ -30,9 +32,12 @@ fn exchange(
         if sends {
             sealed(len).chunks(write).try_for_each(|it| stream.write_all(it)).context("sending")?;
         } else {
-            let mut bytes = vec![0; len];
+            // Through bounce buffers, a registration that begins within a page ends with it.
+            let mut room = vec![0; len + PAGE];
+            let start = room.as_ptr().align_offset(PAGE);
+            let bytes = &mut room[start..start + len];
             bytes.chunks_mut(read).try_for_each(|it| stream.read_exact(it)).context("receiving")?;
-            check_seal(&bytes)?;
+            check_seal(bytes)?;
         }
     }
     Ok(())

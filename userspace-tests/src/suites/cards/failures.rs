@@ -135,9 +135,7 @@ fn internal_error(fabric: &Fabric) {
     }
     flow::ping(&idle);
     let later = fabric.pair();
-    eventually("the device to refuse", || {
-        ask_to_move(&later.0, SDP_TRANSPORT_UPGRADED);
-        Status::of(&later.0).reason == SDP_REASON_DEVICE_FAILED
-    });
+    ask_to_move(&later.0, SDP_TRANSPORT_UPGRADED);
+    eventually("the device to refuse", || Status::of(&later.0).reason == SDP_REASON_DEVICE_FAILED);
     flow::ping(&later);
 }

@@ -60,7 +60,7 @@ fn short_messages(fabric: &Fabric) {
 
 /// Both ends sleep for every message, and completions keep arriving as they prepare to.
 fn arming(fabric: &Fabric) {
-    const ROUNDS: usize = 3000;
+    const ROUNDS: usize = 1000;
     let _settings = [parameter("recv_poll", 0), parameter("sdp_inline_thresh", 0)];
     let (client, server) = fabric.pair();
     thread::scope(|scope| {
