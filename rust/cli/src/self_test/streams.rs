@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::os::fd::AsFd;
 use std::time::Instant;
 
-use anyhow::{bail, Context, Result};
+use anyhow::{bail, ensure, Context, Result};
 use sdp_policy::ulp::{self, Received};
 
 use super::session::{Session, LIMIT};
@@ -32,15 +32,23 @@ fn exchange(
         if sends {
             sealed(len).chunks(write).try_for_each(|it| stream.write_all(it)).context("sending")?;
         } else {
-            // Through bounce buffers, a registration that begins within a page ends with it.
-            let mut room = vec![0; len + PAGE];
-            let start = room.as_ptr().align_offset(PAGE);
-            let bytes = &mut room[start..start + len];
-            bytes.chunks_mut(read).try_for_each(|it| stream.read_exact(it)).context("receiving")?;
-            check_seal(bytes)?;
+            check_seal(&receive(stream, len, read).context("receiving")?)?;
         }
     }
     Ok(())
+}
+
+/// Each read begins a page: through bounce buffers, a registration that begins within one ends with it.
+fn receive(mut stream: &TcpStream, len: usize, most: usize) -> Result<Vec<u8>> {
+    let (mut bytes, mut room) = (Vec::new(), vec![0; most + PAGE]);
+    let start = room.as_ptr().align_offset(PAGE);
+    while bytes.len() < len {
+        let buffer = &mut room[start..][..most.min(len - bytes.len())];
+        let count = stream.read(buffer)?;
+        ensure!(count > 0, "the stream has ended early");
+        bytes.extend_from_slice(&buffer[..count]);
+    }
+    Ok(bytes)
 }
 
 /// Repeats a round until bytes have come by a path at both ends, and returns how many came here.
