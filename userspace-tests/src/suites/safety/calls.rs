@@ -130,11 +130,15 @@ fn close_keeps_the_user() {
     let (client, server) = join(thread::spawn(open).join().unwrap(), &listener);
     exchange(&client, &server);
     await_upgrade([&client, &server]);
-    let port = format!(":{:04X} ", local_address(&client).port());
+    // Earlier connections in TIME-WAIT may have had either port.
+    let [near, far] = [&client, &server].map(|end| format!(":{:04X}", local_address(end).port()));
+    let is_ours = |row: &&str| {
+        row.split_whitespace().skip(1).zip([&near, &far]).all(|(end, port)| end.ends_with(port))
+    };
     let sent = flow::fill(&client, 50_000);
     drop(client);
     let table = Side::A.proc_net("tcp");
-    let row = table.lines().find(|row| row.contains(&port)).expect("TCP's socket");
+    let row = table.lines().find(is_ours).expect("TCP's socket");
     assert_eq!(row.split_whitespace().nth(7), Some(&*USER.to_string()), "{row}");
     assert_eq!(flow::read(&server, |_| 50_000), flow::End { bytes: sent, error: None });
 }

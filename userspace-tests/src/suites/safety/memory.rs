@@ -110,10 +110,10 @@ fn idle_then_busy(address: SocketAddr) -> Vec<Socket> {
     let clients: Vec<_> = (0..CONNECTIONS).map(|_| connect(address)).collect();
     clients.iter().for_each(await_decision);
     clients.iter().for_each(|client| echo(client, 100));
-    let late = clients.iter().rev().filter(|client| !Status::of(client).is_upgraded()).take(40);
-    let on_rdma = late.filter(|client| work(client)).count();
-    println!("{on_rdma} of 40 busy connections use RDMA");
-    assert!(on_rdma > 0);
+    let late = clients.iter().rev().filter(|client| !Status::of(client).is_upgraded());
+    let late: Vec<_> = late.take(40).collect();
+    // An idle stream makes way at its next heartbeat, so they stay busy for longer than that.
+    eventually("a busy connection to use RDMA", || late.iter().any(|client| work(client)));
     clients.iter().for_each(|client| echo(client, 100));
     clients
 }
