@@ -2,6 +2,7 @@
 
 use std::io::Read;
 use std::thread;
+use std::time::{Duration, Instant};
 
 use super::add;
 use crate::fixture::datagram::Protocol;
@@ -61,17 +62,19 @@ fn short_messages(fabric: &Fabric) {
 /// Both ends sleep for every message, and completions keep arriving as they prepare to.
 fn arming(fabric: &Fabric) {
     const ROUNDS: usize = 1000;
+    const PATIENCE: Duration = Duration::from_secs(20);
     let _settings = [parameter("recv_poll", 0), parameter("sdp_inline_thresh", 0)];
     let (client, server) = fabric.pair();
     thread::scope(|scope| {
         for mut socket in [&client, &server] {
             socket.set_tcp_nodelay(true).unwrap();
-            socket.set_read_timeout(Some(std::time::Duration::from_secs(20))).unwrap();
+            socket.set_read_timeout(Some(PATIENCE)).unwrap();
             scope.spawn(move || {
                 for round in 0..ROUNDS {
-                    let mut received = [0; 8];
+                    let (mut received, began) = ([0; 8], Instant::now());
                     socket.send(bytes(round, 8)).unwrap();
                     socket.read_exact(&mut received).unwrap();
+                    assert!(began.elapsed() < PATIENCE, "only its timeout has woken a reader");
                     verify(round, &received);
                 }
             });
