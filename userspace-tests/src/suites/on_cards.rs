@@ -27,8 +27,6 @@ const WITH_ZERO_COPY: &[Choice] = &[
     One("paths::carries::msg_zerocopy_to_src_avail"),
     One("paths::notification::comes_after_a_reset"),
     One("paths::sendfile_outlives_its_socket"),
-    One("faults::paths::peer_death"),
-    All("safety::remapping::"),
 ];
 
 /// `strict` registers too little at a time for a reader to go on offering its pages, and makes no
@@ -40,6 +38,8 @@ const WITH_WRITES: &[Choice] = &[
     One("paths::carries::placement"),
     One("paths::placement::writes_are_ordered_with_the_stream"),
     One("paths::placement::a_mapping_spans_windows"),
+    One("faults::paths::peer_death"),
+    All("safety::remapping::"),
 ];
 
 const SHORT_SET: &[Choice] = &[

@@ -9,7 +9,7 @@ use super::sys;
 use super::traffic::{both, counted, receive, receive_by, send, transfer, KIB, MIB};
 use crate::abi::SDP_ZCOPY_THRESH;
 use crate::fixture::Transport::Sdp;
-use crate::fixture::{eventually, parameter, pattern, set_int_option, Side, Stats};
+use crate::fixture::{card, eventually, parameter, pattern, set_int_option, Side, Stats};
 use crate::harness::audit::pinned_pages;
 use crate::Registry;
 
@@ -109,20 +109,27 @@ fn is_completed_in_parts() {
     assert!(b["post_send SDP_MID_RDMARDCOMPL"] > a[ADVERTS]);
 }
 
+/// Through bounce buffers, the part of a page at its start has an advertisement of its own.
+#[track_caller]
+fn assert_one_buffer(adverts: u64) {
+    let most = if card().as_deref() == Some("strict") { 2 } else { 1 };
+    assert!((1..=most).contains(&adverts), "{adverts} advertisements");
+}
+
 fn starts_above_the_threshold() {
     assert_eq!(adverts(64 * KIB, None), 0);
-    assert_eq!(adverts(64 * KIB + 1, None), 1);
+    assert_one_buffer(adverts(64 * KIB + 1, None));
 }
 
 fn follows_the_socket_option() {
     assert_eq!(adverts(MIB, Some(0)), 0);
     assert_eq!(adverts(MIB, Some(MIB)), 0);
-    assert_eq!(adverts(32 * KIB, Some(16 * KIB)), 1);
+    assert_one_buffer(adverts(32 * KIB, Some(16 * KIB)));
 }
 
 fn follows_the_parameter() {
     let _lower = parameter("sdp_zcopy_thresh", 16 * KIB);
-    assert_eq!(adverts(32 * KIB, None), 1);
+    assert_one_buffer(adverts(32 * KIB, None));
     let _off = parameter("sdp_zcopy_thresh", 0);
     assert_eq!(adverts(MIB, None), 0);
 }
