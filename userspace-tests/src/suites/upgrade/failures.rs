@@ -57,9 +57,13 @@ fn device_removed() {
 fn packets_lost() {
     let _quick = few_retries();
     let pairs = strict_pairs();
-    let (_loss, before) = (drop_roce(Side::B, 0), Side::A.stats());
-    for (client, server) in &pairs {
+    // A server whose last bytes no message has acknowledged would probe, and time out first.
+    pairs.iter().for_each(|(client, server)| super::pass(client, server));
+    let (before, _loss) = (Side::A.stats(), drop_roce(Side::B, 0));
+    for (client, _) in &pairs {
         client.send(b"lost").unwrap();
+    }
+    for (client, server) in &pairs {
         [client, server].into_iter().for_each(assert_reset);
         assert_eq!(errno(client.send_with_flags(b"x", MSG_NOSIGNAL)), Some(EPIPE));
     }
