@@ -62,7 +62,7 @@ fn proc_net_sdp(ipv6: bool) {
     let server = listener.accept().unwrap().0;
     send(&client, 0x2a, 0x2a);
     eventually("the bytes to arrive", || query(&server, Query::Unread).unwrap() == 0x2a);
-    eventually("the send to complete", || query(&client, Query::Unsent).unwrap() == 0);
+    super::sys::await_sent(&client);
 
     let [near, far] = [&client, &server].map(|socket| hexadecimal(local_address(socket)));
     let nobody = format!("{}:0000", "0".repeat(if ipv6 { 32 } else { 8 }));

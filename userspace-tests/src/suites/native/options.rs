@@ -96,7 +96,7 @@ fn queue_ioctls() {
     let (client, server) = Sdp.pair();
     send(&client, 1000, 1000);
     eventually("the bytes to arrive", || query(&server, Query::Unread).unwrap() == 1000);
-    eventually("the send to complete", || query(&client, Query::Unsent).unwrap() == 0);
+    super::sys::await_sent(&client);
     receive(&server, 1000, 1000);
     assert_eq!(query(&server, Query::Unread).unwrap(), 0);
 }

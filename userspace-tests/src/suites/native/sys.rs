@@ -67,3 +67,11 @@ pub fn forbid_locked_memory() {
     // SAFETY: This takes three integers. Unlike the C library's, it changes no other thread.
     checked(unsafe { libc::syscall(libc::SYS_setresuid, NOBODY, NOBODY, NOBODY) }).expect("setuid");
 }
+
+/// Waits until all that was written is known to have arrived.
+#[track_caller]
+pub fn await_sent(socket: &Socket) {
+    crate::fixture::eventually("the send to complete", || {
+        query(socket, Query::Unsent).unwrap() == 0
+    });
+}

@@ -6,10 +6,10 @@ use socket2::Socket;
 use super::network::{drop_roce, run};
 use super::{add_tests, assert_on_rdma, errno};
 use crate::abi::{SDP_MODE_AUTO, SDP_MODE_STRICT};
-use crate::fixture::{eventually, parameter, provider, rebuild_network, socket_in_mode};
+use crate::fixture::{parameter, provider, rebuild_network, socket_in_mode};
 use crate::fixture::{Parameter, Side, Transport};
 use crate::suites::differential::sys;
-use crate::suites::native::sys::{query, Query};
+use crate::suites::native::sys::await_sent;
 use crate::Registry;
 
 pub fn register(tests: &mut Registry) {
@@ -32,9 +32,7 @@ fn strict_pairs() -> [(Socket, Socket); 2] {
         super::await_upgrade([&client, &server]);
         assert_on_rdma(&client, &server);
         // An end whose answer is unconfirmed would probe, and so meet a fault by itself.
-        eventually("delivery", || {
-            [&client, &server].iter().all(|end| query(end, Query::Unsent).unwrap() == 0)
-        });
+        [&client, &server].into_iter().for_each(await_sent);
         (client, server)
     })
 }
