@@ -13,7 +13,7 @@ use crate::protocol::{Instant, Span};
 use crate::sys::prelude::*;
 use crate::sys::task;
 use crate::sys::work::{Job, Queue, Work};
-use core::sync::atomic::Ordering;
+use core::sync::atomic::{AtomicU32, AtomicU8, Ordering};
 use kernel::alloc::Flags;
 use kernel::sync::{new_mutex, Arc, Mutex};
 
@@ -33,6 +33,9 @@ pub(super) struct Jobs {
     /// Held by a call that reads TCP up to a limit, so that no other moves it past that.
     #[pin]
     pub(super) reading: Mutex<()>,
+    /// How often in a row the jobs have stepped aside, and how far TCP's calls had got the last time.
+    deferrals: AtomicU8,
+    progress: AtomicU32,
 }
 
 macro_rules! job {
@@ -70,8 +73,13 @@ job! {
 impl Upgrade {
     /// Makes sure that [`Self::kick`] and [`Self::tick_at`] will work from now on.
     pub(super) fn reserve_jobs(&self, flags: Flags) -> Result {
-        let jobs =
-            pin_init!(Jobs { kick <- Work::new(), tick <- Work::new(), reading <- new_mutex!(()) });
+        let jobs = pin_init!(Jobs {
+            kick <- Work::new(),
+            tick <- Work::new(),
+            reading <- new_mutex!(()),
+            deferrals: AtomicU8::new(0),
+            progress: AtomicU32::new(0),
+        });
         self.jobs.get_or_init(jobs, flags).map(drop)
     }
 
@@ -90,18 +98,27 @@ impl Upgrade {
         }
     }
 
+    /// How long a job is to step aside, if a call is stalled with TCP's lock. A busy socket is nearly
+    /// always locked too, but its calls have moved bytes by the next look.
+    fn deferral(&self) -> Option<Span> {
+        let (jobs, progress) = (self.jobs.get()?, self.tcp.progress());
+        let doublings = jobs.deferrals.swap(0, Ordering::Relaxed).min(MAX_DOUBLINGS);
+        let is_busy = jobs.progress.swap(progress, Ordering::Relaxed) != progress && doublings > 0;
+        (!is_busy && self.tcp.is_stuck(STUCK_JIFFIES)).then(|| {
+            jobs.deferrals.store(doublings.saturating_add(1), Ordering::Relaxed);
+            DEFERRAL.times(1 << doublings)
+        })
+    }
+
     /// Runs the machine from a job. That needs TCP's lock, so it steps aside for a call that is
     /// stalled with it. One that stalls just afterwards holds up its own user's queue alone.
     fn work(self: &Arc<Self>) {
         if self.owner.as_ref().is_none() && self.owner().is_ok() {
             return self.kick();
         }
-        if self.tcp.is_stuck(STUCK_JIFFIES) {
-            let doublings = self.deferrals.load(Ordering::Relaxed).min(MAX_DOUBLINGS);
-            self.deferrals.store(doublings.saturating_add(1), Ordering::Relaxed);
-            return self.tick_at(now().after(DEFERRAL.times(1 << doublings)));
+        if let Some(pause) = self.deferral() {
+            return self.tick_at(now().after(pause));
         }
-        self.deferrals.store(0, Ordering::Relaxed);
         let control = &mut *self.lock();
         // A driver that has replaced the socket's table keeps its close from us.
         if self.has(Note::Destroyed) {

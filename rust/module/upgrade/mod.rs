@@ -139,8 +139,6 @@ pub(crate) struct Upgrade {
     /// The machine's [`View`].
     view: AtomicU64,
     notes: AtomicU8,
-    /// How often in a row its jobs have found TCP's lock stuck.
-    deferrals: AtomicU8,
     /// The namespace's, when the link's route was last checked.
     route_generation: AtomicU32,
     /// The calls that read TCP without a limit, having seen no link.
@@ -179,7 +177,6 @@ impl Upgrade {
             user_data: SetOnce::new(),
             view,
             notes: AtomicU8::new(0),
-            deferrals: AtomicU8::new(0),
             route_generation: AtomicU32::new(0),
             free_readers: AtomicU32::new(0),
             listing: Listing::default(),

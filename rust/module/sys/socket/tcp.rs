@@ -143,6 +143,11 @@ impl Tcp {
         counted.saturating_sub(active.into()).saturating_sub(self.is_write_shut().into())
     }
 
+    /// A number that changes as calls send or receive bytes.
+    pub(crate) fn progress(&self) -> u32 {
+        self.write_seq().wrapping_add(self.copied_seq())
+    }
+
     /// The bytes of the stream that have arrived.
     pub(crate) fn bytes_received(&self) -> u64 {
         self.bytes_arrived().saturating_sub(self.has_ended().into())

@@ -2,13 +2,16 @@
 
 use std::io::{Read, Write};
 use std::net::Shutdown;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
 use socket2::Socket;
 
-use super::{errno, mixed_pair};
-use crate::fixture::{pattern, switch_after_bytes, Side, Status, Transport};
+use super::{ask_to_move, errno, mixed_pair};
+use crate::abi::SDP_TRANSPORT_UPGRADED;
+use crate::fixture::{eventually, pattern, switch_after_bytes, Side, Status, Transport};
+use crate::suites::safety::sys::Stall;
 use crate::Registry;
 
 /// The most that one call moves, which is enough for zero copy.
@@ -27,6 +30,35 @@ pub fn register(tests: &mut Registry) {
     add("both_directions", [2, 20], both_directions);
     add("close_races_the_switch", [24, 240], close_races_the_switch);
     add("reset_races_the_switch", [12, 120], reset_races_the_switch);
+    super::add(tests, "load::always_locked", || (0..6).for_each(|_| always_locked())).stock_only();
+}
+
+/// The server's sends wait so long for their pages that its socket is hardly ever unlocked. The
+/// stream must move while they go on.
+fn always_locked() {
+    let (client, server) = Transport::Auto.pair();
+    let pages = [(); 60].map(|()| Stall::new());
+    let sends = pages.each_ref().map(|page| page.sender(0));
+    let has_moved = AtomicBool::new(false);
+    let is_wanted = || !has_moved.load(Ordering::Relaxed);
+    thread::scope(|scope| {
+        let sender = scope.spawn(|| {
+            for send in sends.iter().take_while(|_| is_wanted()) {
+                send(&server).unwrap();
+                thread::sleep(Duration::from_millis(1));
+            }
+        });
+        eventually("the first send", || pages[0].waiters() == 1);
+        scope.spawn(move || {
+            for _page in pages.into_iter().take_while(|_| is_wanted()) {
+                thread::sleep(Duration::from_millis(400));
+            }
+        });
+        ask_to_move(&client, SDP_TRANSPORT_UPGRADED);
+        eventually("the switch", || Status::of(&client).is_upgraded());
+        assert!(!sender.is_finished());
+        has_moved.store(true, Ordering::Relaxed);
+    });
 }
 
 /// Writes until RDMA has carried enough, and ends the stream. Returns its length.
