@@ -311,12 +311,7 @@ impl protocol::Link for Link {
     #[inline(always)]
     fn poll(&mut self, afresh: bool) -> Option<Completion<MessageBuffer, Pages>> {
         let pair = self.pair.as_mut()?;
-        let done = loop {
-            match pair.poll(afresh)? {
-                WorkCompletion::Withdrawn => {}
-                done => break done,
-            }
-        };
+        let done = pair.poll(afresh)?;
         self.namespace.stats.count(Counter::Completions);
         Some(match done {
             WorkCompletion::Received(buffer, len, invalidated) => {
@@ -332,7 +327,7 @@ impl protocol::Link for Link {
             WorkCompletion::ReadToPages(pages) => Completion::Read(pages),
             WorkCompletion::Written(mr, len) => Completion::Written(mr, len),
             WorkCompletion::Invalidated(mr, pages) => Completion::Invalidated(mr, pages),
-            WorkCompletion::Flushed | WorkCompletion::Withdrawn => {
+            WorkCompletion::Flushed => {
                 let is_expected = self.way.is_iwarp || pair.is_flushing();
                 self.fault = self.fault.or((!is_expected).then_some(Fault::DeviceError));
                 Completion::Flushed

@@ -59,8 +59,6 @@ pub(crate) enum WorkCompletion {
     Invalidated(u16, Pages),
     /// The queue pair is in error, for no fault of this operation.
     Flushed,
-    /// [`QueuePair::flush`] has ended an operation of the send queue. Receives may still complete.
-    Withdrawn,
     /// The peer's device did not answer.
     Unanswered,
     /// With the device's `ib_wc_status`, which is 0 if the completion was not one that we expect.
@@ -490,13 +488,17 @@ impl QueuePair {
     /// Takes the next completion. Unless `afresh`, it may overlook any that came after the last call.
     #[inline]
     pub(crate) fn poll(&mut self, afresh: bool) -> Option<WorkCompletion> {
-        let completion = *self.queues.completions.poll(afresh)?;
-        // SAFETY: Every request was given the integer, and any bits are a valid one.
-        let id = unsafe { completion.__bindgen_anon_1.wr_id };
-        let done = match (completion.status, id) {
-            (bindings::IB_WC_WR_FLUSH_ERR, _) if self.is_flushing && id != RECEIVE => {
-                return Some(WorkCompletion::Withdrawn)
+        let (completion, id) = loop {
+            let completion = *self.queues.completions.poll(afresh)?;
+            // SAFETY: Every request was given the integer, and any bits are a valid one.
+            let id = unsafe { completion.__bindgen_anon_1.wr_id };
+            // Receives may still complete after `flush` has ended the send queue's operations.
+            let is_flushed = completion.status == bindings::IB_WC_WR_FLUSH_ERR;
+            if !(is_flushed && self.is_flushing && id != RECEIVE) {
+                break (completion, id);
             }
+        };
+        let done = match (completion.status, id) {
             (bindings::IB_WC_WR_FLUSH_ERR, _) => WorkCompletion::Flushed,
             (bindings::IB_WC_RETRY_EXC_ERR | bindings::IB_WC_RESP_TIMEOUT_ERR, _) => {
                 WorkCompletion::Unanswered
