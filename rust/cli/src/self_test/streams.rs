@@ -18,6 +18,8 @@ const PAGE: usize = 64 << 10;
 const BULK: usize = 512 << 10;
 /// Neither a sender nor a reader offers its peer a buffer this short.
 const SHORT: usize = 64 << 10;
+/// A step has so many rounds even on a host where they outlast [`LIMIT`].
+const MIN_ROUNDS: u32 = 6;
 /// From one that is sent inline to several buffers.
 const SIZES: [usize; 6] = [5, 60, 200, 1000, 4080, 40_000];
 
@@ -51,17 +53,22 @@ fn receive(mut stream: &TcpStream, len: usize, most: usize) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Repeats a round until bytes have come by a path at both ends, and returns how many came here.
-fn until_used(
-    session: &mut Session,
-    stream: &TcpStream,
+/// How many bytes come by a path during some work.
+fn came_by(
     path: fn(Received) -> u64,
-    round: impl Fn(&Session) -> Result<()>,
+    stream: &TcpStream,
+    work: impl FnOnce() -> Result<()>,
 ) -> Result<u64> {
-    let (before, began) = (path(ulp::received(stream.as_fd())?), Instant::now());
-    while began.elapsed() < LIMIT {
-        round(session)?;
-        let count = path(ulp::received(stream.as_fd())?) - before;
+    let before = path(ulp::received(stream.as_fd())?);
+    work()?;
+    Ok(path(ulp::received(stream.as_fd())?) - before)
+}
+
+/// Repeats a round until it has counted bytes at both ends, and returns how many it has here.
+fn until_used(session: &mut Session, round: impl Fn(&mut Session) -> Result<u64>) -> Result<u64> {
+    let (began, mut count) = (Instant::now(), 0);
+    for _ in (0..).take_while(|&rounds| rounds < MIN_ROUNDS || began.elapsed() < LIMIT) {
+        count += round(session)?;
         if session.both(count > 0)? {
             return Ok(count);
         }
@@ -71,10 +78,11 @@ fn until_used(
 
 pub fn buffered(session: &mut Session) -> Result<Outcome> {
     let stream = &session.native()?;
-    let round = |session: &Session| {
-        SIZES.into_iter().try_for_each(|len| exchange(session, stream, len, [len; 2]))
+    let round = |session: &mut Session| {
+        let all = || SIZES.into_iter().try_for_each(|len| exchange(session, stream, len, [len; 2]));
+        came_by(|it| it.bcopy, stream, all)
     };
-    until_used(session, stream, |it| it.bcopy, round).map(Outcome::Proved)
+    until_used(session, round).map(Outcome::Proved)
 }
 
 /// The sender offers its pages, and the reader fetches them.
@@ -87,28 +95,33 @@ pub fn write(session: &mut Session) -> Result<Outcome> {
     zero_copy(session, [SHORT, BULK])
 }
 
+/// A connection that has missed its peer, as on a busy host, copies for ever longer before it tries
+/// again. So each round has a new one.
 fn zero_copy(session: &mut Session, sizes: [usize; 2]) -> Result<Outcome> {
-    let stream = &session.native()?;
+    session.native()?;
     if !session.has_zero_copy()? {
         return Ok(NO_ZERO_COPY);
     }
-    let round = |session: &Session| exchange(session, stream, BULK, sizes);
-    until_used(session, stream, |it| it.zcopy, round).map(Outcome::Proved)
+    let round = |session: &mut Session| {
+        let stream = &session.native()?;
+        came_by(|it| it.zcopy, stream, || exchange(session, stream, 4 * BULK, sizes))
+    };
+    until_used(session, round).map(Outcome::Proved)
 }
 
 /// To RDMA, back to TCP, and to RDMA again.
 pub fn moves(session: &mut Session) -> Result<Outcome> {
     let (stream, mut total) = (&session.auto()?, 0);
     for to_rdma in [true, false, true] {
-        let round = |session: &Session| {
+        let path: fn(Received) -> u64 = if to_rdma { |it| it.bcopy } else { |it| it.tcp };
+        let round = |session: &mut Session| {
             // If it cannot be asked for, the reason says why.
             let ask = if to_rdma { ulp::ask_to_move } else { ulp::ask_to_return };
             let _ = (!session.is_server()).then(|| ask(stream.as_fd()));
-            exchange(session, stream, 20_000, [BULK; 2])
+            came_by(path, stream, || exchange(session, stream, 20_000, [BULK; 2]))
         };
-        let path: fn(Received) -> u64 = if to_rdma { |it| it.bcopy } else { |it| it.tcp };
         let why = || ulp::reason(stream.as_fd()).map_or("unknown", |it| reason::explain(it).0);
-        total += until_used(session, stream, path, round).with_context(why)?;
+        total += until_used(session, round).with_context(why)?;
     }
     Ok(Outcome::Proved(total))
 }
