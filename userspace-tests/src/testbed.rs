@@ -1,6 +1,7 @@
 //! What the tests of faults and limits share: a network that they may break, verified traffic to
 //! run over it, and a check that nothing is left afterwards.
 
+pub mod bpf;
 pub mod fabric;
 pub mod flow;
 pub mod inject;

@@ -61,12 +61,14 @@ impl Choices {
         self.entries.read(rcu).iter().filter(|it| !it.is_stale.load(Relaxed)).map(|it| &it.choice)
     }
 
-    /// Whether a socket is covered, given its server's address. Loopback would never move.
+    /// Whether a socket is covered, given its server's address. Loopback would never move, and a
+    /// sockmap would refuse a socket that has our protocol.
     fn cover(socket: &Inet, server: SocketAddr) -> bool {
         let Ok(choices) = CHOICES.get() else { return false };
         let rcu = rcu::read_lock();
         coverage::covers(choices.all(&rcu), &Socket(socket, &rcu), server.port())
             && !server.ip().is_loopback()
+            && !socket.has_sock_ops()
     }
 
     fn make(&self, choice: &Choice) -> Result {

@@ -4,6 +4,7 @@
  * can call. Nothing is decided here. This file is also bindgen's input.
  */
 #include <asm/ioctls.h>
+#include <linux/bpf-cgroup.h>
 #include <linux/cgroup.h>
 #include <linux/icmpv6.h>
 #include <linux/inetdevice.h>
@@ -467,6 +468,11 @@ GET(sock, bool, reports_arrivals, sock_flag(it, SOCK_RCVTSTAMP))
 GET(sock, bool, is_taken, READ_ONCE(it->sk_user_data) || rcu_access_pointer(it->psp_assoc))
 #else
 GET(sock, bool, is_taken, READ_ONCE(it->sk_user_data))
+#endif
+#ifdef CONFIG_CGROUP_BPF
+GET(sock, bool, has_sock_ops, cgroup_bpf_sock_enabled(it, CGROUP_SOCK_OPS))
+#else
+GET(sock, bool, has_sock_ops, false)
 #endif
 GET(sock, int, arrival_interface, READ_ONCE(it->sk_rx_dst_ifindex))
 GET(request_sock, u64, answered, tcp_rsk(it)->snt_synack)

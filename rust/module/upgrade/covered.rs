@@ -70,8 +70,11 @@ impl Upgrade {
 
     /// The program has made its own choice, which no administrator's overrules.
     pub(crate) fn claim(&self, _: &mut Control) {
-        // The lock waits for a `cover_listener` that has not seen this.
-        let _locked = self.is_covered().then(|| self.tcp.lock());
-        self.set_covered(false);
+        if self.is_covered() {
+            // The lock waits for a `cover_listener` that has not seen this.
+            let _locked = self.tcp.lock();
+            self.set_covered(false);
+            self.tcp.set_heritage::<Self>(self.heritage());
+        }
     }
 }

@@ -273,6 +273,7 @@ impl Upgrade {
         match self.mode() {
             Mode::Strict => Heritage::Strict,
             Mode::Tcp if self.is_covered() => Heritage::Nothing,
+            _ if self.is_covered() => Heritage::Covered,
             _ => Heritage::Auto,
         }
     }

@@ -31,6 +31,8 @@ impl Inet {
     accessors! {
         /// 0 until it is bound.
         pub(crate) fn port() -> u16 = sdp_sock_local_port;
+        /// Whether its cgroup has a BPF program of the type that puts sockets into sockmaps.
+        pub(crate) fn has_sock_ops() -> bool = sdp_sock_has_sock_ops;
         fn peer_port() -> u16 = sdp_sock_peer_port;
         fn local_v4() -> u32 = sdp_sock_local_v4;
         fn peer_v4() -> u32 = sdp_sock_peer_v4;

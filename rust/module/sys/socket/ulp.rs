@@ -51,6 +51,8 @@ const OURS: usize = 4;
 pub(crate) enum Heritage {
     Auto,
     Strict,
+    /// As `Auto`, but for those that a BPF program may put into a sockmap.
+    Covered,
     /// They are plain TCP sockets.
     Nothing,
 }
@@ -446,9 +448,10 @@ impl<U: Ulp> Registration<U> {
         let answered = unsafe { bindings::sdp_request_sock_answered(request.cast_mut()) };
         let handshake = Handshake { initial: (ours, theirs), answered: NonZeroU64::new(answered) };
         let is = |heritage: Heritage| tcp.ulp_data().addr() & HERITAGE == heritage as usize;
+        let is_plain = is(Heritage::Nothing) || is(Heritage::Covered) && tcp.has_sock_ops();
         // TCP drops a reference to the module with the socket, but takes none for a child.
         // SAFETY: Softirq holds off the freeing of the module, even if it is unloading.
-        let held = !is(Heritage::Nothing) && unsafe { bindings::sdp_module_try_get(this_module()) };
+        let held = !is_plain && unsafe { bindings::sdp_module_try_get(this_module()) };
         let state = held.then(|| U::inherit(tcp, is(Heritage::Strict), handshake).ok()).flatten();
         let has_state = state.is_some();
         // SAFETY: The child is not shared yet. The old pointer is its listener's, and is ignored.

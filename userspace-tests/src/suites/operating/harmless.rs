@@ -12,6 +12,7 @@ use crate::fixture::launch::{command, run, sockets};
 use crate::fixture::{eventually, local_address, sys, Side, Transport::*};
 use crate::suites::safety::sys::Stall;
 use crate::suites::upgrade::{exchange, join};
+use crate::testbed::bpf::{Event, Mesh};
 use crate::Registry;
 
 pub fn register(tests: &mut Registry) {
@@ -19,6 +20,7 @@ pub fn register(tests: &mut Registry) {
     add(tests, "harmless::fast_open", fast_open);
     add(tests, "harmless::mptcp", mptcp);
     add(tests, "harmless::other_protocols", other_protocols);
+    add(tests, "harmless::service_mesh", service_mesh).stock_only();
     add(tests, "harmless::locked_listener", locked_listener);
     add(tests, "harmless::the_kernels_sockets", the_kernels_sockets).siw_only();
 }
@@ -102,6 +104,23 @@ fn other_protocols() {
     let on_tcp = outcomes(false);
     enable_both_sides();
     assert_eq!(outcomes(true), on_tcp);
+}
+
+/// A sockmap gets every socket, even the child of a listener that was covered before the mesh came.
+fn service_mesh() {
+    enable_both_sides();
+    let (older, mesh) = (Tcp.listener(Side::B), Mesh::attach());
+    let newer = Tcp.listener(Side::B);
+    assert_eq!(mesh.last(Event::Listening), newer.cookie().ok());
+    for listener in [&older, &newer] {
+        let (client, server) = join(Tcp.socket(Side::A, false), listener);
+        assert_eq!(mesh.last(Event::Connected), client.cookie().ok());
+        assert_eq!(mesh.last(Event::Accepted), server.cookie().ok());
+        exchange(&client, &server);
+    }
+    drop(mesh);
+    let (client, server) = join(Tcp.socket(Side::A, false), &older);
+    earn_rdma(&client, &server);
 }
 
 /// A program that stalls with its listener locked holds up neither the command nor other listeners.

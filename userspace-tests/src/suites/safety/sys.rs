@@ -1,6 +1,5 @@
 //! The system calls of this suite that no library has.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
@@ -66,31 +65,6 @@ impl Stall {
         let path = format!("/proc/self/fdinfo/{}", self.handler.as_raw_fd());
         crate::testbed::figure(&path, "total:") as usize
     }
-}
-
-/// Gives the root cgroup a hook that allows every UDP send, until the result is dropped.
-pub fn hook_udp_sends() -> OwnedFd {
-    const PROG_LOAD: i32 = 5;
-    const LINK_CREATE: i32 = 28;
-    const CGROUP_SOCK_ADDR: u64 = 18;
-    const UDP4_SENDMSG: u64 = 14;
-    /// `r0 = 1`, and `exit`.
-    static ALLOW: [u64; 2] = [0x1_0000_00b7, 0x95];
-    let bpf = |command: i32, attributes: &[u64]| {
-        let (pointer, len) = (attributes.as_ptr(), size_of_val(attributes));
-        // SAFETY: The attributes are readable for their length, and point only to statics.
-        let result = Errno::result(unsafe { libc::syscall(libc::SYS_bpf, command, pointer, len) });
-        // SAFETY: The kernel has just opened it for us.
-        unsafe { OwnedFd::from_raw_fd(result.unwrap() as i32) }
-    };
-    let mut load = [0; 9];
-    load[0] = CGROUP_SOCK_ADDR | ((ALLOW.len() as u64) << 32);
-    load[1] = ALLOW.as_ptr().expose_provenance() as u64;
-    load[2] = c"GPL".as_ptr().expose_provenance() as u64;
-    load[8] = UDP4_SENDMSG << 32;
-    let (program, cgroup) = (bpf(PROG_LOAD, &load), File::open("/sys/fs/cgroup").unwrap());
-    let ends = program.as_raw_fd() as u64 | ((cgroup.as_raw_fd() as u64) << 32);
-    bpf(LINK_CREATE, &[ends, UDP4_SENDMSG])
 }
 
 /// Ways in which a program can put other pages at a range of addresses.
