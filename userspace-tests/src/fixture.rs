@@ -16,7 +16,7 @@ mod transport;
 mod upgrade;
 
 pub use machine::{card, counts_instructions, eventually, eventually_within, kernel, provider};
-pub use machine::{rebuild_network, setting, Kernel, Provider, Stopwatch};
+pub use machine::{has_zero_copy, rebuild_network, setting, Kernel, Provider, Stopwatch};
 pub use module::{parameter, Parameter};
 pub use process::{output, Background};
 pub use side::Side;

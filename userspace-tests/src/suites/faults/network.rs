@@ -1,7 +1,7 @@
 //! Loss, reordering, delay and a link that goes down, in the middle of each kind of transfer.
 
 use super::Suite;
-use crate::fixture::{eventually, parameter, Transport};
+use crate::fixture::{eventually, has_zero_copy, parameter, Transport};
 use crate::harness::Test;
 use crate::testbed::fabric::{on_rdma, transport, Fabric, Host};
 use crate::testbed::flow::{self, Flow, Outcome, Shape};
@@ -70,7 +70,8 @@ fn impaired(netem: &str, amount: u64, connections: usize) {
     let _timeout = parameter("sdp_ack_timeout", ACK_TIMEOUT);
     let fabric = Fabric::standing().with_netem();
     let ledger = Ledger::open(fabric.hosts());
-    let shapes = [Shape::ZERO_COPY, Shape::BUFFERED];
+    let shapes =
+        [if has_zero_copy() { Shape::ZERO_COPY } else { Shape::BUFFERED }, Shape::BUFFERED];
     let pair = || {
         let pair = fabric.pair_on_rdma();
         // What is queued must drain when the flow stops.

@@ -12,7 +12,7 @@ use nix::sys::signal::{SaFlags, Signal};
 use socket2::Socket;
 
 use super::{add_sized, errno, expect, EXCLUSIVE};
-use crate::fixture::{parameter, pattern, Side, Transport};
+use crate::fixture::{has_zero_copy, parameter, pattern, Side, Transport};
 use crate::suites::differential::sys::{self, opt};
 use crate::suites::differential::{add_cases, file_with, small_buffers, Group, Needs, Run};
 
@@ -77,7 +77,11 @@ fn rise(run: &Run, label: &str, work: impl FnOnce()) -> Option<u64> {
 fn around_the_zero_copy_threshold(run: &Run) {
     for size in [THRESHOLD - 1, THRESHOLD, THRESHOLD + 1, 640 * KIB] {
         if let Some(offers) = rise(run, "post_send SDP_MID_SRCAVAIL", || one_write(run, size)) {
-            assert_eq!(offers > 0, size > THRESHOLD, "{offers} offers for {size} bytes");
+            assert_eq!(
+                offers > 0,
+                size > THRESHOLD && has_zero_copy(),
+                "{offers} offers for {size} bytes"
+            );
         }
     }
 }

@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use super::check::set_firewall;
 use crate::fixture::launch::{command, Traffic};
-use crate::fixture::{card, Background, Side};
+use crate::fixture::{card, has_zero_copy, Background, Side};
 use crate::{testbed, Registry};
 
 const STEPS: [&str; 6] = ["buffered", "read", "write", "placement", "datagrams", "moves"];
@@ -56,7 +56,7 @@ fn against_b() -> (bool, String) {
 fn with_a_peer() {
     let (traffic, (passed, report)) = (Traffic::afresh(), against_b());
     let lacking: &[&str] = match card().as_deref() {
-        Some("hns" | "unknown") => &["read", "write", "placement"],
+        _ if !has_zero_copy() => &["read", "write", "placement"],
         Some("strict") => &["placement"],
         _ => &[],
     };
