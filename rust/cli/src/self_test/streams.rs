@@ -53,22 +53,17 @@ fn receive(mut stream: &TcpStream, len: usize, most: usize) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// How many bytes come by a path during some work.
-fn came_by(
-    path: fn(Received) -> u64,
-    stream: &TcpStream,
-    work: impl FnOnce() -> Result<()>,
-) -> Result<u64> {
+/// What tells how many bytes have come by a path from now on. They count as they arrive.
+fn meter(stream: &TcpStream, path: fn(Received) -> u64) -> Result<impl Fn() -> Result<u64> + '_> {
     let before = path(ulp::received(stream.as_fd())?);
-    work()?;
-    Ok(path(ulp::received(stream.as_fd())?) - before)
+    Ok(move || Ok(path(ulp::received(stream.as_fd())?) - before))
 }
 
 /// Repeats a round until it has counted bytes at both ends, and returns how many it has here.
 fn until_used(session: &mut Session, round: impl Fn(&mut Session) -> Result<u64>) -> Result<u64> {
     let (began, mut count) = (Instant::now(), 0);
     for _ in (0..).take_while(|&rounds| rounds < MIN_ROUNDS || began.elapsed() < LIMIT) {
-        count += round(session)?;
+        count = round(session)?.max(count);
         if session.both(count > 0)? {
             return Ok(count);
         }
@@ -78,9 +73,10 @@ fn until_used(session: &mut Session, round: impl Fn(&mut Session) -> Result<u64>
 
 pub fn buffered(session: &mut Session) -> Result<Outcome> {
     let stream = &session.native()?;
+    let count = meter(stream, |it| it.bcopy)?;
     let round = |session: &mut Session| {
-        let all = || SIZES.into_iter().try_for_each(|len| exchange(session, stream, len, [len; 2]));
-        came_by(|it| it.bcopy, stream, all)
+        SIZES.into_iter().try_for_each(|len| exchange(session, stream, len, [len; 2]))?;
+        count()
     };
     until_used(session, round).map(Outcome::Proved)
 }
@@ -98,13 +94,16 @@ pub fn write(session: &mut Session) -> Result<Outcome> {
 /// A connection that has missed its peer, as on a busy host, copies for ever longer before it tries
 /// again. So each round has a new one.
 fn zero_copy(session: &mut Session, sizes: [usize; 2]) -> Result<Outcome> {
-    session.native()?;
+    // It names the device only while the other end keeps it open.
+    let _probe = session.native()?;
     if !session.has_zero_copy()? {
         return Ok(NO_ZERO_COPY);
     }
     let round = |session: &mut Session| {
         let stream = &session.native()?;
-        came_by(|it| it.zcopy, stream, || exchange(session, stream, 4 * BULK, sizes))
+        let count = meter(stream, |it| it.zcopy)?;
+        exchange(session, stream, 4 * BULK, sizes)?;
+        count()
     };
     until_used(session, round).map(Outcome::Proved)
 }
@@ -113,12 +112,13 @@ fn zero_copy(session: &mut Session, sizes: [usize; 2]) -> Result<Outcome> {
 pub fn moves(session: &mut Session) -> Result<Outcome> {
     let (stream, mut total) = (&session.auto()?, 0);
     for to_rdma in [true, false, true] {
-        let path: fn(Received) -> u64 = if to_rdma { |it| it.bcopy } else { |it| it.tcp };
+        let count = meter(stream, if to_rdma { |it| it.bcopy } else { |it| it.tcp })?;
         let round = |session: &mut Session| {
             // If it cannot be asked for, the reason says why.
             let ask = if to_rdma { ulp::ask_to_move } else { ulp::ask_to_return };
             let _ = (!session.is_server()).then(|| ask(stream.as_fd()));
-            came_by(path, stream, || exchange(session, stream, 20_000, [BULK; 2]))
+            exchange(session, stream, 20_000, [BULK; 2])?;
+            count()
         };
         let why = || ulp::reason(stream.as_fd()).map_or("unknown", |it| reason::explain(it).0);
         total += until_used(session, round).with_context(why)?;
