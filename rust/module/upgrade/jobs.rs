@@ -111,7 +111,7 @@ impl Upgrade {
     }
 
     /// Runs the machine from a job. That needs TCP's lock, so it steps aside for a call that is
-    /// stalled with it. One that stalls just afterwards holds up its own user's queue alone.
+    /// stalled with it. One that stalls after more bytes have moved holds up its own user's queue alone.
     fn work(self: &Arc<Self>) {
         if self.owner.as_ref().is_none() && self.owner().is_ok() {
             return self.kick();

@@ -22,8 +22,11 @@ impl TcpSocket<'_> {
     /// it. After a failure it has no `struct sock`.
     pub(super) unsafe fn equip_or_release<U: Ulp>(self) -> Result<Arc<U>> {
         let (tcp, locked) = (self.tcp, self.socket.lock());
-        let made = U::inherit(tcp, false, tcp.past_handshake(&locked)).ok().zip(ModuleHold::new());
-        let Some((state, module)) = made else {
+        // A BPF sockmap would leave it to us to give the socket TCP's calls back.
+        // SAFETY: The socket is valid.
+        let is_plain = unsafe { bindings::sdp_sock_has_tcps_calls(tcp.raw()) };
+        let made = is_plain.then(|| U::inherit(tcp, false, tcp.past_handshake(&locked)).ok());
+        let Some((state, module)) = made.flatten().zip(ModuleHold::new()) else {
             drop(locked);
             // SAFETY: By the caller's promise.
             unsafe { self.release() };
