@@ -12,15 +12,21 @@ use crate::fixture::module::defaults;
 use crate::fixture::{Background, Side};
 use crate::Registry;
 
-/// Tests whose result may differ in strict mode, each with the reason.
-const EXCEPTIONS: &[(&str, &str)] = &[
+/// Tests whose result may differ, each with the only mode in which it may, and the reason.
+const EXCEPTIONS: &[(&str, Option<Mode>, &str)] = &[
     (
         "test.test_socket.PurePythonSocketPairTest.test_injected_authentication_failure",
+        Some(Mode::Strict),
         "it expects accept() to keep the order of two connects, but the first to switch comes first",
     ),
-    ("test.test_asyncio.test_sock_lowlevel.EPollEventLoopTests.test_sock_client_racing", FILLING),
-    ("test.test_asyncio.test_sock_lowlevel.PollEventLoopTests.test_sock_client_racing", FILLING),
-    ("test.test_asyncio.test_sock_lowlevel.SelectEventLoopTests.test_sock_client_racing", FILLING),
+    (
+        "test.test_socket.SendfileUsingSendTest.testWithTimeoutTriggeredSend",
+        Some(Mode::Auto),
+        "it has a second to fill the buffers, and the pauses between our moves take two",
+    ),
+    ("test.test_asyncio.test_sock_lowlevel.EPollEventLoopTests.test_sock_client_racing", None, FILLING),
+    ("test.test_asyncio.test_sock_lowlevel.PollEventLoopTests.test_sock_client_racing", None, FILLING),
+    ("test.test_asyncio.test_sock_lowlevel.SelectEventLoopTests.test_sock_client_racing", None, FILLING),
 ];
 const FILLING: &str =
     "it halves its writes at each EAGAIN, which a tiny SO_SNDBUF gives while the \
@@ -107,8 +113,8 @@ fn compare(mode: Mode, modules: &str) {
     let mut differences: Vec<&str> = Vec::new();
     for &name in names.into_iter().filter(|&name| ours.get(name) != plain.get(name)) {
         let [result, tcps] = [&ours, &plain].map(|run| run.get(name).unwrap_or(&"absent"));
-        let is_known = |(known, _): &&(&str, &str)| *known == name && mode == Mode::Strict;
-        let excuse = EXCEPTIONS.iter().find(is_known).map(|(_, reason)| reason);
+        let mut known = EXCEPTIONS.iter().filter(|it| it.1.is_none_or(|only| only == mode));
+        let excuse = known.find(|it| it.0 == name).map(|it| it.2);
         println!("{name}: {result}, but over TCP {tcps}: {excuse:?}");
         println!("{}{}", traceback(&our_log, name), traceback(&plain_log, name));
         differences.extend(excuse.is_none().then_some(name));
