@@ -14,7 +14,9 @@ use nix::unistd::Pid;
 use super::{add_for_any_kernel, finish, postgres, redis, serve};
 use crate::fixture::launch::{run, scratch, write, Mode, Traffic};
 use crate::fixture::module::defaults;
-use crate::fixture::{eventually, eventually_within, output, pattern, provider, setting};
+use crate::fixture::{
+    eventually, eventually_within, output, parameter, pattern, provider, setting,
+};
 use crate::fixture::{Background, Provider, Side};
 use crate::suites::upgrade::network::drop_roce;
 use crate::Registry;
@@ -76,6 +78,9 @@ fn describe(side: Side) {
 
 fn outages(duration: Duration) {
     let (_defaults, traffic) = (defaults(), Traffic::afresh());
+    // Under KASAN these programs make some ten calls a second, which by default earns no queue pair.
+    let _earning =
+        [parameter("upgrade_after_bytes", 16 << 10), parameter("upgrade_after_calls", 16)];
     let (server_line, client) = postgres::cluster();
     let mut postgres = serve(AUTO, &server_line, 5432);
     eventually("PostgreSQL", || client(AUTO, "pg_isready").output().unwrap().status.success());
