@@ -15,7 +15,7 @@ use crate::sys::prelude::*;
 use crate::sys::task;
 use crate::sys::verbs::Device;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use core::sync::atomic::{AtomicU64, Ordering};
+use core::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use kernel::rbtree::RBTree;
 use kernel::sync::aref::ARef;
 use kernel::sync::{new_mutex, Arc, Mutex};
@@ -23,7 +23,7 @@ use kernel::sync::{new_mutex, Arc, Mutex};
 /// Where upgrades are asked for. No program can own it, and an old peer refuses it at once.
 pub(crate) const UPGRADE_PORT: u16 = 0;
 /// iWARP runs over TCP, and so needs a real port for that. Any user may take it first, and then
-/// hears the Hellos, so one is believed only if its connection is younger than our [`PortHold`].
+/// hears the Hellos, so one is believed only if it was made during our [`PortHold`].
 const IWARP_UPGRADE_PORT: u16 = 27027;
 
 /// The port that stands for an SDP port in rdma_cm.
@@ -36,7 +36,11 @@ pub(crate) fn transport_port(port: u16) -> u16 {
 }
 
 /// Since when one namespace's requests for upgrades over iWARP have all come to us.
-pub(crate) struct PortHold(AtomicU64);
+pub(crate) struct PortHold {
+    since: AtomicU64,
+    /// Drawn afresh whenever that changes.
+    salt: AtomicU32,
+}
 
 impl PortHold {
     const NONE: u64 = u64::MAX;
@@ -47,13 +51,18 @@ impl PortHold {
         pernet::get(net)
     }
 
-    /// Whether it has lasted since a time, in microseconds.
-    pub(crate) fn covers(&self, micros: u64) -> bool {
-        self.0.load(Ordering::SeqCst) < micros
+    /// What shows that a proof was made during it, for a connection that began at a time in
+    /// microseconds. One that is younger than the hold needs none, which is 0.
+    pub(crate) fn salt(&self, born: u64) -> Option<u32> {
+        match self.since.load(Ordering::SeqCst) {
+            Self::NONE | Self::TAKEN => None,
+            since if since < born => Some(0),
+            _ => Some(self.salt.load(Ordering::SeqCst)),
+        }
     }
 
     pub(crate) fn is_taken(&self) -> bool {
-        self.0.load(Ordering::SeqCst) == Self::TAKEN
+        self.since.load(Ordering::SeqCst) == Self::TAKEN
     }
 }
 
@@ -61,7 +70,10 @@ pernet::declare_key!(PortHold);
 
 impl PerNet for PortHold {
     fn new() -> Result<Arc<Self>> {
-        Ok(Arc::new(Self(AtomicU64::new(Self::NONE)), GFP_KERNEL)?)
+        Ok(Arc::new(
+            Self { since: AtomicU64::new(Self::NONE), salt: AtomicU32::new(0) },
+            GFP_KERNEL,
+        )?)
     }
 }
 
@@ -93,7 +105,10 @@ impl Listens {
 
     fn set_hold(&self, since: u64) {
         if self.port == UPGRADE_PORT {
-            self.hold.0.store(since, Ordering::SeqCst);
+            // It is far from 0, so that it makes no number that a plain proof has had.
+            let salt = u32::from_ne_bytes(task::random()) & !(1 << 30) | (1 << 31);
+            self.hold.salt.store(salt, Ordering::SeqCst);
+            self.hold.since.store(since, Ordering::SeqCst);
         }
     }
 

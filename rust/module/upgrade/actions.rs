@@ -18,19 +18,8 @@ use crate::protocol::wire::Rejection;
 use crate::sys::prelude::*;
 use crate::sys::socket::{Flag, KernelSocket};
 use crate::sys::trace;
+use core::sync::atomic::Ordering;
 use kernel::sync::Arc;
-
-fn link_facts(connection: &Arc<Connection>) -> LinkFacts {
-    let mut guard = connection.lock();
-    match guard.connect_error() {
-        Some(ConnectError::Refused(Some(Rejection::TryAgain))) => LinkFacts::TryAgain,
-        Some(cause) => LinkFacts::Failed(cause.into()),
-        None => guard.endpoint().map_or(LinkFacts::Connecting, |endpoint| {
-            let is_device_sound = endpoint.link().fault.is_none();
-            LinkFacts::from(&*endpoint).with_sound_device(is_device_sound)
-        }),
-    }
-}
 
 impl Upgrade {
     /// Brings the machine up to date.
@@ -160,11 +149,27 @@ impl Upgrade {
             is_destroyed: self.has(Note::Destroyed),
         };
         drop(locked);
-        let (link, now) = (connection.map(link_facts), now());
+        let (link, now) = (connection.map(|it| self.link_facts(it)), now());
         if let Some(due) = self.tell(|machine| machine.observe(now, &facts, link)) {
             self.tick_at(due);
         }
         connection.into_iter().for_each(|connection| self.rename_reset(connection));
+    }
+
+    fn link_facts(&self, connection: &Arc<Connection>) -> LinkFacts {
+        let mut guard = connection.lock();
+        match guard.connect_error() {
+            Some(ConnectError::Refused(Some(Rejection::TryAgain))) => LinkFacts::TryAgain,
+            Some(ConnectError::Refused(Some(Rejection::Salt(salt)))) => {
+                self.jobs.get().iter().for_each(|jobs| jobs.salt.store(salt, Ordering::Relaxed));
+                LinkFacts::TryAgain
+            }
+            Some(cause) => LinkFacts::Failed(cause.into()),
+            None => guard.endpoint().map_or(LinkFacts::Connecting, |endpoint| {
+                let is_device_sound = endpoint.link().fault.is_none();
+                LinkFacts::from(&*endpoint).with_sound_device(is_device_sound)
+            }),
+        }
     }
 
     /// Undoes what a link has changed in the way that TCP's bytes are read and announced.

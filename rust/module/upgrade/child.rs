@@ -63,21 +63,31 @@ impl ServiceHandler for Child {
         };
         let Child { iss, irs, born } = upgrade.child.ok_or(Rejection::Unwanted)?;
         let (client, server, initial) = (caller.peer, caller.local, (irs, iss));
-        let mut secrets = (upgrade.tell(|machine| machine.move_numbers()).into_iter())
-            .map(|moves| Secret { client, server, initial, is_server: true, moves });
-        let secret =
-            secrets.find(|secret| secret.verifies(request.cm.peer_queue_pair, Some(&proof)));
+        let numbers = upgrade.tell(|machine| machine.move_numbers());
+        let verify = |salt: u32| {
+            numbers.into_iter().find_map(|number| {
+                let moves = number.wrapping_add(salt);
+                let secret = Secret { client, server, initial, is_server: true, moves };
+                secret
+                    .verifies(request.cm.peer_queue_pair, Some(&proof))
+                    .then_some((number, secret))
+            })
+        };
         // No proof is bound to an iWARP connection, so whoever has heard this one could repeat it.
-        let may_be_replayed =
-            request.cm.is_iwarp() && !PortHold::of(net).is_ok_and(|it| it.covers(born));
-        let secret = secret.filter(|_| !may_be_replayed).ok_or(Rejection::Unwanted)?;
+        let salt = match request.cm.is_iwarp() {
+            true => PortHold::of(net).ok().and_then(|hold| hold.salt(born)),
+            false => Some(0),
+        };
+        let salt = salt.ok_or(Rejection::Unwanted)?;
+        let refusal = || verify(0).map_or(Rejection::Unwanted, |_| Rejection::Salt(salt));
+        let proven = verify(salt).ok_or_else(refusal)?;
         // A server follows its client back to TCP. It gets there soon, but only once it is accepted.
         if upgrade.view().has_link() {
             let is_stuck = upgrade.view().is_returning() && !upgrade.tcp.is_accepted();
             return Err(if is_stuck { Rejection::Unwanted } else { Rejection::TryAgain }.into());
         }
         let resumes = capabilities.has(Capabilities::RESUMES) && !upgrade.is_strict();
-        Ok(upgrade.answer(request.cm, &caller, secret, resumes).map_err(Rejection::from)?)
+        Ok(upgrade.answer(request.cm, &caller, proven, resumes).map_err(Rejection::from)?)
     }
 }
 
@@ -116,7 +126,7 @@ impl Upgrade {
         self: &Arc<Self>,
         request: &mut Request<'_>,
         caller: &Caller,
-        secret: Secret,
+        (number, secret): (u32, Secret),
         resumes: bool,
     ) -> Result<(), Reason> {
         if !self.tell(Machine::claim) {
@@ -133,7 +143,7 @@ impl Upgrade {
             Ok(connection)
         });
         self.update(|state| match &answered {
-            Ok(link) if state.machine.claim_accepted(secret.moves, resumes) => {
+            Ok(link) if state.machine.claim_accepted(number, resumes) => {
                 state.connection = Some(link.clone())
             }
             // The socket has closed or settled meanwhile.

@@ -139,11 +139,13 @@ impl Upgrade {
 
     /// Starts the connection by which to ask the server. It says nothing until it is admitted.
     pub(super) fn ask(self: &Arc<Self>) -> Result<(), Reason> {
+        let salt = self.jobs.get().map_or(0, |jobs| jobs.salt.swap(0, Ordering::Relaxed));
         self.obstacle()?;
         let (flow, owner) = (self.flow(), self.owner()?);
         let (source, destination, interface) = (flow.local, flow.peer, flow.interface);
         let is_local = self.tcp.source(destination.ip(), Some(source.ip()), interface)?.is_local;
-        let insists = self.tell(|machine| machine.insists());
+        // A salt comes in answer to a try that has passed the next two tests.
+        let insists = salt != 0 || self.tell(|machine| machine.insists());
         if !insists && is_local {
             return Err(Reason::Loopback);
         }
@@ -152,7 +154,8 @@ impl Upgrade {
             return Err(Reason::PeerRemembered);
         }
         let initial = self.tcp.initial_sequences(&self.tcp.lock().map_err(|_| Reason::Closing)?);
-        let [moves, _] = self.tell(|machine| machine.move_numbers());
+        let [number, _] = self.tell(|machine| machine.move_numbers());
+        let moves = number.wrapping_add(salt);
         let secret =
             Secret { client: source, server: destination, initial, is_server: false, moves };
         let (credential, traffic_class) = (Some(credential(secret, &owner)?), flow.traffic_class);

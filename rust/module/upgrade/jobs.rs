@@ -36,6 +36,8 @@ pub(super) struct Jobs {
     /// How often in a row the jobs have stepped aside, and how far TCP's calls had got the last time.
     deferrals: AtomicU8,
     progress: AtomicU32,
+    /// What the server wants added to the move's number, in a client's next try.
+    pub(super) salt: AtomicU32,
 }
 
 macro_rules! job {
@@ -79,6 +81,7 @@ impl Upgrade {
             reading <- new_mutex!(()),
             deferrals: AtomicU8::new(0),
             progress: AtomicU32::new(0),
+            salt: AtomicU32::new(0),
         });
         self.jobs.get_or_init(jobs, flags).map(drop)
     }

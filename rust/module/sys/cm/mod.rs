@@ -20,7 +20,7 @@ use core::net::{IpAddr, SocketAddr};
 use kernel::sync::{Arc, ArcBorrow};
 
 /// The length of the private data with which we refuse a request.
-const REJECTION_LEN: usize = 4;
+const REJECTION_LEN: usize = 8;
 
 /// Something that happened to a connection.
 pub(crate) enum Event<'a> {

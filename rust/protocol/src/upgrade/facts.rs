@@ -96,7 +96,7 @@ pub struct Upkeep {
 pub enum LinkFacts {
     /// Its handshake is under way.
     Connecting,
-    /// The server has yet to complete TCP's handshake, and asks to be asked again.
+    /// The server asks to be asked again, as when it has yet to complete TCP's handshake.
     TryAgain,
     /// Its handshake has failed.
     Failed(Reason),

@@ -73,7 +73,7 @@ impl From<Rejection> for Reason {
             Rejection::Secured => Self::Secured,
             Rejection::Diverted => Self::Diverted,
             Rejection::Drained => Self::Drained,
-            Rejection::Unwanted | Rejection::TryAgain => Self::PeerRefused,
+            Rejection::Unwanted | Rejection::TryAgain | Rejection::Salt(_) => Self::PeerRefused,
         }
     }
 }

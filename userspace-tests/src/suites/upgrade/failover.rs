@@ -15,8 +15,8 @@ use crate::abi::{
 };
 use crate::fixture::module::defaults;
 use crate::fixture::{
-    eventually, eventually_within, output, parameter, pattern, provider, rebuild_network, Side,
-    Status, Transport,
+    eventually, eventually_within, output, parameter, pattern, provider, rebuild_network, Provider,
+    Side, Status, Transport,
 };
 use crate::suites::differential::sys;
 use crate::Registry;
@@ -106,6 +106,13 @@ fn device_removed(ways: [Way; 2]) {
         run(Side::B, &format!("rdma link delete {}", Side::B.device()));
         await_return(flow.ends);
         flow.await_tcp();
+        let kind = if provider() == Provider::Rxe { "rxe" } else { "siw" };
+        run(Side::B, &format!("rdma link add {} type {kind} netdev veth_b", Side::B.device()));
+        eventually("RDMA again", || {
+            ask_to_move(&client, SDP_TRANSPORT_UPGRADED);
+            flow.ends.iter().all(|end| Status::of(end).is_upgraded())
+        });
+        flow.await_rdma();
     });
     drop((client, server));
     rebuild_network(provider());
