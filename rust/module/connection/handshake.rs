@@ -73,7 +73,8 @@ impl Connection {
                 self.reconnect(attempt, device)?
             }
             (Some(cause @ ConnectError::Refused(Some(why))), CmState::Parked { mut cm_id, .. }) => {
-                cm_id.reject(why.private_data());
+                let (private, len) = why.private_data();
+                cm_id.reject(private.get(..len).unwrap_or_default());
                 return Err(cause);
             }
             (Some(cause), _) => return Err(cause),

@@ -13,7 +13,8 @@ use core::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 
 impl From<Rejection> for Refusal {
     fn from(rejection: Rejection) -> Self {
-        Self::Reject(rejection.private_data())
+        let (private, len) = rejection.private_data();
+        Self::Reject(private, len)
     }
 }
 
@@ -65,7 +66,7 @@ impl<H: ServiceHandler> RequestHandler for Gate<H> {
         };
         outcome.inspect_err(|refusal| {
             namespace.stats.count(match refusal {
-                Refusal::Reject(_) => Counter::RejectedRequests,
+                Refusal::Reject(..) => Counter::RejectedRequests,
                 Refusal::Ignore => Counter::DroppedRequests,
             })
         })

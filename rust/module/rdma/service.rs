@@ -15,7 +15,7 @@ use crate::sys::prelude::*;
 use crate::sys::task;
 use crate::sys::verbs::Device;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use core::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use core::sync::atomic::{AtomicU64, Ordering};
 use kernel::rbtree::RBTree;
 use kernel::sync::aref::ARef;
 use kernel::sync::{new_mutex, Arc, Mutex};
@@ -38,8 +38,9 @@ pub(crate) fn transport_port(port: u16) -> u16 {
 /// Since when one namespace's requests for upgrades over iWARP have all come to us.
 pub(crate) struct PortHold {
     since: AtomicU64,
-    /// Drawn afresh whenever that changes.
-    salt: AtomicU32,
+    /// Drawn afresh whenever that changes. It is 0 from when any iWARP device goes, since the port
+    /// is then free on that one's interface.
+    salt: AtomicU64,
 }
 
 impl PortHold {
@@ -53,11 +54,11 @@ impl PortHold {
 
     /// What shows that a proof was made during it, for a connection that began at a time in
     /// microseconds. One that is younger than the hold needs none, which is 0.
-    pub(crate) fn salt(&self, born: u64) -> Option<u32> {
+    pub(crate) fn salt(&self, born: u64) -> Option<u64> {
         match self.since.load(Ordering::SeqCst) {
             Self::NONE | Self::TAKEN => None,
             since if since < born => Some(0),
-            _ => Some(self.salt.load(Ordering::SeqCst)),
+            _ => Some(self.salt.load(Ordering::SeqCst)).filter(|&salt| salt != 0),
         }
     }
 
@@ -71,7 +72,7 @@ pernet::declare_key!(PortHold);
 impl PerNet for PortHold {
     fn new() -> Result<Arc<Self>> {
         Ok(Arc::new(
-            Self { since: AtomicU64::new(Self::NONE), salt: AtomicU32::new(0) },
+            Self { since: AtomicU64::new(Self::NONE), salt: AtomicU64::new(0) },
             GFP_KERNEL,
         )?)
     }
@@ -105,9 +106,7 @@ impl Listens {
 
     fn set_hold(&self, since: u64) {
         if self.port == UPGRADE_PORT {
-            // It is far from 0, so that it makes no number that a plain proof has had.
-            let salt = u32::from_ne_bytes(task::random()) & !(1 << 30) | (1 << 31);
-            self.hold.salt.store(salt, Ordering::SeqCst);
+            self.hold.salt.store(u64::from_ne_bytes(task::random()) | 1, Ordering::SeqCst);
             self.hold.since.store(since, Ordering::SeqCst);
         }
     }
@@ -212,6 +211,9 @@ impl Services {
         let has_iwarp = table.devices.iter().any(Device::is_iwarp);
         for listens in table.listens.values_mut() {
             listens.ib.retain(|listener| listener.device().id() != device.id());
+            if device.is_iwarp() {
+                listens.hold.salt.store(0, Ordering::SeqCst);
+            }
             // rdma_cm gives a new device up, for all its users, if an old listen fails on it.
             if !has_iwarp && listens.iwarp.is_some() {
                 listens.set_hold(PortHold::NONE);

@@ -18,7 +18,6 @@ use crate::protocol::wire::Rejection;
 use crate::sys::prelude::*;
 use crate::sys::socket::{Flag, KernelSocket};
 use crate::sys::trace;
-use core::sync::atomic::Ordering;
 use kernel::sync::Arc;
 
 impl Upgrade {
@@ -105,6 +104,7 @@ impl Upgrade {
                 }
             }
             (Action::Release, _) => {
+                self.swap_salt(0);
                 control.trace = None;
                 control.service.take_if(|_| self.view().is_settled());
                 control.lingering.take_if(|_| control.closing.is_none());
@@ -161,7 +161,7 @@ impl Upgrade {
         match guard.connect_error() {
             Some(ConnectError::Refused(Some(Rejection::TryAgain))) => LinkFacts::TryAgain,
             Some(ConnectError::Refused(Some(Rejection::Salt(salt)))) => {
-                self.jobs.get().iter().for_each(|jobs| jobs.salt.store(salt, Ordering::Relaxed));
+                self.swap_salt(salt);
                 LinkFacts::TryAgain
             }
             Some(cause) => LinkFacts::Failed(cause.into()),

@@ -64,14 +64,10 @@ impl ServiceHandler for Child {
         let Child { iss, irs, born } = upgrade.child.ok_or(Rejection::Unwanted)?;
         let (client, server, initial) = (caller.peer, caller.local, (irs, iss));
         let numbers = upgrade.tell(|machine| machine.move_numbers());
-        let verify = |salt: u32| {
-            numbers.into_iter().find_map(|number| {
-                let moves = number.wrapping_add(salt);
-                let secret = Secret { client, server, initial, is_server: true, moves };
-                secret
-                    .verifies(request.cm.peer_queue_pair, Some(&proof))
-                    .then_some((number, secret))
-            })
+        let verify = |salt: u64| {
+            (numbers.into_iter())
+                .map(|moves| Secret { client, server, initial, is_server: true, moves, salt })
+                .find(|secret| secret.verifies(request.cm.peer_queue_pair, Some(&proof)))
         };
         // No proof is bound to an iWARP connection, so whoever has heard this one could repeat it.
         let salt = match request.cm.is_iwarp() {
@@ -80,14 +76,14 @@ impl ServiceHandler for Child {
         };
         let salt = salt.ok_or(Rejection::Unwanted)?;
         let refusal = || verify(0).map_or(Rejection::Unwanted, |_| Rejection::Salt(salt));
-        let proven = verify(salt).ok_or_else(refusal)?;
+        let secret = verify(salt).ok_or_else(refusal)?;
         // A server follows its client back to TCP. It gets there soon, but only once it is accepted.
         if upgrade.view().has_link() {
             let is_stuck = upgrade.view().is_returning() && !upgrade.tcp.is_accepted();
             return Err(if is_stuck { Rejection::Unwanted } else { Rejection::TryAgain }.into());
         }
         let resumes = capabilities.has(Capabilities::RESUMES) && !upgrade.is_strict();
-        Ok(upgrade.answer(request.cm, &caller, proven, resumes).map_err(Rejection::from)?)
+        Ok(upgrade.answer(request.cm, &caller, secret, resumes).map_err(Rejection::from)?)
     }
 }
 
@@ -126,7 +122,7 @@ impl Upgrade {
         self: &Arc<Self>,
         request: &mut Request<'_>,
         caller: &Caller,
-        (number, secret): (u32, Secret),
+        secret: Secret,
         resumes: bool,
     ) -> Result<(), Reason> {
         if !self.tell(Machine::claim) {
@@ -143,7 +139,7 @@ impl Upgrade {
             Ok(connection)
         });
         self.update(|state| match &answered {
-            Ok(link) if state.machine.claim_accepted(number, resumes) => {
+            Ok(link) if state.machine.claim_accepted(secret.moves, resumes) => {
                 state.connection = Some(link.clone())
             }
             // The socket has closed or settled meanwhile.

@@ -133,13 +133,14 @@ impl Upgrade {
             self.unhook_tcp();
         }
         self.notes.store(0, Ordering::SeqCst);
+        self.swap_salt(0);
         (control.trace, control.generation) = (None, control.generation.wrapping_add(1));
         self.sleepers.wake_all();
     }
 
     /// Starts the connection by which to ask the server. It says nothing until it is admitted.
     pub(super) fn ask(self: &Arc<Self>) -> Result<(), Reason> {
-        let salt = self.jobs.get().map_or(0, |jobs| jobs.salt.swap(0, Ordering::Relaxed));
+        let salt = self.swap_salt(0);
         self.obstacle()?;
         let (flow, owner) = (self.flow(), self.owner()?);
         let (source, destination, interface) = (flow.local, flow.peer, flow.interface);
@@ -154,10 +155,9 @@ impl Upgrade {
             return Err(Reason::PeerRemembered);
         }
         let initial = self.tcp.initial_sequences(&self.tcp.lock().map_err(|_| Reason::Closing)?);
-        let [number, _] = self.tell(|machine| machine.move_numbers());
-        let moves = number.wrapping_add(salt);
+        let [moves, _] = self.tell(|machine| machine.move_numbers());
         let secret =
-            Secret { client: source, server: destination, initial, is_server: false, moves };
+            Secret { client: source, server: destination, initial, is_server: false, moves, salt };
         let (credential, traffic_class) = (Some(credential(secret, &owner)?), flow.traffic_class);
         let connection = self.new_connection()?;
         let is_optional = !self.is_strict();

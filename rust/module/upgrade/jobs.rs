@@ -13,7 +13,7 @@ use crate::protocol::{Instant, Span};
 use crate::sys::prelude::*;
 use crate::sys::task;
 use crate::sys::work::{Job, Queue, Work};
-use core::sync::atomic::{AtomicU32, AtomicU8, Ordering};
+use core::sync::atomic::{AtomicU32, AtomicU64, AtomicU8, Ordering};
 use kernel::alloc::Flags;
 use kernel::sync::{new_mutex, Arc, Mutex};
 
@@ -36,8 +36,8 @@ pub(super) struct Jobs {
     /// How often in a row the jobs have stepped aside, and how far TCP's calls had got the last time.
     deferrals: AtomicU8,
     progress: AtomicU32,
-    /// What the server wants added to the move's number, in a client's next try.
-    pub(super) salt: AtomicU32,
+    /// What the server wants the proof of a client's next try to cover.
+    salt: AtomicU64,
 }
 
 macro_rules! job {
@@ -81,9 +81,14 @@ impl Upgrade {
             reading <- new_mutex!(()),
             deferrals: AtomicU8::new(0),
             progress: AtomicU32::new(0),
-            salt: AtomicU32::new(0),
+            salt: AtomicU64::new(0),
         });
         self.jobs.get_or_init(jobs, flags).map(drop)
+    }
+
+    /// Keeps a salt for the next try, or none if it is 0, and returns the former one.
+    pub(super) fn swap_salt(&self, salt: u64) -> u64 {
+        self.jobs.get().map_or(0, |jobs| jobs.salt.swap(salt, Ordering::Relaxed))
     }
 
     /// Has a job run the machine. It may be called in any context. Unless the jobs are reserved, it

@@ -1,9 +1,11 @@
 //! The system calls of the testbed that the standard library lacks.
 
 mod region;
+mod stall;
 pub mod wild;
 
 pub use region::Region;
+pub use stall::Stall;
 
 use io_uring::{cqueue, squeue, IoUring};
 use nix::sched::{unshare, CloneFlags};

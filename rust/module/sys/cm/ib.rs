@@ -8,7 +8,7 @@ use super::super::net::{Interface, Netdev};
 use super::super::task::random;
 use super::super::verbs::{Device, QueuePair};
 use super::rdma::Resolver;
-use super::{private_data, CmId, Event, Handler, Refusal, Request, RequestHandler, REJECTION_LEN};
+use super::{private_data, CmId, Event, Handler, Refusal, Request, RequestHandler};
 use crate::sys::prelude::*;
 use core::net::{IpAddr, Ipv6Addr, SocketAddr};
 use core::ptr::{self, NonNull};
@@ -113,7 +113,7 @@ fn in_handshake(status: c_int) -> Result {
 /// # Safety
 ///
 /// The identifier is valid.
-unsafe fn reject(id: *mut bindings::ib_cm_id, private: [u8; REJECTION_LEN]) {
+unsafe fn reject(id: *mut bindings::ib_cm_id, private: &[u8]) {
     let (reason, len) = (bindings::IB_CM_REJ_CONSUMER_DEFINED, private.len() as u8);
     // SAFETY: The call copies the private data, and refuses unless the identifier has a request.
     unsafe {
@@ -183,7 +183,7 @@ impl<H: Handler> CmId for IbCmId<H> {
         in_handshake(unsafe { bindings::ib_send_cm_rep(self.id.raw(), &mut parameters) })
     }
 
-    fn reject(&mut self, private: [u8; REJECTION_LEN]) {
+    fn reject(&mut self, private: &[u8]) {
         // SAFETY: The identifier is valid.
         unsafe { reject(self.id.raw(), private) };
     }
@@ -375,9 +375,9 @@ unsafe extern "C" fn on_request<A: RequestHandler>(
     // Any result but 0 has ib_cm destroy the identifier, and for this one it sends nothing.
     match (outcome, request.new_id) {
         (_, super::NewId::Ib(NewId { id: None, .. })) => 0,
-        (Err(Refusal::Reject(private)), _) => {
+        (Err(Refusal::Reject(private, len)), _) => {
             // SAFETY: The identifier is valid for the call.
-            unsafe { reject(id, private) };
+            unsafe { reject(id, private.get(..len).unwrap_or_default()) };
             ECONNREFUSED.to_errno()
         }
         _ => ENOMEM.to_errno(),

@@ -20,7 +20,7 @@ use core::net::{IpAddr, SocketAddr};
 use kernel::sync::{Arc, ArcBorrow};
 
 /// The length of the private data with which we refuse a request.
-const REJECTION_LEN: usize = 8;
+const REJECTION_LEN: usize = 12;
 
 /// Something that happened to a connection.
 pub(crate) enum Event<'a> {
@@ -61,7 +61,7 @@ pub(crate) trait CmId: Send {
     /// Accepts a request.
     fn accept(&mut self, pair: &QueuePair, private: &[u8]) -> Result;
     /// Refuses a request, with private data.
-    fn reject(&mut self, private: [u8; REJECTION_LEN]);
+    fn reject(&mut self, private: &[u8]);
     /// Says that data has overtaken [`Event::Established`].
     fn notify_established(&mut self);
     /// Disconnects. Returns whether to keep the identifier until [`Event::Disconnected`], so that
@@ -93,7 +93,7 @@ enum NewId<'a> {
 /// What becomes of a request that was not adopted.
 pub(crate) enum Refusal {
     /// The peer is told, with this private data.
-    Reject([u8; REJECTION_LEN]),
+    Reject([u8; REJECTION_LEN], usize),
     /// The peer is left to ask again, where the transport allows.
     Ignore,
 }

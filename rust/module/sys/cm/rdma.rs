@@ -278,7 +278,7 @@ fn parameters(pair: &QueuePair, private: &[u8]) -> Result<bindings::rdma_conn_pa
 /// # Safety
 ///
 /// The identifier is valid.
-unsafe fn reject(id: *mut bindings::rdma_cm_id, private: [u8; REJECTION_LEN]) {
+unsafe fn reject(id: *mut bindings::rdma_cm_id, private: &[u8]) {
     let reason = bindings::IB_CM_REJ_CONSUMER_DEFINED as u8;
     // SAFETY: The call copies the private data, and refuses unless the identifier has a request.
     unsafe { bindings::rdma_reject(id, private.as_ptr().cast(), private.len() as u8, reason) };
@@ -310,7 +310,7 @@ impl<H: Handler> CmId for IwarpCmId<H> {
         to_result(result)
     }
 
-    fn reject(&mut self, private: [u8; REJECTION_LEN]) {
+    fn reject(&mut self, private: &[u8]) {
         // SAFETY: The identifier is valid.
         unsafe { reject(self.id.raw(), private) };
     }
@@ -467,9 +467,9 @@ unsafe extern "C" fn on_request<A: RequestHandler>(
     if let super::NewId::Iwarp(NewId { id: None, .. }) = request.new_id {
         return 0;
     }
-    if let Err(Refusal::Reject(private)) = outcome {
+    if let Err(Refusal::Reject(private, len)) = outcome {
         // SAFETY: The identifier is valid for the call.
-        unsafe { reject(id, private) };
+        unsafe { reject(id, private.get(..len).unwrap_or_default()) };
     }
     // Any result but 0 has rdma_cm destroy the new identifier.
     ECONNREFUSED.to_errno()

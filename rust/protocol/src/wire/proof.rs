@@ -17,6 +17,8 @@ pub struct Secret {
     pub is_server: bool,
     /// How often the stream has moved to RDMA before. A proof is good for one move.
     pub moves: u32,
+    /// What the server has asked to have covered too, or 0.
+    pub salt: u64,
 }
 
 impl Secret {
@@ -30,17 +32,19 @@ impl Secret {
         let half = |index: u8| {
             let (client, server) = (ip(self.client), ip(self.server));
             let ports = [self.client.port().to_be_bytes(), self.server.port().to_be_bytes()];
-            let fields: [&[u8]; 5] = [
+            let fields: [&[u8]; 6] = [
                 &client,
                 &server,
                 ports.as_flattened(),
                 &queue_pair.to_be_bytes(),
                 &[if self.is_server { index | 2 } else { index }],
+                &self.salt.to_be_bytes(),
             ];
-            let mut message = [0; 41];
+            let mut message = [0; 49];
             message.iter_mut().zip(fields.into_iter().flatten()).for_each(|(to, from)| *to = *from);
             let key = (u64::from(self.moves) << 32) | u64::from(self.initial.0);
-            siphash((key, self.initial.1.into()), &message)
+            let [unsalted @ .., _, _, _, _, _, _, _, _] = &message;
+            siphash((key, self.initial.1.into()), if self.salt == 0 { unsalted } else { &message })
         };
         ((u128::from(half(0)) << 64) | u128::from(half(1))).to_be_bytes()
     }

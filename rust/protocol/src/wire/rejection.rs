@@ -17,8 +17,8 @@ pub enum Rejection {
     Diverted,
     /// Our device is out of service.
     Drained,
-    /// Others may have heard its proof. It is to ask again, with this added to the move's number.
-    Salt(u32),
+    /// Others may have heard its proof. It is to ask again, with a proof that covers this too.
+    Salt(u64),
 }
 
 impl Rejection {
@@ -32,23 +32,42 @@ impl Rejection {
             Some([4, ..]) => Self::Secured,
             Some([5, ..]) => Self::Diverted,
             Some([6, ..]) => Self::Drained,
-            Some(&[7, a, b, c, d, ..]) => Self::Salt(u32::from_be_bytes([a, b, c, d])),
+            Some([7, salt @ ..]) => {
+                salt.first_chunk().map_or(Self::Unwanted, |it| Self::Salt(u64::from_be_bytes(*it)))
+            }
             _ => Self::Unwanted,
         }
     }
 
-    /// The bytes that say so.
-    pub fn private_data(self) -> [u8; 8] {
+    /// The bytes that say so, and their count. On iWARP the first release reads no refusal that is
+    /// longer than four.
+    pub fn private_data(self) -> ([u8; 12], usize) {
         let (code, salt) = match self {
-            Self::Unwanted => (1, 0),
-            Self::NoResources => (2, 0),
-            Self::TryAgain => (3, 0),
-            Self::Secured => (4, 0),
-            Self::Diverted => (5, 0),
-            Self::Drained => (6, 0),
-            Self::Salt(salt) => (7, salt),
+            Self::Unwanted => (1, None),
+            Self::NoResources => (2, None),
+            Self::TryAgain => (3, None),
+            Self::Secured => (4, None),
+            Self::Diverted => (5, None),
+            Self::Drained => (6, None),
+            Self::Salt(salt) => (7, Some(salt)),
         };
-        let ([a, b, c], [d, e, f, g]) = (Self::MAGIC, salt.to_be_bytes());
-        [a, b, c, code, d, e, f, g]
+        let (mut bytes, tail) = ([0; 12], salt.unwrap_or(0).to_be_bytes());
+        let fields = Self::MAGIC.into_iter().chain([code]).chain(tail);
+        bytes.iter_mut().zip(fields).for_each(|(to, from)| *to = from);
+        (bytes, if salt.is_some() { bytes.len() } else { 4 })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_salt_takes_more_than_four_bytes() {
+        for (rejection, expected) in [(Rejection::TryAgain, 4), (Rejection::Salt(u64::MAX - 1), 12)]
+        {
+            let (bytes, len) = rejection.private_data();
+            assert_eq!((Rejection::parse(&bytes[..len]), len), (rejection, expected));
+        }
     }
 }

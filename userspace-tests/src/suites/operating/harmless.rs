@@ -10,9 +10,9 @@ use socket2::{Protocol, Socket, Type};
 use super::{add, earn_rdma, enable_both_sides, has_protocol};
 use crate::fixture::launch::{command, run, sockets};
 use crate::fixture::{eventually, local_address, sys, Side, Transport::*};
-use crate::suites::safety::sys::Stall;
 use crate::suites::upgrade::{exchange, join};
 use crate::testbed::bpf::{Event, Mesh};
+use crate::testbed::sys::Stall;
 use crate::Registry;
 
 pub fn register(tests: &mut Registry) {

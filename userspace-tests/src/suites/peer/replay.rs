@@ -4,9 +4,9 @@
 use std::net::{TcpListener, TcpStream};
 
 use super::iwarp;
-use crate::abi::SDP_REASON_PORT_TAKEN;
+use crate::abi::{SDP_REASON_PORT_TAKEN, SDP_TRANSPORT_UPGRADED};
 use crate::fixture::{eventually, local_address, switch_after_bytes, Side, Status, Transport};
-use crate::suites::upgrade::{assert_on_rdma, await_upgrade, exchange, join};
+use crate::suites::upgrade::{ask_to_move, assert_on_rdma, await_upgrade, exchange, join};
 use crate::testbed::{add, fabric::Fabric};
 use crate::Registry;
 
@@ -16,9 +16,9 @@ pub fn register(tests: &mut Registry) {
     add(tests, "peer::replay::claims_nothing", claims_nothing).siw_only();
 }
 
-/// Whether a Hello that is sent within B, to one of its ports, is answered.
+/// Whether a Hello that is sent from the client's host, to one of B's ports, is answered.
 fn is_answered(hello: &[u8], port: u16) -> bool {
-    let stream = Side::B.run(|| TcpStream::connect((Side::B.ipv4(), port))).unwrap();
+    let stream = Side::A.run(|| TcpStream::connect((Side::B.ipv4(), port))).unwrap();
     iwarp::connect(stream, hello).greeting().is_some()
 }
 
@@ -45,9 +45,16 @@ fn claims_nothing() {
     drop(squatter);
     let _next = Transport::Auto.listener(Side::B);
     assert!(!is_answered(&hello, UPGRADE_PORT));
-    drop(link);
     exchange(&client, &server);
     assert_eq!(Status::of(&server).rdma_received, 0);
+
+    // The real client can salt its proof.
+    drop(link);
+    eventually("the switch", || {
+        ask_to_move(&client, SDP_TRANSPORT_UPGRADED);
+        Status::of(&server).is_upgraded()
+    });
+    assert_on_rdma(&client, &server);
 
     let (client, server) = join(Transport::Auto.socket(Side::A, false), &listener);
     exchange(&client, &server);

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use nix::mount::{mount, umount2, MntFlags, MsFlags};
 use socket2::Socket;
 
-use super::sys::{receive_all, Stall};
+use super::sys::receive_all;
 use super::{allow_many_descriptors, upgraded_pair};
 use crate::fixture::datagram::Protocol;
 use crate::fixture::launch::{run, scratch, sockets, write};
@@ -23,7 +23,7 @@ use crate::suites::upgrade::assert_on_rdma;
 use crate::testbed::add;
 use crate::testbed::bpf::hook_udp_sends;
 use crate::testbed::flow::{bytes, verify};
-use crate::testbed::sys::{become_user, Region};
+use crate::testbed::sys::{become_user, Region, Stall};
 use crate::Registry;
 
 /// More than the items that one of the kernel's work queues runs at once.

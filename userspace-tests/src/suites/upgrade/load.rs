@@ -11,7 +11,7 @@ use socket2::Socket;
 use super::{ask_to_move, errno, mixed_pair};
 use crate::abi::SDP_TRANSPORT_UPGRADED;
 use crate::fixture::{eventually, pattern, switch_after_bytes, Side, Status, Transport};
-use crate::suites::safety::sys::Stall;
+use crate::testbed::sys::Stall;
 use crate::Registry;
 
 /// The most that one call moves, which is enough for zero copy.
