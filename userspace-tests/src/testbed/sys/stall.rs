@@ -13,6 +13,12 @@ pub struct Stall {
     page: &'static Region,
 }
 
+impl Default for Stall {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Stall {
     pub fn new() -> Self {
         const UFFDIO_API: u64 = 0xc018_aa3f;
