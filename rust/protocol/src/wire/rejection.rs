@@ -67,7 +67,7 @@ mod tests {
         for (rejection, expected) in [(Rejection::TryAgain, 4), (Rejection::Salt(u64::MAX - 1), 12)]
         {
             let (bytes, len) = rejection.private_data();
-            assert_eq!((Rejection::parse(&bytes[..len]), len), (rejection, expected));
+            assert_eq!((bytes.get(..len).map(Rejection::parse), len), (Some(rejection), expected));
         }
     }
 }
