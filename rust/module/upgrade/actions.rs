@@ -109,11 +109,13 @@ impl Upgrade {
                 control.service.take_if(|_| self.view().is_settled());
                 control.lingering.take_if(|_| control.closing.is_none());
                 let (now, is_short) = (now(), reason == Reason::NoResources && !self.is_strict());
-                let bidder = self
+                let owner = self
                     .owner
                     .as_ref()
                     .filter(|_| is_short && self.traffic.is_busy() && !self.is_overfull());
-                bidder.into_iter().for_each(|owner| owner.bid(self.traffic.rate(now), now));
+                if let Some(owner) = owner {
+                    owner.bid(self.bidder(self.traffic.rate(now)), now);
+                }
                 self.traffic.restart(now);
                 self.sleepers.wake_all();
             }
@@ -184,7 +186,8 @@ impl Upgrade {
             return;
         }
         let rate = self.tell(|machine| machine.rate()).zip(self.owner.as_ref());
-        let makes_way = || rate.is_some_and(|(rate, owner)| owner.must_make_way(rate, now()));
+        let makes_way =
+            || rate.is_some_and(|(rate, owner)| owner.must_make_way(self.bidder(rate), now()));
         if let Some(reason) =
             self.recheck_route().or_else(|| makes_way().then_some(Reason::NoResources))
         {

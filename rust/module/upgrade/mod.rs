@@ -37,7 +37,7 @@ pub(crate) use mptcp::MptcpServer;
 pub(crate) use rendezvous::Rendezvous;
 
 use crate::base::namespace::{Listing, Namespace};
-use crate::base::owner::{Need, Owner, Reservation};
+use crate::base::owner::{Bidder, Need, Owner, Reservation};
 use crate::base::status::{Mode, Reason};
 use crate::base::{now, params};
 use crate::connection::{Connection, Host, Status, Tuning};
@@ -324,6 +324,10 @@ impl Upgrade {
         Ok(owner)
     }
 
+    fn bidder(&self, rate: u64) -> Bidder {
+        Bidder { stream: core::ptr::from_ref(self).addr(), rate }
+    }
+
     /// A strict socket cannot do without its connection. Any other must leave its program room.
     fn new_connection(self: &Arc<Self>) -> Result<Arc<Connection>, Reason> {
         let (owner, (sent, received)) = (self.owner()?, self.tcp_bytes());
@@ -334,7 +338,7 @@ impl Upgrade {
         let was_short = self.tell(|machine| machine.reason()) == Reason::NoResources;
         let memory = if self.is_strict() {
             Reservation::new(&owner)
-        } else if was_short && owner.is_outbid(self.traffic.rate(now()), now()) {
+        } else if was_short && owner.is_outbid(self.bidder(self.traffic.rate(now())), now()) {
             return Err(Reason::NoResources);
         } else {
             owner.reserve(IDLE_MEMORY, if is_busy { Need::Busy } else { Need::Spare })?

@@ -10,6 +10,7 @@ mod bid;
 mod memory;
 mod quota;
 
+pub(crate) use bid::Bidder;
 pub(crate) use memory::{Need, Reservation};
 pub(crate) use quota::{Resource, Share};
 

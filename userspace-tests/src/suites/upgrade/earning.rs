@@ -9,14 +9,14 @@ use socket2::Socket;
 
 use super::{add_tests, assert_on_rdma, assert_stays, await_return, await_upgrade, exchange};
 use crate::abi::{SDP_REASON_DISABLED, SDP_REASON_IDLE, SDP_REASON_YOUNG};
-use crate::abi::{SDP_REASON_PEER_REMEMBERED, SDP_REASON_PROBE_FAILED};
+use crate::abi::{SDP_REASON_NO_RESOURCES, SDP_REASON_PEER_REMEMBERED, SDP_REASON_PROBE_FAILED};
 use crate::fixture::module::{self, defaults};
 use crate::fixture::{eventually, output, parameter, Side, Status, Transport};
 use crate::Registry;
 
 pub fn register(tests: &mut Registry) {
     add_tests!(tests, "earning"; the_defaults_are_these, never_by_age, by_bytes, by_exchanges,
-        idle_gives_it_back, allowed_later, the_busiest_has_it);
+        idle_gives_it_back, allowed_later, the_busiest_has_it, slower_than_its_bid);
     add_tests!(tests, "earning", rxe_only; asked_for_despite_a_failure);
 }
 
@@ -36,13 +36,24 @@ fn never_by_age() {
     assert_eq!(Side::A.stats().since(&before)["connects"], 0);
 }
 
-fn by_bytes() {
-    let _defaults = defaults();
-    let (mut client, mut server) = Transport::Auto.pair();
+/// Just what earns a queue pair.
+fn burst(mut client: &Socket, mut server: &Socket) {
     for _ in 0..8 {
         server.write_all(&[0; 32 << 10]).unwrap();
         client.read_exact(&mut [0; 32 << 10]).unwrap();
     }
+}
+
+fn await_no_queue_pairs() {
+    eventually("the queue pairs to go", || {
+        Side::BOTH.iter().all(|side| side.stats()["connections"] == 0)
+    });
+}
+
+fn by_bytes() {
+    let _defaults = defaults();
+    let (client, server) = Transport::Auto.pair();
+    burst(&client, &server);
     await_upgrade([&client, &server]);
     assert_on_rdma(&client, &server);
 }
@@ -70,9 +81,7 @@ fn idle_gives_it_back() {
     let (before, (client, server)) = (Side::BOTH.map(Side::stats), Transport::Auto.pair());
     chat_until_upgraded(&client, &server);
     await_return([&client, &server]);
-    eventually("the queue pairs to go", || {
-        Side::BOTH.iter().all(|side| side.stats()["connections"] == 0)
-    });
+    await_no_queue_pairs();
     assert!([&client, &server].iter().any(|end| Status::of(end).reason == SDP_REASON_IDLE));
     let since = |side: usize| Side::BOTH[side].stats().since(&before[side]);
     assert!(since(0)["left_rdma idle"] + since(1)["left_rdma idle"] > 0);
@@ -102,9 +111,7 @@ fn asked_for_despite_a_failure() {
 /// There is room for one stream, with its two ends.
 fn the_busiest_has_it() {
     let _defaults = defaults();
-    eventually("earlier links to go", || {
-        Side::BOTH.iter().all(|side| side.stats()["connections"] == 0)
-    });
+    await_no_queue_pairs();
     let _limit = parameter("max_connections", 2);
     let (slow, busy) = (super::moved_pair(), Transport::Auto.pair());
     assert_on_rdma(&slow.0, &slow.1);
@@ -113,4 +120,18 @@ fn the_busiest_has_it() {
     let since = |side: usize| Side::BOTH[side].stats().since(&before[side]);
     assert!(since(0)["left_rdma no_resources"] + since(1)["left_rdma no_resources"] > 0);
     exchange(&slow.0, &slow.1);
+}
+
+/// The place that a burst has won is the stream's, however little it carries afterwards.
+fn slower_than_its_bid() {
+    let _defaults = defaults();
+    await_no_queue_pairs();
+    let _limit = parameter("max_connections", 2);
+    let (slow, busy) = (super::moved_pair(), Transport::Auto.pair());
+    burst(&busy.0, &busy.1);
+    assert_stays(&busy.0, SDP_REASON_NO_RESOURCES);
+    await_return([&slow.0, &slow.1]);
+    await_no_queue_pairs();
+    super::move_to_rdma(&busy.0, &busy.1);
+    assert_on_rdma(&busy.0, &busy.1);
 }
