@@ -142,7 +142,9 @@ pub fn assert_on_rdma(client: &Socket, server: &Socket) {
 pub fn assert_stays(socket: &Socket, reason: c_int) {
     use crate::abi::{SDP_REASON_PENDING, SDP_REASON_YOUNG};
     eventually("a decision", || {
-        ![SDP_REASON_YOUNG, SDP_REASON_PENDING].contains(&Status::of(socket).reason)
+        // One that is on its way back shows as upgraded until it has arrived.
+        let status = Status::of(socket);
+        !status.is_upgraded() && ![SDP_REASON_YOUNG, SDP_REASON_PENDING].contains(&status.reason)
     });
     let status = Status::of(socket);
     assert_eq!((status.transport, status.reason), (SDP_TRANSPORT_TCP, reason), "{status:?}");
