@@ -30,7 +30,7 @@ pub fn run(plan: &Plan, report: &Report) {
             }
             Some((name, "FAILED")) => {
                 println!("[cargo] FAIL {name}");
-                report.fail(format!("[cargo] {name}"));
+                report.fail(format!("[cargo] {name}"), Vec::new());
                 failures += 1;
             }
             Some((_, verdict)) if verdict.starts_with("ignored") => report.leave_to_soak(1),

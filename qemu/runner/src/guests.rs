@@ -126,14 +126,15 @@ pub fn passes(guest: &mut Command, label: &str, report: &Report) -> Verdict {
 }
 
 fn count_failures(guest: &mut Command, label: &str, report: &Report) -> Result<usize, String> {
-    let (mut failures, mut finished) = (0, false);
+    let (mut failed, mut finished) = (Vec::<(String, Vec<String>)>::new(), false);
     let status = follow(guest, |line| {
         if line.starts_with("ok   ") {
             report.pass();
         } else if let Some(result) = line.strip_prefix("FAIL ") {
             let name = result.rsplit_once(" (").map_or(result, |(name, _)| name);
-            report.fail(format!("[{label}] {name}"));
-            failures += 1;
+            failed.push((format!("[{label}] {name}"), Vec::new()));
+        } else if let Some((said, (_, all))) = line.strip_prefix("     | ").zip(failed.last_mut()) {
+            all.push(said.into());
         } else if line.starts_with(char::is_numeric) && line.ends_with(" failed") {
             finished = true;
             return;
@@ -141,8 +142,10 @@ fn count_failures(guest: &mut Command, label: &str, report: &Report) -> Result<u
             return;
         }
         println!("[{label}] {line}");
-    })?;
-    let expected = i32::from(failures != 0);
+    });
+    let failures = failed.len();
+    failed.into_iter().for_each(|(name, said)| report.fail(name, said));
+    let (status, expected) = (status?, i32::from(failures != 0));
     ensure(finished && status.code() == Some(expected), format!("qemu/boot: {status}"))?;
     Ok(failures)
 }

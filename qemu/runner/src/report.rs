@@ -13,12 +13,16 @@ pub fn ensure(condition: bool, complaint: impl Into<String>) -> Verdict {
     condition.then_some(()).ok_or_else(|| complaint.into())
 }
 
+/// So many of a failure's last lines are repeated at the end, where a cut log still has them.
+const REPEATED_LINES: usize = 20;
+
 #[derive(Default)]
 pub struct Report {
     passed: AtomicUsize,
     /// What `make soak` would run, and this run does not.
     left: AtomicUsize,
-    failed: Mutex<Vec<String>>,
+    /// Each failure's name, and what it said.
+    failed: Mutex<Vec<(String, Vec<String>)>>,
 }
 
 impl Report {
@@ -33,14 +37,14 @@ impl Report {
     }
 
     /// Counts a failure that has been printed already.
-    pub fn fail(&self, name: String) {
-        self.failed.lock().expect("nothing panics under this lock").push(name);
+    pub fn fail(&self, name: String, said: Vec<String>) {
+        self.failed.lock().expect("nothing panics under this lock").push((name, said));
     }
 
     /// Prints and counts a failure.
     pub fn complain(&self, name: &str, complaint: &str) {
         println!("FAIL {name}\n     | {}", complaint.trim_end().replace('\n', "\n     | "));
-        self.fail(name.into());
+        self.fail(name.into(), complaint.lines().map(String::from).collect());
     }
 
     /// Runs, prints and counts one test.
@@ -60,7 +64,11 @@ impl Report {
         let (passed, left) = (self.passed.into_inner(), self.left.into_inner());
         let failed = self.failed.into_inner().expect("nothing panics under this lock");
         println!();
-        failed.iter().for_each(|name| println!("failed: {name}"));
+        for (name, said) in &failed {
+            println!("failed: {name}");
+            let earlier = said.len().saturating_sub(REPEATED_LINES);
+            said.iter().skip(earlier).for_each(|line| println!("     | {line}"));
+        }
         if passed + failed.len() + left == 0 {
             println!("no test has such a name");
         }
