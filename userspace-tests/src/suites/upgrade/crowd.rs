@@ -2,14 +2,14 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::resource::{setrlimit, Resource};
 use socket2::Socket;
 
 use super::{add, assert_on_rdma, exchange, join};
 use crate::fixture::module::defaults;
-use crate::fixture::{eventually, Side, Status, Transport};
+use crate::fixture::{eventually_within, kernel, Side, Status, Transport};
 use crate::testbed::memory::kernel_memory;
 use crate::Registry;
 
@@ -62,17 +62,26 @@ fn crowd(count: usize, busy: usize) {
     let before = Side::A.stats();
     // Room that was free within slabs makes ours look cheaper, so only the long test is exact.
     let (ours, our_cost) = open(Transport::Auto, count);
-    let (_plain, tcps_cost) = open(Transport::Tcp, count);
+    let (plain, tcps_cost) = open(Transport::Tcp, count);
     println!("each end takes {our_cost} bytes, and on TCP {tcps_cost}");
     assert_eq!(list_between_connects(), count);
     assert_eq!(Side::A.stats().since(&before)["connects"], 0);
-    for (client, server) in ours.iter().step_by(count / busy) {
-        eventually("the switch", || {
-            (0..32).for_each(|_| exchange(client, server));
-            Status::of(client).is_upgraded() && Status::of(server).is_upgraded()
-        });
-    }
-    ours.iter().step_by(count / busy).for_each(|(client, server)| assert_on_rdma(client, server));
+    // They take turns, so that none is idle while the others earn their queue pairs.
+    let chosen = || ours.iter().step_by(count / busy);
+    eventually_within(kernel().stretch(Duration::from_secs(120)), "the switches", || {
+        chosen().for_each(|(client, server)| (0..32).for_each(|_| exchange(client, server)));
+        chosen().all(|(client, server)| {
+            [client, server].map(Status::of).iter().all(Status::is_upgraded)
+        })
+    });
+    chosen().for_each(|(client, server)| assert_on_rdma(client, server));
     assert_eq!(Side::A.stats().since(&before)["upgrades"], busy as u64);
     assert!(our_cost - tcps_cost <= MAX_EXTRA);
+    // This is for the reader. The benchmark's `closing` judges it.
+    let [ours, plain] = [ours, plain].map(|pairs| {
+        let start = Instant::now();
+        drop(pairs);
+        start.elapsed()
+    });
+    println!("closing them took {ours:.1?}, and on TCP {plain:.1?}");
 }
