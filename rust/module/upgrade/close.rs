@@ -65,8 +65,9 @@ impl Upgrade {
         self.tell(|machine| machine.shut(read, write, state == Status::ESTABLISHED));
         let (view, connection) = (self.view(), self.connection());
         let defers = read && view.defers_read_shut();
+        let outcome = (state != Status::CLOSE).then_some(()).ok_or(ENOTCONN);
         if !view.has_switched() && !defers {
-            return socket.shutdown(how);
+            return socket.shutdown(how).and(outcome);
         }
         connection.iter().for_each(|connection| self.pass_shutdown(&mut connection.lock()));
         socket.finish_connecting();
@@ -79,7 +80,7 @@ impl Upgrade {
         } else if read {
             socket.shutdown(0)?;
         }
-        (state != Status::CLOSE).then_some(()).ok_or(ENOTCONN)
+        outcome
     }
 
     /// The program has closed the socket. A stream that has switched delivers its last data first.

@@ -109,6 +109,8 @@ enum Note {
     Destroyed = 16,
     /// TCP's queue has bytes that came by a link: see [`History::unread`].
     Rejoined = 32,
+    /// Both directions had ended when the link did, so TCP's own closing is not to show.
+    Over = 64,
 }
 
 /// A TCP socket, and the connection that may be beside it.

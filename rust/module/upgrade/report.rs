@@ -4,7 +4,7 @@
 
 use super::history::History;
 use super::resume::distance;
-use super::Upgrade;
+use super::{Note, Upgrade};
 use crate::base::namespace::Row;
 use crate::base::status::{Reason, Report, Transport};
 use crate::connection::{Connection, Status};
@@ -47,6 +47,7 @@ impl Upgrade {
         match (tcp.state(), self.sending_connection().map(|connection| connection.status())) {
             (Status::ESTABLISHED, _) if view.is_connecting() => Status::SYN_SENT,
             (Status::CLOSE, _) => Status::CLOSE,
+            _ if self.has(Note::Over) => Status::CLOSE,
             (_, Some(link)) if !link.has(Status::FAILED) => {
                 let arrived = (tcp.rcv_nxt(), tcp.has_ended());
                 self.view().state(link.state(), self.tcp_holds_bytes(), arrived) as u8
@@ -88,6 +89,13 @@ impl Upgrade {
         let (reason, has_ended) = match history.ended {
             Some(sent) if self.tcp_bytes().0 <= sent => (Reason::None, true),
             Some(_) => (Reason::Closing, false),
+            // A reset has ended its return halfway, with the program's bytes going to TCP.
+            None if view.is_returning()
+                && !view.has_switched()
+                && self.tcp.state() == Status::CLOSE =>
+            {
+                (Reason::Closing, false)
+            }
             None => (reason, false),
         };
         let is_upgraded = view.lingers() && reason == Reason::None || has_ended;

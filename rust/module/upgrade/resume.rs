@@ -74,6 +74,9 @@ impl Upgrade {
     }
 
     pub(super) fn replay(&self, connection: &Arc<Connection>) {
+        if !connection.status().has(Status::FAILED) && self.state() == Status::CLOSE {
+            self.note(Note::Over);
+        }
         // A socket that is yet to be accepted has written nothing.
         let tcp = self.tcp.lock_queues().ok();
         let written = self.tcp.bytes_written(self.child.is_none());

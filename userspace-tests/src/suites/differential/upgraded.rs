@@ -199,7 +199,7 @@ impl Switch {
         };
         // Once its peer has closed, a stream finishes on TCP, where a write draws the reset.
         if is_astray {
-            eventually("the end of a stream whose bytes went by TCP", || {
+            eventually(&format!("the end of a stream whose bytes went by TCP: {status:?}"), || {
                 let status = Status::of(socket);
                 !status.is_upgraded() && (status.reason == SDP_REASON_CLOSING || !is_open(socket))
             });

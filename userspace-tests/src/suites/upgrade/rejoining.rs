@@ -19,7 +19,8 @@ const SIOCATMARK: u64 = 0x8905;
 
 pub fn register(tests: &mut Registry) {
     add_tests!(tests, "rejoining"; five_parts_in_order, more_than_tcps_buffer, urgent_mark,
-        later_urgent_byte, peek_goes_on, nothing_shows, shut_both_ways, both_ends_shut,
+        later_urgent_byte, peek_goes_on, nothing_shows, shut_both_ways, both_ends_shut, closed_stays_closed,
+        reset_halfway_back,
         writers_signal);
     add_tests!(tests, "rejoining", rxe_only; no_link_while_overfull);
 }
@@ -165,6 +166,38 @@ fn both_ends_shut() {
         })
     });
     assert_eq!(sys::tcp_info(&client).unwrap().state(), State::Close);
+}
+
+/// TCP's FINs follow the end of a stream on RDMA. Here they are lost, so that it would show if they counted.
+fn closed_stays_closed() {
+    let (client, server) = moved_pair();
+    assert_on_rdma(&client, &server);
+    let port = crate::fixture::local_address(&server).port();
+    let _lost = super::network::filter(Side::B, "input", &format!("tcp dport {port} drop"));
+    [&client, &server].iter().for_each(|end| end.shutdown(Shutdown::Write).unwrap());
+    let states = || [&client, &server].map(|end| sys::tcp_info(end).unwrap().state());
+    eventually("the link to go", || Side::BOTH.iter().all(|side| side.stats()["connections"] == 0));
+    eventually("an end to close", || states().contains(&State::Close));
+    std::thread::sleep(Duration::from_millis(300));
+    assert!(states().contains(&State::Close), "{:?}", states());
+    // TCP would deliver them in the end, but not while later tests run.
+    [client, server].iter().for_each(|end| end.set_linger(Some(Duration::ZERO)).unwrap());
+}
+
+/// The server's direction is back on TCP, and the client's record is lost, when the client resets.
+fn reset_halfway_back() {
+    let (client, server) = moved_pair();
+    assert_on_rdma(&client, &server);
+    let port = crate::fixture::local_address(&server).port();
+    let rule = format!("tcp dport {port} tcp flags & rst == 0 drop");
+    let _lost = super::network::filter(Side::B, "input", &rule);
+    super::ask_to_move(&server, crate::abi::SDP_TRANSPORT_TCP);
+    eventually("the link to go", || Side::BOTH.iter().all(|side| side.stats()["connections"] == 0));
+    super::pass(&server, &client);
+    client.set_linger(Some(Duration::ZERO)).unwrap();
+    drop(client);
+    eventually("the reset", || sys::tcp_info(&server).unwrap().state() == State::Close);
+    super::assert_stays(&server, crate::abi::SDP_REASON_CLOSING);
 }
 
 /// Writes until the socket has stayed full for a while, and returns how many bytes it took.
