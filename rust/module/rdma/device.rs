@@ -171,6 +171,9 @@ impl Client for Devices {
         let (devices, services) = (DEVICES.get()?, Services::get()?);
         let (users, health) = (RBTree::new(), Health::default());
         let entry = Entry { device: device.clone(), users, health };
+        if device.is_iwarp() {
+            services.renew_holds();
+        }
         devices.table.lock().entries.try_create_and_insert(device.id(), entry, GFP_KERNEL)?;
         if let Some(refusal) = refusal(&device) {
             pr_notice!("{}\n", format_args!("{}: not used: {refusal}", device.name()));

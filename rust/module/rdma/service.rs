@@ -190,6 +190,13 @@ impl Services {
         SERVICES.get()
     }
 
+    /// Begins each hold anew, before a request can come by an interface on which the port was free.
+    pub(crate) fn renew_holds(&self) {
+        let table = self.table.lock();
+        let held = table.listens.values().filter(|it| it.iwarp.is_some() && !it.hold.is_taken());
+        held.for_each(|listens| listens.set_hold(task::micros()));
+    }
+
     pub(crate) fn add_device(&self, device: &Device) -> Result {
         let mut table = self.table.lock();
         table.devices.push(device.clone(), GFP_KERNEL)?;

@@ -75,7 +75,12 @@ impl ServiceHandler for Child {
             false => Some(0),
         };
         let salt = salt.ok_or(Rejection::Unwanted)?;
-        let refusal = || verify(0).map_or(Rejection::Unwanted, |_| Rejection::Salt(salt));
+        // The first release would take a salt for a host without SDP, and remember that.
+        let takes_salt = capabilities.has(Capabilities::RESUMES);
+        let refusal = || match verify(0) {
+            Some(_) if takes_salt => Rejection::Salt(salt),
+            _ => Rejection::Unwanted,
+        };
         let secret = verify(salt).ok_or_else(refusal)?;
         // A server follows its client back to TCP. It gets there soon, but only once it is accepted.
         if upgrade.view().has_link() {
