@@ -42,7 +42,8 @@ pub fn register(tests: &mut Registry) {
     add(tests, "cpython_moving_epoll_socketserver", move || compare(Mode::Auto, short)).soak();
     for (name, modules) in [
         // The kernel has no UDP-Lite, and each test of it would wait for modprobe before it failed.
-        ("socket", "--ignore *UDPLITE* test_socket"),
+        // SCTP is not ours, and CPython skips a test of it at random.
+        ("socket", "--ignore *UDPLITE* --ignore *SCTP* test_socket"),
         ("selectors", "test_selectors"),
         ("httpservers", "test_httpservers"),
         ("ftplib", "test_ftplib"),
