@@ -105,8 +105,13 @@ impl Connection {
 
 impl CompletionHandler for Connection {
     fn completion(this: ArcBorrow<'_, Self>) {
-        let this: Arc<Self> = this.into();
         this.count(Counter::Interrupts);
+        Self::polled(this);
+    }
+
+    #[inline(always)]
+    fn polled(this: ArcBorrow<'_, Self>) {
+        let this: Arc<Self> = this.into();
         this.signalled.store(true, Ordering::SeqCst);
         if this.status().is_connecting() {
             this.post(Note::EarlyData);

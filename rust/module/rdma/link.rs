@@ -141,6 +141,14 @@ impl Link {
         self.pair.take()
     }
 
+    /// Has the calling CPU's busy polling reach it, if its interface may do without interrupts.
+    /// Returns the NAPI ID by which that would.
+    #[inline(always)]
+    pub(crate) fn follow_caller(&mut self) -> Option<u32> {
+        let deferral = self.way.netdev.deferral?;
+        self.pair.as_mut()?.follow_caller(deferral)
+    }
+
     /// Where a call that is about to pin pages finds a list for them.
     pub(crate) fn page_lists(&mut self) -> Result<Arc<PageListCache>> {
         let page_lists = self.page_lists.take().map_or_else(PageListCache::new, Ok)?;

@@ -105,6 +105,9 @@ fn recv_in_steps(
     message: &mut Incoming,
     reading: &mut Reading,
 ) -> Stop {
+    if let Some(id) = guard.endpoint().and_then(|endpoint| endpoint.link_mut().follow_caller()) {
+        socket.sock().set_napi_id(id);
+    }
     let peek = reading.flags & MSG_PEEK != 0;
     let mut call = Receiving::new(RecvOptions {
         blocking: reading.flags & MSG_DONTWAIT == 0,

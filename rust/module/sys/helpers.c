@@ -67,6 +67,9 @@ bool sdp_fatal_signal_pending(void) { return fatal_signal_pending(current); }
 bool sdp_task_is_exiting(void) { return current->flags & PF_EXITING; }
 bool sdp_need_resched(void) { return need_resched(); }
 unsigned int sdp_online_cpus(void) { return num_online_cpus(); }
+unsigned int sdp_current_cpu(void) { return raw_smp_processor_id(); }
+void sdp_disable_softirqs(void) { local_bh_disable(); }
+void sdp_enable_softirqs(void) { local_bh_enable(); }
 unsigned long sdp_usecs_to_jiffies(unsigned int us) { return usecs_to_jiffies(us); }
 void sdp_init_wait(struct wait_queue_entry *entry) { init_wait(entry); }
 void sdp_init_lasting_wait(struct wait_queue_entry *entry) { init_wait(entry); entry->func = default_wake_function; }
@@ -325,7 +328,9 @@ BITFIELD(sock, bool, skips_checksums, it->sk_no_check_tx)
 #ifdef CONFIG_NET_RX_BUSY_POLL
 FIELD(sock, u32, busy_poll, it->sk_ll_usec)
 FIELD(sock, bool, prefers_busy_poll, it->sk_prefer_busy_poll)
+SET(sock, u32, napi_id, WRITE_ONCE(it->sk_napi_id, value))
 #else
+SET(sock, u32, napi_id, )
 GET(sock, u32, busy_poll, 0) SET(sock, u32, busy_poll, )
 GET(sock, bool, prefers_busy_poll, false) SET(sock, bool, prefers_busy_poll, )
 #endif
@@ -745,6 +750,44 @@ int sdp_net_device_ipv6(struct net_device *dev, const struct in6_addr *like, str
 {
 	return ipv6_dev_get_saddr(dev_net(dev), dev, like, 0, found);
 }
+GET(net_device, u32, deferral_count, READ_ONCE(it->napi_defer_hard_irqs))
+GET(net_device, u64, deferral_nanos, READ_ONCE(it->gro_flush_timeout))
+/* A NAPI instance needs an interface, so each lives in a dummy of its own. */
+struct sdp_napi {
+	struct napi_struct napi;
+	void *context;
+};
+struct napi_struct *sdp_napi_new(int (*poll)(struct napi_struct *, int), void *context, u32 count, u64 nanos)
+{
+	/* It is everybody's, so the caller's cgroup must neither pay for it nor hold it up. */
+	struct mem_cgroup *former = set_active_memcg(root_mem_cgroup);
+	struct net_device *dev = alloc_netdev_dummy(sizeof(struct sdp_napi));
+	struct sdp_napi *it;
+
+	set_active_memcg(former);
+	if (!dev)
+		return NULL;
+	it = netdev_priv(dev);
+	it->context = context;
+	dev->napi_defer_hard_irqs = count;
+	dev->gro_flush_timeout = nanos;
+	netif_napi_add(dev, &it->napi, poll);
+	napi_enable(&it->napi);
+	return &it->napi;
+}
+void sdp_napi_free(struct napi_struct *napi)
+{
+	struct net_device *dev = napi->dev;
+
+	napi_disable(napi);
+	netif_napi_del(napi);
+	/* The last poll starts the timer after it has let go, and only that call has waited for it. */
+	hrtimer_cancel(&napi->timer);
+	free_netdev(dev);
+}
+GET(napi_struct, void *, context, container_of(it, struct sdp_napi, napi)->context)
+GET(napi_struct, u32, id, it->napi_id)
+GET(napi_struct, bool, is_spinning, test_bit(NAPI_STATE_IN_BUSY_POLL, &it->state))
 /* ip_route_output_key() would take any address for a neighbour of the interface that it is given. */
 bool sdp_net_reaches_v4(struct net *net, int device, __be32 from, __be32 to)
 {

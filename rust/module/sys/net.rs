@@ -5,6 +5,7 @@
 use super::bindings;
 use crate::sys::prelude::*;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use core::num::{NonZeroU32, NonZeroU64};
 use core::ops::RangeInclusive;
 use core::ptr::{self, NonNull};
 use kernel::sync::aref::{ARef, AlwaysRefCounted};
@@ -18,12 +19,22 @@ const TRANSPARENT_KINDS: [&str; 13] = [
     "netkit", "ipoib", "dummy",
 ];
 
+/// For how long an interface does without interrupts after it was polled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Deferral {
+    /// `napi_defer_hard_irqs`.
+    pub(super) count: NonZeroU32,
+    /// `gro_flush_timeout`.
+    pub(super) nanos: NonZeroU64,
+}
+
 /// The interface that RDMA goes by for some address.
 #[derive(Clone, Copy)]
 pub(crate) struct Netdev {
     pub(crate) interface: i32,
     /// Whether it is the RDMA port's own, so that RDMA bypasses nothing of what it does.
     pub(crate) is_port: bool,
+    pub(crate) deferral: Option<Deferral>,
 }
 
 impl Netdev {
@@ -38,7 +49,7 @@ impl Netdev {
         // SAFETY: The caller vouches for the device, and it checks the port.
         let is_port =
             unsafe { bindings::sdp_ib_device_has_interface(device, port, interface.raw()) };
-        Self { interface: interface.index(), is_port }
+        Self { interface: interface.index(), is_port, deferral: interface.deferral() }
     }
 }
 
@@ -202,8 +213,15 @@ impl Interface {
         pub(crate) fn master() -> i32 = sdp_net_device_master_index;
         /// Whether its packets are sent to a neighbour's Ethernet address.
         pub(crate) fn has_neighbours() -> bool = sdp_net_device_has_neighbours;
+        fn deferral_count() -> u32 = sdp_net_device_deferral_count;
+        fn deferral_nanos() -> u64 = sdp_net_device_deferral_nanos;
         fn raw_ipv4() -> u32 = sdp_net_device_ipv4;
         fn raw_net() -> *mut bindings::net = sdp_net_device_net;
+    }
+
+    fn deferral(&self) -> Option<Deferral> {
+        let count = NonZeroU32::new(self.deferral_count())?;
+        Some(Deferral { count, nanos: NonZeroU64::new(self.deferral_nanos())? })
     }
 
     /// Whether it and all beneath it pass packets on as they are.

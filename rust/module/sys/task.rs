@@ -138,3 +138,9 @@ pub(crate) fn sleep(
     }
     left
 }
+
+/// The CPU that the calling task is on, or has just been on.
+pub(super) fn cpu() -> u32 {
+    // SAFETY: It may be called in any context.
+    unsafe { bindings::sdp_current_cpu() }
+}

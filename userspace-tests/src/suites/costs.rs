@@ -1,12 +1,16 @@
 //! What a message costs in the steady state, in the events that a card charges for.
 
 use std::io::{Read, Write};
+use std::process::Command;
 use std::thread;
+use std::time::Duration;
 
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use socket2::Socket;
 
 use super::native::sys::{query, Query};
-use crate::fixture::{eventually, parameter, Side, Stats, Transport};
+use crate::fixture::module::kernel_setting;
+use crate::fixture::{eventually, output, parameter, Side, Stats, Transport};
 use crate::Registry;
 
 const BULK: usize = 256 << 10;
@@ -23,6 +27,7 @@ pub fn register(tests: &mut Registry) {
         add("buffered_message", buffered_message);
         add("src_avail", src_avail);
         add("sink_avail", sink_avail);
+        tests.add(format!("costs::busy_poll::{name}"), move || busy_poll(transport)).exclusive();
     }
 }
 
@@ -118,4 +123,74 @@ fn sink_avail(transport: Transport) {
     assert_eq!(sender["tx_sinkavail_bytes"], messages * BULK as u64);
     check(&sender, messages, &[("tx_bcopy_bytes", 0), ("doorbells", 4), ("completions", 4)]);
     check(&reader, messages, &[("rx_bcopy_bytes", 0), ("doorbells", 3), ("completions", 3)]);
+}
+
+/// Has B's interface do without interrupts for a second after it was last polled.
+struct Deferral;
+
+impl Deferral {
+    fn new() -> Self {
+        Self::set(20, 50_000_000);
+        Self
+    }
+
+    fn set(count: u32, nanos: u64) {
+        let script = format!(
+            "cd /sys/class/net/veth_b && echo {count} >napi_defer_hard_irqs && echo {nanos} >gro_flush_timeout"
+        );
+        output(Command::new("ip").args(["netns", "exec", "b", "sh", "-c", &script]));
+    }
+}
+
+impl Drop for Deferral {
+    fn drop(&mut self) {
+        Self::set(0, 0);
+    }
+}
+
+/// A server on epoll answers so many requests on each connection. Returns B's counters for them.
+fn serve_by_epoll(epoll: &Epoll, pairs: &[(Socket, Socket)], rounds: usize) -> Stats {
+    let before = Side::B.stats();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            for _ in 0..rounds * pairs.len() {
+                let (mut event, mut request) = ([EpollEvent::empty()], [0; 64]);
+                assert_eq!(epoll.wait(&mut event, EpollTimeout::NONE).unwrap(), 1);
+                let mut server = &pairs[event[0].data() as usize].1;
+                server.read_exact(&mut request).and_then(|()| server.write_all(&request)).unwrap();
+            }
+        });
+        for (round, (client, _)) in pairs.iter().cycle().take(rounds * pairs.len()).enumerate() {
+            let (mut client, request, mut answer) = (client, [round as u8; 64], [0; 64]);
+            // The server must have begun to wait, or it would need no interrupt anyway.
+            thread::sleep(Duration::from_millis(2));
+            client.write_all(&request).and_then(|()| client.read_exact(&mut answer)).unwrap();
+            assert_eq!(answer, request);
+        }
+    });
+    Side::B.stats().since(&before)
+}
+
+/// A server that spins in epoll gets no interrupts, and has them again once it has stopped.
+fn busy_poll(transport: Transport) {
+    const ROUNDS: usize = 60;
+    let _deferral = Deferral::new();
+    let (pairs, epoll) =
+        ([(); 3].map(|()| transport.pair()), Epoll::new(EpollCreateFlags::empty()));
+    let (epoll, requests) = (epoll.unwrap(), (ROUNDS * pairs.len()) as u64);
+    for (index, (_, server)) in pairs.iter().enumerate() {
+        epoll.add(server, EpollEvent::new(EpollFlags::EPOLLIN, index as u64)).unwrap();
+    }
+    let spin = || kernel_setting("/proc/sys/net/core/busy_poll", 200_000);
+    let spinning = spin();
+    serve_by_epoll(&epoll, &pairs, 10);
+    let stats = serve_by_epoll(&epoll, &pairs, ROUNDS);
+    assert_eq!(stats["rx_bcopy_bytes"], 64 * requests);
+    check(&stats, requests, &[("interrupts", 0)]);
+
+    drop(spinning);
+    eventually("interrupts", || serve_by_epoll(&epoll, &pairs, 4)["interrupts"] >= 8);
+    // They are closed while they are watched.
+    let _spinning = spin();
+    serve_by_epoll(&epoll, &pairs, 10);
 }

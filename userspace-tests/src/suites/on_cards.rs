@@ -8,6 +8,7 @@ const ON_ALL: &[Choice] = &[
     One("native::buffers_grow_and_shrink"),
     One("native::a_stalled_reader_stops_the_credits"),
     All("streams::sdp::"),
+    One("costs::busy_poll::native"),
     One("datagram::paths::by_size"),
     One("datagram::paths::restarted_peer"),
     One("datagram::paths::closed_peer"),

@@ -9,6 +9,7 @@ use crate::harness::Choice::{self, All, One, OneIn};
 
 const ON_BOTH: &[Choice] = &[
     One("lab::two_cpus_are_in_use"),
+    One("costs::busy_poll::upgraded"),
     All("paths::carries::"),
     One("paths::notification::comes_after_a_reset"),
     One("paths::placement::unmapping_races_writes"),

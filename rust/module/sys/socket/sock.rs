@@ -171,6 +171,8 @@ impl Sock {
         fn set_linger_time(jiffies: usize) = sdp_sock_set_linger_time;
         fn mark() -> u32 = sdp_sock_mark;
         fn skips_checksums() -> bool = sdp_sock_skips_checksums;
+        /// Names the NAPI instance on which epoll is to spin for it.
+        pub(crate) fn set_napi_id(id: u32) = sdp_sock_set_napi_id;
         fn busy_poll() -> u32 = sdp_sock_busy_poll;
         fn set_busy_poll(micros: u32) = sdp_sock_set_busy_poll;
         fn prefers_busy_poll() -> bool = sdp_sock_prefers_busy_poll;

@@ -3,6 +3,9 @@
 //! A completion queue, which is polled a few completions at a time.
 
 use super::super::bindings;
+use super::super::net::Deferral;
+use super::super::task;
+use super::busy_poll::{self, Callback, Interest, Poller};
 use super::owned::Owned;
 use super::Device;
 use crate::sys::prelude::*;
@@ -16,6 +19,11 @@ const BATCH: usize = 4;
 pub(crate) trait CompletionHandler: Send + Sync + Sized + 'static {
     /// Runs in any context, possibly under the queue's own lock: it may only record and wake.
     fn completion(this: ArcBorrow<'_, Self>);
+
+    /// The same, for one that busy polling has found.
+    fn polled(this: ArcBorrow<'_, Self>) {
+        Self::completion(this);
+    }
 }
 
 /// What the contexts of a completion queue and of its queue pair point to.
@@ -33,6 +41,9 @@ pub(super) struct CompletionQueue {
     /// It is dropped after the queue.
     context: Arc<Context<dyn Send + Sync>>,
     on_event: EventHandler,
+    on_polled: Callback,
+    /// The only one that may be watching the queue.
+    poller: Option<Arc<Poller>>,
     batch: [bindings::ib_wc; BATCH],
     /// The part of `batch` that has not been handed out.
     unseen: Range<usize>,
@@ -68,8 +79,8 @@ impl CompletionQueue {
         };
         // SAFETY: The owner drops its queue pair first.
         let queue = unsafe { Owned::new(queue, bindings::sdp_ib_cq_destroy) }?;
-        let (on_event, batch) = (on_event::<N>, Default::default());
-        Ok(Self { queue, context, on_event, batch, unseen: 0..0 })
+        let (on_event, on_polled, batch) = (on_event::<N>, on_polled::<N>, Default::default());
+        Ok(Self { queue, context, on_event, on_polled, poller: None, batch, unseen: 0..0 })
     }
 
     /// The handler for the events of a queue pair that is made on it, and the context for that.
@@ -103,9 +114,12 @@ impl CompletionQueue {
         if self.unseen.is_empty() && (afresh || self.unseen.end == BATCH) {
             // The event must not overtake a completion that came before it.
             let had_failed = self.has_failed();
-            // SAFETY: The queue is valid, and there is room for the completions asked for.
-            let count = unsafe {
-                bindings::sdp_poll_cq(self.raw(), BATCH as c_int, self.batch.as_mut_ptr())
+            let (queue, batch) = (self.raw(), &mut self.batch);
+            let count = match &self.poller {
+                // SAFETY: The queue is valid, and there is room for the completions asked for.
+                None => unsafe { bindings::sdp_poll_cq(queue, BATCH as c_int, batch.as_mut_ptr()) },
+                // SAFETY: The queue is valid.
+                Some(poller) => unsafe { poller.poll(queue, batch) },
             };
             self.unseen = 0..count.max(0) as usize;
             if count < 0 || count == 0 && had_failed {
@@ -117,17 +131,38 @@ impl CompletionQueue {
 
     /// Asks for one notification. Returns whether completions may have been missed.
     pub(super) fn arm(&mut self, solicited_only: bool) -> bool {
-        let which =
-            if solicited_only { bindings::IB_CQ_SOLICITED } else { bindings::IB_CQ_NEXT_COMP };
-        let flags = which | bindings::IB_CQ_REPORT_MISSED_EVENTS;
-        // SAFETY: The queue is valid.
-        let missed = unsafe { bindings::sdp_arm_cq(self.raw(), flags) } > 0;
-        if missed {
-            // bnxt_re does not arm a queue when it reports that.
+        let queue = self.raw();
+        let missed = match &self.poller {
             // SAFETY: The queue is valid.
-            unsafe { bindings::sdp_arm_cq(self.raw(), which) };
-        }
+            None => unsafe { busy_poll::arm(queue, solicited_only) },
+            Some(poller) => {
+                let (notify, (_, context)) = (self.on_polled, self.event_handler());
+                // SAFETY: That is the callback's context. `follow_caller` and `leave_poller` have it
+                // let go, the latter before the queue pair or the queue is destroyed.
+                unsafe { poller.watch(Interest { queue, solicited_only, notify, context }) }
+            }
+        };
         missed || !self.unseen.is_empty() || self.has_failed()
+    }
+
+    /// Has the calling CPU's busy polling reach it. Returns the NAPI ID by which that would.
+    pub(super) fn follow_caller(&mut self, deferral: Deferral) -> Option<u32> {
+        let (cpu, queue) = (task::cpu(), self.raw());
+        if self.poller.as_ref().is_none_or(|former| former.cpu != cpu && former.release(queue)) {
+            self.poller = Poller::of(cpu, deferral).ok();
+        }
+        self.poller.as_ref().map(|poller| poller.id)
+    }
+
+    /// Ends busy polling. Some drivers would follow a completion to a queue pair that is destroyed.
+    pub(super) fn leave_poller(&mut self) {
+        self.poller.take().iter().for_each(|poller| poller.forget(self.raw()));
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        self.leave_poller();
     }
 }
 
@@ -137,6 +172,17 @@ impl CompletionQueue {
 unsafe extern "C" fn notify<N: CompletionHandler>(_: *mut bindings::ib_cq, context: *mut c_void) {
     // SAFETY: The queue's owner holds a reference until that is destroyed.
     N::completion(unsafe { &*context.cast::<Context<Arc<N>>>() }.handler.as_arc_borrow());
+}
+
+/// # Safety
+///
+/// Only a poller calls this, for such a queue.
+unsafe extern "C" fn on_polled<N: CompletionHandler>(
+    _: *mut bindings::ib_cq,
+    context: *mut c_void,
+) {
+    // SAFETY: The queue's owner holds a reference until the poller has let go.
+    N::polled(unsafe { &*context.cast::<Context<Arc<N>>>() }.handler.as_arc_borrow());
 }
 
 /// # Safety

@@ -7,6 +7,7 @@
 
 mod address_handle;
 mod buffers;
+mod busy_poll;
 mod completions;
 mod device;
 mod dma;
@@ -22,6 +23,7 @@ mod ud_queue_pair;
 
 pub(crate) use address_handle::{AddressHandle, Port};
 pub(crate) use buffers::Transfer;
+pub(crate) use busy_poll::Pollers;
 pub(crate) use completions::CompletionHandler;
 pub(crate) use device::{Client, ClientRegistration, Device, DeviceEvent, DeviceName};
 pub(crate) use dma::{zeroed_buffer, Buffer};

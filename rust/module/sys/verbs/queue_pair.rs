@@ -3,6 +3,7 @@
 //! The operations of one connection, each holding its memory until it completes.
 
 use super::super::bindings::{self, ib_rdma_wr, ib_send_wr, ib_sge};
+use super::super::net::Deferral;
 use super::super::pages::Pages;
 use super::super::task::random;
 use super::buffers::Transfer;
@@ -259,6 +260,11 @@ impl QueuePair {
     pub(crate) fn arm(&mut self, solicited_only: bool) -> bool {
         let solicited_only = solicited_only && !self.queues.device.quirks().ignores_solicited;
         self.queues.completions.arm(solicited_only)
+    }
+
+    /// Has the calling CPU's busy polling reach it. Returns the NAPI ID by which that would.
+    pub(crate) fn follow_caller(&mut self, deferral: Deferral) -> Option<u32> {
+        (!self.queues.is_stopped()).then(|| self.queues.completions.follow_caller(deferral))?
     }
 
     /// Has a completion in error follow those that have come, since the device may give no more.

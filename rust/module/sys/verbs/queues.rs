@@ -87,6 +87,7 @@ impl Queues {
 
     /// Destroys the queue pair. When this returns, the device touches none of its memory.
     pub(super) fn stop(&mut self) {
+        self.completions.leave_poller();
         if let Some(pair) = self.pair.take() {
             quiesce::destroy(&self.device, pair);
         }
