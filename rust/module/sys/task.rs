@@ -48,10 +48,14 @@ pub(crate) fn jiffies(micros: u64) -> isize {
     (unsafe { bindings::sdp_usecs_to_jiffies(micros.min(3_600_000_000) as u32) }) as isize
 }
 
+/// From the kernel's batches, which are as strong as `get_random_bytes` and far cheaper for so little.
 pub(crate) fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
-    // SAFETY: The pointer is to `N` writable bytes.
-    unsafe { bindings::get_random_bytes(bytes.as_mut_ptr().cast(), N) };
+    for part in bytes.chunks_mut(size_of::<u64>()) {
+        // SAFETY: It may be called in any context.
+        let word = unsafe { bindings::get_random_u64() }.to_ne_bytes();
+        part.iter_mut().zip(word).for_each(|(to, from)| *to = from);
+    }
     bytes
 }
 

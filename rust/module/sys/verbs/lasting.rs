@@ -14,6 +14,9 @@ use core::ops::{Deref, DerefMut};
 use core::sync::atomic::{AtomicU64, Ordering};
 use kernel::sync::{new_spinlock, Arc, SpinLock};
 
+/// So many of a queue pair's first uses get a mapping each, since a short connection uses no buffer twice.
+const FIRST_USES: u8 = 12;
+
 /// All of a buffer, mapped both ways. It ends with the buffer or with the queue pair, since unread
 /// data must not keep a device from being removed.
 #[pin_data]
@@ -92,6 +95,7 @@ impl Drop for MessageBuffer {
 /// The lasting mappings of one queue pair, which drops this only after it has been destroyed.
 pub(super) struct Mappings {
     serial: u64,
+    first_uses_left: u8,
     /// Some may have ended.
     all: KVec<Arc<Mapping>>,
 }
@@ -99,7 +103,8 @@ pub(super) struct Mappings {
 impl Mappings {
     pub(super) fn new() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self { serial: NEXT.fetch_add(1, Ordering::Relaxed), all: KVec::new() }
+        let serial = NEXT.fetch_add(1, Ordering::Relaxed);
+        Self { serial, first_uses_left: FIRST_USES, all: KVec::new() }
     }
 
     /// As [`Mapped::new`]. The device is the queue pair's.
@@ -112,7 +117,10 @@ impl Mappings {
         direction: dma_data_direction,
     ) -> Result<Mapped<MessageBuffer>, MessageBuffer> {
         if buffer.mapping.is_none() && !device.needs_sync() {
-            buffer.mapping = self.map(device, &mut buffer.bytes).ok();
+            match self.first_uses_left.checked_sub(1) {
+                Some(left) => self.first_uses_left = left,
+                None => buffer.mapping = self.map(device, &mut buffer.bytes).ok(),
+            }
         }
         match buffer.mapping.as_deref() {
             Some(&Mapping { owner, address, len: whole, .. })
