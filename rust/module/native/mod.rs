@@ -268,6 +268,9 @@ impl ProtoOps for Native {
             message.check_control(sock)?;
             (!stream::control_needs_tcp(message)).then_some(()).ok_or(EOPNOTSUPP)?;
         }
+        if let Some(count) = stream::coalesce(&connection, message) {
+            return Ok(count);
+        }
         message.notifying(sock, |message| {
             match stream::send(
                 &connection,
@@ -304,6 +307,9 @@ impl ProtoOps for Native {
                 stream::recv_urgent(&connection, message, flags)
             }
             Role::Stream(connection) => {
+                if let Some(count) = stream::recv_fast(&connection, sock, message, flags) {
+                    return Ok(count);
+                }
                 let mut reading = Reading::new(sock, message, flags);
                 let stop = stream::recv(&connection, socket, message, &mut reading);
                 reading.result(sock, stop)

@@ -77,16 +77,18 @@ pub(crate) fn recv(
     reading: &mut Reading,
 ) -> Stop {
     connection.count(Counter::RecvCalls);
-    let Some(count) = recv_fast(connection, message, reading.flags) else {
-        return recv_in_steps(&mut connection.lock(), socket, message, reading);
-    };
-    reading.count = reading.count.saturating_add(count);
-    socket.sock().move_peek_offset(count, false);
-    Stop::Done
+    recv_in_steps(&mut connection.lock(), socket, message, reading)
 }
 
-/// Fills a short read from a buffer that has more, and returns its length.
-fn recv_fast(connection: &Connection, message: &mut Incoming, flags: u32) -> Option<usize> {
+/// Fills a short read from a buffer that has more, and returns its length. With `None`, nothing has
+/// been received.
+#[inline(always)]
+pub(crate) fn recv_fast(
+    connection: &Connection,
+    sock: &Sock,
+    message: &mut Incoming,
+    flags: u32,
+) -> Option<usize> {
     let is_plain = flags & (MSG_PEEK | MSG_TRUNC) == 0;
     if !is_plain || !connection.status().has(Status::READABLE) || message.wants_unread() {
         return None;
@@ -95,7 +97,11 @@ fn recv_fast(connection: &Connection, message: &mut Incoming, flags: u32) -> Opt
     let copy = |bytes: &[u8]| message.copy_whole_from(bytes);
     connection
         .try_fast_path(|endpoint, tuning| !tuning.report_unread && endpoint.recv_fast(len, copy))
-        .then_some(len)
+        .then(|| {
+            connection.count(Counter::RecvCalls);
+            sock.move_peek_offset(len, false);
+            len
+        })
 }
 
 #[inline(never)]

@@ -116,14 +116,13 @@ pub(crate) fn send(
     wait: &mut Wait,
 ) -> (usize, Stop) {
     connection.count(Counter::SendCalls);
-    match coalesce(connection, message) {
-        Some(count) => (count, Stop::Done),
-        None => send_in_steps(&mut connection.lock_to_send(), socket, message, wait),
-    }
+    send_in_steps(&mut connection.lock_to_send(), socket, message, wait)
 }
 
-/// Adds a short write to a message that is waiting anyway, and returns its length.
-fn coalesce(connection: &Connection, message: &mut Outgoing) -> Option<usize> {
+/// Adds a short write to a message that is waiting anyway, and returns its length. With `None`,
+/// nothing has been sent.
+#[inline(always)]
+pub(crate) fn coalesce(connection: &Connection, message: &mut Outgoing) -> Option<usize> {
     if !connection.status().has(Status::COALESCING) {
         return None;
     }
@@ -131,8 +130,12 @@ fn coalesce(connection: &Connection, message: &mut Outgoing) -> Option<usize> {
     let is_plain = flags & (MSG_OOB | MSG_ZEROCOPY) == 0 && len <= SDP_ZCOPY_THRESH_MIN as usize;
     let copy = |place: &mut [u8]| message.copy_whole_to(place);
     let more = flags & MSG_MORE != 0;
-    (is_plain && connection.try_fast_path(|endpoint, _| endpoint.coalesce(len, more, copy)))
-        .then_some(len)
+    (is_plain && connection.try_fast_path(|endpoint, _| endpoint.coalesce(len, more, copy))).then(
+        || {
+            connection.count(Counter::SendCalls);
+            len
+        },
+    )
 }
 
 #[inline(never)]

@@ -474,6 +474,7 @@ GET(sock, bool, is_taken, READ_ONCE(it->sk_user_data) || rcu_access_pointer(it->
 #else
 GET(sock, bool, is_taken, READ_ONCE(it->sk_user_data))
 #endif
+GET(sock, bool, is_established_and_free, READ_ONCE(it->sk_state) == TCP_ESTABLISHED && !sdp_sock_is_taken(it))
 #ifdef CONFIG_CGROUP_BPF
 GET(sock, bool, has_sock_ops, cgroup_bpf_sock_enabled(it, CGROUP_SOCK_OPS))
 #else
@@ -864,7 +865,7 @@ struct dst_entry *sdp_flow_route_v6(struct net *net, struct sock *sk, const stru
 	security_sk_classify_flow(sk, flowi6_to_flowi_common(&flow));
 	return ip6_dst_lookup_flow(net, sk_is_inet(sk) ? sk : NULL, &flow, NULL);
 }
-GET(net, u32, route_generation, rt_genid_ipv4(it) + rt_genid_ipv6(it))
+GET(sock, u32, route_generation, rt_genid_ipv4(sock_net(it)) + rt_genid_ipv6(sock_net(it)))
 GET(net, bool, has_routing_rules, fib4_has_custom_rules(it) || fib6_has_custom_rules(it))
 #ifdef CONFIG_NETFILTER
 /* Whether a hook point has any but the security modules' hooks, which choose no route. */

@@ -100,8 +100,6 @@ impl Net {
         pub(crate) fn has_routing_rules() -> bool = sdp_net_has_routing_rules;
         /// Whether netfilter has rules for the packets that its sockets send.
         pub(crate) fn filters_output() -> bool = sdp_net_filters_output;
-        /// It changes whenever a route, a rule or an IPsec policy does.
-        pub(crate) fn route_generation() -> u32 = sdp_net_route_generation;
         fn port_is_privileged(port: u16) -> bool = sdp_net_port_is_privileged;
         fn port_range() -> u32 = sdp_net_port_range;
         fn binds_foreign_v4() -> bool = sdp_net_binds_foreign_v4;

@@ -125,10 +125,11 @@ impl ProtoOps for Upgrade {
     }
 
     fn send(this: ArcBorrow<'_, Self>, socket: &Socket, message: &mut Outgoing) -> Result<usize> {
-        if message.has_control() {
+        let has_control = message.has_control();
+        if has_control {
             giving_way::before_send(&this.into(), message)?;
         }
-        if let Some(result) = this.send_beside(socket, message) {
+        if let Some(result) = this.send_beside(socket, message, has_control) {
             return result;
         }
         let this: Arc<Self> = this.into();

@@ -95,7 +95,7 @@ impl Upgrade {
         if self.free_readers.load(Ordering::SeqCst) != 0 {
             return Ok(Some(now().after(Span::millis(1))));
         }
-        self.route_generation.store(self.tcp.net().route_generation(), Ordering::Relaxed);
+        self.route_generation.store(self.tcp.route_generation(), Ordering::Relaxed);
         if !self.is_strict() && !self.tcp.is_accepted() && self.tcp.net().filters_output() {
             // See `trace_accepted`. Accepting it runs the machine sooner.
             return Ok(Some(now().after(UPGRADE_TIMEOUT)));
@@ -144,12 +144,12 @@ impl Upgrade {
     /// Whether any route, rule or IPsec policy has changed since the link's way was checked.
     #[inline(always)]
     pub(super) fn may_be_diverted(&self) -> bool {
-        self.route_generation.load(Ordering::Relaxed) != self.tcp.net().route_generation()
+        self.route_generation.load(Ordering::Relaxed) != self.tcp.route_generation()
     }
 
     /// Checks it again, and returns the reason to leave if there is one.
     pub(super) fn recheck_route(&self) -> Option<Reason> {
-        let generation = self.tcp.net().route_generation();
+        let generation = self.tcp.route_generation();
         let detour = self.view().can_leave().then(|| self.check_route().err()).flatten();
         if detour.is_none() {
             self.route_generation.store(generation, Ordering::Relaxed);

@@ -4,7 +4,7 @@
 
 use super::resume::distance;
 use super::{Note, Upgrade};
-use crate::connection::{Connection, Status};
+use crate::connection::{Connection, Status, Wait};
 use crate::protocol::upgrade::View;
 use crate::stream::{self, Reading, Stop};
 use crate::sys::abi::{
@@ -30,6 +30,9 @@ impl Upgrade {
     ) -> Option<Result<usize>> {
         let is_plain = flags & (MSG_OOB | MSG_PEEK | MSG_ERRQUEUE) == 0;
         let connection = is_plain.then(|| self.sole_carrier())??;
+        if let Some(count) = stream::recv_fast(&connection, &self.tcp, message, flags) {
+            return Some(Ok(count));
+        }
         let mut reading = Reading::new(&self.tcp, message, flags);
         match stream::recv(&connection, socket, message, &mut reading) {
             Stop::Closed if reading.count == 0 => None,
@@ -76,7 +79,58 @@ impl Upgrade {
                 None => socket.recv(message, flags),
             };
         }
-        self.recv_counted(socket, message, Reading::new(&self.tcp, message, flags))
+        let mut reading = Reading::new(&self.tcp, message, flags);
+        if reading.target == 1 && flags & (MSG_PEEK | MSG_TRUNC) == 0 && !self.is_strict() {
+            if let Some(result) = self.recv_unlinked(socket, message, &mut reading) {
+                return result;
+            }
+        }
+        self.recv_counted(socket, message, reading)
+    }
+
+    /// Takes TCP's first answer, for as long as there is no link. Most connections never have one,
+    /// and should not pay for the boundary. With `None`, nothing has been received.
+    #[inline(always)]
+    fn recv_unlinked(
+        self: &Arc<Self>,
+        socket: TcpSocket<'_>,
+        message: &mut Incoming,
+        reading: &mut Reading,
+    ) -> Option<Result<usize>> {
+        loop {
+            let seen = (self.view(), self.tcp.rcv_nxt(), self.tcp.state());
+            match self.unless_linked(|| socket.recv(message, reading.flags | MSG_DONTWAIT))? {
+                Ok(count) => {
+                    self.count_received(count);
+                    self.note_traffic(count);
+                    return Some(Ok(count));
+                }
+                Err(EAGAIN) => {}
+                error => return Some(error),
+            }
+            if let Err(error) = self.await_tcp(socket, &mut reading.wait, seen) {
+                return Some(Err(error));
+            }
+        }
+    }
+
+    /// Runs a receive on TCP without a limit, if there is no link. None is admitted meanwhile.
+    #[inline(always)]
+    fn unless_linked<T>(&self, recv: impl FnOnce() -> T) -> Option<T> {
+        self.free_readers.fetch_add(1, Ordering::SeqCst);
+        let result = (!self.view().has_link()).then(recv);
+        self.free_readers.fetch_sub(1, Ordering::SeqCst);
+        result
+    }
+
+    /// Waits until the view, TCP's next sequence number or its state is no longer what was `seen`.
+    #[inline(always)]
+    fn await_tcp(&self, socket: TcpSocket<'_>, wait: &mut Wait, seen: (View, u32, u8)) -> Result {
+        self.pause(socket, wait, FOREVER, seen.0, || {
+            (self.tcp.rcv_nxt(), self.tcp.state()) != (seen.1, seen.2)
+                || self.is_read_shut()
+                || self.tcp.has_error()
+        })
     }
 
     /// Receives, and says what is left if the program has asked for that.
@@ -168,15 +222,14 @@ impl Upgrade {
         &self,
         message: &mut Incoming,
         peeks: bool,
-        recv: impl FnOnce(&mut Incoming) -> Result<usize>,
+        recv: impl Fn(&mut Incoming) -> Result<usize>,
     ) -> Option<Result<usize>> {
-        self.free_readers.fetch_add(1, Ordering::SeqCst);
-        if !self.view().has_link() || self.is_strict() || message.left() == 0 {
-            let result = recv(message);
-            self.free_readers.fetch_sub(1, Ordering::SeqCst);
+        if self.is_strict() || message.left() == 0 {
+            return Some(recv(message));
+        }
+        if let Some(result) = self.unless_linked(|| recv(message)) {
             return Some(result);
         }
-        self.free_readers.fetch_sub(1, Ordering::SeqCst);
         let _reading = self.jobs.get().map(|jobs| jobs.reading.lock());
         Some(match self.readable_on_tcp(peeks)? {
             0 if self.view().is_read_shut() => Ok(0),
@@ -280,11 +333,6 @@ impl Upgrade {
         if goes_on || count > 0 && !repeats {
             return Ok(());
         }
-        let has_moved = || {
-            (self.tcp.rcv_nxt(), self.tcp.state()) != (seen.1, seen.2)
-                || self.is_read_shut()
-                || self.tcp.has_error()
-        };
-        self.pause(socket, &mut reading.wait, FOREVER, seen.0, has_moved).map_err(Stop::Error)
+        self.await_tcp(socket, &mut reading.wait, seen).map_err(Stop::Error)
     }
 }

@@ -18,15 +18,22 @@ const MEMORY_PAUSE_JIFFIES: isize = 2;
 
 impl Upgrade {
     /// Sends if only the connection matters. Otherwise nothing has been sent.
+    #[inline(always)]
     pub(crate) fn send_beside(
         &self,
         socket: &Socket,
         message: &mut Outgoing,
+        has_control: bool,
     ) -> Option<Result<usize>> {
         let flags = message.flags();
         let connection = (flags & MSG_ZEROCOPY == 0).then(|| self.sole_carrier())??;
         (!self.may_be_diverted()).then_some(())?;
-        message.check_control(&self.tcp).ok()?;
+        if has_control {
+            message.check_control(&self.tcp).ok()?;
+        }
+        if let Some(count) = stream::coalesce(&connection, message) {
+            return Some(Ok(count));
+        }
         let wait = &mut stream::timeout(flags, self.tcp.send_timeout());
         match stream::send(&connection, socket, message, wait) {
             (0, Stop::Closed) => None,

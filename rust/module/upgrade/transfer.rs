@@ -82,13 +82,15 @@ impl Upgrade {
     pub(super) fn sole_carrier(&self) -> Option<Arc<Connection>> {
         let view = self.view();
         let is_over = view.is_on_rdma()
-            && self.tcp.state() == Status::ESTABLISHED
-            && !view.is_overrun(self.tcp.rcv_nxt(), SkState::Established)
-            && !self.tcp.is_taken();
-        let is_sound = |status: Status| status.has(Status::USED) && !status.has(Status::FAILED);
+            && self.tcp.is_established_and_free()
+            && !view.is_overrun(self.tcp.rcv_nxt(), SkState::Established);
+        if !is_over {
+            return None;
+        }
         // A caller that was preempted may find a later link, with bytes on TCP ahead of it.
-        is_over
-            .then(|| self.stored_connection())?
-            .filter(|connection| is_sound(connection.status()) && self.view() == view)
+        let connection = self.state.lock().connection.clone()?;
+        let status = connection.status();
+        (status.has(Status::USED) && !status.has(Status::FAILED) && self.view() == view)
+            .then_some(connection)
     }
 }
