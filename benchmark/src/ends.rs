@@ -3,6 +3,7 @@
 //! A server prints a line once it listens. A client warms up, prints a line, waits for one, does
 //! its job, prints the nanoseconds that it took, and waits again. Both are ended by their agents.
 
+mod cm;
 mod crowd;
 mod datagram;
 mod failover;
@@ -11,6 +12,7 @@ mod options;
 mod parallel;
 mod rdma_cm;
 mod stream;
+mod verbs;
 
 use std::io;
 use std::net::{SocketAddr, TcpStream};
@@ -38,6 +40,8 @@ pub enum Job {
     Connect,
     /// The same, with one small request and its echo.
     Request,
+    /// A connection in auto mode moves to RDMA and back, and has an exchange when it is back.
+    Move,
     /// A small datagram and its echo.
     Datagrams,
     /// Small exchanges, while RDMA fails and is repaired.
@@ -51,7 +55,9 @@ impl Job {
         match self {
             Self::PingPong { .. } | Self::Datagrams => Some(SMALL as u64),
             Self::Flow { size, .. } | Self::Parallel { size, .. } => Some(size),
-            Self::Connect | Self::Request | Self::Failover(..) | Self::Crowd(_) => None,
+            Self::Connect | Self::Request | Self::Move | Self::Failover(..) | Self::Crowd(_) => {
+                None
+            }
         }
     }
 
@@ -71,7 +77,7 @@ pub struct End {
     pub address: SocketAddr,
     pub job: Job,
     pub count: u64,
-    /// Whether to do without launching: with SDP's datagram sockets, or connections of rdma_cm.
+    /// Whether to do without launching: with SDP's datagram sockets, or on raw verbs.
     pub by_rdma: bool,
     /// Whether a client is to ask for RDMA, and wait for it, before it begins.
     pub asks: bool,
@@ -85,7 +91,7 @@ impl End {
     fn connect(&self) -> io::Result<TcpStream> {
         let stream = TcpStream::connect(self.address)?;
         if self.asks {
-            options::move_to_rdma(&stream)?;
+            options::move_to(&stream, sdp_abi::SDP_TRANSPORT_UPGRADED)?;
         }
         Ok(stream)
     }
@@ -121,6 +127,8 @@ fn announce() {
 pub fn run(description: &str) -> Result<()> {
     let end: End = serde_json::from_str(description)?;
     let outcome = match (end.job, end.is_server) {
+        (Job::PingPong { .. }, true) if end.by_rdma => verbs::echo(&end),
+        (Job::PingPong { .. }, false) if end.by_rdma => verbs::ping(&end),
         (Job::PingPong { idle }, true) => stream::echo(&end, idle),
         (Job::PingPong { idle }, false) => stream::ping(&end, idle),
         (Job::Flow { size, path }, true) => flow::receive(&end, size as usize, path),
@@ -133,7 +141,8 @@ pub fn run(description: &str) -> Result<()> {
         (Job::Connect, false) => stream::connect(&end),
         (Job::Request, true) => stream::answer(&end),
         (Job::Request, false) => stream::ask(&end),
-        (Job::Failover(..), true) => failover::echo(&end),
+        (Job::Move, false) => stream::come_and_go(&end),
+        (Job::Failover(..) | Job::Move, true) => failover::echo(&end),
         (Job::Failover(fault, period), false) => failover::ping(&end, fault, period),
         (Job::Crowd(_), true) => crowd::hold(&end),
         (Job::Crowd(cost), false) => crowd::open(&end, cost),

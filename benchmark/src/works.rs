@@ -21,7 +21,7 @@ const KERNEL_SOCKETS: &[Transport] = &[Native, Upgraded, Smc, Tcp];
 type Recipe = fn(u64) -> Work;
 
 /// Short connections come late: they leave thousands of timers running. `failover` removes a device.
-const WORKS: [(&str, Recipe); 22] = [
+const WORKS: [(&str, Recipe); 23] = [
     ("latency", |_| latency()),
     ("bulk", |_| bulk()),
     ("sizes", sizes),
@@ -42,6 +42,7 @@ const WORKS: [(&str, Recipe); 22] = [
     ("memory", |_| memory()),
     ("closing", |_| closing()),
     ("connect", |_| connect()),
+    ("move", |_| come_and_go()),
     ("requests", |_| requests()),
     ("failover", |_| failover()),
 ];
@@ -170,7 +171,10 @@ fn beside_all(work: Work, rstream: Program, qperf: Program, verbs: &'static str)
 fn latency() -> Work {
     let work = Work::new("64-byte ping-pong, one way", Shown::PerMessage);
     let rstream = Program::PingPong { size: 64, messages: 4000 };
-    beside_all(work, rstream, Program::Qperf(Test::PingPong, 64), "raw verbs")
+    let own = Program::Own(Job::PingPong { idle: 0 }, 2000);
+    beside_all(work, rstream, Program::Qperf(Test::PingPong, 64), "qperf's raw verbs")
+        .by(own, &[Native, Upgraded, Verbs])
+        .against_verbs(SDP, 1.05, "our best on raw verbs", [own; 2])
 }
 
 fn bulk() -> Work {
@@ -300,12 +304,14 @@ fn server(title: &'static str, program: fn(u64) -> Program) -> Work {
 }
 
 fn parallel() -> Work {
+    // SMC-R does not finish this in the lab.
+    let on = &[Native, Upgraded, Tcp];
     let program = |streams| Program::Own(Job::Parallel { size: 256 * KIB, streams }, 512);
     let mut work = Work::new("256 KiB messages on many streams at once, per byte", Shown::PerByte)
-        .case("1 stream", program(1), KERNEL_SOCKETS);
+        .case("1 stream", program(1), on);
     let mut pairs = Vec::new();
     for streams in [4, 16, 64] {
-        work = work.case(&format!("{streams} streams"), program(streams), KERNEL_SOCKETS);
+        work = work.case(&format!("{streams} streams"), program(streams), on);
         pairs.push([program(streams), program(1)]);
     }
     let (limit, name) = (Limit::AtMost(1.05), "one stream");
@@ -359,6 +365,14 @@ fn connect() -> Work {
     Work::new("Connect, accept and close", Shown::PerMessage)
         .by(Program::Own(Job::Connect, 300), &[Native, Upgraded, Verbs, Smc, Tcp])
         .against_for(&[Native], Limit::AtMost(1.10), "rdma_cm", &[Verbs])
+}
+
+fn come_and_go() -> Work {
+    let [ours, raw] = [Job::Move, Job::Connect].map(|job| Program::Own(job, 200));
+    Work::new("A move onto RDMA and back", Shown::PerMessage)
+        .case("A move, and back", ours, &[Resumable])
+        .case("Connect, accept and close", raw, &[Verbs])
+        .against_verbs(&[Resumable], 1.30, "rdma_cm", [ours, raw])
 }
 
 fn requests() -> Work {

@@ -30,10 +30,11 @@ pub fn is_on_rdma(stream: &TcpStream) -> io::Result<bool> {
     Ok(transport == SDP_TRANSPORT_UPGRADED)
 }
 
-pub fn move_to_rdma(stream: &TcpStream) -> io::Result<()> {
+/// Has a stream move to RDMA or to TCP, and waits until it has.
+pub fn move_to(stream: &TcpStream, transport: c_int) -> io::Result<()> {
     let start = Instant::now();
-    set_option(stream, IPPROTO_TCP, SDP_MOVE, SDP_TRANSPORT_UPGRADED)?;
-    while !is_on_rdma(stream)? {
+    set_option(stream, IPPROTO_TCP, SDP_MOVE, transport)?;
+    while is_on_rdma(stream)? != (transport == SDP_TRANSPORT_UPGRADED) {
         (start.elapsed() < MOVING).then_some(()).ok_or(ErrorKind::TimedOut)?;
         thread::sleep(Duration::from_millis(1));
     }

@@ -5,6 +5,9 @@ use std::net::{TcpListener, TcpStream};
 use std::thread;
 use std::time::Duration;
 
+use sdp_abi::{SDP_TRANSPORT_TCP, SDP_TRANSPORT_UPGRADED};
+
+use super::options::move_to;
 use super::{announce, End, SMALL};
 
 /// Long enough for every timer that a new connection starts to have run out.
@@ -70,4 +73,13 @@ pub fn ask(end: &End) -> io::Result<()> {
 
 pub fn answer(end: &End) -> io::Result<()> {
     listen(end)?.incoming().try_for_each(|stream| reply(&mut stream?))
+}
+
+pub fn come_and_go(end: &End) -> io::Result<()> {
+    let mut stream = TcpStream::connect(end.address)?;
+    end.time_each(|| {
+        move_to(&stream, SDP_TRANSPORT_UPGRADED)?;
+        move_to(&stream, SDP_TRANSPORT_TCP)?;
+        exchange(&mut stream)
+    })
 }

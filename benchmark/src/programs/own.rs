@@ -43,11 +43,12 @@ pub fn run(rig: &mut Rig, transport: Transport, job: Job, count: u64) -> Result<
     let client = rig.client.start(launches[0], &line(false))?;
     rig.client.ask::<String>(Request::Hear(client))?;
 
-    if job == Job::Connect {
+    let tears_down = matches!(job, Job::Connect | Job::Move);
+    if tears_down {
         rig.settle()?;
     }
     let (counters, cpu) = (rig.counters()?, cpu_of(rig, client, server)?);
-    let machine = (job == Job::Connect && rig.clock == Clock::Instructions).then(Machine::now);
+    let machine = (tears_down && rig.clock == Clock::Instructions).then(Machine::now);
     rig.client.tell(Request::Prompt(client))?;
     let mut nanoseconds: u64 = rig.client.ask::<String>(Request::Hear(client))?.parse()?;
     let cpu = cpu_of(rig, client, server)? - cpu;
@@ -85,6 +86,7 @@ fn check(transport: Transport, job: Job, count: u64, rise: &Counters) -> Result<
         }
         (Job::Connect, Transport::Native) => rise.at_least("connects", count),
         (Job::Connect, Transport::Smc) => rise.at_least(SMC_CONNECTIONS, count),
+        (Job::Move, _) => rise.at_least("upgrades", count).and(rise.at_least("returns", count)),
         (Job::Connect, Transport::Upgraded) => rise.at_least("upgrades", count),
         (Job::Failover(..), _) => rise.at_least("returns", 2).and(rise.at_least("upgrades", 1)),
         (Job::Crowd(_), _) => rise.unmoved("connects"),
