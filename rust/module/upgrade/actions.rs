@@ -185,7 +185,7 @@ impl Upgrade {
         if connection.is_drained() && self.tell(|it| it.move_to_tcp(Reason::Drained)).is_ok() {
             return;
         }
-        let rate = self.tell(|machine| machine.rate()).zip(self.owner.as_ref());
+        let rate = self.inspect(Machine::rate).zip(self.owner.as_ref());
         let makes_way =
             || rate.is_some_and(|(rate, owner)| owner.must_make_way(self.bidder(rate), now()));
         if let Some(reason) =

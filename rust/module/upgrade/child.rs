@@ -63,7 +63,7 @@ impl ServiceHandler for Child {
         };
         let Child { iss, irs, born } = upgrade.child.ok_or(Rejection::Unwanted)?;
         let (client, server, initial) = (caller.peer, caller.local, (irs, iss));
-        let numbers = upgrade.tell(|machine| machine.move_numbers());
+        let numbers = upgrade.inspect(Machine::move_numbers);
         let verify = |salt: u64| {
             (numbers.into_iter())
                 .map(|moves| Secret { client, server, initial, is_server: true, moves, salt })

@@ -146,7 +146,7 @@ impl Upgrade {
         let (source, destination, interface) = (flow.local, flow.peer, flow.interface);
         let is_local = self.tcp.source(destination.ip(), Some(source.ip()), interface)?.is_local;
         // A salt comes in answer to a try that has passed the next two tests.
-        let insists = salt != 0 || self.tell(|machine| machine.insists());
+        let insists = salt != 0 || self.inspect(Machine::insists);
         if !insists && is_local {
             return Err(Reason::Loopback);
         }
@@ -155,7 +155,7 @@ impl Upgrade {
             return Err(Reason::PeerRemembered);
         }
         let initial = self.tcp.initial_sequences(&self.tcp.lock().map_err(|_| Reason::Closing)?);
-        let [moves, _] = self.tell(|machine| machine.move_numbers());
+        let [moves, _] = self.inspect(Machine::move_numbers);
         let secret =
             Secret { client: source, server: destination, initial, is_server: false, moves, salt };
         let (credential, traffic_class) = (Some(credential(secret, &owner)?), flow.traffic_class);

@@ -33,7 +33,7 @@ impl Upgrade {
         if self.view().has_link() {
             self.progress();
         }
-        self.tell(|machine| machine.clone()).move_to_tcp(Reason::SocketOption).or(Err(EBUSY))
+        self.inspect(Machine::clone).move_to_tcp(Reason::SocketOption).or(Err(EBUSY))
     }
 
     /// Has it begin to go back, without keeping it there.

@@ -228,6 +228,11 @@ impl Upgrade {
         self.update(|state| event(&mut state.machine))
     }
 
+    /// Asks the machine something, which leaves its view as it is.
+    fn inspect<T>(&self, question: impl FnOnce(&Machine) -> T) -> T {
+        question(&self.state.lock().machine)
+    }
+
     // Short connections pay for every call on their way to TCP, so such first tests are inlined.
     #[inline(always)]
     pub(crate) fn connection(&self) -> Option<Arc<Connection>> {
@@ -337,7 +342,7 @@ impl Upgrade {
             >= params::UPGRADE_AFTER_BYTES.get().min(BUSY_BYTES).into()
             || self.tcp.segs_in() >= BUSY_SEGMENTS;
         // A stream that has made way must not take its place back before the busier one asks again.
-        let was_short = self.tell(|machine| machine.reason()) == Reason::NoResources;
+        let was_short = self.inspect(Machine::reason) == Reason::NoResources;
         let memory = if self.is_strict() {
             Reservation::new(&owner)
         } else if was_short && owner.is_outbid(self.bidder(self.traffic.rate(now())), now()) {

@@ -8,6 +8,7 @@ use super::{Note, Upgrade};
 use crate::base::namespace::Row;
 use crate::base::status::{Reason, Report, Transport};
 use crate::connection::{Connection, Status};
+use crate::protocol::upgrade::Machine;
 use crate::protocol::Failure;
 use crate::stream;
 use crate::sys::abi::{tcp_info, SIOCOUTQ};
@@ -115,7 +116,7 @@ impl Upgrade {
         match self.child {
             _ if self.is_strict() => c"strict",
             Some(_) => c"peer_asked",
-            None if self.tell(|machine| machine.insists()) => c"requested",
+            None if self.inspect(Machine::insists) => c"requested",
             None => c"earned",
         }
     }

@@ -29,7 +29,7 @@ impl Upgrade {
         if resumes {
             guard.apply(Endpoint::leave);
             drop(guard);
-            let cause = self.tell(|machine| machine.cause());
+            let cause = self.inspect(Machine::cause);
             trace::moved(connection.id(), self.tcp.inode(), c"tcp", cause.c_name());
             return self.begin_return(control);
         }
@@ -140,14 +140,14 @@ impl Upgrade {
 
     /// The last byte is left, since discarding that would take a FIN behind it too.
     pub(super) fn skip_overlap(&self) {
-        if let (Ok(tcp), Some(overlap)) = (self.tcp.lock_queues(), self.tell(|it| it.overlap())) {
+        if let (Ok(tcp), Some(overlap)) = (self.tcp.lock_queues(), self.inspect(Machine::overlap)) {
             tcp.discard_until(overlap.end.wrapping_sub(1));
         }
     }
 
     /// Makes TCP the only source of the program's bytes. Without an overlap, TCP has them all.
     pub(super) fn rejoin(&self, connection: &Arc<Connection>) {
-        let overlap = self.tell(|machine| machine.overlap());
+        let overlap = self.inspect(Machine::overlap);
         self.keep_one_mark(connection);
         let Ok(tcp) = self.tcp.lock_queues() else { return };
         let (mut guard, end) = (connection.lock(), tcp.data_end());

@@ -49,7 +49,8 @@ impl Host {
     pub fn waking(machine: Machine, nic: Rc<Nic>, calls: Rc<Bell>) -> Rc<Self> {
         let device = nic.device.get();
         nic.device.set(Device { failed_allocations: Chance::NEVER, ..device });
-        let endpoint = Endpoint::new(SimLink(nic.clone()), machine.config, machine.settings, now());
+        let link = SimLink(nic.clone());
+        let endpoint = Endpoint::new(link, machine.config, machine.settings, now(), |it| it);
         nic.device.set(device);
         Rc::new(Self {
             endpoint: RefCell::new(endpoint.expect("an endpoint")),

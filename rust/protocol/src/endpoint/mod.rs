@@ -35,6 +35,7 @@ use super::switch::{Progress, Switch};
 use super::time::{Instant, Span};
 use super::wire::{Capabilities, HelloParams, Marker, Purpose, Sequence};
 use super::zcopy::{Pipeline, Sink, SinkAvail, ZcopySend};
+use core::borrow::BorrowMut;
 use core::hash::{Hash, Hasher};
 use leaving::Resumption;
 use placing::Flight;
@@ -122,9 +123,17 @@ pub struct Endpoint<L: Link> {
 
 impl<L: Link> Endpoint<L> {
     /// Makes an endpoint and posts its first receive buffers. Fails for want of memory.
-    pub fn new(mut link: L, config: Config, settings: Settings, now: Instant) -> Option<Self> {
+    ///
+    /// It is large, so `place` puts it where it is to stay before anything is done with it.
+    pub fn new<P: BorrowMut<Self>>(
+        mut link: L,
+        config: Config,
+        settings: Settings,
+        now: Instant,
+        place: impl FnOnce(Self) -> P,
+    ) -> Option<P> {
         let base = Sequence(config.sequence_base);
-        let mut endpoint = Self {
+        let mut placed = place(Self {
             pool: Pool::new(&mut link, config)?,
             stream: Stream::new(&mut link)?,
             zcopy_send: ZcopySend::new(&mut link, &config)?,
@@ -177,10 +186,11 @@ impl<L: Link> Endpoint<L> {
             extents: Extents::new(),
             flight: Flight::None,
             has_placed: false,
-        };
+        });
+        let endpoint = placed.borrow_mut();
         endpoint.replenish().ok()?;
         endpoint.credits = Credits::new(base, endpoint.posted.count());
-        endpoint.clocks.short_of_memory.is_none().then_some(endpoint)
+        endpoint.clocks.short_of_memory.is_none().then_some(placed)
     }
 
     /// Our half of the handshake.

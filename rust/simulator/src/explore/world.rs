@@ -77,7 +77,7 @@ impl World {
             };
             let (nic, now) = (Nic::new(name, device, tally.clone()), Instant(0));
             let endpoint =
-                Endpoint::new(SimLink(nic.clone()), config, settings, now).expect("an endpoint");
+                Endpoint::new(SimLink(nic.clone()), config, settings, now, |it| it).expect("an endpoint");
             Side {
                 endpoint,
                 outgoing: Rc::default(),
