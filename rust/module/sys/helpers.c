@@ -22,6 +22,7 @@
 #include <net/inet6_hashtables.h>
 #include <net/inet_common.h>
 #include <net/ip6_route.h>
+#include <net/netdev_lock.h>
 #include <net/netns/generic.h>
 #include <net/sock_reuseport.h>
 #include <net/tcp.h>
@@ -772,6 +773,8 @@ struct napi_struct *sdp_napi_new(int (*poll)(struct napi_struct *, int), void *c
 	it->context = context;
 	dev->napi_defer_hard_irqs = count;
 	dev->gro_flush_timeout = nanos;
+	/* Its lock is taken under a connection's, which must not be said of a card's. */
+	netdev_lockdep_set_classes(dev);
 	netif_napi_add(dev, &it->napi, poll);
 	napi_enable(&it->napi);
 	return &it->napi;

@@ -48,18 +48,14 @@ unsafe impl Send for Watch {}
 impl Watch {
     /// Returns whether the queue has what would have caused an interrupt.
     fn look(&mut self) -> bool {
-        let room = self.early.get_mut(self.count..).unwrap_or_default();
-        // SAFETY: By the invariant, and there is room for the completions asked for.
-        let found = unsafe {
-            bindings::sdp_poll_cq(self.interest.queue, room.len() as c_int, room.as_mut_ptr())
-        };
-        self.count = self.count.saturating_add(found.max(0) as usize);
+        // SAFETY: By the invariant.
+        self.count = unsafe { fill(self.interest.queue, &mut self.early, self.count) };
         let is_awaited = |completion: &ib_wc| {
             !self.interest.solicited_only
                 || completion.status != bindings::IB_WC_SUCCESS
                 || completion.opcode & bindings::IB_WC_RECV != 0
         };
-        found < 0 || self.count == MAX_EARLY || self.early.iter().take(self.count).any(is_awaited)
+        self.count == MAX_EARLY || self.early.iter().take(self.count).any(is_awaited)
     }
 
     fn report(&mut self) {
@@ -77,6 +73,27 @@ impl Watch {
         }
         self.is_reported
     }
+}
+
+/// Adds a queue's completions to the `count` that `batch` has, and returns their number then. An
+/// error may have lost one, so it becomes a completion in error.
+///
+/// # Safety
+///
+/// The queue is valid.
+#[inline(always)]
+pub(super) unsafe fn fill(queue: *mut ib_cq, batch: &mut [ib_wc], count: usize) -> usize {
+    let room = batch.get_mut(count..).unwrap_or_default();
+    // SAFETY: The caller vouches for the queue, and there is room for the completions asked for.
+    let found = unsafe { bindings::sdp_poll_cq(queue, room.len() as c_int, room.as_mut_ptr()) };
+    count.saturating_add(usize::try_from(found).unwrap_or_else(|_| put_failure(room)))
+}
+
+/// Makes the first a completion in error, and returns how many that makes.
+#[cold]
+pub(super) fn put_failure(room: &mut [ib_wc]) -> usize {
+    let failure = ib_wc { status: bindings::IB_WC_FATAL_ERR, ..Default::default() };
+    room.first_mut().map(|first| *first = failure).is_some().into()
 }
 
 /// Asks a device for one notification. Returns whether completions may have been missed.
@@ -145,8 +162,8 @@ unsafe extern "C" fn poll(napi: *mut bindings::napi_struct, _budget: c_int) -> c
         // Only spinning counts as work, so that traffic alone does not keep the interrupts off.
         let work = core::mem::replace(&mut watches.was_spinning, is_spinning);
         // SAFETY: This is the instance's own poll, which uses less than its budget.
-        watches.is_active =
-            is_spinning || !unsafe { bindings::napi_complete_done(napi, work.into()) };
+        let complete = || unsafe { bindings::napi_complete_done(napi, work.into()) };
+        watches.is_active = is_spinning || !complete();
         if !watches.is_active {
             watches.all.retain(Watch::lapse);
         }
@@ -236,7 +253,7 @@ impl Poller {
         })
     }
 
-    /// Polls a queue that it may be watching, as `ib_poll_cq` does.
+    /// Polls a queue that it may be watching, as [`fill`] does.
     ///
     /// # Safety
     ///
@@ -245,7 +262,7 @@ impl Poller {
         &self,
         queue: *mut ib_cq,
         batch: &mut [ib_wc; N],
-    ) -> c_int {
+    ) -> usize {
         const { assert!(N > MAX_EARLY) };
         locked(&self.watches, |watches| {
             let mut taken = 0;
@@ -256,12 +273,8 @@ impl Poller {
                     watches.remove(queue);
                 }
             }
-            let room = batch.get_mut(taken..).unwrap_or_default();
-            // SAFETY: The caller vouches for the queue, and there is room for the completions asked for.
-            match unsafe { bindings::sdp_poll_cq(queue, room.len() as c_int, room.as_mut_ptr()) } {
-                error @ ..0 if taken == 0 => error,
-                more => more.max(0).saturating_add(taken as c_int),
-            }
+            // SAFETY: The caller vouches for the queue.
+            unsafe { fill(queue, batch, taken) }
         })
     }
 

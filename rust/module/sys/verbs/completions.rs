@@ -100,8 +100,7 @@ impl CompletionQueue {
     #[cold]
     fn report_failure(&mut self) {
         self.context.has_failed.store(false, Ordering::Relaxed);
-        self.batch[0] = bindings::ib_wc { status: bindings::IB_WC_FATAL_ERR, ..Default::default() };
-        self.unseen = 0..1;
+        self.unseen = 0..busy_poll::put_failure(&mut self.batch);
     }
 
     pub(super) fn raw(&self) -> *mut bindings::ib_cq {
@@ -116,13 +115,13 @@ impl CompletionQueue {
             let had_failed = self.has_failed();
             let (queue, batch) = (self.raw(), &mut self.batch);
             let count = match &self.poller {
-                // SAFETY: The queue is valid, and there is room for the completions asked for.
-                None => unsafe { bindings::sdp_poll_cq(queue, BATCH as c_int, batch.as_mut_ptr()) },
+                // SAFETY: The queue is valid.
+                None => unsafe { busy_poll::fill(queue, batch, 0) },
                 // SAFETY: The queue is valid.
                 Some(poller) => unsafe { poller.poll(queue, batch) },
             };
-            self.unseen = 0..count.max(0) as usize;
-            if count < 0 || count == 0 && had_failed {
+            self.unseen = 0..count;
+            if count == 0 && had_failed {
                 self.report_failure();
             }
         }

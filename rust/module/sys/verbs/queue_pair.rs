@@ -162,7 +162,8 @@ pub(crate) struct QueuePair {
     pub(super) queues: Queues,
 }
 
-// SAFETY: Verbs objects belong to no thread, and every method that uses them takes `&mut self`.
+// SAFETY: Verbs objects belong to no thread. Every method that uses them takes `&mut self`, and a
+// poller's lock keeps its own use of the completion queue apart from theirs.
 unsafe impl Send for QueuePair {}
 
 pub(super) fn request(opcode: bindings::ib_wr_opcode, id: u64, flags: c_int) -> ib_send_wr {
