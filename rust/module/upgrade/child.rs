@@ -76,9 +76,8 @@ impl ServiceHandler for Child {
         };
         let salt = salt.ok_or(Rejection::Unwanted)?;
         // The first release would take a salt for a host without SDP, and remember that.
-        let takes_salt = capabilities.has(Capabilities::RESUMES);
         let refusal = || match verify(0) {
-            Some(_) if takes_salt => Rejection::Salt(salt),
+            Some(_) if capabilities.has(Capabilities::SALTS) => Rejection::Salt(salt),
             _ => Rejection::Unwanted,
         };
         let secret = verify(salt).ok_or_else(refusal)?;

@@ -62,6 +62,7 @@ impl Config {
             .with(Capabilities::PIPELINES, self.pipelines)
             .with(Capabilities::INVALIDATES, self.can_register)
             .with(Capabilities::PLACES, true)
+            .with(Capabilities::SALTS, true)
     }
 }
 

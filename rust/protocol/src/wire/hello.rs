@@ -43,6 +43,8 @@ impl Capabilities {
     pub const PLACES: Self = Self(8);
     /// Its stream goes on over TCP when this link ends.
     pub const RESUMES: Self = Self(16);
+    /// It asks again with the salt that a refusal gives it.
+    pub const SALTS: Self = Self(32);
 
     /// These, and if `present` some more.
     pub const fn with(self, more: Self, present: bool) -> Self {

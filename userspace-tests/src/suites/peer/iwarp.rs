@@ -38,6 +38,14 @@ pub fn connect(stream: TcpStream, private_data: &[u8]) -> Link {
     })
 }
 
+/// Sends one that must be refused, and returns the refusal's private data.
+pub fn refusal(mut stream: TcpStream, private_data: &[u8]) -> Vec<u8> {
+    Output(Arc::new(Mutex::new(stream.try_clone().unwrap()))).greet(REQUEST, private_data);
+    let (flags, private_data) = take_greeting(&mut stream).unwrap();
+    assert_ne!(flags & REJECT, 0);
+    private_data
+}
+
 /// Waits for a connection request on `stream`.
 pub fn accept(stream: TcpStream) -> Link {
     Link::new(|card| Connection::start(stream, card))
@@ -128,16 +136,21 @@ fn take(stream: &mut TcpStream, length: usize) -> io::Result<Vec<u8>> {
     stream.read_exact(&mut bytes).map(|()| bytes)
 }
 
-fn receive(mut stream: TcpStream, output: &Output, card: &Card) -> io::Result<()> {
-    let header = take(&mut stream, 20)?;
-    let private_data = take(&mut stream, field(&header, 18, 2) as usize)?;
+/// The flags and the private data of a request or a reply.
+fn take_greeting(stream: &mut TcpStream) -> io::Result<(u64, Vec<u8>)> {
+    let header = take(stream, 20)?;
+    let private_data = take(stream, field(&header, 18, 2) as usize)?;
     let flags = field(&header, 16, 2);
+    let depths = if flags & ENHANCED != 0 { 4 } else { 0 };
+    Ok((flags, private_data.into_iter().skip(depths).collect()))
+}
+
+fn receive(mut stream: TcpStream, output: &Output, card: &Card) -> io::Result<()> {
+    let (flags, private_data) = take_greeting(&mut stream)?;
     if flags & REJECT != 0 {
         return Ok(());
     }
-    card.report(Event::Greeting(
-        private_data[if flags & ENHANCED != 0 { 4 } else { 0 }..].to_vec(),
-    ));
+    card.report(Event::Greeting(private_data));
 
     let (mut message, mut response) = (Vec::new(), Vec::new());
     loop {

@@ -11,6 +11,8 @@ use crate::testbed::{add, fabric::Fabric};
 use crate::Registry;
 
 const UPGRADE_PORT: u16 = 27027;
+const RESUMES: u8 = 16;
+const SALTS: u8 = 32;
 
 pub fn register(tests: &mut Registry) {
     add(tests, "peer::replay::claims_nothing", claims_nothing).siw_only();
@@ -20,6 +22,14 @@ pub fn register(tests: &mut Registry) {
 fn is_answered(hello: &[u8], port: u16) -> bool {
     let stream = Side::A.run(|| TcpStream::connect((Side::B.ipv4(), port))).unwrap();
     iwarp::connect(stream, hello).greeting().is_some()
+}
+
+/// What B says to a Hello that lacks some capability bits, which no proof covers.
+fn refusal_without(hello: &[u8], capabilities: u8) -> Vec<u8> {
+    let mut hello = hello.to_vec();
+    hello[71] &= !capabilities;
+    let stream = Side::A.run(|| TcpStream::connect((Side::B.ipv4(), UPGRADE_PORT))).unwrap();
+    iwarp::refusal(stream, &hello)
 }
 
 fn claims_nothing() {
@@ -47,6 +57,10 @@ fn claims_nothing() {
     assert!(!is_answered(&hello, UPGRADE_PORT));
     exchange(&client, &server);
     assert_eq!(Status::of(&server).rdma_received, 0);
+
+    // A strict client is given a salt too, and one of the first release is not.
+    assert_eq!(refusal_without(&hello, RESUMES)[..4], *b"SDP\x07");
+    assert_eq!(refusal_without(&hello, RESUMES | SALTS), b"SDP\x01");
 
     // The real client can salt its proof.
     drop(link);
