@@ -212,8 +212,9 @@ impl Upgrade {
         match outcome {
             Ok(lingering) => {
                 control.lingering = Some(lingering);
-                control.service.take_if(|_| !self.view().can_leave());
-                self.tcp.watch_data::<Self>(self.view().can_leave());
+                let resumes = self.resumes();
+                control.service.take_if(|_| !resumes);
+                self.tcp.watch_data::<Self>(resumes);
                 self.tcp.bar_direct_readers::<Self>(true);
                 self.namespace.stats.count(Counter::Upgrades);
                 trace::moved(connection.id(), self.tcp.inode(), c"rdma", self.cause_of_upgrade());
