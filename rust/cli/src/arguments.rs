@@ -200,7 +200,7 @@ pub struct StatsOptions {
 fn mode_parser() -> impl TypedValueParser<Value = Mode> {
     let value = |mode: Mode| {
         PossibleValue::new(mode.name()).help(match mode {
-            Mode::Auto => "Upgrade long-lived or busy connections; otherwise stay on TCP",
+            Mode::Auto => "Use RDMA while a connection is busy, and TCP otherwise",
             Mode::Strict => "No payload crosses TCP: a connection that cannot upgrade fails",
             Mode::Native => "No TCP at all, for peers that speak native SDP; bypasses the firewall",
         })

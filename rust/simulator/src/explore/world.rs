@@ -76,8 +76,8 @@ impl World {
                 ..config
             };
             let (nic, now) = (Nic::new(name, device, tally.clone()), Instant(0));
-            let endpoint =
-                Endpoint::new(SimLink(nic.clone()), config, settings, now, |it| it).expect("an endpoint");
+            let endpoint = Endpoint::new(SimLink(nic.clone()), config, settings, now, |it| it)
+                .expect("an endpoint");
             Side {
                 endpoint,
                 outgoing: Rc::default(),
