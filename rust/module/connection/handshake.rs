@@ -156,7 +156,7 @@ impl Connection {
                 &self.owner,
             );
             let place = KBox::new_uninit(GFP_MAYFAIL)?;
-            let endpoint = Endpoint::new(link, config, settings, now(), |it| place.write(it));
+            let endpoint = Endpoint::make(link, config, settings, now(), |it| place.write(it));
             Ok(Handshake { cm_id, endpoint: endpoint.ok_or(ENOMEM)?, began: now(), _pair: counted })
         })
     }

@@ -50,7 +50,7 @@ impl Host {
         let device = nic.device.get();
         nic.device.set(Device { failed_allocations: Chance::NEVER, ..device });
         let link = SimLink(nic.clone());
-        let endpoint = Endpoint::new(link, machine.config, machine.settings, now(), |it| it);
+        let endpoint = Endpoint::make(link, machine.config, machine.settings, now(), |it| it);
         nic.device.set(device);
         Rc::new(Self {
             endpoint: RefCell::new(endpoint.expect("an endpoint")),

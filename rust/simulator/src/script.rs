@@ -108,7 +108,7 @@ impl Script {
     pub fn new(setup: Setup) -> Self {
         let Setup { config, settings, peer, device, upgrade } = setup;
         let (nic, now) = (Nic::new("script", device, Rc::default()), Instant(0));
-        let endpoint = Endpoint::new(SimLink(nic.clone()), config, settings, now, |it| it);
+        let endpoint = Endpoint::make(SimLink(nic.clone()), config, settings, now, |it| it);
         let mut endpoint = endpoint.expect("an endpoint");
         if upgrade {
             endpoint.expect_switch();

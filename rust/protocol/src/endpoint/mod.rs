@@ -125,7 +125,7 @@ impl<L: Link> Endpoint<L> {
     /// Makes an endpoint and posts its first receive buffers. Fails for want of memory.
     ///
     /// It is large, so `place` puts it where it is to stay before anything is done with it.
-    pub fn new<P: BorrowMut<Self>>(
+    pub fn make<P: BorrowMut<Self>>(
         mut link: L,
         config: Config,
         settings: Settings,

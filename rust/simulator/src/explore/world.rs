@@ -76,7 +76,7 @@ impl World {
                 ..config
             };
             let (nic, now) = (Nic::new(name, device, tally.clone()), Instant(0));
-            let endpoint = Endpoint::new(SimLink(nic.clone()), config, settings, now, |it| it)
+            let endpoint = Endpoint::make(SimLink(nic.clone()), config, settings, now, |it| it)
                 .expect("an endpoint");
             Side {
                 endpoint,
