@@ -21,7 +21,7 @@ use kernel::sync::Arc;
 
 /// The most interfaces that are searched for a device to carry a local connection.
 const MAX_CARRIERS: usize = 256;
-/// The most queue pairs that one connection tries, while the peer calls each of them stale.
+/// The most queue pairs that one connection tries, while each is stale or its port is taken.
 const MAX_ATTEMPTS: u8 = 16;
 
 /// Why a handshake failed.
@@ -146,7 +146,7 @@ impl Connection {
         Ok(())
     }
 
-    /// Begins again after [`ConnectError::Stale`], which gets the connection another queue pair.
+    /// Begins again, which gets the connection another queue pair and another port of rdma_cm's.
     pub(super) fn reconnect(
         self: &Arc<Self>,
         attempt: Attempt,

@@ -179,8 +179,15 @@ impl Connection {
             self.set_cm_timeout(ANSWER_LIMIT);
         }
         let retries = params::RETRY_COUNT.get() as u8;
-        handshake.with_pair(|cm_id, pair| cm_id.request(pair, &hello, retries))?;
-        Ok(CmState::Requested { handshake, attempt })
+        match handshake.with_pair(|cm_id, pair| cm_id.request(pair, &hello, retries)) {
+            // rdma_cm picks the port of iWARP's TCP connection, and does not ask whether TCP has it.
+            Err(error @ (EADDRINUSE | EADDRNOTAVAIL)) if device.is_iwarp() => {
+                drop(handshake);
+                self.post(Note::Attention);
+                self.reconnect(attempt, device).or(Err(error))
+            }
+            result => result.map(|()| CmState::Requested { handshake, attempt }),
+        }
     }
 
     fn accept(

@@ -87,6 +87,7 @@ const ON_SOFT_IWARP: &[Choice] = &[
     One("native::dual_stack_listener"),
     One("native::no_listener_is_econnrefused"),
     One("native::a_silent_peer_is_etimedout"),
+    One("native::avoids_the_ports_of_tcp"),
     One("native::keepalive_at_level_27"),
     One("native::rmmod_waits_for_the_last_socket"),
     All("native::small_"),

@@ -1,12 +1,13 @@
 //! Each way in which `connect` can fail has an errno of its own.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::process::Command;
 
 use socket2::{Socket, Type};
 
 use super::traffic::counted;
 use super::{errno, sys};
+use crate::fixture::module::kernel_setting;
 use crate::fixture::Side::{A, B};
 use crate::fixture::Transport::Sdp;
 use crate::fixture::{local_address, output};
@@ -23,6 +24,7 @@ pub fn register(tests: &mut Registry) {
     tests.add("native::no_listener_is_econnrefused", no_listener).exclusive();
     // The CM's own retries would take over a minute, and TCP's two.
     tests.add("native::a_silent_peer_is_etimedout", a_silent_peer).timeout(20);
+    tests.add("native::avoids_the_ports_of_tcp", avoids_the_ports_of_tcp).exclusive().siw_only();
 }
 
 fn failure(host: Ipv4Addr) -> i32 {
@@ -66,4 +68,18 @@ fn a_silent_peer() {
     ip(&mut A.command("ip"), &format!("neighbour replace {neighbour}"));
     assert_eq!(failure(Ipv4Addr::new(192, 0, 2, 72)), libc::ETIMEDOUT);
     ip(&mut A.command("ip"), &format!("neighbour delete {neighbour}"));
+}
+
+/// iWARP's own connection needs a port of TCP's, and a third of those on offer are taken.
+fn avoids_the_ports_of_tcp() {
+    let listener = Sdp.listener(B);
+    A.run(|| {
+        let _range = kernel_setting("/proc/sys/net/ipv4/ip_local_port_range", "61000 61299");
+        let take = |port| TcpListener::bind((A.ipv4(), port)).unwrap();
+        let _taken: Vec<_> = (61000..61300).step_by(3).map(take).collect();
+        for _ in 0..20 {
+            let _client = Sdp.connect(A, local_address(&listener)).unwrap();
+            listener.accept().unwrap();
+        }
+    });
 }
