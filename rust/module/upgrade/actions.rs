@@ -90,7 +90,10 @@ impl Upgrade {
             (Action::ResetTcpTimedOut, _) => self.reset_tcp(ETIMEDOUT),
             (Action::FallBack, _) => self.unhook_tcp(),
             (Action::ShutRead, _) => {
-                tcp.lock_queues().iter().for_each(|tcp| tcp.shut_read());
+                if let Ok(tcp) = tcp.lock_queues() {
+                    tcp.shut_read();
+                    self.tell(|machine| machine.read_shut(tcp.data_end()));
+                }
                 tcp.state_change();
             }
             (Action::SendFin, _) => tcp.shut_write(),

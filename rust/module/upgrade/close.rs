@@ -64,6 +64,9 @@ impl Upgrade {
         let (read, write, state) = (how != 1, how != 0, self.state());
         self.tell(|machine| machine.shut(read, write, state == Status::ESTABLISHED));
         let (view, connection) = (self.view(), self.connection());
+        if let Some(Ok(tcp)) = view.defers_read_shut().then(|| self.tcp.lock_queues()) {
+            self.tell(|machine| machine.shut_deferred(tcp.data_end()));
+        }
         let defers = read && view.defers_read_shut();
         let outcome = (state != Status::CLOSE).then_some(()).ok_or(ENOTCONN);
         if !view.has_switched() && !defers {

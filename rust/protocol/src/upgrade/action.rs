@@ -70,7 +70,8 @@ actions! {
     FallBack,
     /// Send FIN on TCP.
     SendFin,
-    /// Shut TCP's reading, which the program did while a record could still come.
+    /// Shut TCP's reading, which the program did while a record could still come, and answer with
+    /// `read_shut`.
     ShutRead,
     /// Count the reason why the stream has left RDMA.
     CountReturn,

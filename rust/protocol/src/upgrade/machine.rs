@@ -68,6 +68,9 @@ pub(super) struct Shutdown {
     pub(super) write: bool,
     /// Whether it shut its own stream before the end of the peer's had arrived.
     pub(super) was_first: bool,
+    /// TCP resets a socket that is shut both ways for any new byte. Until its own reading is shut,
+    /// this is where the bytes that are not new end.
+    pub(super) last: Option<u32>,
     /// Set once the socket is closed, to whether that resets the stream.
     pub(super) close: Option<bool>,
 }
@@ -353,6 +356,18 @@ impl Machine {
         self.shutdown.read |= read;
         self.shutdown.write |= write;
         self.shutdown.was_first |= write && is_first;
+    }
+
+    /// Follows [`Self::shut`] if the view `defers_read_shut`. TCP's bytes end at `data_end` now.
+    pub fn shut_deferred(&mut self, data_end: u32) {
+        let is_whole = self.shutdown.read && self.shutdown.write;
+        self.shutdown.last = self.shutdown.last.or(is_whole.then_some(data_end));
+    }
+
+    /// Answers [`Action::ShutRead`], after which TCP's bytes end at `data_end`.
+    pub fn read_shut(&mut self, data_end: u32) {
+        let has_more = self.shutdown.last.take().is_some_and(|last| is_after(data_end, last));
+        self.actions.push_if(has_more, Action::ResetTcp);
     }
 
     /// The program closes the socket. If the view says that it `lingers`, the caller then keeps TCP

@@ -248,6 +248,8 @@ impl Machine {
     /// Answers [`Action::Rejoin`] and [`Action::DiscardUnread`]: TCP has all that is to be read.
     pub fn rejoined(&mut self) {
         self.rx = Rx::Back;
+        let later = |(last, end)| if is_after(end, last) { end } else { last };
+        self.shutdown.last = self.shutdown.last.zip(self.overlap().map(|it| it.end)).map(later);
         self.actions.push(Action::Observe);
     }
 

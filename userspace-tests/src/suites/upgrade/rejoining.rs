@@ -19,9 +19,8 @@ const SIOCATMARK: u64 = 0x8905;
 
 pub fn register(tests: &mut Registry) {
     add_tests!(tests, "rejoining"; five_parts_in_order, more_than_tcps_buffer, urgent_mark,
-        later_urgent_byte, peek_goes_on, nothing_shows, shut_both_ways, both_ends_shut, closed_stays_closed,
-        reset_halfway_back,
-        writers_signal);
+        later_urgent_byte, peek_goes_on, nothing_shows, shut_both_ways, late_byte_resets,
+        both_ends_shut, closed_stays_closed, reset_halfway_back, writers_signal);
     add_tests!(tests, "rejoining", rxe_only; no_link_while_overfull);
 }
 
@@ -151,6 +150,24 @@ fn shut_both_ways() {
     assert_eq!(sys::recv(&client, 9, 0).unwrap(), b"");
     assert_eq!(sys::recv(&server, 9, MSG_WAITALL).unwrap(), b"last");
     assert!([&client, &server].iter().all(|end| end.take_error().unwrap().is_none()));
+}
+
+/// A byte that follows the record does count, even if it comes before TCP has the stream again.
+fn late_byte_resets() {
+    let (client, server) = moved_pair();
+    assert_on_rdma(&client, &server);
+    server.shutdown(Shutdown::Both).unwrap();
+    assert_eq!(sys::recv(&client, 9, 0).unwrap(), b"");
+    let port = crate::fixture::local_address(&server).port();
+    let delay = super::network::filter(Side::B, "input", &format!("tcp dport {port} drop"));
+    super::ask_to_move(&client, crate::abi::SDP_TRANSPORT_TCP);
+    eventually("the link to go", || Side::BOTH.iter().all(|side| side.stats()["connections"] == 0));
+    client.send(b"late").unwrap();
+    drop(delay);
+    for (end, error) in [(&server, libc::ECONNRESET), (&client, libc::EPIPE)] {
+        eventually("the reset", || sys::tcp_info(end).unwrap().state() == State::Close);
+        assert_eq!(end.take_error().unwrap().and_then(|it| it.raw_os_error()), Some(error));
+    }
 }
 
 /// TCP's own connection ends too, although both descriptors stay open.
