@@ -45,6 +45,11 @@ impl Host {
         Ok(serde_json::from_value(reply.map_err(|error| anyhow!("on the {role}: {error}"))?)?)
     }
 
+    /// The process here that is the agent, or that reaches it.
+    pub fn process(&self) -> u32 {
+        self.agent.id()
+    }
+
     /// Makes a request that has no result.
     pub fn tell(&mut self, request: Request) -> Result<()> {
         self.ask(request)

@@ -2,8 +2,8 @@
 //! counters and CPU times are those of the steady state.
 
 use std::collections::HashMap;
-use std::fs;
 use std::time::Duration;
+use std::{fs, process};
 
 use anyhow::Result;
 use nix::time::ClockId;
@@ -48,14 +48,14 @@ pub fn run(rig: &mut Rig, transport: Transport, job: Job, count: u64) -> Result<
         rig.settle()?;
     }
     let (counters, cpu) = (rig.counters()?, cpu_of(rig, client, server)?);
-    let machine = (tears_down && rig.clock == Clock::Instructions).then(Machine::now);
+    let machine = (tears_down && rig.clock == Clock::Instructions).then(|| Machine::now(rig));
     rig.client.tell(Request::Prompt(client))?;
     let mut nanoseconds: u64 = rig.client.ask::<String>(Request::Hear(client))?.parse()?;
     let cpu = cpu_of(rig, client, server)? - cpu;
     if let Some(machine) = machine {
         // Teardown goes on after `close`, and may sleep: count all of the work, and no waiting.
         rig.settle()?;
-        nanoseconds = Machine::now().since(&machine);
+        nanoseconds = Machine::now(rig).since(&machine);
     }
     let rise = rig.counters()?.since(&counters);
     check(transport, job, count, &rise)?;
@@ -97,13 +97,17 @@ fn check(transport: Transport, job: Job, count: u64, rise: &Counters) -> Result<
     }
 }
 
-/// The CPU time of every process of this machine, the kernel's own too.
+/// The CPU time of every process of this machine, the kernel's own too. We and our agents are left
+/// out, because watching for the teardown's end is no part of it.
 struct Machine(HashMap<i32, Duration>);
 
 impl Machine {
-    fn now() -> Self {
+    fn now(rig: &Rig) -> Self {
+        let ours =
+            [process::id(), rig.client.process(), rig.server.process()].map(|pid| pid as i32);
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
         let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let pids = pids.filter(|pid| !ours.contains(pid));
         let time = |pid| ClockId::pid_cpu_clock_id(Pid::from_raw(pid)).and_then(ClockId::now).ok();
         Self(pids.filter_map(|pid| Some((pid, time(pid)?.into()))).collect())
     }
