@@ -211,7 +211,7 @@ fn sizes(threshold: u64) -> Work {
 fn bursts(threshold: u64) -> Work {
     sweep("A stream of every size, per write", threshold, MIB, |size| Program::Burst {
         size,
-        messages: (8 * MIB / size).clamp(16, 2000),
+        messages: (8 * MIB / size).clamp(16, 30_000),
     })
 }
 
