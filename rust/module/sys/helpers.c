@@ -475,7 +475,8 @@ GET(sock, bool, is_taken, READ_ONCE(it->sk_user_data) || rcu_access_pointer(it->
 #else
 GET(sock, bool, is_taken, READ_ONCE(it->sk_user_data))
 #endif
-GET(sock, bool, is_established_and_free, READ_ONCE(it->sk_state) == TCP_ESTABLISHED && !sdp_sock_is_taken(it))
+GET(sock, s64, rcv_nxt_if_free,
+    READ_ONCE(it->sk_state) == TCP_ESTABLISHED && !sdp_sock_is_taken(it) ? (s64)sdp_sock_rcv_nxt(it) : -1)
 #ifdef CONFIG_CGROUP_BPF
 GET(sock, bool, has_sock_ops, cgroup_bpf_sock_enabled(it, CGROUP_SOCK_OPS))
 #else

@@ -22,6 +22,7 @@ fn is_unused(connection: &Connection) -> bool {
 
 impl Upgrade {
     /// Receives if only the connection matters. Otherwise nothing has been received.
+    #[inline(always)]
     pub(crate) fn recv_beside(
         &self,
         socket: &Socket,

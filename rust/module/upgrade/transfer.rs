@@ -82,8 +82,8 @@ impl Upgrade {
     pub(super) fn sole_carrier(&self) -> Option<Arc<Connection>> {
         let view = self.view();
         let is_over = view.is_on_rdma()
-            && self.tcp.is_established_and_free()
-            && !view.is_overrun(self.tcp.rcv_nxt(), SkState::Established);
+            && u32::try_from(self.tcp.rcv_nxt_if_free())
+                .is_ok_and(|rcv_nxt| !view.is_overrun(rcv_nxt, SkState::Established));
         if !is_over {
             return None;
         }

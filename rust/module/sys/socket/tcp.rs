@@ -70,8 +70,8 @@ impl Tcp {
         pub(crate) fn binds_without_port() -> bool = sdp_sock_binds_without_port;
         /// Whether a driver of the kernel's, or PSP, has attached itself to it.
         pub(crate) fn is_taken() -> bool = sdp_sock_is_taken;
-        /// Whether it is established and not taken, in one call.
-        pub(crate) fn is_established_and_free() -> bool = sdp_sock_is_established_and_free;
+        /// `rcv_nxt` if it is established and not taken, and else -1, in one call.
+        pub(crate) fn rcv_nxt_if_free() -> i64 = sdp_sock_rcv_nxt_if_free;
         /// It changes whenever a route, a rule or an IPsec policy of its namespace does.
         pub(crate) fn route_generation() -> u32 = sdp_sock_route_generation;
         /// The interface that the peer's last packets came in on, or its VRF.
