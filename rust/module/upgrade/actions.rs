@@ -215,7 +215,7 @@ impl Upgrade {
         match outcome {
             Ok(lingering) => {
                 control.lingering = Some(lingering);
-                let resumes = self.resumes();
+                let resumes = self.view().resumes();
                 control.service.take_if(|_| !resumes);
                 self.tcp.watch_data::<Self>(resumes);
                 self.tcp.bar_direct_readers::<Self>(true);

@@ -64,7 +64,8 @@ impl Upgrade {
         let (read, write, state) = (how != 1, how != 0, self.state());
         self.tell(|machine| machine.shut(read, write, state == Status::ESTABLISHED));
         let (view, connection) = (self.view(), self.connection());
-        if let Some(Ok(tcp)) = view.defers_read_shut().then(|| self.tcp.lock_queues()) {
+        let is_whole = view.is_read_shut() && view.is_write_shut() && view.defers_read_shut();
+        if let Some(Ok(tcp)) = is_whole.then(|| self.tcp.lock_queues()) {
             self.tell(|machine| machine.shut_deferred(tcp.data_end()));
         }
         let defers = read && view.defers_read_shut();

@@ -147,17 +147,11 @@ impl Upgrade {
         self.route_generation.load(Ordering::Relaxed) != self.tcp.route_generation()
     }
 
-    /// Whether both sides have agreed that the stream goes back to TCP, mappings permitting.
-    pub(super) fn resumes(&self) -> bool {
-        let is_agreed = |it: Arc<Connection>| it.lock().endpoint().is_some_and(|it| it.resumes());
-        self.view().can_leave() || !self.is_strict() && self.connection().is_some_and(is_agreed)
-    }
-
     /// Checks the way again, and returns the reason to leave if there is one. A stream that a
     /// mapping holds on RDMA is then reset.
     pub(super) fn recheck_route(&self) -> Option<Reason> {
         let generation = self.tcp.route_generation();
-        let detour = self.resumes().then(|| self.check_route().err()).flatten();
+        let detour = self.view().resumes().then(|| self.check_route().err()).flatten();
         if detour.is_none() {
             self.route_generation.store(generation, Ordering::Relaxed);
         }

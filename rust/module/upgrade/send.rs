@@ -27,8 +27,7 @@ impl Upgrade {
     ) -> Option<Result<usize>> {
         let flags = message.flags();
         let connection = (flags & MSG_ZEROCOPY == 0).then(|| self.sole_carrier())??;
-        // A strict stream follows no later route.
-        (self.view().is_ready() || !self.may_be_diverted()).then_some(())?;
+        (!self.view().resumes() || !self.may_be_diverted()).then_some(())?;
         if has_control {
             message.check_control(&self.tcp).ok()?;
         }

@@ -3,7 +3,7 @@
 //! What follows from how the two paths stand.
 
 use super::super::{Failure, Instant, Span};
-use super::machine::{Phase, Rx, Tx};
+use super::machine::{Phase, Rx, Tx, WayBack};
 use super::resume::is_after;
 use super::{Action, EndpointFacts, LinkFacts, Machine, Reason, SkState, TcpFacts};
 
@@ -89,7 +89,11 @@ impl Machine {
         tcp: &TcpFacts,
         link: &EndpointFacts,
     ) -> Option<Instant> {
-        self.can_leave = link.can_leave;
+        self.way_back = match (link.resumes, link.can_leave) {
+            (false, _) => WayBack::None,
+            (true, false) => WayBack::Barred,
+            (true, true) => WayBack::Open,
+        };
         self.learn_switch(link);
         let resumes = link.resumes && link.failure.is_none();
         if let Some(reason) = self.cause_to_leave(tcp, link).filter(|_| resumes) {
@@ -225,7 +229,7 @@ impl Machine {
             }
             self.actions.push(Action::WakeReaders);
         }
-        self.can_leave.then(|| now.after(RECORD_POLL))
+        (self.way_back != WayBack::None).then(|| now.after(RECORD_POLL))
     }
 
     /// The stream depended on a link that has failed, so it is reset.

@@ -6,7 +6,7 @@ use super::super::Instant;
 use super::action::Actions;
 use super::policy::Policy;
 use super::pulse::Pulse;
-use super::resume::{is_after, Return};
+use super::resume::{is_after, later, Return};
 use super::{Action, CloseFacts, Reason};
 
 /// How far the upgrade has got.
@@ -79,6 +79,16 @@ pub(super) struct Shutdown {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TooLate;
 
+/// Whether the stream would survive its present link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum WayBack {
+    /// The two sides have not agreed to resume on TCP.
+    None,
+    /// They have, but something holds the stream on the link for now, as a mapping does.
+    Barred,
+    Open,
+}
+
 /// One TCP socket's upgrade. The module's documentation gives the order of the calls.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Machine {
@@ -95,8 +105,8 @@ pub struct Machine {
     pub(super) is_ready: bool,
     /// Whether it is to stay on TCP once it is there.
     is_pinned: bool,
-    /// Whether the stream would survive the present link, and whether we have switched to that.
-    pub(super) can_leave: bool,
+    pub(super) way_back: WayBack,
+    /// Whether we have switched to the present link.
     pub(super) has_committed: bool,
     /// The number of the next move to RDMA. A server may be one behind its client.
     pub(super) moves: u32,
@@ -123,7 +133,7 @@ impl Machine {
             reason: Reason::None,
             is_ready: false,
             is_pinned: false,
-            can_leave: false,
+            way_back: WayBack::None,
             has_committed: false,
             moves: 0,
             counted: 0,
@@ -185,13 +195,14 @@ impl Machine {
         [self.moves, self.moves.wrapping_add(1)]
     }
 
-    /// The request for a move of this number has its link, which the stream `can_leave` if both sides
-    /// resume. Returns whether that is still wanted.
-    pub fn claim_accepted(&mut self, number: u32, can_leave: bool) -> bool {
+    /// The request for a move of this number has its link, and says whether the stream `resumes`.
+    /// Returns whether that is still wanted.
+    pub fn claim_accepted(&mut self, number: u32, resumes: bool) -> bool {
         let is_wanted = matches!(self.phase, Phase::Unasked { is_claimed: true, .. });
         if is_wanted {
             (self.phase, self.reason) = (Phase::Tracing, Reason::Pending);
-            (self.moves, self.can_leave, self.rx) = (number, can_leave, Rx::Tcp(None));
+            (self.moves, self.rx) = (number, Rx::Tcp(None));
+            self.way_back = if resumes { WayBack::Open } else { WayBack::None };
         }
         is_wanted
     }
@@ -240,7 +251,7 @@ impl Machine {
     /// when they had. So none of them is a record.
     pub fn vouch(&mut self, sequence: u32) {
         if let Rx::Tcp(vouched) = &mut self.rx {
-            *vouched = Some(vouched.filter(|&known| is_after(known, sequence)).unwrap_or(sequence));
+            *vouched = Some(vouched.map_or(sequence, |known| later(known, sequence)));
         }
     }
 
@@ -274,7 +285,7 @@ impl Machine {
         // A client may switch, and send, as soon as its server has admitted it.
         let may_be_used =
             matches!(self.phase, Phase::Admitted(_)) && (self.is_server || self.tx != Tx::Tcp);
-        if self.is_strict || may_be_used && !self.can_leave {
+        if self.is_strict || may_be_used && self.way_back != WayBack::Open {
             return Err(TooLate);
         }
         self.policy.is_wanted = false;
@@ -314,7 +325,7 @@ impl Machine {
         if matches!(self.phase, Phase::Returning(_)) && self.has_committed {
             self.counted |= 1 << reason as u32;
         }
-        (self.can_leave, self.has_committed) = (false, false);
+        (self.way_back, self.has_committed) = (WayBack::None, false);
         self.settle(reason);
     }
 
@@ -358,10 +369,10 @@ impl Machine {
         self.shutdown.was_first |= write && is_first;
     }
 
-    /// Follows [`Self::shut`] if the view `defers_read_shut`. TCP's bytes end at `data_end` now.
+    /// Follows [`Self::shut`] once both ways are shut, if the view `defers_read_shut`. TCP's bytes
+    /// end at `data_end` now.
     pub fn shut_deferred(&mut self, data_end: u32) {
-        let is_whole = self.shutdown.read && self.shutdown.write;
-        self.shutdown.last = self.shutdown.last.or(is_whole.then_some(data_end));
+        self.shutdown.last.get_or_insert(data_end);
     }
 
     /// Answers [`Action::ShutRead`], after which TCP's bytes end at `data_end`.

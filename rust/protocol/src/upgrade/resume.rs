@@ -53,6 +53,14 @@ pub(super) fn is_after(sequence: u32, other: u32) -> bool {
     sequence.wrapping_sub(other) as i32 > 0
 }
 
+pub(super) fn later(sequence: u32, other: u32) -> u32 {
+    if is_after(sequence, other) {
+        sequence
+    } else {
+        other
+    }
+}
+
 impl Machine {
     /// Why to leave a link that the stream could leave, if anything says so.
     pub(super) fn cause_to_leave(&self, tcp: &TcpFacts, link: &EndpointFacts) -> Option<Reason> {
@@ -248,8 +256,8 @@ impl Machine {
     /// Answers [`Action::Rejoin`] and [`Action::DiscardUnread`]: TCP has all that is to be read.
     pub fn rejoined(&mut self) {
         self.rx = Rx::Back;
-        let later = |(last, end)| if is_after(end, last) { end } else { last };
-        self.shutdown.last = self.shutdown.last.zip(self.overlap().map(|it| it.end)).map(later);
+        let ends = self.shutdown.last.zip(self.overlap());
+        self.shutdown.last = ends.map(|(last, overlap)| later(last, overlap.end));
         self.actions.push(Action::Observe);
     }
 

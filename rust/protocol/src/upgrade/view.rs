@@ -3,7 +3,7 @@
 //! The machine's state in one word, and what the socket's calls conclude from it.
 
 use super::super::TcpState;
-use super::machine::{Phase, Rx, Tx};
+use super::machine::{Phase, Rx, Tx, WayBack};
 use super::{Machine, SkState};
 
 /// The low half has flags, and the high half the sequence number after the peer's bytes on TCP.
@@ -48,8 +48,8 @@ flags! {
     is_write_shut = WRITE_SHUT 11,
     /// Whether it did that before the end of the peer's stream had arrived.
     was_shut_first = SHUT_FIRST 12,
-    /// Whether the stream would go on over TCP if its link ended now.
-    can_leave = CAN_LEAVE 13,
+    /// Whether both sides have agreed that the stream goes back to TCP, mappings permitting.
+    resumes = RESUMES 13,
     /// Whether it has ended, and TCP is taking the stream over.
     is_returning = RETURNING 14,
     /// Whether the peer may have switched without the machine's knowing.
@@ -85,7 +85,7 @@ impl Machine {
         let shutdown = flag(self.shutdown.read, READ_SHUT)
             | flag(self.shutdown.write, WRITE_SHUT)
             | flag(self.shutdown.was_first, SHUT_FIRST);
-        let tx = flag(has_switched, SWITCHED) | flag(self.can_leave, CAN_LEAVE);
+        let tx = flag(has_switched, SWITCHED) | flag(self.way_back != WayBack::None, RESUMES);
         View(phase | rx | tx | strict | shutdown)
     }
 }
@@ -106,7 +106,7 @@ impl View {
     /// Whether a record may yet come on TCP, which resets a socket that is shut both ways. TCP's
     /// reading is then shut only later.
     pub fn defers_read_shut(self) -> bool {
-        self.0 & (CAN_LEAVE | RETURNING) != 0
+        self.0 & (RESUMES | RETURNING) != 0
     }
 
     /// The sequence number after the peer's bytes on TCP, once it has switched.

@@ -4,6 +4,7 @@
 use std::net::{TcpListener, TcpStream};
 
 use super::iwarp;
+use super::message::{Message, CAPABILITIES};
 use crate::abi::{SDP_REASON_PORT_TAKEN, SDP_TRANSPORT_UPGRADED};
 use crate::fixture::{eventually, local_address, switch_after_bytes, Side, Status, Transport};
 use crate::suites::upgrade::{ask_to_move, assert_on_rdma, await_upgrade, exchange, join};
@@ -11,8 +12,8 @@ use crate::testbed::{add, fabric::Fabric};
 use crate::Registry;
 
 const UPGRADE_PORT: u16 = 27027;
-const RESUMES: u8 = 16;
-const SALTS: u8 = 32;
+const RESUMES: u32 = 16;
+const SALTS: u32 = 32;
 
 pub fn register(tests: &mut Registry) {
     add(tests, "peer::replay::claims_nothing", claims_nothing).siw_only();
@@ -25,11 +26,11 @@ fn is_answered(hello: &[u8], port: u16) -> bool {
 }
 
 /// What B says to a Hello that lacks some capability bits, which no proof covers.
-fn refusal_without(hello: &[u8], capabilities: u8) -> Vec<u8> {
-    let mut hello = hello.to_vec();
-    hello[71] &= !capabilities;
+fn refusal_without(hello: &[u8], capabilities: u32) -> Vec<u8> {
+    let hello = Message(hello.to_vec());
+    let rest = hello.get(CAPABILITIES) & !capabilities;
     let stream = Side::A.run(|| TcpStream::connect((Side::B.ipv4(), UPGRADE_PORT))).unwrap();
-    iwarp::refusal(stream, &hello)
+    iwarp::refusal(stream, &hello.with(CAPABILITIES, rest).0)
 }
 
 fn claims_nothing() {

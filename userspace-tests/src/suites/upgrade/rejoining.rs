@@ -10,17 +10,19 @@ use nix::sys::signal::{SaFlags, Signal};
 use socket2::Socket;
 
 use super::{add_tests, assert_on_rdma, errno, move_to_rdma, move_to_tcp, moved_pair};
+use crate::abi::{SDP_MOVE, SDP_TRANSPORT_TCP};
 use crate::fixture::module::defaults;
-use crate::fixture::{eventually, pattern, Side, Status, Transport};
+use crate::fixture::{eventually, pattern, set_int_option, Side, Status, Transport};
 use crate::suites::differential::sys::{self, State};
+use crate::testbed::sys::{Region, PAGE};
 use crate::Registry;
 
 const SIOCATMARK: u64 = 0x8905;
 
 pub fn register(tests: &mut Registry) {
     add_tests!(tests, "rejoining"; five_parts_in_order, more_than_tcps_buffer, urgent_mark,
-        later_urgent_byte, peek_goes_on, nothing_shows, shut_both_ways, late_byte_resets,
-        both_ends_shut, closed_stays_closed, reset_halfway_back, writers_signal);
+        later_urgent_byte, peek_goes_on, nothing_shows, shut_both_ways, shut_while_mapped,
+        late_byte_resets, both_ends_shut, closed_stays_closed, reset_halfway_back, writers_signal);
     add_tests!(tests, "rejoining", rxe_only; no_link_while_overfull);
 }
 
@@ -31,11 +33,13 @@ fn queue(mut writer: &Socket, bytes: &[u8], reader: &Socket, unread: usize) {
     eventually("the bytes to arrive", || sys::ioctl(reader, FIONREAD).unwrap() as usize == unread);
 }
 
+fn await_no_link() {
+    eventually("the link to go", || Side::BOTH.iter().all(|side| side.stats()["connections"] == 0));
+}
+
 /// Waits until neither side has a connection left, so that TCP alone has the unread bytes.
 fn await_plain_tcp(ends: [&Socket; 2]) {
-    eventually("the links to go", || {
-        Side::BOTH.iter().all(|side| side.stats()["connections"] == 0)
-    });
+    await_no_link();
     eventually("a reason", || ends.iter().all(|end| Status::of(end).reason != 0));
 }
 
@@ -145,9 +149,25 @@ fn shut_both_ways() {
     assert_on_rdma(&client, &server);
     queue(&client, b"last", &server, 4);
     client.shutdown(Shutdown::Both).unwrap();
-    super::ask_to_move(&client, crate::abi::SDP_TRANSPORT_TCP);
+    super::ask_to_move(&client, SDP_TRANSPORT_TCP);
     await_plain_tcp([&client, &client]);
     assert_eq!(sys::recv(&client, 9, 0).unwrap(), b"");
+    assert_eq!(sys::recv(&server, 9, MSG_WAITALL).unwrap(), b"last");
+    assert!([&client, &server].iter().all(|end| end.take_error().unwrap().is_none()));
+}
+
+/// The same if a mapping held the stream on RDMA at the time.
+fn shut_while_mapped() {
+    let ((client, server), region) = (moved_pair(), Region::new(PAGE));
+    region.map(&client, region.whole(), libc::PROT_WRITE, 0).unwrap();
+    assert_on_rdma(&client, &server);
+    queue(&client, b"last", &server, 4);
+    let back = set_int_option(&client, libc::SOL_TCP, SDP_MOVE, SDP_TRANSPORT_TCP);
+    assert_eq!(errno(back), Some(libc::EBUSY));
+    client.shutdown(Shutdown::Both).unwrap();
+    region.unmap(&client, region.whole()).unwrap();
+    super::ask_to_move(&client, SDP_TRANSPORT_TCP);
+    await_plain_tcp([&client, &client]);
     assert_eq!(sys::recv(&server, 9, MSG_WAITALL).unwrap(), b"last");
     assert!([&client, &server].iter().all(|end| end.take_error().unwrap().is_none()));
 }
@@ -160,8 +180,8 @@ fn late_byte_resets() {
     assert_eq!(sys::recv(&client, 9, 0).unwrap(), b"");
     let port = crate::fixture::local_address(&server).port();
     let delay = super::network::filter(Side::B, "input", &format!("tcp dport {port} drop"));
-    super::ask_to_move(&client, crate::abi::SDP_TRANSPORT_TCP);
-    eventually("the link to go", || Side::BOTH.iter().all(|side| side.stats()["connections"] == 0));
+    super::ask_to_move(&client, SDP_TRANSPORT_TCP);
+    await_no_link();
     client.send(b"late").unwrap();
     drop(delay);
     for (end, error) in [(&server, libc::ECONNRESET), (&client, libc::EPIPE)] {
@@ -193,7 +213,7 @@ fn closed_stays_closed() {
     let _lost = super::network::filter(Side::B, "input", &format!("tcp dport {port} drop"));
     [&client, &server].iter().for_each(|end| end.shutdown(Shutdown::Write).unwrap());
     let states = || [&client, &server].map(|end| sys::tcp_info(end).unwrap().state());
-    eventually("the link to go", || Side::BOTH.iter().all(|side| side.stats()["connections"] == 0));
+    await_no_link();
     eventually("an end to close", || states().contains(&State::Close));
     std::thread::sleep(Duration::from_millis(300));
     assert!(states().contains(&State::Close), "{:?}", states());
@@ -208,8 +228,8 @@ fn reset_halfway_back() {
     let port = crate::fixture::local_address(&server).port();
     let rule = format!("tcp dport {port} tcp flags & rst == 0 drop");
     let _lost = super::network::filter(Side::B, "input", &rule);
-    super::ask_to_move(&server, crate::abi::SDP_TRANSPORT_TCP);
-    eventually("the link to go", || Side::BOTH.iter().all(|side| side.stats()["connections"] == 0));
+    super::ask_to_move(&server, SDP_TRANSPORT_TCP);
+    await_no_link();
     super::pass(&server, &client);
     client.set_linger(Some(Duration::ZERO)).unwrap();
     drop(client);
