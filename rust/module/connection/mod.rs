@@ -175,6 +175,7 @@ impl Connection {
 
     /// Tries one of the endpoint's fast paths, which bring none of a guard's duties. It does not
     /// wait for the lock, whose holder may be spinning until another thread wants it.
+    #[inline(always)]
     pub(crate) fn try_fast_path(&self, way: impl FnOnce(&mut Endpoint, &Tuning) -> bool) -> bool {
         let Some(mut state) = self.state.try_lock() else { return false };
         let ConnectionState { endpoint, tuning, .. } = &mut *state;

@@ -268,7 +268,7 @@ impl ProtoOps for Native {
             message.check_control(sock)?;
             (!stream::control_needs_tcp(message)).then_some(()).ok_or(EOPNOTSUPP)?;
         }
-        if let Some(count) = stream::coalesce(&connection, message) {
+        if let Some(count) = stream::coalesce(&connection, message, flags) {
             return Ok(count);
         }
         message.notifying(sock, |message| {

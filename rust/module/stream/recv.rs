@@ -93,7 +93,7 @@ pub(crate) fn recv_fast(
     if !is_plain || !connection.status().has(Status::READABLE) || message.wants_unread() {
         return None;
     }
-    let len = message.left();
+    let len = message.whole();
     let copy = |bytes: &[u8]| message.copy_whole_from(bytes);
     connection
         .try_fast_path(|endpoint, tuning| !tuning.report_unread && endpoint.recv_fast(len, copy))

@@ -122,11 +122,15 @@ pub(crate) fn send(
 /// Adds a short write to a message that is waiting anyway, and returns its length. With `None`,
 /// nothing has been sent.
 #[inline(always)]
-pub(crate) fn coalesce(connection: &Connection, message: &mut Outgoing) -> Option<usize> {
+pub(crate) fn coalesce(
+    connection: &Connection,
+    message: &mut Outgoing,
+    flags: u32,
+) -> Option<usize> {
     if !connection.status().has(Status::COALESCING) {
         return None;
     }
-    let (len, flags) = (message.left(), message.flags());
+    let len = message.whole();
     let is_plain = flags & (MSG_OOB | MSG_ZEROCOPY) == 0 && len <= SDP_ZCOPY_THRESH_MIN as usize;
     let copy = |place: &mut [u8]| message.copy_whole_to(place);
     let more = flags & MSG_MORE != 0;

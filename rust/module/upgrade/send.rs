@@ -31,7 +31,7 @@ impl Upgrade {
         if has_control {
             message.check_control(&self.tcp).ok()?;
         }
-        if let Some(count) = stream::coalesce(&connection, message) {
+        if let Some(count) = stream::coalesce(&connection, message, flags) {
             return Some(Ok(count));
         }
         let wait = &mut stream::timeout(flags, self.tcp.send_timeout());

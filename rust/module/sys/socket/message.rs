@@ -70,6 +70,11 @@ impl<const INCOMING: bool> Message<INCOMING> {
         pub(super) fn iterator() -> *mut bindings::iov_iter = sdp_msghdr_iter;
     }
 
+    /// The same as [`Self::left`] until it has moved on, without a call.
+    pub(crate) fn whole(&self) -> usize {
+        self.len
+    }
+
     /// Moves on by up to `count` bytes.
     pub(crate) fn advance(&mut self, count: usize) {
         // SAFETY: The iterator is ours, and stops at its end.

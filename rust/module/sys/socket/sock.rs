@@ -202,6 +202,7 @@ impl Sock {
     }
 
     /// Keeps `SO_PEEK_OFF` pointing at the same byte, or moves it past what was peeked at.
+    #[inline(always)]
     pub(crate) fn move_peek_offset(&self, count: usize, peeked: bool) {
         if let offset @ 0.. = self.peek_offset() {
             let step = if peeked { count as i32 } else { (count as i32).saturating_neg() };
