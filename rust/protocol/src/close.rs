@@ -84,8 +84,9 @@ impl Close {
         self.disconn.is_some()
     }
 
-    pub(super) fn state(&self, shutdown: &Shutdown) -> TcpState {
-        let delivered = self.delivered || self.link_state == LinkState::Down;
+    /// A link that is down has nothing left to deliver, unless it `owes_tcp` some bytes.
+    pub(super) fn state(&self, shutdown: &Shutdown, owes_tcp: bool) -> TcpState {
+        let delivered = self.delivered || self.link_state == LinkState::Down && !owes_tcp;
         match (shutdown.write, shutdown.peer) {
             _ if self.failure.is_some() => TcpState::Close,
             (false, false) => TcpState::Established,

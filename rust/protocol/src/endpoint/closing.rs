@@ -245,8 +245,9 @@ impl<L: Link> Endpoint<L> {
         self.outstanding = 0;
     }
 
-    /// Whether a lingering close has anything to wait for.
+    /// Whether a lingering close has anything to wait for on the link.
     pub fn is_flushing(&self) -> bool {
         matches!(self.state(), TcpState::FinWait1 | TcpState::Closing | TcpState::LastAck)
+            && !self.is_stranded()
     }
 }

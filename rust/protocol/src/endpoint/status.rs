@@ -136,7 +136,8 @@ impl<L: Link> Endpoint<L> {
 
     /// The state, as TCP would name it.
     pub fn state(&self) -> TcpState {
-        self.close.state(&self.stream.shutdown)
+        let is_due = self.is_stranded() && !self.resumption.has_moved_tx;
+        self.close.state(&self.stream.shutdown, is_due && self.unacknowledged() > 0)
     }
 
     /// Whether the peer has advertised bytes, or may hold some back, that only a receive call or

@@ -79,6 +79,28 @@ fn what_makes_a_connection_used() {
     assert!(!is_used(|script| script.endpoint.shut_write()));
 }
 
+#[test]
+fn bytes_that_wait_for_tcp_are_not_delivered() {
+    for (peer_ends, state) in [(false, TcpState::FinWait1), (true, TcpState::Closing)] {
+        let mut script = with(|setup| {
+            (setup.upgrade, setup.settings.failover) = (true, Some(Span::millis(500)));
+            setup.peer.capabilities = setup.peer.capabilities.with(Capabilities::RESUMES, true);
+        });
+        script.receive(PROBE);
+        script.endpoint.switch(0);
+        script.receive(Switch(0));
+        script.write(5);
+        script.endpoint.shut_write();
+        if peer_ends {
+            script.receive(DisConn);
+        }
+        script.endpoint.leave();
+        assert!(script.endpoint.remains().is_some());
+        assert_eq!((script.endpoint.unacknowledged(), script.endpoint.state()), (5, state));
+        assert!(!script.endpoint.is_flushing());
+    }
+}
+
 /// A side whose last byte and DisConn only the peer's device has acknowledged.
 fn in_doubt(mut script: Script) -> Script {
     script.write(1);
