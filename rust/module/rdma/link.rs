@@ -164,6 +164,14 @@ impl Link {
         self.post(post)
     }
 
+    /// Makes room for so many requests that wait for the next doorbell.
+    fn prepare_to_hold(&mut self, requests: usize) -> Result<(), Failure> {
+        if self.pair.as_ref().is_some_and(|pair| pair.can_hold(requests)) {
+            return Ok(());
+        }
+        protocol::Link::ring_doorbell(self)
+    }
+
     fn post<T>(&mut self, post: impl FnOnce(&mut QueuePair) -> Result<T>) -> Result<T, Failure> {
         let result = post(self.pair.as_deref_mut().ok_or(Failure::Reset)?);
         result.map_err(|error| self.refused(error))
@@ -237,10 +245,11 @@ impl Link {
     /// Posts an operation that may have to allocate a memory region.
     fn register<T>(
         &mut self,
+        rings: bool,
         post: impl FnOnce(&mut QueuePair) -> Result<T>,
     ) -> Result<T, Failure> {
         self.namespace.stats.count(Counter::Registrations);
-        self.namespace.stats.count(Counter::Doorbells);
+        self.namespace.stats.add(Counter::Doorbells, rings.into());
         self.post_charged(post)
     }
 
@@ -401,7 +410,9 @@ impl protocol::Link for Link {
             Access::Read => RemoteAccess::Read,
             Access::Write => RemoteAccess::Write,
         };
-        let registered = self.register(|pair| pair.register(pages, offset, rights, alone))?;
+        self.prepare_to_hold(if alone { 0 } else { 2 })?;
+        let registered =
+            self.register(alone, |pair| pair.register(pages, offset, rights, alone))?;
         Ok(registered
             .map(|(mr, RemoteRange { key, address, len })| (mr, Remote { key, address, len })))
     }
@@ -413,7 +424,17 @@ impl protocol::Link for Link {
     }
 
     fn write_from_mr(&mut self, mr: MrId, from: u64, to: Remote) -> Result<(), Failure> {
-        self.ring(|pair| pair.write_region(mr, from, range(to)))
+        self.prepare_to_hold(1)?;
+        self.post(|pair| pair.write_region(mr, from, range(to)))
+    }
+
+    #[inline(always)]
+    fn ring_doorbell(&mut self) -> Result<(), Failure> {
+        let result = self.pair.as_deref_mut().map_or(Ok(false), QueuePair::ring);
+        if result.map_err(|error| self.refused(error))? {
+            self.namespace.stats.count(Counter::Doorbells);
+        }
+        Ok(())
     }
 
     fn write_buffer(
@@ -434,7 +455,7 @@ impl protocol::Link for Link {
     }
 
     fn read_to_pages(&mut self, pages: Pages, from: Remote) -> Result<u32, Failure> {
-        self.register(|pair| pair.read_to_pages(pages, range(from)))
+        self.register(true, |pair| pair.read_to_pages(pages, range(from)))
     }
 
     fn read_to_buffer(&mut self, buffer: MessageBuffer, from: Remote) -> Result<(), Failure> {

@@ -197,8 +197,12 @@ pub trait Link {
     /// once.
     fn invalidate_mr(&mut self, mr: MrId) -> Result<Option<Self::Pages>, Failure>;
 
-    /// Fills `to` from an address within a region's range.
+    /// Fills `to` from an address within a region's range. The device may learn of it only with the
+    /// next Send, or by [`Self::ring_doorbell`].
     fn write_from_mr(&mut self, mr: MrId, from: u64, to: Remote) -> Result<(), Failure>;
+
+    /// Says that nothing more is about to be posted.
+    fn ring_doorbell(&mut self) -> Result<(), Failure>;
 
     /// Fills `to` from an offset in a buffer.
     fn write_buffer(

@@ -168,6 +168,8 @@ pub struct Nic {
     pub is_short_of_memory: Cell<bool>,
     /// Whether `Link::trim` would free anything.
     pub keeps_registrations: Cell<bool>,
+    /// Whether a real link might still be holding a Write back.
+    awaits_doorbell: Cell<bool>,
     pub tally: Rc<RefCell<Tally>>,
 }
 
@@ -194,6 +196,7 @@ impl Nic {
             remapped: Cell::new(0),
             is_short_of_memory: Cell::new(false),
             keeps_registrations: Cell::new(false),
+            awaits_doorbell: Cell::new(false),
             tally,
         })
     }
@@ -377,6 +380,7 @@ impl Link for SimLink {
 
     fn poll(&mut self, _: bool) -> Option<Completion> {
         use sdp_protocol::Completion::{Failed, Flushed, Invalidated, Received};
+        assert!(!self.0.awaits_doorbell.get(), "the device was never told of a Write");
         let mut completion = self.0.completions.borrow_mut().pop_front()?;
         if !matches!(completion, Received(..) | Flushed | Failed(_)) {
             while !self.0.occupied.borrow_mut().pop_front().expect("an entry") {}
@@ -467,7 +471,14 @@ impl Link for SimLink {
         let position = regions.resolve(range, None).map(|(pages, offset)| pages.position + offset);
         // A hostile peer may have invalidated the key, and the device then fails.
         let bytes = stream::bytes(position.ok_or(Failure::Reset)?, to.len as usize);
-        self.0.post(Work::Write { bytes, from: Ok(mr), to })
+        self.0.post(Work::Write { bytes, from: Ok(mr), to })?;
+        self.0.awaits_doorbell.set(true);
+        Ok(())
+    }
+
+    fn ring_doorbell(&mut self) -> Result<(), Failure> {
+        self.0.awaits_doorbell.set(false);
+        Ok(())
     }
 
     fn write_buffer(&mut self, buffer: Buffer, from: usize, to: Remote) -> Result<(), Failure> {

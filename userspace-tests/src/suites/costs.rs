@@ -114,15 +114,15 @@ fn bulk(transport: Transport, pipelined: bool) -> ([Stats; 2], u64) {
 fn src_avail(transport: Transport) {
     let ([sender, reader], messages) = bulk(transport, false);
     assert_eq!(sender["tx_bytes"], messages * BULK as u64);
-    check(&sender, messages, &[("tx_bcopy_bytes", 256), ("doorbells", 3), ("completions", 3)]);
+    check(&sender, messages, &[("tx_bcopy_bytes", 256), ("doorbells", 2), ("completions", 3)]);
     check(&reader, messages, &[("rx_staged_bytes", 0), ("doorbells", 2), ("completions", 3)]);
 }
 
 fn sink_avail(transport: Transport) {
     let ([sender, reader], messages) = bulk(transport, true);
     assert_eq!(sender["tx_sinkavail_bytes"], messages * BULK as u64);
-    check(&sender, messages, &[("tx_bcopy_bytes", 0), ("doorbells", 4), ("completions", 4)]);
-    check(&reader, messages, &[("rx_bcopy_bytes", 0), ("doorbells", 3), ("completions", 3)]);
+    check(&sender, messages, &[("tx_bcopy_bytes", 0), ("doorbells", 2), ("completions", 4)]);
+    check(&reader, messages, &[("rx_bcopy_bytes", 0), ("doorbells", 1), ("completions", 3)]);
 }
 
 /// Has B's interface do without interrupts for a second after it was last polled.

@@ -11,6 +11,7 @@ mod busy_poll;
 mod completions;
 mod device;
 mod dma;
+mod held;
 mod lasting;
 mod memory_region;
 mod owned;

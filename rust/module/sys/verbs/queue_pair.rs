@@ -9,6 +9,7 @@ use super::super::task::random;
 use super::buffers::Transfer;
 use super::completions::CompletionHandler;
 use super::dma::Mapped;
+use super::held::Request;
 use super::lasting::Mappings;
 use super::memory_region::{Invalidation, MemoryRegion, RegisterRequest};
 use super::queues::{Queues, RECEIVE_DEPTH, SEND_DEPTH};
@@ -127,7 +128,7 @@ impl<T> Posted<T> {
 ///
 /// # Invariants
 ///
-/// Whatever a posted request names is in `receives`, `sends`, `scratch`, `regions` or `sink`, and
+/// Whatever a held or posted request names is in `receives`, `sends`, `scratch`, `regions` or `sink`, and
 /// leaves only on that request's successful completion or after the queue pair is destroyed. Completions are
 /// matched by order, so after any error `broken` stops both posting and matching.
 pub(crate) struct QueuePair {
@@ -315,6 +316,43 @@ impl QueuePair {
         count: usize,
         operation: Option<Operation>,
     ) -> Result {
+        self.account(count, operation)?;
+        // SAFETY: The caller vouches for the chain, and the invariant keeps what it names.
+        unsafe { self.queues.post_send(chain) }.or_else(|error| self.refused(error))
+    }
+
+    /// The same for one request, which the device is given with the next or by [`Self::ring`].
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::post`]. A region that it names stays loaded until an operation that comes no
+    /// earlier has completed, or the queue pair is destroyed.
+    pub(super) unsafe fn hold(&mut self, request: Request, operation: Option<Operation>) -> Result {
+        let held = self.account(1, operation).and_then(|()| self.queues.held.push(request));
+        // Completions are matched by order, so nothing may follow a request that is missing.
+        self.broken |= held.is_err();
+        held
+    }
+
+    /// Whether so many more requests can wait for the next doorbell.
+    pub(crate) fn can_hold(&self, requests: usize) -> bool {
+        self.queues.held.has_room(requests)
+    }
+
+    /// Gives the device the requests that are held. Returns whether there were any.
+    #[inline(always)]
+    pub(crate) fn ring(&mut self) -> Result<bool> {
+        if self.queues.held.is_empty() || self.broken {
+            return Ok(false);
+        }
+        // SAFETY: There are some, and the invariant keeps what they name.
+        unsafe { self.queues.post_send(ptr::null()) }.or_else(|error| self.refused(error))?;
+        Ok(true)
+    }
+
+    /// Takes places in the send queue.
+    #[inline(always)]
+    fn account(&mut self, count: usize, operation: Option<Operation>) -> Result {
         self.requests = self.requests.saturating_add(count);
         self.trailing = self.trailing.saturating_add(count);
         if let Some(operation) = operation {
@@ -322,8 +360,7 @@ impl QueuePair {
             *self.sends.reserve()? = Some((operation, core::mem::take(&mut self.trailing)));
             self.operations.0 = self.operations.0.wrapping_add(1);
         }
-        // SAFETY: The caller vouches for the chain, and the invariant keeps what it names.
-        unsafe { self.queues.post_send(chain) }.or_else(|error| self.refused(error))
+        Ok(())
     }
 
     /// Takes a post's failure. ocrdma refuses all once it flushes, but has receives yet to complete.
@@ -418,10 +455,16 @@ impl QueuePair {
         unsafe { self.queues.post_send(chain) }.or_else(|error| self.refused(error))
     }
 
+    /// The invalidation of the old key that goes in front of a registration, if that is due. It is
+    /// too where a retransmission would repeat the registration, since it holds that back until all
+    /// earlier requests complete.
+    pub(super) fn barrier(&self, registration: &RegisterRequest) -> Option<ib_send_wr> {
+        let may_repeat = self.requests > 0 && self.queues.device.quirks().repeats_registrations;
+        (may_repeat || registration.is_stale)
+            .then(|| local_invalidate(registration.old_key, UNSIGNALLED, 0))
+    }
+
     /// Posts a registration, which `following` more requests are chained to.
-    ///
-    /// An invalidation of the old key goes in front if that is due. It does too where a retransmission
-    /// would repeat the registration, since it holds that back until all earlier requests complete.
     ///
     /// # Safety
     ///
@@ -430,19 +473,14 @@ impl QueuePair {
         &mut self,
         registration: &mut RegisterRequest,
         following: usize,
-        operation: Option<Operation>,
+        operation: Operation,
     ) -> Result {
-        let first: *mut ib_send_wr = ptr::from_mut(&mut registration.request).cast();
-        let barrier =
-            ib_send_wr { next: first, ..local_invalidate(registration.old_key, UNSIGNALLED, 0) };
-        let may_repeat = self.requests > 0 && self.queues.device.quirks().repeats_registrations;
-        let (chain, own) = if may_repeat || registration.is_stale {
-            (ptr::from_ref(&barrier), 2)
-        } else {
-            (first.cast_const(), 1)
-        };
+        let barrier = self.barrier(registration);
+        let next: *mut ib_send_wr = ptr::from_mut(&mut registration.request).cast();
+        let barrier = barrier.map(|barrier| ib_send_wr { next, ..barrier });
+        let (chain, own) = barrier.as_ref().map_or((next.cast_const(), 1), |it| (it, 2));
         // SAFETY: The caller vouches for the rest, and the barrier names only the same region.
-        unsafe { self.post(chain, following.saturating_add(own), operation) }
+        unsafe { self.post(chain, following.saturating_add(own), Some(operation)) }
     }
 
     /// Reads as much of `from` as fits into writable pages, and returns how much that is: 0 if
@@ -487,7 +525,7 @@ impl QueuePair {
         registration.request.wr.next = next;
         let invalidation = if defers { Invalidation::Deferred } else { Invalidation::Local };
         let (following, operation) =
-            (count.saturating_add((!defers).into()), Some(Operation::ReadToPages(invalidation)));
+            (count.saturating_add((!defers).into()), Operation::ReadToPages(invalidation));
         // SAFETY: There is room, the requests outlive the call, and `sink` holds the pages.
         unsafe { self.post_registration(&mut registration, following, operation) }.map(|()| len)
     }

@@ -6,6 +6,7 @@
 
 use super::super::bindings;
 use super::completions::{CompletionHandler, CompletionQueue};
+use super::held::Held;
 use super::owned::Owned;
 use super::{quiesce, Device};
 use crate::sys::prelude::*;
@@ -29,6 +30,8 @@ pub(in crate::sys) struct Queues {
     pub(super) local_key: u32,
     pub(super) max_inline: usize,
     pub(in crate::sys) number: u32,
+    /// They go ahead of whatever is posted next. `QueuePair` vouches for them.
+    pub(super) held: Held,
 }
 
 impl Queues {
@@ -69,6 +72,7 @@ impl Queues {
             domain,
             device: device.clone(),
             max_inline,
+            held: Held::default(),
         })
     }
 
@@ -106,13 +110,17 @@ impl Queues {
         to_result(unsafe { bindings::ib_modify_qp(pair, attributes, mask) })
     }
 
+    /// Posts the held requests and then a chain, which may be null if there are any.
+    ///
     /// # Safety
     ///
-    /// The chain is well formed, and what it names stays valid until it completes or [`Self::stop`].
+    /// All are well formed, and what they name stays valid until they complete or [`Self::stop`].
+    #[inline(always)]
     pub(super) unsafe fn post_send(&mut self, chain: *const bindings::ib_send_wr) -> Result {
         let pair = self.pair()?;
-        // SAFETY: The queue pair is valid, and the caller vouches for the chain.
-        to_result(unsafe { bindings::sdp_post_send(pair, chain) })
+        // SAFETY: The queue pair is valid, and the caller vouches for the requests.
+        let post = |chain| unsafe { bindings::sdp_post_send(pair, chain) };
+        to_result(if self.held.is_empty() { post(chain) } else { self.held.release(chain, post) })
     }
 
     /// # Safety

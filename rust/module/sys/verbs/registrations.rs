@@ -4,13 +4,13 @@
 
 use super::super::bindings::{self, ib_rdma_wr, ib_sge};
 use super::super::pages::Pages;
+use super::held::Request;
 use super::memory_region::{Invalidation, MemoryRegion};
 use super::queue_pair::{
     local_invalidate, request, with_entry, Operation, SHORTEST_READ, SIGNALLED,
 };
 use super::{QueuePair, RemoteRange};
 use crate::sys::prelude::*;
-use core::ptr;
 
 /// What the peer may do with a region.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,7 +69,8 @@ impl QueuePair {
     }
 
     /// Registers pages from so many bytes into them on, or the first part of that, for whatever is
-    /// posted next. Hands them back if that cannot be done. Only `alone` has it a completion.
+    /// posted next. Hands them back if that cannot be done. Only `alone` has it a completion, and
+    /// otherwise it takes room for two held requests.
     pub(crate) fn register(
         &mut self,
         pages: Pages,
@@ -113,13 +114,22 @@ impl QueuePair {
         });
         if alone {
             prepared.request.wr = request(bindings::IB_WR_REG_MR, SIGNALLED, 0);
+            // SAFETY: There is room, and the region holds the pages.
+            unsafe { self.post_registration(&mut prepared, 0, Operation::Register) }?;
+        } else {
+            let barrier = self.barrier(&prepared).map(Request::Invalidate);
+            for request in
+                [barrier, Some(Request::Register(prepared.request))].into_iter().flatten()
+            {
+                // SAFETY: There is room, and the region holds the pages until a later operation
+                // has completed: see `invalidate`.
+                unsafe { self.hold(request, None) }?;
+            }
         }
-        // SAFETY: There is room, and the region holds the pages.
-        unsafe { self.post_registration(&mut prepared, 0, alone.then_some(Operation::Register)) }?;
         Ok(Ok((index, RemoteRange { key, address, len: range.length })))
     }
 
-    /// Fills `to` from an address in a region.
+    /// Fills `to` from an address in a region. The request is held.
     pub(crate) fn write_region(&mut self, index: u16, from: u64, to: RemoteRange) -> Result {
         self.check(1)?;
         let registration = self.registration(index)?;
@@ -133,7 +143,7 @@ impl QueuePair {
         let (write, operation) =
             (write(&mut entry, to), Operation::Write { index, len: to.len as usize });
         // SAFETY: There is room, and the region keeps its pages while it counts this Write.
-        unsafe { self.post(ptr::from_ref(&write).cast(), 1, Some(operation)) }
+        unsafe { self.hold(Request::Write(write, entry), Some(operation)) }
     }
 
     pub(super) fn finished_write(&mut self, index: u16) {

@@ -12,9 +12,16 @@ use super::Endpoint;
 impl<L: Link> Endpoint<L> {
     /// Posts until nothing is due or the send queue is full.
     pub(super) fn transmit(&mut self) -> Result<(), Failure> {
-        while self.link.has_room() && self.post_next()? {}
+        let posted = self.post_all();
+        posted.and(self.link.ring_doorbell())?;
         self.zcopy_send.release(&mut self.link);
         self.watch_queue();
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn post_all(&mut self) -> Result<(), Failure> {
+        while self.link.has_room() && self.post_next()? {}
         Ok(())
     }
 

@@ -187,7 +187,8 @@ impl<L: Link> Endpoint<L> {
         let to = to.first(from.len as usize);
         (call.send.pages, self.flight) = (CallPages::Taken, Flight::Writing { mr, is_own });
         self.count_placed(Path::Placed, to.len as usize);
-        self.link.write_from_mr(mr, from.address, to).map(|()| Some(Step::ZeroCopy))
+        self.link.write_from_mr(mr, from.address, to)?;
+        self.link.ring_doorbell().map(|()| Some(Step::ZeroCopy))
     }
 
     fn place_copy(
