@@ -17,7 +17,7 @@ use crate::works::Shown;
 use table::{grouped, Table};
 
 /// The counters that matter on a card, under their headings.
-const COUNTS: [(&str, &str); 8] = [
+const COUNTS: [(&str, &str); 9] = [
     ("Doorbells", "doorbells"),
     ("Completions", "completions"),
     ("Interrupts armed", "cq_arms"),
@@ -25,6 +25,7 @@ const COUNTS: [(&str, &str); 8] = [
     ("Wake-ups", "wakeups"),
     ("Allocations", "allocations"),
     ("Mappings", "dma_mappings"),
+    ("Pins", "zcopy_pins"),
     ("Registrations", "registrations"),
 ];
 /// The bytes that one end or the other copied.

@@ -9,6 +9,8 @@ crate::sys::param::parameters! {
     ZCOPY_THRESHOLD: sdp_zcopy_thresh = 65536 in (0 | 4096..);
     /// The least time for which zero copy waits for the peer, in milliseconds, up to 10000
     MIN_ADVERT_TIMEOUT_MS: zcopy_patience_ms = 10 in (0..=10_000);
+    /// Milliseconds for which a buffer that is used again stays pinned, up to 10000 (0: it does not)
+    LEASE_MS: zcopy_lease_ms = 1000 in (0..=10_000);
     /// 0 keeps new connections in Combined mode
     PIPELINED: pipelined = 1 in (0..=1);
     /// The longest message to send inline, up to 256

@@ -84,6 +84,7 @@ counters! {
     DmaMappings = "dma_mappings",
     Registrations = "registrations",
     ExpiredAdvertisements = "zcopy_timeouts",
+    Pins = "zcopy_pins",
     PinFailures = "zcopy_pin_failures",
     Remaps = "zcopy_remapped",
     RemoteInvalidations = "remote_invalidations",

@@ -357,8 +357,8 @@ fn set_timer(connection: &Arc<Connection>, state: &mut ConnectionState) {
         .as_deref()
         .filter(|endpoint| !will_do(endpoint))
         .and_then(Endpoint::deadline);
-    let retry = state.endpoint.as_ref().and_then(|endpoint| endpoint.link().retry_at);
-    let deadlines = [endpoint, retry, state.cm_deadline, state.stalls];
+    let [retry, leases] = state.endpoint.as_ref().map_or([None; 2], |it| it.link().deadlines());
+    let deadlines = [endpoint, retry, leases, state.cm_deadline, state.stalls];
     if deadlines.iter().any(Option::is_some) {
         move_timer(connection, state, deadlines.into_iter().flatten().min());
     }

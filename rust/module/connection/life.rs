@@ -303,7 +303,7 @@ impl Job for Timer {
             guard.give_up(ConnectError::DeviceRemoved);
         }
         guard.apply(|endpoint| {
-            if let Err(failure) = endpoint.link_mut().retry() {
+            if let Err(failure) = endpoint.link_mut().expire(now) {
                 endpoint.fail(failure);
             }
             endpoint.expire();

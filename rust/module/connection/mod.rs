@@ -214,6 +214,7 @@ impl Connection {
         }
         // The program may use its memory for something else as soon as this returns.
         guard.unmap(None);
+        guard.endpoint().into_iter().for_each(|endpoint| endpoint.link_mut().end_leases());
         let mut wait = Wait::new(linger.filter(|_| !task::is_exiting()).unwrap_or(0));
         while guard.endpoint().is_some_and(|endpoint| endpoint.is_flushing())
             && guard.wait(&mut wait).is_ok()

@@ -15,7 +15,7 @@ use crate::protocol::{
     Remote, Settings, Span, COPY_MAX,
 };
 use crate::sys::net::Netdev;
-use crate::sys::pages::{PageListCache, PageRange, Pages};
+use crate::sys::pages::{PageRange, Pages, PinCache};
 use crate::sys::prelude::*;
 use crate::sys::trace;
 use crate::sys::verbs::{
@@ -51,7 +51,9 @@ pub(crate) struct Link {
     pub(crate) pair: Option<KBox<QueuePair>>,
     pub(crate) bytes: ByteCounts,
     /// `None` while the connection is idle.
-    page_lists: Option<Arc<PageListCache>>,
+    pins: Option<Arc<PinCache>>,
+    /// When the pages that are leased now must be let go.
+    leases_end: Option<Instant>,
     connection: u64,
     namespace: Arc<Namespace>,
     /// Its buffers beyond those of an idle connection, and all of it once it `lingers`.
@@ -60,8 +62,8 @@ pub(crate) struct Link {
     way: Way,
     /// What the device has reported amiss, if anything.
     pub(crate) fault: Option<Fault>,
-    /// When [`Link::retry`] is due.
-    pub(crate) retry_at: Option<Instant>,
+    /// When to try again an operation whose buffer could not be mapped.
+    retry_at: Option<Instant>,
 }
 
 /// What the protocol may assume of a queue pair.
@@ -124,7 +126,8 @@ impl Link {
         Self {
             pair: Some(pair),
             bytes: ByteCounts::default(),
-            page_lists: None,
+            pins: None,
+            leases_end: None,
             connection,
             namespace,
             memory: Reservation::new(owner),
@@ -137,7 +140,8 @@ impl Link {
 
     /// Gives up the queue pair, to be destroyed, and what was kept for its traffic.
     pub(crate) fn dismantle(&mut self) -> Option<KBox<QueuePair>> {
-        self.page_lists = None;
+        self.end_leases();
+        self.pins = None;
         self.pair.take()
     }
 
@@ -149,13 +153,45 @@ impl Link {
         self.pair.as_mut()?.follow_caller(deferral)
     }
 
-    /// Where a call that is about to pin pages finds a list for them.
-    pub(crate) fn page_lists(&mut self) -> Result<Arc<PageListCache>> {
-        let page_lists = self.page_lists.take().map_or_else(PageListCache::new, Ok)?;
-        if page_lists.is_empty() {
-            self.namespace.stats.count(Counter::Allocations);
+    /// What a call that is about to pin pages needs: the cache, and whose budget a lease is from.
+    pub(crate) fn prepare_to_pin(&mut self) -> Result<(Arc<PinCache>, Option<Owner>)> {
+        let pins = self.pins.take().map_or_else(PinCache::new, Ok)?;
+        let may_lease = self.pair.is_some() && params::LEASE_MS.get() > 0;
+        Ok((self.pins.insert(pins).clone(), may_lease.then(|| self.memory.owner().clone())))
+    }
+
+    /// Follows that, once there are pages.
+    pub(crate) fn pinned(&mut self, pages: &Pages) {
+        let (stats, cost) = (&self.namespace.stats, pages.cost());
+        stats.add(Counter::Allocations, cost.has_allocated.into());
+        stats.add(Counter::Pins, cost.has_pinned.into());
+        if pages.is_leased() && self.leases_end.is_none() {
+            self.leases_end = Some(now().after(Span::millis(params::LEASE_MS.get().into())));
         }
-        Ok(self.page_lists.insert(page_lists).clone())
+    }
+
+    /// Lets go of the pages that stayed pinned after their calls.
+    pub(crate) fn end_leases(&mut self) {
+        self.leases_end = None;
+        self.pins.iter().for_each(|pins| pins.expire());
+    }
+
+    /// When [`Self::expire`] is due.
+    #[inline(always)]
+    pub(crate) fn deadlines(&self) -> [Option<Instant>; 2] {
+        [self.retry_at, self.leases_end]
+    }
+
+    /// Ends the leases that have run out, and tries again to post an operation whose buffer could not
+    /// be mapped.
+    pub(crate) fn expire(&mut self, now: Instant) -> Result<(), Failure> {
+        if self.leases_end.is_some_and(|end| end <= now) {
+            self.end_leases();
+        }
+        if self.retry_at.take().is_none() || self.pair.is_none() {
+            return Ok(());
+        }
+        self.post_charged(QueuePair::retry).map(|is_posted| self.note_mapping(is_posted))
     }
 
     /// Posts to the send queue.
@@ -220,14 +256,6 @@ impl Link {
         result.map_err(|error| self.refused(error))
     }
 
-    /// Tries again to post an operation whose buffer could not be mapped.
-    pub(crate) fn retry(&mut self) -> Result<(), Failure> {
-        if self.retry_at.take().is_none() || self.pair.is_none() {
-            return Ok(());
-        }
-        self.post_charged(QueuePair::retry).map(|is_posted| self.note_mapping(is_posted))
-    }
-
     #[inline(always)]
     fn note_mapping(&mut self, is_mapped: bool) {
         if !is_mapped {
@@ -255,8 +283,9 @@ impl Link {
 
     /// Counts, traces and logs an end that was not orderly, which the stream may `survive`.
     #[cold]
-    fn note_end(&self, failure: Failure, survives: bool) {
+    fn note_end(&mut self, failure: Failure, survives: bool) {
         use Counter::*;
+        self.end_leases();
         let (fault, counter, cause, code) = match (failure, self.fault) {
             (Failure::Protocol(it), _) => {
                 (Some(Fault::Violation), ProtocolErrors, c"violation", it as i32)
@@ -476,7 +505,8 @@ impl protocol::Link for Link {
 
     fn trim(&mut self) {
         self.pair.iter_mut().for_each(|pair| pair.trim());
-        self.page_lists = None;
+        self.end_leases();
+        self.pins = None;
     }
 
     #[inline(always)]

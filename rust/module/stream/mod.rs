@@ -72,10 +72,14 @@ fn pin<const INCOMING: bool>(
     message: &mut Message<INCOMING>,
     len: usize,
 ) -> Option<Pages> {
-    let page_lists = guard.endpoint()?.link_mut().page_lists();
-    let pages = page_lists.and_then(|page_lists| guard.unlocked(|| message.pin(len, page_lists)));
+    let pages = guard.endpoint()?.link_mut().prepare_to_pin().and_then(|(cache, owner)| {
+        let reserve = |bytes: usize| owner.as_ref()?.reserve_for_caller(bytes);
+        guard.unlocked(|| message.pin(len, cache, reserve))
+    });
     guard.touch();
-    pages.inspect_err(|_| guard.count(Counter::PinFailures)).ok()
+    let pages = pages.inspect_err(|_| guard.count(Counter::PinFailures)).ok()?;
+    guard.endpoint()?.link_mut().pinned(&pages);
+    Some(pages)
 }
 
 /// The wait of a call whose pages the device has, and which therefore cannot simply return.

@@ -176,9 +176,39 @@ u64 sdp_counter_sum(u64 *counter)
 }
 void sdp_copy_from_page(void *to, struct page *page, size_t offset, size_t len) { memcpy_from_page(to, page, offset, len); }
 GET(page, bool, can_be_kept, sendpage_ok(it))
+GET(page, bool, is_zero, is_zero_page(it))
 DO(page, get, get_page(it))
 DO(page, put, put_page(it))
 int sdp_pin_longterm(unsigned long start, int count, bool write, struct page **pages) { return pin_user_pages_fast(start, count, FOLL_LONGTERM | (write ? FOLL_WRITE : 0), pages); }
+/* folio_is_longterm_pinnable() needs a symbol that is not exported, so this goes by the whole zone. */
+static bool is_leasable(struct folio *folio)
+{
+	if (is_zero_folio(folio))
+		return true;
+#ifdef CONFIG_CMA
+	if (folio_zone(folio)->cma_pages)
+		return false;
+#endif
+	return folio_test_anon(folio) && !folio_test_hugetlb(folio) && folio_zonenum(folio) < ZONE_MOVABLE;
+}
+/* The size of the folios that pages are in, or 0 if one of them may not stay pinned. */
+size_t sdp_leasable_footprint(struct page **pages, size_t count)
+{
+	struct folio *last = NULL;
+	size_t bytes = 0;
+
+	while (count--) {
+		struct folio *folio = page_folio(pages[count]);
+
+		if (folio == last)
+			continue;
+		if (!is_leasable(folio))
+			return 0;
+		bytes += folio_size(folio);
+		last = folio;
+	}
+	return bytes;
+}
 void sdp_sg_set_page(struct scatterlist *sg, struct page *page, u32 len, u32 offset) { sg_set_page(sg, page, len, offset); }
 
 /* An address space's invalidations, counted as they begin and end. */

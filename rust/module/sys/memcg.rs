@@ -21,6 +21,12 @@ unsafe impl Send for Cgroup {}
 unsafe impl Sync for Cgroup {}
 
 impl Cgroup {
+    /// The calling task's.
+    pub(crate) fn current() -> Self {
+        // SAFETY: It may be called in any process context.
+        Self(unsafe { bindings::sdp_current_memcg() })
+    }
+
     /// This one, or the calling task's in place of null.
     ///
     /// # Safety
@@ -28,8 +34,7 @@ impl Cgroup {
     /// The pointer is null, or valid for the call.
     pub(super) unsafe fn or_current(raw: *mut bindings::mem_cgroup) -> Self {
         if raw.is_null() {
-            // SAFETY: It may be called in any process context.
-            return Self(unsafe { bindings::sdp_current_memcg() });
+            return Self::current();
         }
         // SAFETY: The caller vouches for it.
         Self(unsafe { bindings::sdp_memcg_get(raw) })

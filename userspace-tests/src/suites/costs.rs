@@ -93,6 +93,7 @@ fn bulk(transport: Transport, pipelined: bool) -> ([Stats; 2], u64) {
     const ROUNDS: u64 = 40;
     let _settings =
         [parameter("pipelined", u8::from(pipelined)), parameter("zcopy_patience_ms", 10_000)];
+    let _lasting = parameter("zcopy_lease_ms", 10_000);
     let (mut client, mut server) = transport.pair();
     let message = vec![1; BULK];
     let sides = thread::scope(|scope| {
@@ -105,7 +106,7 @@ fn bulk(transport: Transport, pipelined: bool) -> ([Stats; 2], u64) {
         sides
     });
     for stats in &sides {
-        check(stats, ROUNDS, &[("registrations", 1), ("allocations", 0)]);
+        check(stats, ROUNDS, &[("registrations", 1), ("zcopy_pins", 0), ("allocations", 0)]);
     }
     (sides, ROUNDS)
 }

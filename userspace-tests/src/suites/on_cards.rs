@@ -41,6 +41,7 @@ const WITH_WRITES: &[Choice] = &[
     One("paths::placement::a_mapping_spans_windows"),
     One("faults::paths::peer_death"),
     All("safety::remapping::"),
+    One("safety::leases::follow_the_program"),
 ];
 
 const SHORT_SET: &[Choice] = &[

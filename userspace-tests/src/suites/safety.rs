@@ -1,6 +1,7 @@
 //! Under default settings the module does no harm that TCP would not do.
 
 mod calls;
+mod leases;
 mod memory;
 mod protections;
 mod readers;
@@ -21,6 +22,7 @@ pub fn register(tests: &mut Registry) {
     calls::register(tests);
     readers::register(tests);
     remapping::register(tests);
+    leases::register(tests);
     shares::register(tests);
     stalls::register(tests);
     memory::register(tests);

@@ -69,6 +69,7 @@ const ON_SOFT_ROCE: &[Choice] = &[
     One("faults::network::loss"),
     One("faults::paths::peer_death"),
     One("safety::calls::poll_never_sleeps"),
+    All("safety::leases::"),
     One("safety::memory::inherited_listener"),
     One("tunnels::changes::owner"),
     One("operating::enable::open_listener"),

@@ -7,6 +7,7 @@
 //! a quarter of that besides.
 
 use super::Owner;
+use crate::sys::memcg::Cgroup;
 use crate::sys::prelude::*;
 use crate::sys::task;
 use core::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -61,6 +62,12 @@ impl Owner {
         let mut reservation = Reservation::new(self);
         reservation.is_idle = matches!(need, Need::Spare);
         reservation.set(bytes, need).then_some(reservation).ok_or(ENOBUFS)
+    }
+
+    /// Spare room for memory that is the calling task's own, and so may be another cgroup's.
+    pub(crate) fn reserve_for_caller(&self, bytes: usize) -> Option<Reservation> {
+        let is_ours = Cgroup::current().id() == self.0.cgroup.id();
+        is_ours.then(|| self.reserve(bytes, Need::Spare).ok())?
     }
 }
 

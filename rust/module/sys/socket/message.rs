@@ -7,7 +7,7 @@
 
 use super::super::bindings;
 use super::super::notification::Notification;
-use super::super::pages::{PageListCache, Pages};
+use super::super::pages::{Pages, PinCache, Place, MAX_LEN};
 use super::{Flag, Sock};
 use crate::sys::prelude::*;
 use core::ptr::NonNull;
@@ -118,16 +118,32 @@ impl<const INCOMING: bool> Message<INCOMING> {
         }
     }
 
-    /// Holds up to `len` of the next bytes in place, and does not move on.
-    pub(crate) fn pin(&mut self, len: usize, cache: Arc<PageListCache>) -> Result<Pages> {
-        let len = len.min(self.segment());
+    /// Holds up to `len` of the next bytes in place, and does not move on. A program's buffer may stay
+    /// pinned for its next call, if `reserve` grants so many bytes.
+    pub(crate) fn pin<B: Send + 'static>(
+        &mut self,
+        len: usize,
+        cache: Arc<PinCache>,
+        reserve: impl Fn(usize) -> Option<B>,
+    ) -> Result<Pages> {
+        let len = len.min(self.segment()).min(MAX_LEN);
         if len == 0 {
             return Err(EFAULT);
         }
-        let (kind, notification) = ((!self.is_over_pages(), INCOMING), self.notification.clone());
-        // SAFETY: The iterator is ours and has the right direction. Since it has a segment, it is
-        // over user memory or over pages that may be kept.
-        let pages = unsafe { Pages::extract(self.iterator(), len, kind, notification, cache) }?;
+        let (is_user, iterator) = (!self.is_over_pages(), self.iterator());
+        let pin = |for_lease: bool| {
+            let (notification, cache) = (self.notification.clone(), (cache.clone(), for_lease));
+            // SAFETY: The iterator is ours and has the right direction. Since it has a segment, it
+            // is over user memory or over pages that may be kept.
+            unsafe { Pages::extract(iterator, len, (is_user, INCOMING), notification, cache) }
+        };
+        let pages = if is_user && !self.is_notified() {
+            // SAFETY: The iterator is over a user's memory, and has a segment.
+            let address = unsafe { bindings::sdp_iter_address(iterator) };
+            Pages::of_buffer(Place { address, len, writable: INCOMING }, &cache, reserve, pin)?
+        } else {
+            pin(false)?
+        };
         self.is_shared = true;
         Ok(pages)
     }

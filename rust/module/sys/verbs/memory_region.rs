@@ -5,6 +5,7 @@
 use super::super::bindings;
 use super::super::pages::{Pages, MAX_PAGES};
 use super::owned::Owned;
+use super::page_list::{LeasedList, LeasedLists, PageList};
 use super::queues::Queues;
 use super::quirks::Iova;
 use super::Device;
@@ -15,12 +16,14 @@ use kernel::page::PAGE_SIZE;
 ///
 /// # Invariants
 ///
-/// While `loaded` is set, the first `entries` of `list` describe its pages and are mapped for the
-/// device. The pages are given up only when nobody can use the key: by [`MemoryRegion::release`],
+/// While `loaded` is set, its pages are mapped for the device, by `list` or by a list of their
+/// lease's. The pages are given up only when nobody can use the key: by [`MemoryRegion::release`],
 /// or by [`MemoryRegion::destroy`].
 pub(super) struct MemoryRegion {
     mr: Option<Owned<bindings::ib_mr>>,
-    list: KVec<bindings::scatterlist>,
+    list: PageList,
+    /// The serial number of the leased list that the driver has, and the address that it gave that.
+    described: Option<(u64, u64)>,
     loaded: Option<Loaded>,
     /// Whether its last key was left for the next registration to invalidate.
     is_stale: bool,
@@ -40,7 +43,6 @@ pub(super) struct RegisterRequest {
 
 struct Loaded {
     pages: Pages,
-    entries: c_int,
     /// Whether the key lets the peer in.
     is_reachable: bool,
 }
@@ -56,30 +58,12 @@ pub(super) enum Invalidation {
     Deferred,
 }
 
-fn direction(pages: &Pages) -> bindings::dma_data_direction {
-    if pages.is_writable() {
-        // A mapping is both written to and written from.
-        bindings::DMA_BIDIRECTIONAL
-    } else {
-        bindings::DMA_TO_DEVICE
-    }
-}
-
-/// The program uses a mapping's pages while the device does, so nothing may stand in for them.
-fn attributes(pages: &Pages) -> usize {
-    if pages.is_longterm() {
-        bindings::SDP_DMA_COHERENT as usize
-    } else {
-        0
-    }
-}
-
 impl MemoryRegion {
     /// Its owner drops it before the queues' protection domain, and not while a request that names
     /// it is on a live queue pair.
     fn new(queues: &Queues) -> Result<Self> {
         let pages = queues.device.registration_pages().min(MAX_PAGES);
-        let list = KVec::from_elem(Default::default(), pages, GFP_MAYFAIL)?;
+        let list = PageList::new(&queues.device, pages)?;
         // SAFETY: The domain is valid.
         let mr = unsafe {
             bindings::ib_alloc_mr(queues.domain.raw(), bindings::IB_MR_TYPE_MEM_REG, pages as u32)
@@ -89,6 +73,7 @@ impl MemoryRegion {
         Ok(Self {
             mr: Some(mr),
             list,
+            described: None,
             loaded: None,
             is_stale: false,
             device: queues.device.clone(),
@@ -103,55 +88,67 @@ impl MemoryRegion {
     /// It makes the region if there is none, and hands the pages back if it fails.
     pub(super) fn load(
         region: &mut Option<Self>,
-        queues: &Queues,
-        pages: Pages,
+        (queues, leased): (&Queues, &mut LeasedLists),
+        mut pages: Pages,
         skip: usize,
         access: u32,
     ) -> Result<RegisterRequest, Pages> {
         if region.is_none() {
             *region = Self::new(queues).ok();
         }
-        match region {
-            Some(region) => region.map(pages, skip, access),
-            None => Err(pages),
-        }
+        let Some(region) = region else { return Err(pages) };
+        let leased = (skip == 0).then(|| leased.of(&queues.device, &mut pages)).flatten();
+        region.map(pages, skip, leased.as_deref(), access)
     }
 
-    fn map(&mut self, pages: Pages, skip: usize, access: u32) -> Result<RegisterRequest, Pages> {
-        let count = pages.parts(skip).len().min(self.list.len());
-        let mr = self.mr.as_ref().filter(|_| self.loaded.is_none() && count > 0);
-        let Some(mr) = mr.map(Owned::raw) else { return Err(pages) };
-        // SAFETY: The list has at least this many entries, which is not none.
-        unsafe { bindings::sg_init_table(self.list.as_mut_ptr(), count as u32) };
-        for (entry, (page, offset, len)) in self.list.iter_mut().zip(pages.parts(skip)) {
-            // SAFETY: The entry is initialised, and the page is held.
-            unsafe { bindings::sdp_sg_set_page(entry, page, len as u32, offset as u32) };
+    /// Gives the driver a lease's list, unless it still has that.
+    ///
+    /// # Safety
+    ///
+    /// The region is ours and of the list's device, and nobody can use its key.
+    unsafe fn describe_leased(&mut self, mr: *mut bindings::ib_mr, list: &LeasedList) -> Result {
+        let keeps = self.device.quirks().keeps_page_list;
+        if let Some((_, iova)) = self.described.filter(|&(it, _)| keeps && it == list.serial) {
+            // SAFETY: The region is valid, and no request names it.
+            unsafe { (*mr).iova = iova };
+            return Ok(());
         }
-        let (list, entries) = (self.list.as_mut_ptr(), count as c_int);
-        // SAFETY: The list describes held pages, which `loaded` keeps until they are unmapped.
-        let mapped = unsafe {
-            bindings::sdp_dma_map_sg(
-                self.device.raw(),
-                list,
-                entries,
-                direction(&pages),
-                attributes(&pages),
-            )
+        self.described = None;
+        // SAFETY: The caller vouches for the region.
+        unsafe { list.describe_to(mr) }?;
+        // SAFETY: The region is valid.
+        self.described = Some((list.serial, unsafe { (*mr).iova }));
+        Ok(())
+    }
+
+    /// `leased` is the pages' own, on this device.
+    fn map(
+        &mut self,
+        pages: Pages,
+        skip: usize,
+        leased: Option<&LeasedList>,
+        access: u32,
+    ) -> Result<RegisterRequest, Pages> {
+        let mr = self.mr.as_ref().filter(|_| self.loaded.is_none());
+        let Some(mr) = mr.map(Owned::raw) else { return Err(pages) };
+        let described = match leased {
+            // SAFETY: The region is ours and is not loaded, so nobody can use its key.
+            Some(list) => unsafe { self.describe_leased(mr, list) },
+            None => {
+                self.described = None;
+                // SAFETY: `loaded` keeps the pages until they are unmapped, as a failure does below.
+                let mapped = unsafe { self.list.map(&pages, skip) };
+                // SAFETY: The region is ours and is not loaded, so nobody can use its key.
+                mapped.and_then(|()| unsafe { self.list.describe_to(mr) })
+            }
         };
-        if mapped <= 0 {
+        if described.is_err() {
+            // SAFETY: No key was made valid.
+            unsafe { self.list.unmap() };
             return Err(pages);
         }
         let remote = bindings::IB_ACCESS_REMOTE_READ | bindings::IB_ACCESS_REMOTE_WRITE;
-        let loaded = Loaded { pages, entries, is_reachable: access & remote != 0 };
-        // SAFETY: The region is valid, nobody can use its key, and so many entries are mapped.
-        if unsafe {
-            bindings::ib_map_mr_sg(mr, list, mapped, core::ptr::null_mut(), PAGE_SIZE as u32)
-        } <= 0
-        {
-            // SAFETY: They were just mapped, and no key was made valid.
-            return Err(unsafe { self.unmap(loaded) });
-        }
-        self.loaded = Some(loaded);
+        self.loaded = Some(Loaded { pages, is_reachable: access & remote != 0 });
         // SAFETY: The region is valid, and no request names it.
         let old_key = unsafe { (*mr).rkey };
         // SAFETY: As above.
@@ -171,24 +168,6 @@ impl MemoryRegion {
         let request = bindings::ib_reg_wr { wr, mr, key: fields.rkey, access: access as c_int };
         let is_stale = core::mem::take(&mut self.is_stale);
         Ok(RegisterRequest { request, range, address, old_key, is_stale })
-    }
-
-    /// # Safety
-    ///
-    /// The list was mapped for these pages, and the device can no longer reach them.
-    unsafe fn unmap(&mut self, loaded: Loaded) -> Pages {
-        let (device, list) = (self.device.raw(), self.list.as_mut_ptr());
-        // SAFETY: These are the arguments that the list was mapped with.
-        unsafe {
-            bindings::sdp_dma_unmap_sg(
-                device,
-                list,
-                loaded.entries,
-                direction(&loaded.pages),
-                attributes(&loaded.pages),
-            )
-        };
-        loaded.pages
     }
 
     pub(super) fn pages(&mut self) -> Option<&mut Pages> {
@@ -226,8 +205,9 @@ impl MemoryRegion {
     ///
     /// Nobody can use the key, and the device has finished with them.
     unsafe fn unload(&mut self) -> Option<Pages> {
-        // SAFETY: By the invariant, and the caller's promise.
-        self.loaded.take().map(|loaded| unsafe { self.unmap(loaded) })
+        // SAFETY: The caller vouches for it.
+        unsafe { self.list.unmap() };
+        self.loaded.take().map(|loaded| loaded.pages)
     }
 
     /// Destroys the region, and then gives the pages up.

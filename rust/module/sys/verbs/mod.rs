@@ -15,6 +15,7 @@ mod held;
 mod lasting;
 mod memory_region;
 mod owned;
+mod page_list;
 mod queue_pair;
 mod queues;
 mod quiesce;

@@ -12,6 +12,7 @@ use super::dma::Mapped;
 use super::held::Request;
 use super::lasting::Mappings;
 use super::memory_region::{Invalidation, MemoryRegion, RegisterRequest};
+use super::page_list::LeasedLists;
 use super::queues::{Queues, RECEIVE_DEPTH, SEND_DEPTH};
 use super::registrations::Slot;
 use super::{slots, zeroed_buffer, Device, MessageBuffer};
@@ -160,6 +161,7 @@ pub(crate) struct QueuePair {
     /// a Read that it has abandoned. One into pages is followed by a request that then fails.
     pub(super) unfilled: [u8; 8],
     pub(super) mappings: Mappings,
+    pub(super) leased: LeasedLists,
     pub(super) queues: Queues,
 }
 
@@ -232,6 +234,7 @@ impl QueuePair {
             unposted: None,
             unfilled: random(),
             mappings: Mappings::new(),
+            leased: LeasedLists::default(),
             queues,
         })
     }
@@ -495,7 +498,7 @@ impl QueuePair {
             if self.queues.device.is_iwarp() { bindings::IB_ACCESS_REMOTE_WRITE } else { 0 };
         let access = bindings::IB_ACCESS_LOCAL_WRITE | remote;
         let Ok(mut registration) =
-            MemoryRegion::load(&mut self.sink, &self.queues, pages, 0, access)
+            MemoryRegion::load(&mut self.sink, (&self.queues, &mut self.leased), pages, 0, access)
         else {
             return Ok(0);
         };

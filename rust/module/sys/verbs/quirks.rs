@@ -25,6 +25,8 @@ pub(crate) struct Quirks {
     /// It does not hold an invalidation back for earlier Reads, even if that has a fence.
     pub(super) ignores_invalidate_fence: bool,
     pub(super) iova: Iova,
+    /// A region's list of pages lasts through a registration and its invalidation, and can serve the next.
+    pub(super) keeps_page_list: bool,
     /// It stores a datagram's IP header, and does not say so.
     pub(super) omits_grh_flag: bool,
     /// It acknowledges a Send only once the receive's completion can be polled.
@@ -78,19 +80,21 @@ impl Quirks {
         let plain = Self::default();
         let inline = Self { copies_inline: true, ..plain };
         match driver {
-            bindings::RDMA_DRIVER_MLX5
-            | bindings::RDMA_DRIVER_CXGB4
+            bindings::RDMA_DRIVER_MLX5 => Self { keeps_page_list: true, ..inline },
+            bindings::RDMA_DRIVER_CXGB4
             | bindings::RDMA_DRIVER_ERDMA
             | bindings::RDMA_DRIVER_IONIC => inline,
             bindings::RDMA_DRIVER_IRDMA | bindings::RDMA_DRIVER_QEDR => {
                 Self { has_late_events: true, ..inline }
             }
-            bindings::RDMA_DRIVER_MLX4
-            | bindings::RDMA_DRIVER_MTHCA
-            | bindings::RDMA_DRIVER_VMW_PVRDMA => plain,
-            bindings::RDMA_DRIVER_BNXT_RE => {
-                Self { ignores_invalidate_fence: true, omits_grh_flag: true, ..plain }
-            }
+            bindings::RDMA_DRIVER_MLX4 => Self { keeps_page_list: true, ..plain },
+            bindings::RDMA_DRIVER_MTHCA | bindings::RDMA_DRIVER_VMW_PVRDMA => plain,
+            bindings::RDMA_DRIVER_BNXT_RE => Self {
+                ignores_invalidate_fence: true,
+                omits_grh_flag: true,
+                keeps_page_list: true,
+                ..plain
+            },
             bindings::RDMA_DRIVER_HNS => Self { no_local_invalidate: true, ..plain },
             bindings::RDMA_DRIVER_HFI1 => Self {
                 exposes_kernel_memory: true,
@@ -104,6 +108,7 @@ impl Quirks {
             bindings::RDMA_DRIVER_MANA => Self { no_kernel_rc: true, ..plain },
             bindings::RDMA_DRIVER_RXE => Self {
                 completes_before_ack: true,
+                keeps_page_list: true,
                 repeats_registrations: true,
                 invalidates_early: true,
                 races_with_destroy: true,

@@ -95,11 +95,16 @@ impl QueuePair {
         else {
             return Ok(Err(pages));
         };
-        let mut prepared =
-            match MemoryRegion::load(&mut slot.region, &self.queues, pages, skip, access) {
-                Ok(prepared) => prepared,
-                Err(pages) => return Ok(Err(pages)),
-            };
+        let mut prepared = match MemoryRegion::load(
+            &mut slot.region,
+            (&self.queues, &mut self.leased),
+            pages,
+            skip,
+            access,
+        ) {
+            Ok(prepared) => prepared,
+            Err(pages) => return Ok(Err(pages)),
+        };
         let (range, key, after) = (prepared.range, prepared.request.key, self.operations.0);
         let address = prepared.address;
         slot.registration = Some(Registration {
@@ -223,6 +228,7 @@ impl QueuePair {
     /// Destroys the regions that hold no pages.
     pub(crate) fn trim(&mut self) {
         self.mappings.prune();
+        self.leased.prune();
         self.sink.take_if(|region| !region.is_loaded());
         self.regions
             .iter_mut()

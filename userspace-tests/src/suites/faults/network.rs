@@ -1,7 +1,7 @@
 //! Loss, reordering, delay and a link that goes down, in the middle of each kind of transfer.
 
 use super::Suite;
-use crate::fixture::{eventually, has_zero_copy, parameter, Transport};
+use crate::fixture::{eventually, has_zero_copy, parameter, Parameter, Transport};
 use crate::harness::Test;
 use crate::testbed::fabric::{on_rdma, transport, Fabric, Host};
 use crate::testbed::flow::{self, Flow, Outcome, Shape};
@@ -101,6 +101,11 @@ fn impaired(netem: &str, amount: u64, connections: usize) {
     ledger.settle();
 }
 
+/// Has pages pinned only while a call lends them, so that a pin shows a transfer.
+fn no_leases() -> Parameter {
+    parameter("zcopy_lease_ms", 0)
+}
+
 /// Calls `cut` under a zero-copy flow. Returns whether that caught it with pages pinned.
 fn cut_under(flow: &Flow, fabric: &Fabric, ledger: &Ledger, cut: impl FnOnce()) -> bool {
     let registered = fabric.near.count("registrations");
@@ -129,6 +134,7 @@ fn blackout_while_pinned(
 
 /// An outage shorter than the transport's retries loses nothing.
 fn brief_outage() {
+    let _no_leases = no_leases();
     // Eight tries of a second each.
     let _timeout = parameter("sdp_ack_timeout", 18);
     let fabric = Fabric::standing().with_netem();
@@ -173,6 +179,7 @@ fn link_down_and_up() {
 }
 
 fn link_down_under_zero_copy() {
+    let _no_leases = no_leases();
     survives_a_link_flap(2, |fabric, ledger, host| {
         let buffered = flowing(fabric, Shape::BUFFERED);
         let zero_copy = flowing(fabric, Shape::ZERO_COPY);
@@ -253,6 +260,7 @@ fn idle_across_a_flap() {
 
 /// Both ends give up by themselves, and let go of their pages, with no word from each other.
 fn link_stays_down() {
+    let _no_leases = no_leases();
     let _timeout = parameter("sdp_ack_timeout", ACK_TIMEOUT);
     let fabric = Fabric::standing().with_netem();
     let ledger = Ledger::open(fabric.hosts());

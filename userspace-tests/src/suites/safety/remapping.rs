@@ -52,8 +52,11 @@ fn blocked_recv(fabric: &Fabric, ledger: &Ledger) {
             round(&|| thread::sleep(std::time::Duration::from_millis(20)));
             fabric.far.count("rx_sinkavail_bytes") > before
         });
+        let registered = fabric.far.count("registrations");
         round(&|| {
-            eventually("the buffer to be pinned", || ledger.pins() > 0);
+            eventually("the buffer to be offered", || {
+                fabric.far.count("registrations") > registered && ledger.pins() > 0
+            });
             remap.apply(&region);
         });
     }

@@ -1,6 +1,7 @@
 //! The system calls of this suite that no library has.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 use io_uring::{cqueue, opcode, squeue, types, IoUring};
@@ -25,7 +26,12 @@ impl Remap {
 
     /// The region then reads as zeros.
     pub fn apply(self, region: &Region) {
-        let whole = region.part(region.whole());
+        self.apply_to(region, region.whole());
+    }
+
+    /// The same for some of its pages.
+    pub fn apply_to(self, region: &Region, range: Range<usize>) {
+        let whole = region.part(range);
         let (access, kind) = (
             libc::PROT_READ | libc::PROT_WRITE,
             libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED,
@@ -42,15 +48,21 @@ impl Remap {
     }
 }
 
+/// One call, into a part of a region.
+pub fn receive(socket: &Socket, region: &Region, range: Range<usize>) -> io::Result<usize> {
+    let part = region.part(range);
+    // SAFETY: The range is mapped, and the test does not look at it until this returns.
+    let count = unsafe { libc::recv(socket.as_raw_fd(), part.cast(), part.len(), 0) };
+    Ok(Errno::result(count)? as usize)
+}
+
 /// Fills a region, which may be remapped meanwhile.
 pub fn receive_all(socket: &Socket, region: &Region) {
     let mut left = region.whole();
     while !left.is_empty() {
-        let rest = region.part(left.clone());
-        // SAFETY: The range is writable, and the test does not look at it until this returns.
-        let count = unsafe { libc::recv(socket.as_raw_fd(), rest.cast(), rest.len(), 0) };
-        assert!(count > 0, "{}", io::Error::last_os_error());
-        left.start += count as usize;
+        let count = receive(socket, region, left.clone()).unwrap();
+        assert!(count > 0, "the stream has ended");
+        left.start += count;
     }
 }
 

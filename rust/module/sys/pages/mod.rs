@@ -2,6 +2,12 @@
 
 //! Pages that are held in place for a device: a program's own, or those of a splice.
 
+mod cache;
+mod lease;
+
+pub(crate) use cache::PinCache;
+pub(super) use lease::{Dependent, Place};
+
 use super::bindings;
 use super::mm::TrackedMm;
 use super::notification::Notification;
@@ -10,59 +16,21 @@ use core::mem::ManuallyDrop;
 use core::ops::{Deref, DerefMut};
 use kernel::error::to_result;
 use kernel::page::PAGE_SIZE;
-use kernel::sync::{new_spinlock, Arc, SpinLock};
+use kernel::sync::Arc;
+use lease::Lease;
 
 /// The most bytes in one [`Pages`], and the pages that they may touch.
-const MAX_LEN: usize = 1 << 20;
+pub(super) const MAX_LEN: usize = 1 << 20;
 pub(crate) const MAX_PAGES: usize = MAX_LEN / PAGE_SIZE + 1;
-/// Enough for a call in each direction, and a few queued zero-copy sends.
-const MAX_CACHED: usize = 8;
 
 /// Every call and every completion has room for one, so it is kept out of line.
 pub(crate) struct Pages(ManuallyDrop<KBox<PageRange>>);
 
-/// The lists of pages that were let go, so that a busy connection allocates none.
-#[pin_data]
-pub(crate) struct PageListCache {
-    #[pin]
-    ranges: SpinLock<[Option<KBox<PageRange>>; MAX_CACHED]>,
-    /// The address space of the last call that received into its own pages.
-    #[pin]
-    reader: SpinLock<Option<Arc<TrackedMm>>>,
-}
-
-impl PageListCache {
-    pub(crate) fn new() -> Result<Arc<Self>> {
-        Arc::pin_init(
-            pin_init!(Self { ranges <- new_spinlock!([const { None }; MAX_CACHED]), reader <- new_spinlock!(None) }),
-            GFP_MAYFAIL,
-        )
-    }
-
-    pub(crate) fn is_empty(&self) -> bool {
-        self.ranges.lock().iter().all(Option::is_none)
-    }
-
-    fn current_mm(&self) -> Result<Arc<TrackedMm>> {
-        let known = self.reader.lock().clone();
-        if let Some(mm) = known.filter(|mm| mm.is_current()) {
-            return Ok(mm);
-        }
-        let mm = TrackedMm::current()?;
-        let former = self.reader.lock().replace(mm.clone());
-        drop(former);
-        Ok(mm)
-    }
-
-    fn take(&self) -> Option<KBox<PageRange>> {
-        self.ranges.lock().iter_mut().find_map(Option::take)
-    }
-
-    fn keep(&self, range: KBox<PageRange>) {
-        if let Some(free) = self.ranges.lock().iter_mut().find(|slot| slot.is_none()) {
-            *free = Some(range);
-        }
-    }
+/// What it took to get them.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Cost {
+    pub(crate) has_allocated: bool,
+    pub(crate) has_pinned: bool,
 }
 
 /// Where a program had pages when they were pinned.
@@ -98,11 +66,13 @@ pub(crate) struct PageRange {
     charge: bindings::ubuf_info_msgzc_mmpin,
     /// It is let go after the pages, with whether their bytes were copied after all.
     notification: Option<(Notification, bool)>,
-    /// For a mapping and for the buffer of a receive call, which stand for those addresses.
+    /// For a mapping, a lease and the buffer of a receive call, which stand for those addresses.
     origin: Option<Origin>,
     is_longterm: bool,
+    lease: Option<Lease>,
+    cost: Cost,
     /// Where it goes once the pages are let go.
-    cache: Option<Arc<PageListCache>>,
+    cache: Option<Arc<PinCache>>,
 }
 
 // SAFETY: Pages may be unpinned and uncharged by any thread.
@@ -113,10 +83,12 @@ impl Pages {
     fn empty(
         len: usize,
         (is_pinned, writable): (bool, bool),
-        cache: Option<Arc<PageListCache>>,
+        cache: Option<Arc<PinCache>>,
     ) -> Result<Self> {
-        let cached = cache.as_ref().and_then(|cache| cache.take());
+        let cached = cache.as_ref().and_then(|cache| cache.take_list());
+        let cost = Cost { has_allocated: cached.is_none(), has_pinned: is_pinned };
         let mut range = cached.map_or_else(|| KBox::new(PageRange::new(), GFP_MAYFAIL), Ok)?;
+        range.cost = cost;
         range.pages.reserve(len.div_ceil(PAGE_SIZE).saturating_add(1), GFP_MAYFAIL)?;
         (range.is_pinned, range.writable, range.cache) = (is_pinned, writable, cache);
         Ok(Self(ManuallyDrop::new(range)))
@@ -127,7 +99,8 @@ impl Pages {
         to_result(unsafe { bindings::mm_account_pinned_pages(&mut self.0.charge, len) })
     }
 
-    /// Holds up to `len` of the next bytes of an iterator, and leaves it where it was.
+    /// Holds up to `len` of the next bytes of an iterator, and leaves it where it was. A user's that
+    /// are writable or `for_lease` remember where they were.
     ///
     /// # Safety
     ///
@@ -138,10 +111,10 @@ impl Pages {
         len: usize,
         (is_user, writable): (bool, bool),
         notification: Option<Notification>,
-        cache: Arc<PageListCache>,
+        (cache, for_lease): (Arc<PinCache>, bool),
     ) -> Result<Self> {
         let len = len.min(MAX_LEN);
-        let mm = (is_user && writable).then(|| cache.current_mm()).transpose()?;
+        let mm = (is_user && (writable || for_lease)).then(|| cache.current_mm()).transpose()?;
         let mut this = Self::empty(len, (is_user, writable), Some(cache))?;
         this.origin = mm.map(|mm| {
             // SAFETY: The iterator is over a user's memory.
@@ -220,9 +193,17 @@ impl Drop for Pages {
     fn drop(&mut self) {
         // SAFETY: Nothing uses the field afterwards.
         let mut range = unsafe { ManuallyDrop::take(&mut self.0) };
-        range.release();
-        if let Some(cache) = range.cache.take() {
-            cache.keep(range);
+        let Some(cache) = range.cache.take() else { return range.release() };
+        match range.lease.as_ref().map(|lease| (lease.place, lease.epoch)) {
+            Some((place, epoch)) => {
+                // Between calls it is the lease's budget that pays.
+                range.uncharge();
+                drop(cache.keep(Self(ManuallyDrop::new(range)), place, epoch));
+            }
+            None => {
+                range.release();
+                cache.keep_list(range);
+            }
         }
     }
 }
@@ -240,12 +221,18 @@ impl PageRange {
             notification: None,
             origin: None,
             is_longterm: false,
+            lease: None,
+            cost: Cost::default(),
             cache: None,
         }
     }
 
     pub(crate) fn len(&self) -> usize {
         self.len
+    }
+
+    pub(crate) fn cost(&self) -> Cost {
+        self.cost
     }
 
     pub(super) fn is_writable(&self) -> bool {
@@ -333,8 +320,18 @@ impl PageRange {
         }
     }
 
+    fn uncharge(&mut self) {
+        // SAFETY: The charge is empty or was made by `charge`.
+        unsafe { bindings::mm_unaccount_pinned_pages(&mut self.charge) };
+        self.charge = Default::default();
+    }
+
     /// Lets go of everything but the room for a list of pages.
     fn release(&mut self) {
+        if let Some(dependent) = self.dependent() {
+            // SAFETY: Whoever lets a device reach pages holds them until it no longer can.
+            unsafe { dependent.end() };
+        }
         if self.is_pinned {
             let (array, count) = (self.pages.as_mut_ptr(), self.pages.len());
             // SAFETY: By the invariant.
@@ -343,10 +340,9 @@ impl PageRange {
             // SAFETY: By the invariant.
             self.pages.iter().for_each(|&page| unsafe { bindings::sdp_page_put(page) });
         }
-        // SAFETY: The charge is empty or was made by `charge`.
-        unsafe { bindings::mm_unaccount_pinned_pages(&mut self.charge) };
+        self.uncharge();
         self.pages.clear();
-        (self.offset, self.len, self.charge, self.origin, self.is_longterm) = Default::default();
+        (self.offset, self.len, self.lease, self.origin, self.is_longterm) = Default::default();
         if let Some((notification, copied)) = self.notification.take() {
             notification.finish(copied);
         }
