@@ -176,7 +176,7 @@ u64 sdp_counter_sum(u64 *counter)
 }
 void sdp_copy_from_page(void *to, struct page *page, size_t offset, size_t len) { memcpy_from_page(to, page, offset, len); }
 GET(page, bool, can_be_kept, sendpage_ok(it))
-GET(page, bool, is_zero, is_zero_page(it))
+void sdp_pages_dirty(struct page **pages, size_t count) { while (count--) if (!folio_test_dirty(page_folio(pages[count]))) set_page_dirty_lock(pages[count]); }
 DO(page, get, get_page(it))
 DO(page, put, put_page(it))
 int sdp_pin_longterm(unsigned long start, int count, bool write, struct page **pages) { return pin_user_pages_fast(start, count, FOLL_LONGTERM | (write ? FOLL_WRITE : 0), pages); }
@@ -211,24 +211,71 @@ size_t sdp_leasable_footprint(struct page **pages, size_t count)
 }
 void sdp_sg_set_page(struct scatterlist *sg, struct page *page, u32 len, u32 offset) { sg_set_page(sg, page, len, offset); }
 
-/* An address space's invalidations, counted as they begin and end. */
+/* What the calling thread may do with each protection key. */
+#if defined(CONFIG_X86)
+u64 sdp_protection_keys(void) { return read_pkru(); }
+#elif defined(CONFIG_ARM64_POE)
+u64 sdp_protection_keys(void) { return system_supports_poe() ? read_sysreg_s(SYS_POR_EL0) : 0; }
+#else
+u64 sdp_protection_keys(void) { return 0; }
+#endif
+
+/* An address space's invalidations, counted as they begin and end, and the pins that the next one lets go. */
 struct sdp_mm_notifier;
+struct sdp_parked { struct list_head link; void (*unpin)(void *context); void *context; };
 #ifdef CONFIG_MMU_NOTIFIER
-struct sdp_mm_notifier { struct mmu_notifier notifier; atomic_long_t begun, ended; };
+struct sdp_mm_notifier { struct mmu_notifier notifier; atomic_long_t begun, ended; spinlock_t lock; struct list_head parked; };
 #define COUNTS(it) container_of(it, struct sdp_mm_notifier, notifier)
-static int notifier_begin(struct mmu_notifier *it, const struct mmu_notifier_range *range) { atomic_long_inc_return(&COUNTS(it)->begun); return 0; }
+static void notifier_release(struct mmu_notifier *notifier, struct mm_struct *mm)
+{
+	struct sdp_mm_notifier *it = COUNTS(notifier);
+
+	/* Its barrier pairs with the one in sdp_mm_notifier_park(). An entry is listed until it is unpinned. */
+	atomic_long_inc_return(&it->begun);
+	while (!list_empty_careful(&it->parked)) {
+		guard(spinlock)(&it->lock);
+		struct sdp_parked *first = list_first_entry_or_null(&it->parked, struct sdp_parked, link);
+
+		if (first) {
+			first->unpin(first->context);
+			list_del_init_careful(&first->link);
+		}
+	}
+}
+static int notifier_begin(struct mmu_notifier *it, const struct mmu_notifier_range *range) { notifier_release(it, range->mm); return 0; }
 static void notifier_end(struct mmu_notifier *it, const struct mmu_notifier_range *range) { atomic_long_inc_return(&COUNTS(it)->ended); }
-static struct mmu_notifier *notifier_alloc(struct mm_struct *mm) { return kzalloc(sizeof(struct sdp_mm_notifier), (__force gfp_t)SDP_GFP_MAYFAIL) ?: ERR_PTR(-ENOMEM); }
+static struct mmu_notifier *notifier_alloc(struct mm_struct *mm)
+{
+	struct sdp_mm_notifier *it = kzalloc(sizeof(*it), (__force gfp_t)SDP_GFP_MAYFAIL);
+
+	if (!it)
+		return ERR_PTR(-ENOMEM);
+	spin_lock_init(&it->lock);
+	INIT_LIST_HEAD(&it->parked);
+	return &it->notifier;
+}
 static void notifier_free(struct mmu_notifier *it) { kfree(COUNTS(it)); }
 static const struct mmu_notifier_ops notifier_ops = {
-	.invalidate_range_start = notifier_begin, .invalidate_range_end = notifier_end,
+	.invalidate_range_start = notifier_begin, .invalidate_range_end = notifier_end, .release = notifier_release,
 	.alloc_notifier = notifier_alloc, .free_notifier = notifier_free,
 };
 struct sdp_mm_notifier *sdp_mm_notifier_get(void) { return (void *)mmu_notifier_get(&notifier_ops, current->mm); }
 void sdp_mm_notifier_put(struct sdp_mm_notifier *it) { mmu_notifier_put(&it->notifier); }
 long sdp_mm_notifier_begun(struct sdp_mm_notifier *it) { return atomic_long_read_acquire(&it->begun); }
 long sdp_mm_notifier_ended(struct sdp_mm_notifier *it) { return atomic_long_read_acquire(&it->ended); }
+bool sdp_mm_notifier_park(struct sdp_mm_notifier *it, struct sdp_parked *pins, long generation)
+{
+	guard(spinlock)(&it->lock);
+	list_add(&pins->link, &it->parked);
+	smp_mb();
+	if (atomic_long_read(&it->begun) != generation)
+		list_del_init(&pins->link);
+	return !list_empty(&pins->link);
+}
+void sdp_mm_notifier_unpark(struct sdp_mm_notifier *it, struct sdp_parked *pins) { guard(spinlock)(&it->lock); list_del_init(&pins->link); }
 #else
+bool sdp_mm_notifier_park(struct sdp_mm_notifier *it, struct sdp_parked *pins, long generation) { return false; }
+void sdp_mm_notifier_unpark(struct sdp_mm_notifier *it, struct sdp_parked *pins) { }
 struct sdp_mm_notifier *sdp_mm_notifier_get(void) { return ERR_PTR(-EOPNOTSUPP); }
 void sdp_mm_notifier_put(struct sdp_mm_notifier *it) { }
 long sdp_mm_notifier_begun(struct sdp_mm_notifier *it) { return 0; }

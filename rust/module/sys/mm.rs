@@ -15,6 +15,12 @@ pub(crate) fn current_id() -> u64 {
     current!().mm().map_or(0, |space| space.as_raw().addr() as u64)
 }
 
+/// What the calling thread may do with each protection key, which changes no page table.
+pub(super) fn protection_keys() -> u64 {
+    // SAFETY: It only reads a register.
+    unsafe { bindings::sdp_protection_keys() }
+}
+
 /// An address space, whose invalidations are counted. An interval notifier would say where they
 /// fall, but removing one waits for the program's other threads, which a work item must not.
 ///
@@ -53,6 +59,31 @@ impl TrackedMm {
         let ended = unsafe { bindings::sdp_mm_notifier_ended(counts) };
         // SAFETY: By the invariant.
         (unsafe { bindings::sdp_mm_notifier_begun(counts) } == ended).then_some(ended)
+    }
+
+    /// Has the next invalidation call `unpin` first, under a spin lock. It does not if one has begun
+    /// since `generation`, and says which.
+    ///
+    /// # Safety
+    ///
+    /// If it returns true, `pins` stays valid, and is left alone, until [`Self::unpark`].
+    pub(super) unsafe fn park(&self, pins: *mut bindings::sdp_parked, generation: isize) -> bool {
+        self.counts.is_some_and(|counts| {
+            // SAFETY: By the invariant, and the caller's promise.
+            unsafe { bindings::sdp_mm_notifier_park(counts.as_ptr(), pins, generation) }
+        })
+    }
+
+    /// When this returns, `unpin` has either finished or will not be called.
+    ///
+    /// # Safety
+    ///
+    /// They were parked here.
+    pub(super) unsafe fn unpark(&self, pins: *mut bindings::sdp_parked) {
+        if let Some(counts) = self.counts {
+            // SAFETY: By the invariant, and the caller's promise.
+            unsafe { bindings::sdp_mm_notifier_unpark(counts.as_ptr(), pins) };
+        }
     }
 }
 

@@ -4,7 +4,8 @@
 
 use super::super::mm::TrackedMm;
 use super::lease::Place;
-use super::{PageRange, Pages};
+use super::parked::Parked;
+use super::PageRange;
 use crate::sys::prelude::*;
 use kernel::sync::{new_spinlock, Arc, SpinLock};
 
@@ -15,7 +16,7 @@ const MAX_LISTS: usize = 8;
 #[derive(Default)]
 struct Last {
     place: Option<Place>,
-    pages: Option<Pages>,
+    pages: Option<Parked>,
 }
 
 #[derive(Default)]
@@ -87,7 +88,7 @@ impl PinCache {
 
     /// Takes the pages that were kept in a buffer's direction. If it is the buffer that was last
     /// remembered, the epoch is returned too.
-    pub(super) fn revisit(&self, place: Place) -> (Option<Pages>, Option<u64>) {
+    pub(super) fn revisit(&self, place: Place) -> (Option<Parked>, Option<u64>) {
         let mut recent = self.recent.lock();
         let (epoch, last) = (recent.epoch, recent.last(place));
         last.place.take_if(|last| *last != place);
@@ -95,7 +96,7 @@ impl PinCache {
     }
 
     /// Keeps pages for the next call. Returns those that are to be let go instead.
-    pub(super) fn keep(&self, pages: Pages, place: Place, epoch: u64) -> Option<Pages> {
+    pub(super) fn keep(&self, pages: Parked, place: Place, epoch: u64) -> Option<Parked> {
         let mut recent = self.recent.lock();
         if recent.epoch != epoch || recent.last(place).place != Some(place) {
             return Some(pages);

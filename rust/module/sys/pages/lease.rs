@@ -3,13 +3,12 @@
 //! Pages that stay pinned after their call, for a program that uses one buffer again and again.
 //!
 //! Only ordinary anonymous memory qualifies: a file system, CMA or the unplugging of memory may be
-//! waiting for any other. If the program unmaps it, it stays allocated until the lease expires, so a
-//! lease needs a budget.
+//! waiting for any other. It cannot be swapped out meanwhile, so a lease needs a budget.
 
 use super::super::bindings;
+use super::super::mm::protection_keys;
 use super::{PageRange, Pages, PinCache};
 use crate::sys::prelude::*;
-use kernel::page::PAGE_SIZE;
 use kernel::sync::Arc;
 
 /// A buffer, as a call of the program's names it.
@@ -22,6 +21,8 @@ pub(in crate::sys) struct Place {
 
 /// Something that is made for leased pages, and must end before they are let go.
 pub(in crate::sys) trait Dependent: Send + Sync {
+    /// It does not sleep.
+    ///
     /// # Safety
     ///
     /// No device can reach the pages.
@@ -32,6 +33,10 @@ pub(super) struct Lease {
     pub(super) place: Place,
     /// The cache's, when the pages were pinned.
     pub(super) epoch: u64,
+    /// The address space's, at the same time.
+    pub(super) generation: isize,
+    /// The rights under which they were pinned.
+    keys: u64,
     pub(super) dependent: Option<Arc<dyn Dependent>>,
     _budget: KBox<dyn Send>,
 }
@@ -39,7 +44,7 @@ pub(super) struct Lease {
 impl Pages {
     /// A buffer's pages: those of its lease, or else what `pin` gives, which is told whether a lease
     /// may begin. One does at a buffer's second use in a row, if `reserve` grants the memory that it
-    /// could keep from being freed.
+    /// keeps from being swapped out.
     pub(in crate::sys) fn of_buffer<B: Send + 'static>(
         place: Place,
         cache: &Arc<PinCache>,
@@ -47,7 +52,8 @@ impl Pages {
         pin: impl FnOnce(bool) -> Result<Self>,
     ) -> Result<Self> {
         let (kept, epoch) = cache.revisit(place);
-        if let Some(mut this) = kept.filter(|kept| epoch.is_some() && kept.is_unchanged()) {
+        let kept = kept.and_then(|mut parked| parked.unpark());
+        if let Some(mut this) = kept.filter(|kept| kept.serves(place)) {
             this.charge(place.len)?;
             (this.cache, this.cost) = (Some(cache.clone()), Default::default());
             return Ok(this);
@@ -58,9 +64,14 @@ impl Pages {
         if let Some(footprint) = this.footprint().filter(|_| this.len == place.len) {
             cache.remember(place);
             this.lease = epoch.and_then(|epoch| {
+                let (generation, keys) = (this.origin.as_ref()?.seen?, protection_keys());
                 let _budget = KBox::new(reserve(footprint)?, GFP_MAYFAIL).ok()?;
-                Some(Lease { place, epoch, dependent: None, _budget })
+                Some(Lease { place, epoch, generation, keys, dependent: None, _budget })
             });
+        }
+        if this.is_leased() && this.writable {
+            // SAFETY: The pages are held, and the caller may sleep, as it must to pin them.
+            unsafe { bindings::sdp_pages_dirty(this.pages.as_mut_ptr(), this.pages.len()) };
         }
         Ok(this)
     }
@@ -90,25 +101,11 @@ impl PageRange {
         Some(unsafe { bindings::sdp_leasable_footprint(array, count) }).filter(|&bytes| bytes > 0)
     }
 
-    /// Whether the calling task has changed no mapping since they were pinned. A protection key
-    /// changes none, so each end of the range is tried too, unless it is the zero page, which a
-    /// lookup without a lock does not find.
-    fn is_unchanged(&self) -> bool {
-        let Some(origin) = self.origin.as_ref().filter(|origin| origin.mm.is_current()) else {
-            return false;
-        };
-        let is_at = |index: usize| {
-            let at = origin.start.wrapping_add(index.saturating_mul(PAGE_SIZE));
-            self.pages.get(index).is_some_and(|&page| {
-                // SAFETY: The page is held.
-                let is_zero = unsafe { bindings::sdp_page_is_zero(page) };
-                // SAFETY: It takes any address, does not fault, and only compares the page.
-                is_zero || unsafe { bindings::sdp_page_is_at(page, at, self.writable) }
-            })
-        };
-        origin.seen.is_some()
-            && origin.seen == origin.mm.generation()
-            && is_at(0)
-            && is_at(self.pages.len().saturating_sub(1))
+    /// Whether pinning a buffer of the calling thread's would give these pages.
+    fn serves(&self, place: Place) -> bool {
+        let (Some(lease), Some(origin)) = (&self.lease, &self.origin) else { return false };
+        (lease.place, lease.keys, self.len) == (place, protection_keys(), place.len)
+            && origin.mm.is_current()
+            && origin.mm.generation() == Some(lease.generation)
     }
 }

@@ -4,6 +4,7 @@
 
 mod cache;
 mod lease;
+mod parked;
 
 pub(crate) use cache::PinCache;
 pub(super) use lease::{Dependent, Place};
@@ -18,6 +19,7 @@ use kernel::error::to_result;
 use kernel::page::PAGE_SIZE;
 use kernel::sync::Arc;
 use lease::Lease;
+use parked::Parked;
 
 /// The most bytes in one [`Pages`], and the pages that they may touch.
 pub(super) const MAX_LEN: usize = 1 << 20;
@@ -70,6 +72,7 @@ pub(crate) struct PageRange {
     origin: Option<Origin>,
     is_longterm: bool,
     lease: Option<Lease>,
+    parked: bindings::sdp_parked,
     cost: Cost,
     /// Where it goes once the pages are let go.
     cache: Option<Arc<PinCache>>,
@@ -198,7 +201,7 @@ impl Drop for Pages {
             Some((place, epoch)) => {
                 // Between calls it is the lease's budget that pays.
                 range.uncharge();
-                drop(cache.keep(Self(ManuallyDrop::new(range)), place, epoch));
+                drop(Parked::new(range).and_then(|pages| cache.keep(pages, place, epoch)));
             }
             None => {
                 range.release();
@@ -222,6 +225,7 @@ impl PageRange {
             origin: None,
             is_longterm: false,
             lease: None,
+            parked: Default::default(),
             cost: Cost::default(),
             cache: None,
         }
@@ -326,8 +330,8 @@ impl PageRange {
         self.charge = Default::default();
     }
 
-    /// Lets go of everything but the room for a list of pages.
-    fn release(&mut self) {
+    /// Lets go of the pages. It sleeps only to `dirty` them.
+    fn unpin(&mut self, dirty: bool) {
         if let Some(dependent) = self.dependent() {
             // SAFETY: Whoever lets a device reach pages holds them until it no longer can.
             unsafe { dependent.end() };
@@ -335,14 +339,20 @@ impl PageRange {
         if self.is_pinned {
             let (array, count) = (self.pages.as_mut_ptr(), self.pages.len());
             // SAFETY: By the invariant.
-            unsafe { bindings::unpin_user_pages_dirty_lock(array, count, self.writable) };
+            unsafe { bindings::unpin_user_pages_dirty_lock(array, count, dirty) };
         } else {
             // SAFETY: By the invariant.
             self.pages.iter().for_each(|&page| unsafe { bindings::sdp_page_put(page) });
         }
-        self.uncharge();
         self.pages.clear();
-        (self.offset, self.len, self.lease, self.origin, self.is_longterm) = Default::default();
+        (self.offset, self.len) = (0, 0);
+    }
+
+    /// Lets go of everything but the room for a list of pages.
+    fn release(&mut self) {
+        self.unpin(self.writable);
+        self.uncharge();
+        (self.lease, self.origin, self.is_longterm) = Default::default();
         if let Some((notification, copied)) = self.notification.take() {
             notification.finish(copied);
         }

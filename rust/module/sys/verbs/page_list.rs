@@ -7,7 +7,7 @@ use super::super::pages::{Dependent, PageRange, Pages};
 use super::Device;
 use crate::sys::prelude::*;
 use core::sync::atomic::{AtomicU64, Ordering};
-use kernel::sync::{new_mutex, Arc, Mutex};
+use kernel::sync::{new_spinlock, Arc, SpinLock};
 
 /// # Invariants
 ///
@@ -94,9 +94,9 @@ impl PageList {
 pub(super) struct LeasedList {
     /// No other has had it.
     pub(super) serial: u64,
-    /// `None` once it has ended. No other lock is taken under it.
+    /// `None` once it has ended. An MMU notifier takes it.
     #[pin]
-    list: Mutex<Option<PageList>>,
+    list: SpinLock<Option<PageList>>,
 }
 
 impl LeasedList {
@@ -144,7 +144,7 @@ impl LeasedLists {
         self.prune();
         let (serial, list) =
             (NEXT.fetch_add(1, Ordering::Relaxed), PageList::new(device, pages.parts(0).len())?);
-        let leased = pin_init!(LeasedList { serial, list <- new_mutex!(Some(list)) });
+        let leased = pin_init!(LeasedList { serial, list <- new_spinlock!(Some(list)) });
         let leased = Arc::pin_init(leased, GFP_MAYFAIL)?;
         self.0.push(leased.clone(), GFP_MAYFAIL)?;
         let mapped = pages.attach(leased.clone()).and_then(|()| {

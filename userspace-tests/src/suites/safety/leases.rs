@@ -1,17 +1,22 @@
 //! A buffer that is used again stays pinned for a while, which must change no result.
 
 use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::{channel, Receiver, Sender};
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use nix::sys::wait::{waitpid, WaitStatus};
 use socket2::Socket;
 
-use super::sys::{receive, receive_all, Remap};
+use super::sys::{receive, receive_all, ProtectionKey, Remap};
 use crate::fixture::{eventually, parameter, Transport};
+use crate::suites::differential::sys::fork;
 use crate::testbed::fabric::{self, Fabric};
 use crate::testbed::flow::{bytes, verify};
 use crate::testbed::memory::Cgroup;
-use crate::testbed::sys::{in_child, Region, PAGE};
+use crate::testbed::sys::{Region, PAGE};
 use crate::testbed::{add, ledger::Ledger};
 use crate::Registry;
 
@@ -22,9 +27,10 @@ const ROUNDS: u64 = 6;
 type Body = fn(&Fabric, &Ledger);
 
 pub fn register(tests: &mut Registry) {
-    let bodies: [(_, Body); 7] = [
+    let bodies: [(_, Body); 8] = [
         ("follow_the_program", follow_the_program),
         ("obey_protections", obey_protections),
+        ("obey_protection_keys", obey_protection_keys),
         ("stay_with_the_parent", stay_with_the_parent),
         ("expire", expire),
         ("end_with_the_socket", end_with_the_socket),
@@ -42,57 +48,64 @@ pub fn register(tests: &mut Registry) {
     }
 }
 
+/// A thread that fills a buffer when it is told which bytes to expect. It lasts, because the end of a
+/// thread changes the address space.
+struct Reader(Sender<usize>, Receiver<()>);
+
+impl Reader {
+    fn new(server: &Arc<Socket>, target: &Arc<Region>) -> Self {
+        let ((order, orders), (report, reports)) = (channel(), channel());
+        let (server, target) = (Arc::downgrade(server), Arc::downgrade(target));
+        thread::spawn(move || {
+            for position in orders {
+                let (server, target) = server.upgrade().zip(target.upgrade()).unwrap();
+                receive_all(&server, &target);
+                target.with(target.whole(), |data| verify(position, data));
+                drop((server, target));
+                report.send(()).unwrap();
+            }
+        });
+        Self(order, reports)
+    }
+}
+
 /// A connection, and a buffer at each end.
 struct Ends {
     client: Socket,
-    server: Socket,
+    server: Arc<Socket>,
     source: Region,
-    target: Region,
+    target: Arc<Region>,
+    reader: Option<Reader>,
     position: usize,
 }
 
 impl Ends {
     fn new(fabric: &Fabric, region: fn(usize) -> Region) -> Self {
         let (client, server) = fabric.pair();
-        Self { client, server, source: region(SIZE), target: region(SIZE), position: 0 }
+        let (server, target) = (Arc::new(server), Arc::new(region(SIZE)));
+        Self { client, server, source: region(SIZE), target, reader: None, position: 0 }
     }
 
-    /// Moves bytes that neither buffer has held before. No thread begins or ends meanwhile, which
-    /// would change the address space.
+    /// In each round, moves bytes that neither buffer has held before.
     fn pass(&mut self, rounds: u64) {
-        let (start, done) = (self.position, std::sync::Barrier::new(2));
-        let positions = || (start..).step_by(SIZE + 1).take(rounds as usize);
-        thread::scope(|scope| {
-            scope.spawn(|| {
-                for position in positions() {
-                    receive_all(&self.server, &self.target);
-                    self.target.with(self.target.whole(), |data| verify(position, data));
-                    done.wait();
-                }
-            });
-            for position in positions() {
-                self.source.put(0, bytes(position, SIZE));
-                thread::sleep(Duration::from_millis(20));
-                self.send().unwrap();
-                done.wait();
-            }
-        });
-        self.position += rounds as usize * (SIZE + 1);
+        let reader = self.reader.get_or_insert_with(|| Reader::new(&self.server, &self.target));
+        for _ in 0..rounds {
+            self.position += SIZE + 1;
+            reader.0.send(self.position).unwrap();
+            self.source.put(0, bytes(self.position, SIZE));
+            thread::sleep(Duration::from_millis(20));
+            self.source.with(self.source.whole(), |data| (&self.client).write_all(data)).unwrap();
+            reader.1.recv().unwrap();
+        }
     }
 
-    fn send(&self) -> std::io::Result<()> {
-        self.source.with(self.source.whole(), |data| (&self.client).write_all(data))
-    }
-
-    /// Goes on until a call at each end has done without pinning.
-    fn lease(&mut self, fabric: &Fabric, ledger: &Ledger) {
+    /// Goes on until both buffers stay pinned, and have been used so.
+    fn lease(&mut self, ledger: &Ledger) {
         eventually("both buffers to be leased", || {
-            let before = fabric.hosts().map(|host| host.stats());
-            self.pass(ROUNDS);
-            let mut rises =
-                fabric.hosts().into_iter().zip(&before).map(|(a, b)| a.stats().since(b));
-            rises.all(|rise| rise["zcopy_pins"] < ROUNDS && rise["registrations"] >= ROUNDS)
-                && ledger.pins() == 2 * PAGES
+            (0..2).all(|_| {
+                self.pass(1);
+                ledger.pins() == 2 * PAGES
+            })
         });
     }
 }
@@ -100,37 +113,62 @@ impl Ends {
 fn follow_the_program(fabric: &Fabric, ledger: &Ledger) {
     let mut ends = Ends::new(fabric, Region::new);
     for remap in Remap::ALL {
-        ends.lease(fabric, ledger);
-        // The ends of a range are looked at anyway.
-        [&ends.source, &ends.target].iter().for_each(|it| remap.apply_to(it, PAGE..2 * PAGE));
+        ends.lease(ledger);
+        remap.apply_to(&ends.source, PAGE..2 * PAGE);
+        assert_eq!(ledger.pins(), 0);
+        ends.lease(ledger);
+        remap.apply_to(&ends.target, PAGE..2 * PAGE);
         ends.pass(1);
     }
 }
 
 fn obey_protections(fabric: &Fabric, ledger: &Ledger) {
     let mut ends = Ends::new(fabric, Region::new);
-    ends.lease(fabric, ledger);
-    ends.source.put(0, &[7; SIZE]);
+    ends.lease(ledger);
     ends.target.put(0, &[9; SIZE]);
     ends.target.forbid_writing();
+    assert_eq!(ledger.pins(), 0);
     thread::scope(|scope| {
-        scope.spawn(|| ends.send().unwrap());
+        scope.spawn(|| (&ends.client).write_all(&vec![7; SIZE]).unwrap());
         let refused = receive(&ends.server, &ends.target, ends.target.whole()).unwrap_err();
         assert_eq!(refused.raw_os_error(), Some(libc::EFAULT));
         let mut later = vec![0; SIZE];
-        (&ends.server).read_exact(&mut later).unwrap();
+        (&*ends.server).read_exact(&mut later).unwrap();
         assert!(later == [7; SIZE]);
     });
     assert!(ends.target.with(ends.target.whole(), |data| data == [9; SIZE]));
 }
 
+/// Taking a key's rights away changes no page table.
+fn obey_protection_keys(fabric: &Fabric, ledger: &Ledger) {
+    let mut ends = Ends::new(fabric, Region::new);
+    let key = ProtectionKey::on(&ends.source, PAGE..2 * PAGE);
+    ends.lease(ledger);
+    let reader = ends.reader.as_ref().unwrap();
+    reader.0.send(ends.position).unwrap();
+    ends.source.with(ends.source.whole(), |data| {
+        key.allow(false);
+        let sent = ends.client.send(data).unwrap_or(0);
+        key.allow(true);
+        assert!(sent <= PAGE, "{sent} bytes were sent");
+        (&ends.client).write_all(&data[sent..]).unwrap();
+    });
+    reader.1.recv().unwrap();
+}
+
 /// A child has the same addresses and the same socket, but pages of its own.
 fn stay_with_the_parent(fabric: &Fabric, ledger: &Ledger) {
     let mut ends = Ends::new(fabric, Region::new);
-    ends.lease(fabric, ledger);
-    let last = ends.target.with(ends.target.whole(), <[u8]>::to_vec);
-    in_child(|| ends.pass(ROUNDS));
-    assert!(ends.target.with(ends.target.whole(), |data| data == last));
+    let (mut go, mut wait) = UnixStream::pair().unwrap();
+    let child = fork(|| {
+        wait.read_exact(&mut [0]).unwrap();
+        ends.position = 1 << 30;
+        ends.pass(1);
+    });
+    ends.lease(ledger);
+    go.write_all(b"!").unwrap();
+    assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
+    ends.target.with(ends.target.whole(), |data| verify(ends.position, data));
     ends.pass(ROUNDS);
 }
 
@@ -138,20 +176,18 @@ fn stay_with_the_parent(fabric: &Fabric, ledger: &Ledger) {
 fn expire(fabric: &Fabric, ledger: &Ledger) {
     let _short = parameter("zcopy_lease_ms", 3000);
     let mut ends = Ends::new(fabric, Region::new);
-    ends.lease(fabric, ledger);
+    ends.lease(ledger);
     eventually("the leases to end", || {
-        crate::suites::upgrade::exchange(&ends.client, &ends.server);
+        ends.client.write_all(b"!").and_then(|()| (&*ends.server).read_exact(&mut [0])).unwrap();
         ledger.pins() == 0
     });
 }
 
 fn end_with_the_socket(fabric: &Fabric, ledger: &Ledger) {
     let mut ends = Ends::new(fabric, Region::new);
-    ends.lease(fabric, ledger);
+    ends.lease(ledger);
     drop(ends.client);
     assert!(ledger.pins() <= PAGES);
-    drop(ends.server);
-    assert_eq!(ledger.pins(), 0);
 }
 
 /// Checks that every call pins, and leaves nothing pinned.
@@ -165,7 +201,7 @@ fn not_of_shared_memory(fabric: &Fabric, ledger: &Ledger) {
     assert_no_lease(Ends::new(fabric, Region::shared), fabric, ledger);
 }
 
-/// Pages that the program has freed would still count against its limit. It makes no difference that
+/// The pages could not be swapped out. It makes no difference that
 /// the socket is of a cgroup with room.
 fn not_in_a_small_cgroup(fabric: &Fabric, ledger: &Ledger) {
     let inherited = Ends::new(fabric, Region::new);

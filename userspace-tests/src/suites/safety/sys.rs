@@ -48,6 +48,33 @@ impl Remap {
     }
 }
 
+/// A protection key, which allows everything at first.
+pub struct ProtectionKey(libc::c_long);
+
+impl ProtectionKey {
+    pub fn on(region: &Region, range: Range<usize>) -> Self {
+        let (part, access) = (region.part(range), libc::PROT_READ | libc::PROT_WRITE);
+        // SAFETY: It takes no pointer.
+        let key = Errno::result(unsafe { libc::syscall(libc::SYS_pkey_alloc, 0, 0) }).unwrap();
+        let (start, len) = (part.cast::<u8>(), part.len());
+        // SAFETY: The range is mapped, and keeps its protection.
+        Errno::result(unsafe { libc::syscall(libc::SYS_pkey_mprotect, start, len, access, key) })
+            .unwrap();
+        Self(key)
+    }
+
+    /// Gives the calling thread all access, or none.
+    pub fn allow(&self, is_allowed: bool) {
+        const PKEY_DISABLE_ACCESS: u32 = 1;
+        let rights = if is_allowed { 0 } else { PKEY_DISABLE_ACCESS };
+        extern "C" {
+            fn pkey_set(key: i32, rights: u32) -> i32;
+        }
+        // SAFETY: The test does not touch the pages while it may not.
+        assert_eq!(unsafe { pkey_set(self.0 as i32, rights) }, 0);
+    }
+}
+
 /// One call, into a part of a region.
 pub fn receive(socket: &Socket, region: &Region, range: Range<usize>) -> io::Result<usize> {
     let part = region.part(range);
