@@ -183,6 +183,9 @@ int sdp_pin_longterm(unsigned long start, int count, bool write, struct page **p
 /* folio_is_longterm_pinnable() needs a symbol that is not exported, so this goes by the whole zone. */
 static bool is_leasable(struct folio *folio)
 {
+	/* There the notifier's lock sleeps, which the OOM reaper must not. */
+	if (IS_ENABLED(CONFIG_PREEMPT_RT))
+		return false;
 	if (is_zero_folio(folio))
 		return true;
 #ifdef CONFIG_CMA

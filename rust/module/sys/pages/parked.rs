@@ -3,7 +3,7 @@
 //! Leased pages between two calls.
 //!
 //! Whatever changes their address space unpins them before it begins. So memory that the program
-//! unmaps is freed at once, and `fork`, migration and `UFFDIO_MOVE` find no pin.
+//! unmaps is freed at once, and `fork` and `UFFDIO_MOVE` find no pin.
 
 use super::super::bindings;
 use super::super::mm::TrackedMm;

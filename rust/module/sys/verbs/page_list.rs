@@ -100,6 +100,8 @@ pub(super) struct LeasedList {
 }
 
 impl LeasedList {
+    /// The driver must not sleep in `ib_map_mr_sg`. Only hns does, and it is given no region.
+    ///
     /// # Safety
     ///
     /// As for [`PageList::describe_to`].

@@ -95,6 +95,7 @@ impl Quirks {
                 keeps_page_list: true,
                 ..plain
             },
+            // Were it given regions, it would need a quirk against leases: it sleeps to map pages.
             bindings::RDMA_DRIVER_HNS => Self { no_local_invalidate: true, ..plain },
             bindings::RDMA_DRIVER_HFI1 => Self {
                 exposes_kernel_memory: true,
