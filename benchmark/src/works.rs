@@ -160,10 +160,10 @@ pub fn size_label(size: u64) -> String {
 }
 
 /// No program drives both rsockets and raw verbs, so SDP runs under one for each.
-fn beside_all(work: Work, rstream: Program, qperf: Program, verbs: &'static str) -> Work {
+fn beside_all(work: Work, [rstream, qperf]: [Program; 2], most: f64, verbs: &'static str) -> Work {
     work.by(rstream, SOCKETS)
         .by(qperf, &[Native, Upgraded, Verbs])
-        .against(Limit::AtMost(1.05), verbs, &[Verbs])
+        .against(Limit::AtMost(most), verbs, &[Verbs])
         .against(Limit::Below, "rsockets", RSOCKETS)
         .against(Limit::Below, "SMC-R", &[Smc])
 }
@@ -172,7 +172,7 @@ fn latency() -> Work {
     let work = Work::new("64-byte ping-pong, one way", Shown::PerMessage);
     let rstream = Program::PingPong { size: 64, messages: 4000 };
     let own = Program::Own(Job::PingPong { idle: 0 }, 2000);
-    beside_all(work, rstream, Program::Qperf(Test::PingPong, 64), "qperf's raw verbs")
+    beside_all(work, [rstream, Program::Qperf(Test::PingPong, 64)], 1.05, "qperf's raw verbs")
         .by(own, &[Native, Upgraded, Verbs])
         .against_verbs(SDP, 1.05, "our best on raw verbs", [own; 2])
 }
@@ -180,7 +180,7 @@ fn latency() -> Work {
 fn bulk() -> Work {
     let work = Work::new("1 MiB messages, per byte", Shown::PerByte);
     let rstream = Program::Burst { size: MIB, messages: 64 };
-    beside_all(work, rstream, Program::Qperf(Test::Stream, MIB), "a raw RDMA Read")
+    beside_all(work, [rstream, Program::Qperf(Test::Stream, MIB)], 1.03, "a raw RDMA Read")
 }
 
 /// Sizes up to `largest`, with the last that is copied and the first that is not.
@@ -239,7 +239,7 @@ fn megabytes(path: Path) -> Job {
 fn cpu() -> Work {
     Work::new("The programs' own CPU for 1 MiB messages, per byte", Shown::PerByte)
         .by(Program::OwnCpu(megabytes(Path::Default), 32), KERNEL_SOCKETS)
-        .against(Limit::AtMost(0.2), "TCP", &[Tcp])
+        .against(Limit::AtMost(0.05), "TCP", &[Tcp])
 }
 
 fn counts() -> Work {
