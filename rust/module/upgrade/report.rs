@@ -30,7 +30,8 @@ impl Upgrade {
         self.state.lock().history.as_deref().copied().unwrap_or_default()
     }
 
-    /// The bytes of the stream that TCP has been given, and has brought first.
+    /// The bytes of the stream that TCP has been given, and has brought first. They are exact only
+    /// under TCP's lock, since a FIN or an acknowledgement changes several fields one by one.
     pub(super) fn tcp_bytes(&self) -> (u64, u64) {
         let (tcp, state) = (&self.tcp, self.state.lock());
         let (sent, received) = (tcp.bytes_written(self.child.is_none()), tcp.bytes_received());
@@ -60,7 +61,8 @@ impl Upgrade {
     }
 
     pub(crate) fn tcp_info(&self) -> tcp_info {
-        let (mut info, history) = (self.tcp.info(), self.history());
+        let mut info = self.tcp.info();
+        let (_locked, history) = (self.tcp.lock(), self.history());
         let sent = history.bypassed.0.wrapping_sub(history.surplus.0);
         let received = history.bypassed.1.wrapping_sub(history.surplus.1);
         info.tcpi_bytes_sent = info.tcpi_bytes_sent.saturating_add_signed(sent as i64);
@@ -80,7 +82,13 @@ impl Upgrade {
         tcp_info { tcpi_state: self.state(), ..info }
     }
 
+    /// Waits for TCP's lock, as `TCP_INFO` does.
     pub(crate) fn report(&self) -> Report {
+        let _locked = self.tcp.lock();
+        self.report_unlocked()
+    }
+
+    fn report_unlocked(&self) -> Report {
         let state = self.state.lock();
         let (reason, view, connection) =
             (state.machine.reason(), state.machine.view(), state.connection.clone());
@@ -122,7 +130,8 @@ impl Upgrade {
     }
 
     pub(crate) fn tcp_row(&self) -> Option<Row> {
-        let report = self.report();
+        // As in `/proc/net/tcp`, no socket's lock may hold up the list of all.
+        let report = self.report_unlocked();
         let last_move = match report.transport {
             Transport::Upgraded => self.cause_of_upgrade(),
             _ => self.history().cause.unwrap_or(Reason::None).c_name(),

@@ -48,7 +48,9 @@ impl Upgrade {
             control.lingering = KernelSocket::new(&self.tcp).ok();
         }
         self.tcp.watch_data::<Self>(true);
+        let locked = self.tcp.lock();
         let (sent, _) = self.tcp_bytes();
+        drop(locked);
         self.update(|state| {
             state.history = state.history.take().or_else(|| history.take());
             let has_ended =

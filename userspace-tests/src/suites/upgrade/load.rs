@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use socket2::Socket;
 
-use super::{ask_to_move, errno, mixed_pair};
+use super::{ask_to_move, errno, mixed_pair, move_to_tcp, moved_pair};
 use crate::abi::SDP_TRANSPORT_UPGRADED;
 use crate::fixture::{eventually, pattern, switch_after_bytes, Side, Status, Transport};
 use crate::testbed::sys::Stall;
@@ -30,6 +30,7 @@ pub fn register(tests: &mut Registry) {
     add("both_directions", [2, 20], both_directions);
     add("close_races_the_switch", [24, 240], close_races_the_switch);
     add("reset_races_the_switch", [12, 120], reset_races_the_switch);
+    add("status_races_the_end", [12, 120], status_races_the_end);
     super::add(tests, "load::always_locked", || (0..6).for_each(|_| always_locked())).stock_only();
 }
 
@@ -147,4 +148,34 @@ fn reset_races_the_switch(round: u64) {
     writer.set_linger(Some(Duration::ZERO)).unwrap();
     drop(writer);
     assert_eq!(drain(&reader, 2 * round + round % 2).1, Some(libc::ECONNRESET), "round {round}");
+}
+
+/// TCP counts a FIN as a byte, and notes that it was one a moment earlier or later. No reading of
+/// the status may fall between the two, whether the stream ends on RDMA or on TCP.
+fn status_races_the_end(round: u64) {
+    let (client, server) = moved_pair();
+    super::assert_on_rdma(&client, &server);
+    if round % 2 == 1 {
+        move_to_tcp(&client, &server);
+        super::exchange(&client, &server);
+    }
+    let ends = if round % 4 < 2 { [&client, &server] } else { [&server, &client] };
+    let counts = |end| {
+        let status = Status::of(end);
+        (status.tcp_sent, status.tcp_received, status.is_upgraded())
+    };
+    let before = ends.map(counts);
+    thread::scope(|scope| {
+        let ending = scope.spawn(|| {
+            for (writer, reader) in [(ends[0], ends[1]), (ends[1], ends[0])] {
+                writer.shutdown(Shutdown::Write).unwrap();
+                assert_eq!(drain(reader, round), (0, None));
+            }
+            // A stream that has ended on RDMA sends its FINs afterwards.
+            thread::sleep(Duration::from_millis(100));
+        });
+        while !ending.is_finished() {
+            assert_eq!(ends.map(counts), before, "round {round}");
+        }
+    });
 }
