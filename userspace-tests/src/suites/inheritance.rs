@@ -115,7 +115,8 @@ fn childs(open: fn(bool) -> Socket, ipv6: bool, key: Key, value: c_int) -> Outco
     set(&listener, key, value)?;
     let ip = if ipv6 { Side::B.ipv6().into() } else { Side::B.ipv4().into() };
     listener.bind(&SocketAddr::new(ip, 0).into()).unwrap();
-    listener.listen(1).unwrap();
+    // Soft-iWARP listens in the namespace of the calling thread.
+    Side::B.run(|| listener.listen(1)).unwrap();
     let client = Side::A.run(|| open(ipv6));
     client.connect(&local_address(&listener).into()).unwrap();
     client.send(b"!").unwrap();
