@@ -136,7 +136,7 @@ impl Scenario {
         let base = if ours && one_in(2) { u32::MAX - up_to(200) as u32 } else { 0 };
         let sizes = buffer_sizes();
         let active = fastrand::usize(..2);
-        let machines = [0, 1].map(|side| {
+        let mut machines = [0, 1].map(|side| {
             let (small_buffer, large_buffer) = if one_in(8) { buffer_sizes() } else { sizes };
             let initial_posted = pick(&[4, 4, 5, 8, 8, 16]);
             Machine::random(Config {
@@ -146,7 +146,7 @@ impl Scenario {
                 start_large: !ours && !one_in(4),
                 initial_posted,
                 max_posted: pick(&[4, 8, 16, 64, 64]).max(initial_posted),
-                copy_limit: pick(&[64, 100, 256]),
+                copy_limit: pick(&[64, 100, 272]),
                 can_register: !one_in(10),
                 pipelines: !one_in(8),
                 min_advert_timeout: Span::millis(pick(&[10, 10, 1000])),
@@ -164,6 +164,9 @@ impl Scenario {
         let smallest = machines.map(|machine| machine.config.small_buffer).into_iter().min();
         let volume = (smallest.expect("two sizes") * pick(&[4, 60, 500])).min(1 << 20);
         let mut habits = [0, 1].map(|_| Habits::random(volume));
+        if ours && one_in(8) {
+            machines.iter_mut().zip(&mut habits).for_each(favour_zero_copy);
+        }
         if habits[0].ending == Ending::Follow && habits[1].ending == Ending::Follow {
             habits[0].ending = Ending::Close;
         }
@@ -176,6 +179,16 @@ impl Scenario {
         });
         Self { fabric, machines, habits, rounds, mishaps: mishaps.collect() }
     }
+}
+
+/// Pipelined mode and mapped sources need so much to go right that their races are otherwise rare.
+fn favour_zero_copy((machine, habits): (&mut Machine, &mut Habits)) {
+    (machine.config.can_register, machine.config.pipelines) = (true, true);
+    let device = &mut machine.device;
+    (device.failed_allocations, device.failed_registrations) = (Chance::NEVER, Chance::NEVER);
+    (device.remaps, machine.failed_pins, machine.signals) = (Chance(5), Chance::NEVER, Chance(20));
+    (habits.zcopy_above, habits.sink_avail_above) = (Some(0), Some(0));
+    (habits.placements, habits.urgent, habits.low_water) = (Chance(40), Chance::NEVER, 1);
 }
 
 fn buffer_sizes() -> (usize, usize) {
