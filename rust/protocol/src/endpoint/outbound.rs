@@ -204,13 +204,28 @@ impl<L: Link> Endpoint<L> {
             || !self.is_corked() && self.stream.tx.in_flight() == 0
     }
 
+    #[inline(always)]
     pub(super) fn send_data(&mut self) -> Result<bool, Failure> {
         if !self.is_ready_to_send() || !self.allows_payload() {
             return Ok(false);
         }
+        if self.stream.tx.can_merge(self.peer_buffers.size()) {
+            self.merge_segments()?;
+        }
         let Some(segment) = self.stream.tx.pop()? else { return Ok(false) };
         let payload = segment.payload();
         self.post_data(segment.buffer, payload, segment.urgent).map(|()| true)
+    }
+
+    /// What was queued before the peer's buffers grew is cut for the small ones. Each such message
+    /// would use up a large buffer, and have the peer post more of those.
+    #[cold]
+    fn merge_segments(&mut self) -> Result<(), Failure> {
+        let is_large = self.send_buffer_size() == Size::Large;
+        let Some(buffer) = is_large.then(|| self.take_buffer(Size::Large)).flatten() else {
+            return Ok(());
+        };
+        self.stream.tx.merge(buffer, self.peer_buffers.size(), |spare| self.pool.put(spare))
     }
 
     /// Sends Data whose payload is in place.
@@ -249,11 +264,18 @@ impl<L: Link> Endpoint<L> {
 
     /// A buffer for one of the peer's.
     pub(super) fn take_send_buffer(&mut self) -> Option<L::Buffer> {
+        self.take_buffer(self.send_buffer_size())
+    }
+
+    fn send_buffer_size(&self) -> Size {
         let limit = self.peer_buffers.size();
         // Shorter messages are better than large buffers that stay half empty.
         let wasteful = limit <= self.config.large_buffer / 2;
-        let size = if wasteful { Size::Small } else { Size::fitting(limit, &self.config) };
-        self.take_buffer(size)
+        if wasteful {
+            Size::Small
+        } else {
+            Size::fitting(limit, &self.config)
+        }
     }
 
     /// Reads the next part of the peer's advertisement into a kernel buffer, if there is room.

@@ -137,6 +137,46 @@ impl<L: Link> SendQueue<L> {
         self.segments.get(0).is_some_and(|first| first.payload() <= room && !first.urgent)
     }
 
+    /// Whether the first two segments are complete, and one message of `limit` bytes could carry both.
+    #[inline(always)]
+    pub(in super::super) fn can_merge(&self, limit: usize) -> bool {
+        let (Some(first), Some(second)) = (self.segments.get(0), self.segments.get(1)) else {
+            return false;
+        };
+        !first.sealed
+            && second.room() == 0
+            && usize::from(first.len).wrapping_add(second.payload()) <= limit
+    }
+
+    /// Makes one segment of the first ones, in a buffer that holds `limit` bytes. Their own buffers
+    /// go to `spare`.
+    pub(in super::super) fn merge(
+        &mut self,
+        buffer: L::Buffer,
+        limit: usize,
+        mut spare: impl FnMut(L::Buffer),
+    ) -> Result<(), Failure> {
+        invariant!(limit <= buffer.len().min(u16::MAX.into()))?;
+        let Some(first) = self.segments.front_mut() else { return Ok(()) };
+        let small = core::mem::replace(&mut first.buffer, buffer);
+        first.len = copy_payload(&small, first.len, &mut first.buffer, HEADER_LEN as u16)?;
+        spare(small);
+        while self.can_merge(limit) {
+            let Some((mut first, second)) =
+                self.segments.pop_front().zip(self.segments.front_mut())
+            else {
+                break;
+            };
+            let len = copy_payload(&second.buffer, second.len, &mut first.buffer, first.len)?;
+            // It keeps the room that it has left unused, which is counted.
+            let unused = second.limit.wrapping_sub(second.len);
+            (second.len, second.limit) = (len, len.wrapping_add(unused));
+            spare(core::mem::replace(&mut second.buffer, first.buffer));
+            self.position = self.position.wrapping_add(1);
+        }
+        Ok(())
+    }
+
     pub(in super::super) fn has_open_segment(&self) -> bool {
         self.segments.back().is_some_and(|last| last.room() > 0)
     }
@@ -260,4 +300,13 @@ impl<L: Link> SendQueue<L> {
         self.segments.clear();
         (self.unsent, self.wasted, self.in_flight, self.kept) = (0, 0, 0, 0);
     }
+}
+
+/// Puts the payload of a message of `len` bytes at an offset in a buffer, and returns where it ends.
+fn copy_payload(message: &[u8], len: u16, into: &mut [u8], offset: u16) -> Result<u16, Failure> {
+    let payload = message.get(HEADER_LEN..len.into()).unwrap_or_default();
+    let end = usize::from(offset).wrapping_add(payload.len());
+    let place = into.get_mut(offset.into()..end);
+    let copied = place.map(|place| place.copy_from_slice(payload));
+    invariant!(copied.is_some()).map(|()| end as u16)
 }

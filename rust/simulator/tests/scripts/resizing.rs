@@ -34,6 +34,19 @@ fn a_larger_size_applies_after_the_answer() {
 }
 
 #[test]
+fn what_was_cut_for_small_buffers_fills_the_large_ones() {
+    let mut script = ours();
+    script.write(25 * SEGMENT + 1);
+    let sent = script.settle().iter().filter(|&&posted| posted == Send(data(SEGMENT))).count();
+    assert_eq!(sent, 5);
+    script.receive(ChRcvBufAck(32768));
+    assert_eq!(
+        script.settle(),
+        [8 * SEGMENT, 8 * SEGMENT, 4 * SEGMENT, 1].map(|it| Send(data(it)))
+    );
+}
+
+#[test]
 fn a_refusal_is_final() {
     let mut script = ours();
     ask(&mut script);
