@@ -13,7 +13,7 @@ crate::sys::param::parameters! {
     LEASE_MS: zcopy_lease_ms = 1000 in (0..=10_000);
     /// 0 keeps new connections in Combined mode
     PIPELINED: pipelined = 1 in (0..=1);
-    /// The longest message to send inline, up to 256
+    /// The most bytes of a stream to send inline, up to 256
     INLINE_THRESHOLD: sdp_inline_thresh = 256 in (0..=256);
     /// 0 turns fast registration off, and with it zero copy
     REGISTRATIONS: sdp_fmr_pool_size = 2 in (0..);

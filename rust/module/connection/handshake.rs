@@ -10,7 +10,7 @@ use crate::base::now;
 use crate::base::owner::{Resource, Share};
 use crate::base::params;
 use crate::base::stats::Counter;
-use crate::protocol::wire::{service_id, Hello, HelloParams, Purpose};
+use crate::protocol::wire::{service_id, Hello, HelloParams, Purpose, HEADER_LEN};
 use crate::protocol::{Instant, Peer};
 use crate::rdma::link::{self, Link};
 use crate::sys::cm::{CmId, Resolver};
@@ -143,7 +143,8 @@ impl Connection {
         let counted = self.owner.claim(Resource::QueuePair)?;
         let settings = self.lock().tuning().settings;
         self.owner.charge(|| {
-            let pair = QueuePair::new(device, self.clone(), params::INLINE_THRESHOLD.get())?;
+            let max_inline = params::INLINE_THRESHOLD.get().saturating_add(HEADER_LEN as u32);
+            let pair = QueuePair::new(device, self.clone(), max_inline)?;
             let pair = KBox::new(pair, GFP_MAYFAIL)?;
             cm_id.prepare(&pair)?;
             let mut config = link::config(device, &pair, active, &settings);

@@ -3,13 +3,13 @@
 //! What the protocol needs of a queue pair and of memory.
 
 use super::error::Failure;
-use super::wire::{Header, Message, Remote};
+use super::wire::{Header, Message, Remote, HEADER_LEN};
 use core::ops::DerefMut;
 
 /// The longest message that every link takes in [`Link::post_copy`].
 pub const COPY_MIN: usize = 64;
 /// The longest message that is ever given to [`Link::post_copy`].
-pub const COPY_MAX: usize = 256;
+pub const COPY_MAX: usize = HEADER_LEN + 256;
 
 /// Names a memory region: pages that the link has registered under a key. The name may be used
 /// again once that key is invalidated.
