@@ -150,8 +150,6 @@ pub(crate) struct QueuePair {
     scratch: Option<Mapped>,
     /// Its places are used in turn.
     next_scratch: usize,
-    /// Whether we have put it in error, to see its last receives complete.
-    is_flushing: bool,
     /// The buffer of the Send that completed last, which comes back with the next. Soft-RoCE can
     /// complete a Send on a repeated acknowledgement while it is still retransmitting from it.
     deferred_free: Option<MessageBuffer>,
@@ -229,7 +227,6 @@ impl QueuePair {
             sink: None,
             scratch,
             next_scratch: 0,
-            is_flushing: false,
             deferred_free: None,
             unposted: None,
             unfilled: random(),
@@ -283,19 +280,19 @@ impl QueuePair {
         let device = &self.queues.device;
         // On iWARP the peer's disconnect follows its messages in one stream.
         let is_settled = device.is_iwarp() || device.quirks().completes_before_ack;
-        if is_settled || self.broken || self.is_flushing || self.receives.count == 0 {
+        if is_settled || self.broken || self.queues.is_flushing || self.receives.count == 0 {
             return false;
         }
         let mut error =
             bindings::ib_qp_attr { qp_state: bindings::IB_QPS_ERR, ..Default::default() };
         // SAFETY: The mask selects no pointer.
         let result = unsafe { self.queues.modify(&mut error, bindings::IB_QP_STATE as c_int) };
-        self.is_flushing = result.is_ok();
-        self.is_flushing
+        self.queues.is_flushing = result.is_ok();
+        self.queues.is_flushing
     }
 
     pub(crate) fn is_flushing(&self) -> bool {
-        self.is_flushing
+        self.queues.is_flushing
     }
 
     pub(super) fn check(&self, requests: usize) -> Result {
@@ -312,7 +309,7 @@ impl QueuePair {
     ///
     /// [`Self::check`] has passed, the chain is well formed, and whatever it names is inline, in
     /// `operation`, or in one of the regions.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn post(
         &mut self,
         chain: *const ib_send_wr,
@@ -366,14 +363,18 @@ impl QueuePair {
         Ok(())
     }
 
-    /// Takes a post's failure. ocrdma refuses all once it flushes, but has receives yet to complete.
+    /// Takes a post's failure. While it flushes that is none, since messages that have arrived are yet
+    /// to be polled. Soft-iWARP refuses for a moment as the peer's disconnect begins to flush it.
     #[cold]
     fn refused(&mut self, error: Error) -> Result {
-        self.broken |= !self.is_flushing;
-        self.is_flushing.then_some(()).ok_or(error)
+        self.queues.is_flushing |=
+            error == ENOTCONN && self.queues.device.is_iwarp() && !self.broken;
+        self.broken |= !self.is_flushing();
+        self.is_flushing().then_some(()).ok_or(error)
     }
 
     /// Hands the buffer back if it cannot be mapped.
+    #[inline(always)]
     pub(crate) fn receive(&mut self, buffer: MessageBuffer) -> Result<Option<MessageBuffer>> {
         if self.broken || self.receives.count == RECEIVE_DEPTH {
             return Err(ENOSPC);
@@ -542,7 +543,7 @@ impl QueuePair {
             let id = unsafe { completion.__bindgen_anon_1.wr_id };
             // Receives may still complete after `flush` has ended the send queue's operations.
             let is_flushed = completion.status == bindings::IB_WC_WR_FLUSH_ERR;
-            if !(is_flushed && self.is_flushing && id != RECEIVE) {
+            if !(is_flushed && self.queues.is_flushing && id != RECEIVE) {
                 break (completion, id);
             }
         };

@@ -32,6 +32,8 @@ pub(in crate::sys) struct Queues {
     pub(in crate::sys) number: u32,
     /// They go ahead of whatever is posted next. `QueuePair` vouches for them.
     pub(super) held: Held,
+    /// Whether it is in error, and its last receives are completing. No post reaches the device then.
+    pub(super) is_flushing: bool,
 }
 
 impl Queues {
@@ -73,11 +75,17 @@ impl Queues {
             device: device.clone(),
             max_inline,
             held: Held::default(),
+            is_flushing: false,
         })
     }
 
     fn pair(&self) -> Result<*mut bindings::ib_qp> {
         self.pair.as_ref().map(Owned::raw).ok_or(ENOTCONN)
+    }
+
+    #[inline(always)]
+    fn pair_for_posts(&self) -> Result<*mut bindings::ib_qp> {
+        self.pair.as_ref().filter(|_| !self.is_flushing).map(Owned::raw).ok_or(ENOTCONN)
     }
 
     pub(super) fn is_port_down(&self) -> bool {
@@ -117,7 +125,7 @@ impl Queues {
     /// All are well formed, and what they name stays valid until they complete or [`Self::stop`].
     #[inline(always)]
     pub(super) unsafe fn post_send(&mut self, chain: *const bindings::ib_send_wr) -> Result {
-        let pair = self.pair()?;
+        let pair = self.pair_for_posts().inspect_err(|_| self.held = Held::default())?;
         // SAFETY: The queue pair is valid, and the caller vouches for the requests.
         let post = |chain| unsafe { bindings::sdp_post_send(pair, chain) };
         to_result(if self.held.is_empty() { post(chain) } else { self.held.release(chain, post) })
@@ -127,7 +135,7 @@ impl Queues {
     ///
     /// As for [`Self::post_send`].
     pub(super) unsafe fn post_receive(&mut self, request: &bindings::ib_recv_wr) -> Result {
-        let pair = self.pair()?;
+        let pair = self.pair_for_posts()?;
         // SAFETY: The queue pair is valid, and the caller vouches for the request.
         to_result(unsafe { bindings::sdp_post_recv(pair, request) })
     }

@@ -8,6 +8,7 @@ use crate::testbed::flow::{self, bytes};
 use crate::testbed::ledger::Ledger;
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
+use std::net::Shutdown;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 use std::{fs, thread};
@@ -22,6 +23,7 @@ pub fn register(suite: &mut Suite) {
     suite.add_long("churn::status_files_long", || status_files(1500)).map(Test::stock_only);
     suite.add("churn::listener", || listener(15));
     suite.add_long("churn::listener_long", || listener(1000)).map(Test::stock_only);
+    suite.add_long("churn::crossing_closes", || crossing_closes(400)).map(Test::siw_only);
 }
 
 fn status_files(connections: usize) {
@@ -52,6 +54,24 @@ fn status_files(connections: usize) {
     });
     assert!(rows > 0, "no socket was ever listed");
     ledger.settle();
+}
+
+/// The reader closes at about the moment when the writer's disconnect arrives. That is no reset,
+/// though soft-iWARP then refuses about one DisConn in a hundred.
+fn crossing_closes(rounds: usize) {
+    let fabric = Fabric::standing();
+    let ledger = Ledger::open(fabric.hosts());
+    for _ in 0..rounds {
+        let (mut writer, mut reader) = fabric.pair();
+        writer.write_all(bytes(0, 100)).unwrap();
+        writer.shutdown(Shutdown::Write).unwrap();
+        assert_eq!(reader.read_to_end(&mut Vec::new()).unwrap(), 100);
+        drop(writer);
+        thread::sleep(Duration::from_micros(fastrand::u64(..6000)));
+        drop(reader);
+    }
+    ledger.settle();
+    assert_eq!(fabric.count("resets"), 0);
 }
 
 /// Every client is served, refused or reset. None is left waiting.
