@@ -14,7 +14,7 @@ use crate::base::now;
 use crate::base::params;
 use crate::base::stats::Counter;
 use crate::protocol::wire::Rejection;
-use crate::protocol::{Instant, MappingId, Span, Wake};
+use crate::protocol::{MappingId, Span, Wake};
 use crate::sys::prelude::*;
 use crate::sys::task::{self, Until, WaitQueue, FOREVER};
 use crate::sys::work::Work;
@@ -187,6 +187,7 @@ impl<'a> ConnectionGuard<'a> {
     }
 
     /// Arms the completion queue. Returns whether completions may have slipped past.
+    #[inline(always)]
     fn arm(&mut self) -> bool {
         let (connection, state) = (self.connection, self.state());
         let Some(endpoint) = state.endpoint.as_mut().filter(|endpoint| !endpoint.is_finished())
@@ -205,19 +206,7 @@ impl<'a> ConnectionGuard<'a> {
     /// Does everything that must be done before the lock is let go. Returns whether the connection
     /// moved on meanwhile, so that the caller must not sleep.
     fn settle(&mut self) -> bool {
-        let mut moved = false;
-        let mut unsettled = true;
-        for _ in 0..ARM_ROUNDS {
-            unsettled = self.arm();
-            if !unsettled {
-                break;
-            }
-            // An edge-triggered writer is owed the edge from full to writable that may follow.
-            let (connection, state) = (self.connection, self.state());
-            let (_, published) = state.publish(connection, false);
-            self.changed |= published;
-            moved |= self.advance();
-        }
+        let (moved, unsettled) = if self.arm() { self.catch_up() } else { (false, false) };
         let (connection, state) = (self.connection, self.state());
         let (news, published) = state.publish(connection, false);
         let must_end = state.is_finished() && !core::mem::replace(&mut state.is_ending, true);
@@ -230,6 +219,24 @@ impl<'a> ConnectionGuard<'a> {
             connection.sleepers.wake_all();
         }
         moved
+    }
+
+    /// Polls and arms again, after completions have slipped past. Returns whether the connection
+    /// moved on, and whether more may have slipped past.
+    #[inline(never)]
+    fn catch_up(&mut self) -> (bool, bool) {
+        let mut moved = false;
+        for rounds_left in (0..ARM_ROUNDS).rev() {
+            // An edge-triggered writer is owed the edge from full to writable that may follow.
+            let (connection, state) = (self.connection, self.state());
+            let (_, published) = state.publish(connection, false);
+            self.changed |= published;
+            moved |= self.advance();
+            if rounds_left > 0 && !self.arm() {
+                return (moved, false);
+            }
+        }
+        (moved, true)
     }
 
     /// Polls for a moment, in place of a sleep. Each spin in vain doubles the number of waits that
@@ -351,20 +358,25 @@ impl Connection {
 /// Brings the timer forward if need be. One that runs early costs less than moving it each time.
 #[inline(always)]
 fn set_timer(connection: &Arc<Connection>, state: &mut ConnectionState) {
-    let will_do = |endpoint: &Endpoint| state.timer.is_some_and(|set| endpoint.can_wait_until(set));
-    let endpoint = state
-        .endpoint
-        .as_deref()
-        .filter(|endpoint| !will_do(endpoint))
-        .and_then(Endpoint::deadline);
-    let [retry, leases] = state.endpoint.as_ref().map_or([None; 2], |it| it.link().deadlines());
-    let deadlines = [endpoint, retry, leases, state.cm_deadline, state.stalls];
-    if deadlines.iter().any(Option::is_some) {
-        move_timer(connection, state, deadlines.into_iter().flatten().min());
+    let will_do = |endpoint: &Endpoint| {
+        let [retry, leases] = endpoint.link().deadlines();
+        retry.is_none()
+            && leases.is_none()
+            && state.timer.is_some_and(|set| endpoint.can_wait_until(set))
+    };
+    let is_connecting = state.cm_deadline.is_some() || state.stalls.is_some();
+    if is_connecting || !state.endpoint.as_deref().is_some_and(will_do) {
+        move_timer(connection, state);
     }
 }
 
-fn move_timer(connection: &Arc<Connection>, state: &mut ConnectionState, due: Option<Instant>) {
+#[inline(never)]
+fn move_timer(connection: &Arc<Connection>, state: &mut ConnectionState) {
+    let will_do = |endpoint: &Endpoint| state.timer.is_some_and(|set| endpoint.can_wait_until(set));
+    let endpoint = state.endpoint.as_deref();
+    let own = endpoint.filter(|endpoint| !will_do(endpoint)).and_then(Endpoint::deadline);
+    let [retry, leases] = endpoint.map_or([None; 2], |endpoint| endpoint.link().deadlines());
+    let due = [own, retry, leases, state.cm_deadline, state.stalls].into_iter().flatten().min();
     if let Some(due) =
         due.filter(|&due| !state.has_ended && state.timer.is_none_or(|set| due < set))
     {

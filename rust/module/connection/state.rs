@@ -93,6 +93,7 @@ impl ConnectionState {
 
     /// Tells the host and its pollers what has changed. Returns the endpoint's news, and whether
     /// there was anything to tell.
+    #[inline(always)]
     pub(super) fn publish(&mut self, connection: &Connection, stalled: bool) -> (News, bool) {
         let old = self.published;
         let (new, news) = match &mut self.endpoint {
@@ -105,7 +106,12 @@ impl ConnectionState {
         if new == old && !news.readable && !news.urgent {
             return (news, false);
         }
-        self.published = new;
+        self.announce(connection, new, news);
+        (news, true)
+    }
+
+    fn announce(&mut self, connection: &Connection, new: Status, news: News) {
+        let old = core::mem::replace(&mut self.published, new);
         let changed = Status(new.0 ^ old.0);
         if changed.has(Status::STAGE) {
             let error = self.error().filter(|_| changed.has(Status::FAILED));
@@ -116,7 +122,6 @@ impl ConnectionState {
         if let Some(sock) = self.host.as_ref().and_then(|host| host.sock()) {
             wake(sock, old, new, news);
         }
-        (news, true)
     }
 }
 

@@ -80,6 +80,7 @@ impl Status {
             .with(Self::WRITE_SHUT, write_shut)
     }
 
+    #[inline(always)]
     pub(super) fn open(endpoint: &Endpoint) -> Self {
         let readiness = endpoint.readiness();
         let flow = Self(Self::OPENED)

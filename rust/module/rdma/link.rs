@@ -191,10 +191,11 @@ impl Link {
         if self.retry_at.take().is_none() || self.pair.is_none() {
             return Ok(());
         }
-        self.post_charged(QueuePair::retry).map(|is_posted| self.note_mapping(is_posted))
+        self.post(QueuePair::retry).map(|is_posted| self.note_mapping(is_posted))
     }
 
     /// Posts to the send queue.
+    #[inline(always)]
     fn ring<T>(&mut self, post: impl FnOnce(&mut QueuePair) -> Result<T>) -> Result<T, Failure> {
         self.namespace.stats.count(Counter::Doorbells);
         self.post(post)
@@ -208,6 +209,7 @@ impl Link {
         protocol::Link::ring_doorbell(self)
     }
 
+    #[inline(always)]
     fn post<T>(&mut self, post: impl FnOnce(&mut QueuePair) -> Result<T>) -> Result<T, Failure> {
         let result = post(self.pair.as_deref_mut().ok_or(Failure::Reset)?);
         result.map_err(|error| self.refused(error))
@@ -226,34 +228,20 @@ impl Link {
     }
 
     #[inline(always)]
-    fn transfer(&mut self, buffer: MessageBuffer, transfer: Transfer) -> Result<(), Failure> {
+    fn transfer(&mut self, mut buffer: MessageBuffer, transfer: Transfer) -> Result<(), Failure> {
+        self.prepare(&mut buffer);
         self.namespace.stats.count(Counter::Doorbells);
-        self.lend(buffer, |pair, buffer| pair.transfer(buffer, transfer))
-            .map(|is_posted| self.note_mapping(is_posted))
+        let result = self.pair.as_mut().ok_or(Failure::Reset)?.transfer(buffer, transfer);
+        result.map(|is_posted| self.note_mapping(is_posted)).map_err(|error| self.refused(error))
     }
 
-    /// Posts a buffer, which may have to be mapped first.
+    /// Comes before a buffer is posted.
     #[inline(always)]
-    fn lend<T>(
-        &mut self,
-        buffer: MessageBuffer,
-        post: impl FnOnce(&mut QueuePair, MessageBuffer) -> Result<T>,
-    ) -> Result<T, Failure> {
-        if buffer.is_mapped() {
-            return self.post(|pair| post(pair, buffer));
+    fn prepare(&mut self, buffer: &mut MessageBuffer) {
+        if let Some(pair) = self.pair.as_mut().filter(|_| !buffer.is_mapped()) {
+            self.namespace.stats.count(Counter::DmaMappings);
+            self.memory.owner().charge(|| pair.prepare(buffer));
         }
-        self.namespace.stats.count(Counter::DmaMappings);
-        self.post_charged(|pair| post(pair, buffer))
-    }
-
-    /// Posts what may allocate.
-    fn post_charged<T>(
-        &mut self,
-        post: impl FnOnce(&mut QueuePair) -> Result<T>,
-    ) -> Result<T, Failure> {
-        let pair = self.pair.as_deref_mut().ok_or(Failure::Reset)?;
-        let result = self.memory.owner().charge(|| post(pair));
-        result.map_err(|error| self.refused(error))
     }
 
     #[inline(always)]
@@ -278,7 +266,9 @@ impl Link {
     ) -> Result<T, Failure> {
         self.namespace.stats.count(Counter::Registrations);
         self.namespace.stats.add(Counter::Doorbells, rings.into());
-        self.post_charged(post)
+        let pair = self.pair.as_deref_mut().ok_or(Failure::Reset)?;
+        let result = self.memory.owner().charge(|| post(pair));
+        result.map_err(|error| self.refused(error))
     }
 
     /// Counts, traces and logs an end that was not orderly, which the stream may `survive`.
@@ -387,8 +377,12 @@ impl protocol::Link for Link {
         })
     }
 
-    fn post_receive(&mut self, buffer: MessageBuffer) -> Result<Option<MessageBuffer>, Failure> {
-        let unmapped = self.lend(buffer, QueuePair::receive)?;
+    fn post_receive(
+        &mut self,
+        mut buffer: MessageBuffer,
+    ) -> Result<Option<MessageBuffer>, Failure> {
+        self.prepare(&mut buffer);
+        let unmapped = self.post(|pair| pair.receive(buffer))?;
         self.namespace.stats.count(match unmapped {
             None => Counter::PostedReceives,
             Some(_) => Counter::AllocationFailures,

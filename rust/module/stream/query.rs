@@ -25,17 +25,13 @@ pub(crate) fn poll_mask(socket: &Socket, status: Status) -> u32 {
     if !writable {
         socket.want_space();
     }
-    let events = [
-        (read_shut && write_shut || status.state() == Status::CLOSE, POLL_HANG_UP),
-        (read_shut, POLL_IN | POLL_READ_HANG_UP),
-        (status.has(Status::READABLE), POLL_IN),
-        (writable, POLL_OUT),
-        (status.has(Status::URGENT), POLL_PRIORITY),
-        (socket.sock().has_error() || socket.sock().has_queued_error(), POLL_ERROR),
-    ];
-    events
-        .into_iter()
-        .fold(0, |mask, (happened, events)| if happened { mask | events } else { mask })
+    let when = |happened: bool, events: u32| if happened { events } else { 0 };
+    when(read_shut && write_shut || status.state() == Status::CLOSE, POLL_HANG_UP)
+        | when(read_shut, POLL_IN | POLL_READ_HANG_UP)
+        | when(status.has(Status::READABLE), POLL_IN)
+        | when(writable, POLL_OUT)
+        | when(status.has(Status::URGENT), POLL_PRIORITY)
+        | when(socket.sock().has_error() || socket.sock().has_queued_error(), POLL_ERROR)
 }
 
 /// The bytes that wait to be read, and to be acknowledged.

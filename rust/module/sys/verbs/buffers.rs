@@ -21,6 +21,11 @@ pub(crate) enum Transfer {
 }
 
 impl QueuePair {
+    /// May map a buffer that is about to be posted for its later uses too, which allocates.
+    pub(crate) fn prepare(&mut self, buffer: &mut MessageBuffer) {
+        self.mappings.prepare(&self.queues.device, buffer);
+    }
+
     /// Returns whether the operation is posted. If its buffer cannot be mapped, it waits for
     /// [`Self::retry`], and there is no room for another. After an error the queue pair is broken,
     /// and keeps the buffer for [`Self::salvage`].

@@ -108,7 +108,7 @@ impl CompletionQueue {
     }
 
     /// The next completion. A device that had less than a batch is asked again only `afresh`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll(&mut self, afresh: bool) -> Option<&bindings::ib_wc> {
         if self.unseen.is_empty() && (afresh || self.unseen.end == BATCH) {
             // The event must not overtake a completion that came before it.

@@ -107,21 +107,26 @@ impl Mappings {
         Self { serial, first_uses_left: FIRST_USES, all: KVec::new() }
     }
 
-    /// As [`Mapped::new`]. The device is the queue pair's.
-    #[inline(always)]
-    pub(super) fn lend(
-        &mut self,
-        device: &Device,
-        mut buffer: MessageBuffer,
-        len: usize,
-        direction: dma_data_direction,
-    ) -> Result<Mapped<MessageBuffer>, MessageBuffer> {
+    /// Gives a buffer a mapping that lasts, if that is due and can be done. The device is the queue
+    /// pair's.
+    pub(super) fn prepare(&mut self, device: &Device, buffer: &mut MessageBuffer) {
         if buffer.mapping.is_none() && !device.needs_sync() {
             match self.first_uses_left.checked_sub(1) {
                 Some(left) => self.first_uses_left = left,
                 None => buffer.mapping = self.map(device, &mut buffer.bytes).ok(),
             }
         }
+    }
+
+    /// As [`Mapped::new`]. The device is the queue pair's.
+    #[inline(always)]
+    pub(super) fn lend(
+        &self,
+        device: &Device,
+        buffer: MessageBuffer,
+        len: usize,
+        direction: dma_data_direction,
+    ) -> Result<Mapped<MessageBuffer>, MessageBuffer> {
         match buffer.mapping.as_deref() {
             Some(&Mapping { owner, address, len: whole, .. })
                 if owner == self.serial && len <= whole =>
@@ -133,7 +138,6 @@ impl Mappings {
         }
     }
 
-    #[inline(never)]
     fn map(&mut self, device: &Device, bytes: &mut [u8]) -> Result<Arc<Mapping>> {
         if self.all.len() == self.all.capacity() {
             self.prune();

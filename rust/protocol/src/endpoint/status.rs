@@ -80,7 +80,7 @@ impl<L: Link> Endpoint<L> {
     }
 
     /// What `poll` reports.
-    #[inline]
+    #[inline(always)]
     pub fn readiness(&self) -> Readiness {
         let failed = self.close.failure.is_some();
         let skipped = usize::from(self.stream.rx.is_at_mark() && !self.settings.urgent_inline);

@@ -172,12 +172,14 @@ impl<L: Link> Endpoint<L> {
 
     /// Whether a timer that is set for `then` will do, which is far quicker to tell than the deadline.
     /// Those that run for a second or more may then be late by up to another.
+    #[inline(always)]
     pub fn can_wait_until(&self, then: Instant) -> bool {
         let clocks = &self.clocks;
-        let short =
-            [clocks.corked, clocks.held, clocks.short_of_memory, self.sink_avail.deadline()];
         then <= self.now.after(REAP_INTERVAL)
-            && short.iter().all(Option::is_none)
+            && clocks.corked.is_none()
+            && clocks.held.is_none()
+            && clocks.short_of_memory.is_none()
+            && self.sink_avail.deadline().is_none()
             && clocks.announced.is_none()
             && self.watch.is_none_or(|watch| then <= watch.due)
             && self.zcopy_send.is_empty()
