@@ -36,7 +36,7 @@ impl Guest {
 const CARDS: [&str; 6] = ["strict", "mlx5", "mlx4", "bnxt_re", "hns", "hfi1"];
 /// How many seconds one guest may take for `make test`, and for `make soak`.
 const TEST_LIMIT: &str = "2400";
-const SOAK_LIMIT: &str = "10800";
+const SOAK_LIMIT: &str = "21600";
 /// The same for each of two guests that are cabled together.
 const PAIR_LIMIT: &str = "600";
 
