@@ -153,7 +153,7 @@ pub(super) unsafe fn create_pair(
     completions: &CompletionQueue,
     attributes: bindings::ib_qp_init_attr,
 ) -> Result<(Owned<bindings::ib_qp>, usize)> {
-    let most = if device.quirks().copies_inline { attributes.cap.max_inline_data } else { 0 };
+    let most = attributes.cap.max_inline_data.min(device.quirks().max_inline);
     let (on_event, qp_context) = completions.event_handler();
     let create = |inline: u32| {
         let mut attributes = bindings::ib_qp_init_attr {

@@ -31,9 +31,10 @@ pub(crate) struct Quirks {
     pub(super) omits_grh_flag: bool,
     /// It acknowledges a Send only once the receive's completion can be polled.
     pub(super) completes_before_ack: bool,
-    /// It copies a kernel caller's inline data as it posts. Others take the flag and send from the
-    /// address later (mlx4, pvrdma, hfi1, and hns on UD), or send nothing (bnxt_re).
-    pub(super) copies_inline: bool,
+    /// The most inline data to ask for, if it copies a kernel caller's as it posts. Others take the
+    /// flag and send from the address later (mlx4, pvrdma, hfi1, and hns on UD), or send nothing
+    /// (bnxt_re).
+    pub(super) max_inline: u32,
     /// It refuses an inline Send with Invalidate.
     pub(super) no_inline_invalidate: bool,
     /// It takes no message for solicited, so a queue that is armed for those never signals.
@@ -78,15 +79,15 @@ pub(super) enum Iova {
 impl Quirks {
     pub(super) fn of(driver: bindings::rdma_driver_id) -> Self {
         let plain = Self::default();
-        let inline = Self { copies_inline: true, ..plain };
+        let inline = Self { max_inline: u32::MAX, ..plain };
         match driver {
             bindings::RDMA_DRIVER_MLX5 => Self { keeps_page_list: true, ..inline },
             bindings::RDMA_DRIVER_CXGB4
             | bindings::RDMA_DRIVER_ERDMA
             | bindings::RDMA_DRIVER_IONIC => inline,
-            bindings::RDMA_DRIVER_IRDMA | bindings::RDMA_DRIVER_QEDR => {
-                Self { has_late_events: true, ..inline }
-            }
+            bindings::RDMA_DRIVER_IRDMA => Self { has_late_events: true, ..inline },
+            // It logs an error whenever it is asked for more than it has, which on iWARP is this.
+            bindings::RDMA_DRIVER_QEDR => Self { has_late_events: true, max_inline: 128, ..plain },
             bindings::RDMA_DRIVER_MLX4 => Self { keeps_page_list: true, ..plain },
             bindings::RDMA_DRIVER_MTHCA | bindings::RDMA_DRIVER_VMW_PVRDMA => plain,
             bindings::RDMA_DRIVER_BNXT_RE => Self {
