@@ -150,6 +150,8 @@ pub(crate) struct QueuePair {
     scratch: Option<Mapped>,
     /// Its places are used in turn.
     next_scratch: usize,
+    /// Whether it is in error or about to be, and its last receives are completing.
+    is_flushing: bool,
     /// The buffer of the Send that completed last, which comes back with the next. Soft-RoCE can
     /// complete a Send on a repeated acknowledgement while it is still retransmitting from it.
     deferred_free: Option<MessageBuffer>,
@@ -227,6 +229,7 @@ impl QueuePair {
             sink: None,
             scratch,
             next_scratch: 0,
+            is_flushing: false,
             deferred_free: None,
             unposted: None,
             unfilled: random(),
@@ -280,19 +283,19 @@ impl QueuePair {
         let device = &self.queues.device;
         // On iWARP the peer's disconnect follows its messages in one stream.
         let is_settled = device.is_iwarp() || device.quirks().completes_before_ack;
-        if is_settled || self.broken || self.queues.is_flushing || self.receives.count == 0 {
+        if is_settled || self.broken || self.is_flushing || self.receives.count == 0 {
             return false;
         }
         let mut error =
             bindings::ib_qp_attr { qp_state: bindings::IB_QPS_ERR, ..Default::default() };
         // SAFETY: The mask selects no pointer.
         let result = unsafe { self.queues.modify(&mut error, bindings::IB_QP_STATE as c_int) };
-        self.queues.is_flushing = result.is_ok();
-        self.queues.is_flushing
+        self.is_flushing = result.is_ok();
+        self.is_flushing
     }
 
     pub(crate) fn is_flushing(&self) -> bool {
-        self.queues.is_flushing
+        self.is_flushing
     }
 
     pub(super) fn check(&self, requests: usize) -> Result {
@@ -364,13 +367,13 @@ impl QueuePair {
     }
 
     /// Takes a post's failure. While it flushes that is none, since messages that have arrived are yet
-    /// to be polled. Soft-iWARP refuses for a moment as the peer's disconnect begins to flush it.
+    /// to be polled. ocrdma then refuses all posts, and soft-iWARP does as the peer's disconnect comes.
     #[cold]
     fn refused(&mut self, error: Error) -> Result {
-        self.queues.is_flushing |=
-            error == ENOTCONN && self.queues.device.is_iwarp() && !self.broken;
-        self.broken |= !self.is_flushing();
-        self.is_flushing().then_some(()).ok_or(error)
+        self.queues.has_refused = true;
+        self.is_flushing |= error == ENOTCONN && self.queues.device.is_iwarp() && !self.broken;
+        self.broken |= !self.is_flushing;
+        self.is_flushing.then_some(()).ok_or(error)
     }
 
     /// Hands the buffer back if it cannot be mapped.
@@ -543,7 +546,7 @@ impl QueuePair {
             let id = unsafe { completion.__bindgen_anon_1.wr_id };
             // Receives may still complete after `flush` has ended the send queue's operations.
             let is_flushed = completion.status == bindings::IB_WC_WR_FLUSH_ERR;
-            if !(is_flushed && self.queues.is_flushing && id != RECEIVE) {
+            if !(is_flushed && self.is_flushing && id != RECEIVE) {
                 break (completion, id);
             }
         };

@@ -32,8 +32,8 @@ pub(in crate::sys) struct Queues {
     pub(in crate::sys) number: u32,
     /// They go ahead of whatever is posted next. `QueuePair` vouches for them.
     pub(super) held: Held,
-    /// Whether it is in error, and its last receives are completing. No post reaches the device then.
-    pub(super) is_flushing: bool,
+    /// Once the device has refused a post, no other reaches it, since completions are matched by order.
+    pub(super) has_refused: bool,
 }
 
 impl Queues {
@@ -75,7 +75,7 @@ impl Queues {
             device: device.clone(),
             max_inline,
             held: Held::default(),
-            is_flushing: false,
+            has_refused: false,
         })
     }
 
@@ -85,7 +85,7 @@ impl Queues {
 
     #[inline(always)]
     fn pair_for_posts(&self) -> Result<*mut bindings::ib_qp> {
-        self.pair.as_ref().filter(|_| !self.is_flushing).map(Owned::raw).ok_or(ENOTCONN)
+        self.pair.as_ref().filter(|_| !self.has_refused).map(Owned::raw).ok_or(ENOTCONN)
     }
 
     pub(super) fn is_port_down(&self) -> bool {
