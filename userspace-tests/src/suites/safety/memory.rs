@@ -29,7 +29,8 @@ const PIECE: usize = 16 << 10;
 pub fn register(tests: &mut Registry) {
     add(tests, "safety::memory::idle_then_busy", || small_server(idle_then_busy)).timeout(600);
     add(tests, "safety::memory::all_busy", || small_server(all_busy)).soak().timeout(1800);
-    add(tests, "safety::memory::inherited_listener", inherited_listener);
+    // Soft-iWARP listens in the namespace of the calling thread, which is then one of the kernel's.
+    add(tests, "safety::memory::inherited_listener", inherited_listener).rxe_only();
     add(tests, "safety::memory::child_without_an_owner", child_without_an_owner);
 }
 
