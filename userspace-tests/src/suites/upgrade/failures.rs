@@ -27,7 +27,7 @@ fn strict_pairs() -> [(Socket, Socket); 2] {
     [SDP_MODE_STRICT, SDP_MODE_AUTO].map(|mode| {
         let listener = socket_in_mode(Side::B, false, mode);
         listener.bind(&Side::B.address(false, 0).into()).unwrap();
-        listener.listen(1).unwrap();
+        Side::B.run(|| listener.listen(1)).unwrap();
         let (client, server) = super::join(Transport::Strict.socket(Side::A, false), &listener);
         super::await_upgrade([&client, &server]);
         assert_on_rdma(&client, &server);
