@@ -9,7 +9,7 @@ use socket2::Socket;
 
 use super::{add, assert_on_rdma, exchange, join};
 use crate::fixture::module::defaults;
-use crate::fixture::{eventually_within, kernel, Side, Status, Transport};
+use crate::fixture::{eventually_within, Side, Status, Transport};
 use crate::testbed::memory::kernel_memory;
 use crate::Registry;
 
@@ -19,8 +19,9 @@ const MAX_EXTRA: i64 = 512;
 const PER_LISTENER: usize = 5000;
 
 pub fn register(tests: &mut Registry) {
-    add(tests, "crowd::five_thousand", || crowd(5000, 5)).timeout(300);
-    add(tests, "crowd::hundred_thousand", || crowd(100_000, 100)).timeout(3000).soak();
+    // Lockdep, KASAN and kmemleak add more to each lock and allocation than the limit allows in all.
+    add(tests, "crowd::five_thousand", || crowd(5000, 5)).timeout(300).stock_only();
+    add(tests, "crowd::hundred_thousand", || crowd(100_000, 100)).timeout(3000).soak().stock_only();
 }
 
 /// Connections that have each carried an exchange, and the kernel's memory for each end.
@@ -68,7 +69,7 @@ fn crowd(count: usize, busy: usize) {
     assert_eq!(Side::A.stats().since(&before)["connects"], 0);
     // They take turns, so that none is idle while the others earn their queue pairs.
     let chosen = || ours.iter().step_by(count / busy);
-    eventually_within(kernel().stretch(Duration::from_secs(120)), "the switches", || {
+    eventually_within(Duration::from_secs(120), "the switches", || {
         chosen().for_each(|(client, server)| (0..32).for_each(|_| exchange(client, server)));
         chosen().all(|(client, server)| {
             [client, server].map(Status::of).iter().all(Status::is_upgraded)
