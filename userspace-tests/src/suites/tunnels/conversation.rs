@@ -48,6 +48,8 @@ fn open(hosts: &Hosts, case: &Case, end: usize) -> io::Result<Socket> {
     let limit = Some(kernel().stretch(Duration::from_secs(20)));
     socket.set_read_timeout(limit).and_then(|()| socket.set_write_timeout(limit)).unwrap();
     socket.set_mark(case.mark(end)).unwrap();
+    // Over soft-iWARP all tests' clients share a namespace, and so find each other's TIME_WAIT.
+    socket.set_reuse_address(matches!(case.kind, Kind::Auto | Kind::Strict)).unwrap();
     if case.chooses(end, Chooser::BoundDevice) {
         socket.bind_device(Some(b"tunnel")).unwrap();
     }

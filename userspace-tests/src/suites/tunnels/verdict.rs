@@ -128,8 +128,12 @@ fn off_rdma(tunnel: &Tunnel, case: &Case, lines: &[Value; 2]) -> Verdict {
             let is_refused = case.ends == SERVER
                 && server["reason"] == reason
                 && client["reason"] == "peer_refused";
+            // Soft-iWARP's own TCP has no mark, so the request goes astray in the tunnel.
+            let is_astray = (provider(), case.chooser, case.ends)
+                == (Provider::Siw, Chooser::NoMark, SERVER)
+                && client["reason"] == "peer_without_sdp";
             lines.iter().all(|line| line["transport"] == "tcp")
-                && (client["reason"] == reason || lacks_device || is_refused)
+                && (client["reason"] == reason || lacks_device || is_refused || is_astray)
                 && (server["reason"] == reason || server["reason"] == "unasked" && !is_asked)
         }
     };
