@@ -15,8 +15,8 @@ use crate::abi::{
 };
 use crate::fixture::module::defaults;
 use crate::fixture::{
-    eventually, eventually_within, output, parameter, pattern, provider, rebuild_network, Provider,
-    Side, Status, Transport,
+    eventually, eventually_within, kernel, output, parameter, pattern, provider, rebuild_network,
+    Kernel, Provider, Side, Status, Transport,
 };
 use crate::suites::differential::sys;
 use crate::Registry;
@@ -184,7 +184,12 @@ fn shape(flow: &Flow, discipline: &str) -> String {
 }
 
 fn queue_overflows(flow: &Flow) {
-    let report = shape(flow, "tbf rate 2mbit burst 10k limit 30k");
+    let discipline = match kernel() {
+        // It has no token bucket.
+        Kernel::Debug => "netem rate 2mbit limit 7",
+        _ => "tbf rate 2mbit burst 10k limit 30k",
+    };
+    let report = shape(flow, discipline);
     assert!(!report.contains("(dropped 0,"), "{report}");
 }
 
