@@ -79,7 +79,7 @@ impl Posted {
     /// Notes that the peer has used all the credits that it may for payload. A window that grows
     /// in smaller steps stays split in two batches, which costs bulk 2% on one CPU.
     pub(super) fn ran_out(&mut self, config: &Config) {
-        if self.size == Size::Large {
+        if self.size == Size::Large && self.small == 0 {
             self.target = self.target.saturating_mul(4).min(config.max_posted);
         }
     }

@@ -61,6 +61,27 @@ fn the_answer_waits_for_the_small_buffers() {
 }
 
 #[test]
+fn more_are_posted_only_once_the_large_ones_run_out() {
+    let mut script =
+        with(|setup| (setup.config.max_posted, setup.settings.receive_buffer) = (31, 2 << 20));
+    script.receive(ChRcvBuf(32768));
+    script.settle();
+    for posted in [8, 31] {
+        // They arrive together, so that no update comes between them.
+        for _ in 0..script.endpoint.windows().1 {
+            let message = script.encode(data(SEGMENT));
+            script.nic.deliver(&message, true, None);
+        }
+        script.wait(Span(1));
+        script.read(1 << 20);
+        script.settle();
+        assert_eq!(script.nic.receives.borrow().len(), posted);
+        script.receive(Message::UPDATE);
+        script.settle();
+    }
+}
+
+#[test]
 fn an_old_peer_is_told_the_size_without_the_header() {
     assert_eq!(grow(&mut ofed()), Send(ChRcvBufAck(32752)));
 }
