@@ -96,7 +96,8 @@ impl<L: Link> Endpoint<L> {
 
     /// Ends the link, for the stream to go on over TCP. One that cannot is reset.
     pub fn leave(&mut self) {
-        if self.close.link_state == LinkState::Up && self.can_leave() {
+        // A link that was aborted after both streams were complete has not failed them.
+        if self.close.failure.is_none() && self.can_leave() {
             self.strand(None);
         } else if !self.is_stranded() {
             self.abort();
