@@ -76,10 +76,11 @@ impl Posted {
         Ok(())
     }
 
-    /// Notes that the peer has used all the credits that it may for payload. A window that grows
-    /// in smaller steps stays split in two batches, which costs bulk 2% on one CPU.
+    /// Notes that the peer has used all the credits that it may for payload. Until our answer it
+    /// sends small messages, which say nothing of its need. A window that grows in smaller steps
+    /// stays split in two batches, which costs bulk 2% on one CPU.
     pub(super) fn ran_out(&mut self, config: &Config) {
-        if self.size == Size::Large && self.small == 0 {
+        if self.size == Size::Large && !self.owes_answer {
             self.target = self.target.saturating_mul(4).min(config.max_posted);
         }
     }

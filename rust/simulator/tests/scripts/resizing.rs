@@ -60,25 +60,28 @@ fn the_answer_waits_for_the_small_buffers() {
     assert_eq!(grow(&mut ours()), Send(ChRcvBufAck(32768)));
 }
 
+/// The peer uses all its credits at once. Returns how many buffers are posted afterwards.
+fn run_out(script: &mut Script) -> usize {
+    for _ in 0..script.endpoint.windows().1 {
+        let message = script.encode(data(SEGMENT));
+        script.nic.deliver(&message, true, None);
+    }
+    script.wait(Span(1));
+    script.read(1 << 20);
+    script.settle();
+    script.nic.receives.borrow().len()
+}
+
 #[test]
-fn more_are_posted_only_once_the_large_ones_run_out() {
+fn more_are_posted_only_once_large_messages_run_out_of_buffers() {
     let mut script =
         with(|setup| (setup.config.max_posted, setup.settings.receive_buffer) = (31, 2 << 20));
     script.receive(ChRcvBuf(32768));
     script.settle();
-    for posted in [8, 31] {
-        // They arrive together, so that no update comes between them.
-        for _ in 0..script.endpoint.windows().1 {
-            let message = script.encode(data(SEGMENT));
-            script.nic.deliver(&message, true, None);
-        }
-        script.wait(Span(1));
-        script.read(1 << 20);
-        script.settle();
-        assert_eq!(script.nic.receives.borrow().len(), posted);
-        script.receive(Message::UPDATE);
-        script.settle();
-    }
+    assert_eq!(run_out(&mut script), 8);
+    // These reach the first large buffers, but the peer has not had the answer.
+    assert_eq!(run_out(&mut script), 8);
+    assert_eq!(run_out(&mut script), 31);
 }
 
 #[test]
