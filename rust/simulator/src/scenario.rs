@@ -6,7 +6,7 @@ use crate::fabric::Fabric;
 use crate::nic::Device;
 use crate::random::{one_in, pick, up_to, Chance};
 use sdp_protocol::wire::HEADER_LEN;
-use sdp_protocol::{Config, Keepalive, Settings, Span};
+use sdp_protocol::{Config, Keepalive, Settings, Span, COPY_MAX};
 use std::cell::Cell;
 
 /// Whom our endpoint talks to.
@@ -146,7 +146,7 @@ impl Scenario {
                 start_large: !ours && !one_in(4),
                 initial_posted,
                 max_posted: pick(&[4, 8, 16, 64, 64]).max(initial_posted),
-                copy_limit: pick(&[64, 100, 272]),
+                copy_limit: pick(&[64, 100, COPY_MAX]),
                 can_register: !one_in(10),
                 pipelines: !one_in(8),
                 min_advert_timeout: Span::millis(pick(&[10, 10, 1000])),

@@ -9,6 +9,7 @@ use super::completions::{CompletionHandler, CompletionQueue};
 use super::held::Held;
 use super::owned::Owned;
 use super::{quiesce, Device};
+use crate::protocol::COPY_MAX;
 use crate::sys::prelude::*;
 use kernel::error::to_result;
 use kernel::sync::Arc;
@@ -18,7 +19,7 @@ pub(crate) const RECEIVE_DEPTH: usize = 31;
 pub(super) const SEND_DEPTH: usize = 31;
 
 /// No attribute gives a device's inline limit, so these are tried in turn.
-const INLINE_SIZES: [u32; 5] = [272, 256, 80, 64, 0];
+const INLINE_SIZES: [u32; 5] = [COPY_MAX as u32, 256, 80, 64, 0];
 
 /// The verbs objects of one connection. They are dropped in the order of the fields.
 pub(in crate::sys) struct Queues {
