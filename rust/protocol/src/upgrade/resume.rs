@@ -69,6 +69,8 @@ impl Machine {
         let has_ended = link.peer_ended || self.is_closed() || link.progress.peer_count.is_none();
         let has_shut = self.tx == Tx::Tcp && (self.shutdown.read || self.shutdown.write);
         let cause = link.remains.map(|remains| remains.cause);
+        // Once both streams have ended, the peer's record may come before its FIN and its disconnect.
+        let peer_left = if link.is_complete { Reason::Closing } else { Reason::PeerLeft };
         Some(match cause {
             // A reset leaves nothing to go back to, unless bytes came before it.
             None if tcp.state == SkState::Close && !is_overrun => return None,
@@ -77,8 +79,8 @@ impl Machine {
             _ if has_shut || has_ended && tcp.has_fin || tcp.state == SkState::Close => {
                 Reason::Closing
             }
-            _ if is_overrun || tcp.has_fin => Reason::PeerLeft,
-            Some(Some(Failure::Reset)) if link.is_device_sound => Reason::PeerLeft,
+            _ if is_overrun || tcp.has_fin => peer_left,
+            Some(Some(Failure::Reset)) if link.is_device_sound => peer_left,
             Some(Some(_)) => Reason::LinkFailed,
             None => return None,
         })
@@ -266,5 +268,21 @@ impl Machine {
         let reason = self.cause();
         self.actions.push_if(self.has_committed && reason != Reason::Closing, Action::CountReturn);
         self.fall_back(reason);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_whose_record_follows_the_end_of_both_streams_has_not_left() {
+        let mut machine = Machine::new(false);
+        machine.rx = Rx::Overtaken;
+        let tcp = TcpFacts { state: SkState::Established, ..Default::default() };
+        for (is_complete, reason) in [(false, Reason::PeerLeft), (true, Reason::Closing)] {
+            let link = EndpointFacts { is_complete, peer_ended: true, ..Default::default() };
+            assert_eq!(machine.cause_to_leave(&tcp, &link), Some(reason));
+        }
     }
 }
