@@ -45,7 +45,7 @@ impl Handshake {
             return Ok(self.endpoint.hello_params(Purpose::Native, [0; 16]));
         };
         if let Purpose::Upgrade(_) = credential.purpose() {
-            self.endpoint.expect_switch();
+            self.endpoint.expect_switch().ok_or(ENOMEM)?;
         }
         // iWARP does not tell the peer this number.
         let queue_pair =

@@ -16,7 +16,7 @@ use crate::connection::{ConnectError, Connection, ConnectionGuard, Endpoint, Sta
 use crate::protocol::upgrade::{Action, LinkFacts, Machine, TcpFacts};
 use crate::protocol::wire::Rejection;
 use crate::sys::prelude::*;
-use crate::sys::socket::{Flag, KernelSocket};
+use crate::sys::socket::Flag;
 use crate::sys::trace;
 use kernel::sync::Arc;
 
@@ -79,7 +79,7 @@ impl Upgrade {
             }
             (Action::RejectLink, Some(link)) => link.lock().refuse(reason.into()),
             (Action::Heartbeat, Some(link)) => self.heartbeat(link),
-            (Action::DropLink, Some(link)) => self.drop_link(control, link),
+            (Action::DropLink, Some(link)) => self.drop_link(link),
             (Action::Replay, Some(link)) => self.replay(link),
             (Action::ReadResume, _) => self.read_resume(),
             (Action::SkipOverlap, _) => self.skip_overlap(),
@@ -203,18 +203,14 @@ impl Upgrade {
     }
 
     fn commit(&self, control: &mut Control, connection: &Connection) {
-        let outcome =
-            KernelSocket::new(&self.tcp).map_err(|_| Reason::NoResources).and_then(|it| {
-                if self.tcp.is_bypassed() {
-                    return Err(Reason::Disabled);
-                }
-                // By now a client has seen a packet of the server's.
-                self.child.map_or_else(|| self.check_route(), |_| Ok(()))?;
-                Ok(it)
-            });
+        let outcome = match self.child {
+            _ if self.tcp.is_bypassed() => Err(Reason::Disabled),
+            // By now a client has seen a packet of the server's.
+            None => self.check_route().map_err(Reason::from),
+            Some(_) => Ok(()),
+        };
         match outcome {
-            Ok(lingering) => {
-                control.lingering = Some(lingering);
+            Ok(()) => {
                 let resumes = self.view().resumes();
                 control.service.take_if(|_| !resumes);
                 self.tcp.watch_data::<Self>(resumes);

@@ -12,7 +12,7 @@ use crate::protocol::{Instant, Span};
 use crate::rdma::route::{self, Detour, Finding, Trace};
 use crate::sys::abi::*;
 use crate::sys::prelude::*;
-use crate::sys::socket::route::Flow;
+use crate::sys::socket::{route::Flow, KernelSocket};
 use crate::sys::task;
 use core::sync::atomic::Ordering;
 use kernel::sync::Arc;
@@ -76,7 +76,12 @@ impl Upgrade {
         if control.trace.is_none() {
             control.trace = self.charge(|| KBox::new(Trace::new(now()), GFP_MAYFAIL).ok());
         }
-        let trace = control.trace.as_deref_mut().ok_or(Reason::NoResources);
+        // Once the link is admitted the stream may depend on it, and that would be too late to fail.
+        if control.lingering.is_none() {
+            control.lingering = KernelSocket::new(&self.tcp).ok();
+        }
+        let trace = control.lingering.as_ref().and(control.trace.as_deref_mut());
+        let trace = trace.ok_or(Reason::NoResources);
         match trace.and_then(|trace| self.look(trace, connection)) {
             Ok(Some(due)) => self.tick_at(due),
             Ok(None) => {

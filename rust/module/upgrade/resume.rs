@@ -3,7 +3,7 @@
 //! Carrying out a stream's return to TCP, which the protocol's `upgrade/resume.rs` explains.
 
 use super::history::History;
-use super::{Control, Note, Upgrade};
+use super::{Note, Upgrade};
 use crate::base::stats::Counter;
 use crate::base::status::Reason;
 use crate::connection::{Connection, Endpoint, Status, Wait};
@@ -12,7 +12,7 @@ use crate::protocol::wire::RESUME_LEN;
 use crate::protocol::{Span, Unread};
 use crate::sys::abi::SIOCOUTQ;
 use crate::sys::prelude::*;
-use crate::sys::socket::{Flag, KernelSocket, LockedTcp, Mark, Segments};
+use crate::sys::socket::{Flag, LockedTcp, Mark, Segments};
 use crate::sys::{task, trace};
 use kernel::sync::Arc;
 
@@ -23,15 +23,14 @@ pub(super) fn distance(from: u32, to: u32) -> usize {
 
 impl Upgrade {
     /// Ends the link. A stream that depended on it and cannot resume is then reset.
-    pub(super) fn drop_link(&self, control: &mut Control, connection: &Arc<Connection>) {
+    pub(super) fn drop_link(&self, connection: &Arc<Connection>) {
         let mut guard = connection.lock();
-        let resumes = guard.endpoint().is_some_and(|it| it.can_leave() || it.remains().is_some());
-        if resumes {
+        if guard.endpoint().is_some_and(|it| it.outlives_link()) {
             guard.apply(Endpoint::leave);
             drop(guard);
             let cause = self.inspect(Machine::cause);
             trace::moved(connection.id(), self.tcp.inode(), c"tcp", cause.c_name());
-            return self.begin_return(control);
+            return self.begin_return();
         }
         guard.detach();
         guard.abort();
@@ -41,12 +40,9 @@ impl Upgrade {
         self.tell(|machine| machine.link_dropped(was_used));
     }
 
-    /// Without memory for either of these, the counts are off, or a close resets the stream.
-    fn begin_return(&self, control: &mut Control) {
+    /// Without memory for the history, the counts are off.
+    fn begin_return(&self) {
         let mut history = self.charge(|| KBox::new(History::default(), GFP_MAYFAIL).ok());
-        if control.lingering.is_none() {
-            control.lingering = KernelSocket::new(&self.tcp).ok();
-        }
         self.tcp.watch_data::<Self>(true);
         let locked = self.tcp.lock();
         let (sent, _) = self.tcp_bytes();

@@ -111,7 +111,7 @@ impl Script {
         let endpoint = Endpoint::make(SimLink(nic.clone()), config, settings, now, |it| it);
         let mut endpoint = endpoint.expect("an endpoint");
         if upgrade {
-            endpoint.expect_switch();
+            endpoint.expect_switch().expect("slots");
         }
         endpoint.establish(peer, now);
         let base = Sequence(config.sequence_base);

@@ -80,6 +80,13 @@ impl<L: Link> Endpoint<L> {
         self.resumes() && self.established && self.mappings.is_empty() && self.extents.is_empty()
     }
 
+    /// Whether an owner that drops the link is to [`Self::leave`] it and begin a return.
+    /// Otherwise it aborts the link, which a stream that has not used it does not notice.
+    pub fn outlives_link(&self) -> bool {
+        let has_failed_unused = self.close.failure.is_some() && !self.switch_progress().is_used;
+        self.can_leave() && !has_failed_unused || self.is_stranded()
+    }
+
     pub(super) fn is_stranded(&self) -> bool {
         self.resumes() && self.close.link_state == LinkState::Down && self.close.failure.is_none()
     }

@@ -216,11 +216,14 @@ impl<L: Link> Endpoint<L> {
     }
 
     /// Makes this the upgrade of a TCP connection. It must come before [`Self::establish`].
-    pub fn expect_switch(&mut self) {
+    /// Fails without memory for the way back, and the stream must then stay on TCP.
+    #[must_use]
+    pub fn expect_switch(&mut self) -> Option<()> {
         self.switch = Switch::new(self.config.active);
-        if let Some(kept) = self.settings.failover.and_then(|_| Kept::new(&mut self.link, true)) {
-            (self.kept, self.resumption.is_agreed) = (kept, true);
+        if self.settings.failover.is_some() {
+            (self.kept, self.resumption.is_agreed) = (Kept::new(&mut self.link, true)?, true);
         }
+        Some(())
     }
 
     /// How far the upgrade has got.

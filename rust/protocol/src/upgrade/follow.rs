@@ -115,6 +115,10 @@ impl Machine {
                 let has_failed = failure == Failure::TimedOut || is_slow;
                 self.give_up(match tcp.state {
                     SkState::Established if has_failed => Reason::ProbeFailed,
+                    // There was no memory for our probe.
+                    SkState::Established if failure == Failure::Aborted && !self.is_closed() => {
+                        Reason::NoResources
+                    }
                     _ => Reason::Closing,
                 });
             }

@@ -113,7 +113,7 @@ impl Socket {
     fn begin_link(&self, handshake: Handshake) {
         let nic = Nic::new(self.name, self.blueprint.device, Rc::default());
         let host = Host::waking(self.blueprint, nic, self.calls.clone());
-        host.endpoint.borrow_mut().expect_switch();
+        host.endpoint.borrow_mut().expect_switch().expect("slots");
         host.killed.set(self.is_killed.get());
         self.note_use();
         self.host.replace(host);
@@ -255,13 +255,12 @@ impl Socket {
     }
 
     fn drop_link(&self, host: &Host) {
-        host.change("leaves its link", Endpoint::leave);
-        let endpoint = host.endpoint.borrow();
-        let (resumes, was_used) =
-            (endpoint.remains().is_some(), endpoint.switch_progress().is_used);
-        if resumes {
+        if host.endpoint.borrow().outlives_link() {
+            host.change("leaves its link", Endpoint::leave);
             return self.tell(Machine::link_stranded);
         }
+        host.change("aborts its link", Endpoint::abort);
+        let was_used = host.endpoint.borrow().switch_progress().is_used;
         if self.handshake.get() == Handshake::Asking {
             self.handshake.set(Handshake::None);
         }

@@ -1,11 +1,14 @@
 //! Every allocation and user copy failing in turn, through connect, transfer and close.
 //!
-//! A call may fail and a connection may end. No byte may be wrong, lost in silence or doubled, and
-//! nothing may hang or be left behind.
+//! A call may fail, and a connection may end unless it is in auto mode. No byte may be wrong, lost
+//! in silence or doubled, and nothing may hang or be left behind.
 
 use super::Suite;
+use crate::abi::{SDP_MOVE, SDP_REASON_PENDING, SDP_REASON_YOUNG, SDP_TRANSPORT_TCP};
 use crate::fixture::module::kernel_setting;
-use crate::fixture::{parameter, provider, Provider, Transport};
+use crate::fixture::{
+    eventually, parameter, provider, set_int_option, Provider, Status, Transport,
+};
 use crate::testbed::fabric::{self, Fabric};
 use crate::testbed::flow::{self, bytes, End, Outcome, Shape};
 use crate::testbed::inject::{self, Allocator, Workers};
@@ -61,9 +64,14 @@ pub fn register(suite: &mut Suite) {
     }
     for (name, allocator) in [("slab", Allocator::Slab), ("pages", Allocator::Pages)] {
         let name = format!("allocation::workers_{name}");
-        suite.add(&name, move || in_the_workers(allocator, Some(12))).debug_only();
+        if suite.transport == Transport::Auto {
+            let body = move || in_the_workers(life_with_a_move, allocator, None);
+            suite.add(name, body).debug_only().timeout(900);
+            continue;
+        }
+        suite.add(&name, move || in_the_workers(life, allocator, Some(12))).debug_only();
         suite
-            .add_long(name + "_all", move || in_the_workers(allocator, None))
+            .add_long(name + "_all", move || in_the_workers(life, allocator, None))
             .map(|test| test.debug_only().rxe_only());
     }
 }
@@ -75,6 +83,15 @@ fn tolerate<T>(result: io::Result<T>, also: &[i32]) -> Option<T> {
         assert!(STRUCK.contains(&errno) || also.contains(&errno), "{error}");
     };
     result.inspect_err(check).ok()
+}
+
+/// How a fault may end a stream.
+fn endings() -> &'static [i32] {
+    if fabric::transport() == Transport::Auto {
+        &[]
+    } else {
+        &BROKEN
+    }
 }
 
 fn with_ledger(body: impl FnOnce(&Fabric)) {
@@ -140,7 +157,7 @@ fn connect(fabric: &Fabric, _: &Socket, nth: usize) -> bool {
             fabric::socket().and_then(|client| client.connect(&address).map(|()| client))
         })
     });
-    if let Some(client) = tolerate(client, &[&UNCONNECTED[..], &BROKEN].concat()) {
+    if let Some(client) = tolerate(client, &[&UNCONNECTED[..], endings()].concat()) {
         flow::ping(&(client, listener.accept().unwrap().0));
     }
     struck
@@ -174,10 +191,10 @@ fn send(fabric: &Fabric, listener: &Socket, nth: usize, size: usize) -> bool {
     let reader = thread::spawn(move || flow::read(&server, |_| BULK));
     let (sent, struck) =
         inject::fail_nth(nth, || client.send_with_flags(bytes(0, size), libc::MSG_NOSIGNAL));
-    let sent = tolerate(sent, &BROKEN).unwrap_or(0);
+    let sent = tolerate(sent, endings()).unwrap_or(0);
     let writer = flow::write_from(&client, sent, |sent| size + 10 - sent);
     Outcome::new(writer, reader.join().unwrap())
-        .assert_errors_among(&[&STRUCK[..], &BROKEN].concat());
+        .assert_errors_among(&[&STRUCK[..], endings()].concat());
     struck
 }
 
@@ -196,7 +213,7 @@ fn receive(fabric: &Fabric, listener: &Socket, nth: usize, size: usize, piece: u
     });
     flow::verify(0, &buffer[..received]);
     Outcome::new(writer.join().unwrap(), End { bytes: received, error })
-        .assert_errors_among(&BROKEN);
+        .assert_errors_among(endings());
     struck
 }
 
@@ -206,7 +223,7 @@ fn close(fabric: &Fabric, listener: &Socket, nth: usize) -> bool {
     let (shut, struck) = inject::fail_nth(nth, move || client.shutdown(Shutdown::Write));
     tolerate(shut, &[]);
     Outcome::new(End { bytes: sent, error: None }, flow::read(&server, |_| BULK))
-        .assert_errors_among(&BROKEN);
+        .assert_errors_among(endings());
     struck
 }
 
@@ -238,8 +255,23 @@ fn life(fabric: &Fabric) {
     flow::transfer(&client, &server, shape, BULK + 5000).assert_errors_among(&errors);
 }
 
+/// In auto mode the workers also make the move. TCP needs none of them, so no call may fail.
+fn life_with_a_move(fabric: &Fabric) {
+    let pair = flow::watchful(fabric.pair());
+    eventually("the move to be made or given up", || {
+        flow::ping(&pair);
+        ![SDP_REASON_YOUNG, SDP_REASON_PENDING].contains(&Status::of(&pair.0).reason)
+    });
+    let mut shape = Shape::STAGED;
+    shape.write = BULK;
+    flow::transfer(&pair.0, &pair.1, shape, BULK + 5000).assert_intact();
+    // A stream that has moved has its way back.
+    set_int_option(&pair.0, libc::IPPROTO_TCP, SDP_MOVE, SDP_TRANSPORT_TCP).expect("SDP_MOVE");
+    flow::transfer(&pair.1, &pair.0, shape, 5000).assert_intact();
+}
+
 /// Fails the workers' allocations from the last to the first, or a sample spread over them.
-fn in_the_workers(allocator: Allocator, sample: Option<usize>) {
+fn in_the_workers(life: fn(&Fabric), allocator: Allocator, sample: Option<usize>) {
     with_ledger(|fabric| {
         let open = fabric.count("connections");
         let run = || {
@@ -251,7 +283,9 @@ fn in_the_workers(allocator: Allocator, sample: Option<usize>) {
             );
         };
         let workers = Workers::mark(allocator);
+        let received = fabric.count("rx_bcopy_bytes");
         let total = workers.measure(run);
+        assert!(fabric.count("rx_bcopy_bytes") > received, "RDMA carried nothing");
         let (mut amount, mut faults) = (total, 0);
         while amount > 0 {
             print!("\rfault at {amount}");
