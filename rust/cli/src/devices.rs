@@ -32,6 +32,10 @@ impl Device {
                 "its driver lets any peer read and write the kernel's memory",
                 "if every host of the fabric is trusted that far, write 1 to /sys/module/sdp/parameters/trust_hfi1_peers",
             ),
+            "peer_can_crash_kernel" => (
+                "any TCP client of its listeners can crash the kernel",
+                "on a host that is only for trials, write 1 to /sys/module/sdp/parameters/trust_soft_iwarp_peers",
+            ),
             _ => ("its driver lacks the queues that a connection needs", "use another device, or stay on TCP"),
         };
         Some((format!("{} is not used: {cause} ({word})", self.name), cure))

@@ -27,7 +27,7 @@ crate::sys::param::parameters! {
     INFINIBAND_ONLY: sdp_link_layer_ib_only = 0 in (0..=1);
     /// 1 says that peers other than this module are OFED's, which can take zero copy
     OFED_PEERS: sdp_ofed_peers = 0 in (0..=1);
-    /// 1 allows zero copy and mappings on soft-iWARP, where the peer can read what was not sent
+    /// 1 allows soft-iWARP, through which any TCP client can crash the kernel, and a peer can read what was not sent
     TRUST_SOFT_IWARP: trust_soft_iwarp_peers = 0 in (0..=1);
     /// 1 allows the driver hfi1, through which any peer can read and write the kernel's memory
     TRUST_HFI1: trust_hfi1_peers = 0 in (0..=1);

@@ -26,16 +26,21 @@ pub(crate) trait DeviceUser: Send + Sync {
     fn device_drained(self: Arc<Self>) {}
 }
 
+fn is_unsafe_to_listen(device: &Device) -> bool {
+    device.quirks().frees_listener && params::TRUST_SOFT_IWARP.get() == 0
+}
+
 /// Why a device is not used, if it is not.
 fn refusal(device: &Device) -> Option<&'static str> {
-    let is_unsafe = device.quirks().exposes_kernel_memory && params::TRUST_HFI1.get() == 0;
-    device.refusal().or(is_unsafe.then_some("exposes_kernel_memory"))
+    let is_exposed = device.quirks().exposes_kernel_memory && params::TRUST_HFI1.get() == 0;
+    (device.refusal())
+        .or(is_exposed.then_some("exposes_kernel_memory"))
+        .or(is_unsafe_to_listen(device).then_some("peer_can_crash_kernel"))
 }
 
 /// Whether connections on a device may use zero copy.
 pub(super) fn can_register(device: &Device) -> bool {
-    let is_safe = !device.quirks().reads_outlive_key || params::TRUST_SOFT_IWARP.get() != 0;
-    is_safe && device.registration_pages() > 0 && params::REGISTRATIONS.get() > 0
+    device.registration_pages() > 0 && params::REGISTRATIONS.get() > 0
 }
 
 struct Entry {
@@ -89,6 +94,14 @@ impl Devices {
     /// Fails with `ENODEV` unless a device is present, and fit for use.
     pub(crate) fn check(id: usize) -> Result {
         Self::with(id, |entry, _| refusal(&entry.device))?.map_or(Ok(()), |_| Err(ENODEV))
+    }
+
+    /// One listener serves all iWARP devices, so there may be none while any of them is unsafe.
+    pub(super) fn may_listen_on_iwarp() -> Result<bool> {
+        let devices = DEVICES.get()?;
+        let is_unsafe = |entry: &Entry| is_unsafe_to_listen(&entry.device);
+        let has_unsafe = devices.table.lock().entries.values().any(is_unsafe);
+        Ok(!has_unsafe)
     }
 
     /// Registers a user of a device, so that it is told if that goes away. A device that is out of

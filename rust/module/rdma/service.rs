@@ -134,6 +134,11 @@ impl Listens {
     }
 
     fn listen(&mut self, device: &Device) -> Result {
+        if device.is_iwarp() && !Devices::may_listen_on_iwarp()? {
+            self.set_hold(PortHold::NONE);
+            self.iwarp = None;
+            return Ok(());
+        }
         // A card takes the SYNs for the initial namespace's addresses, and does not ask TCP first.
         let is_taken = || self.iwarp.is_none() && self.net.port_is_tcps(transport_port(self.port));
         if device.is_iwarp_card() && (!self.net.is_initial() || is_taken()) {

@@ -97,7 +97,8 @@ const ON_SOFT_IWARP: &[Choice] = &[
     All("native::zero_copy_"),
     One("datagram::paths::iwarp_stays_on_udp"),
     One("peer::keys::sink_is_dead_after_the_call"),
-    One("peer::keys::none_by_default_on_soft_iwarp"),
+    One("peer::handshake::hang_ups"),
+    One("peer::handshake::no_soft_iwarp_by_default"),
     One("peer::replay::claims_nothing"),
     One("operating::harmless::the_kernels_sockets"),
 ];

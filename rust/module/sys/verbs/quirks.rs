@@ -50,7 +50,9 @@ pub(crate) struct Quirks {
     pub(super) races_with_destroy: bool,
     /// It answers a Read from another thread, with references to the pages, which outlive the key.
     /// Early versions of Linux 7.3 also let the peer read under any key.
-    pub(crate) reads_outlive_key: bool,
+    pub(super) reads_outlive_key: bool,
+    /// It frees a listener that is still in use, if any TCP client hangs up before it is accepted.
+    pub(crate) frees_listener: bool,
     /// If it is busy when an empty Read arrives, it answers from the memory of the request that it
     /// last sent, or terminates the connection.
     pub(crate) mishandles_empty_read: bool,
@@ -127,6 +129,7 @@ impl Quirks {
                 invalidates_early: true,
                 deregisters_early: true,
                 reads_outlive_key: true,
+                frees_listener: true,
                 mishandles_empty_read: true,
                 uses_kernel_tcp: true,
                 ..inline

@@ -4,7 +4,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::add;
 use crate::abi::SDP_REASON_NO_DEVICE;
-use crate::fixture::{eventually, Transport};
+use crate::fixture::{eventually, parameter, Transport};
 use crate::suites::upgrade::assert_stays;
 use crate::testbed::fabric::{port_of, Fabric, Host};
 use crate::testbed::flow;
@@ -54,6 +54,7 @@ impl Drop for Spare<'_> {
 
 /// iWARP shares TCP's ports, and RoCE does not.
 fn idle_iwarp_port(fabric: &Fabric) {
+    let _trust = parameter("trust_soft_iwarp_peers", 1);
     let _iwarp = Spare::add(&fabric.far, "siw");
     let tcp = fabric.far.run(|| Socket::new(Domain::IPV4, Type::STREAM, None)).unwrap();
     tcp.listen(1).unwrap();

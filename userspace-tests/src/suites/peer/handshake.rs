@@ -2,14 +2,15 @@
 
 use super::link::{Link, PATIENCE};
 use super::message::*;
+use super::replay::UPGRADE_PORT;
 use super::rig::{ping, Rig};
-use crate::fixture::{provider, Provider};
+use crate::fixture::{parameter, provider, Provider, Side, Transport};
 use crate::testbed::fabric::port_of;
 use crate::testbed::{add, errno};
 use crate::Registry;
 use socket2::Socket;
 use std::io::Write;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, TcpStream};
 use std::time::Duration;
 
 const STALLED: usize = 8;
@@ -26,6 +27,9 @@ pub fn register(tests: &mut Registry) {
     });
     add(tests, "peer::handshake::stalls", || Rig::test(|rig, _| stalls(rig)));
     add(tests, "peer::handshake::stalls_expire", || Rig::test(|rig, _| stalls_expire(rig))).soak();
+    add(tests, "peer::handshake::hang_ups", || Rig::test(|rig, _| hang_ups(rig))).siw_only();
+    add(tests, "peer::handshake::no_soft_iwarp_by_default", || Rig::test(|rig, _| refused(rig)))
+        .siw_only();
 }
 
 #[track_caller]
@@ -131,6 +135,30 @@ pub fn stall(rig: &Rig, listener: &Socket) -> Link {
 }
 
 /// Others get through while every stalled handshake is still pending, so none waited for one.
+/// A client that gives up at once can end TCP's connection before the driver has accepted it.
+fn hang_ups(rig: &Rig) {
+    let listener = rig.host().listener();
+    let address = (rig.host().address, port_of(&listener));
+    rig.fabric.far.run(|| (0..50).for_each(|_| drop(TcpStream::connect(address).unwrap())));
+    let (mut session, socket) = rig.inbound(&listener);
+    ping(&mut session, &socket);
+}
+
+/// Those would crash a kernel without the lab's patch, so by default nothing listens for them.
+fn refused(rig: &Rig) {
+    let open_ports = || {
+        let (native, _auto) = (rig.host().listener(), Transport::Auto.listener(Side::A));
+        [port_of(&native), UPGRADE_PORT].map(|port| rig.tcp(port).is_ok())
+    };
+    assert_eq!(open_ports(), [true; 2]);
+    let _default = parameter("trust_soft_iwarp_peers", 0);
+    assert_eq!(open_ports(), [false; 2]);
+
+    assert_eq!(errno(rig.host().connect(&rig.fabric.far.port(1))), libc::ENODEV);
+    let status = rig.host().tool("sdp status");
+    assert!(status.contains("peer_can_crash_kernel"), "{status}");
+}
+
 fn stalls(rig: &Rig) {
     let listener = rig.host().listener();
     let mut stalled: Vec<_> = (0..STALLED).map(|_| stall(rig, &listener)).collect();

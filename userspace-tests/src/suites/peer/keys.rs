@@ -5,10 +5,10 @@ use super::message::*;
 use super::ofed;
 use super::rig::{ping, Rig};
 use super::session::Session;
-use crate::fixture::{eventually, parameter, Background};
+use crate::fixture::{eventually, Background};
 use crate::testbed::flow::{bytes, verify, Shape};
 use crate::testbed::ledger::{rdma_objects, Ledger};
-use crate::testbed::{add, errno, sys};
+use crate::testbed::{add, sys};
 use crate::Registry;
 use socket2::Socket;
 use std::io;
@@ -28,8 +28,6 @@ pub fn register(tests: &mut Registry) {
     });
     add(tests, "peer::keys::stalled_peer_holds_no_process", || Rig::test(holds_no_process));
     add(tests, "peer::keys::sink_is_dead_after_the_call", || Rig::test(|rig, _| sink_is_dead(rig)))
-        .siw_only();
-    add(tests, "peer::keys::none_by_default_on_soft_iwarp", || Rig::test(none_by_default))
         .siw_only();
 }
 
@@ -181,18 +179,4 @@ fn sink_is_dead(rig: &Rig) {
     assert_eq!(rdma_objects(rig.host())["mr"], regions);
     let (key, address) = session.link.sink().unwrap();
     session.link.assert_write_refused(key, address);
-}
-
-/// Soft-iWARP would let the peer see more than was sent, so bytes are copied both ways.
-fn none_by_default(rig: &Rig, ledger: &Ledger) {
-    let _default = parameter("trust_soft_iwarp_peers", 0);
-    let (mut session, socket) = rig.marked(&rig.host().listener());
-    thread::scope(|scope| {
-        scope.spawn(|| assert_eq!(socket.send(bytes(START, SIZE)).unwrap(), SIZE));
-        verify(START, &session.receive_data(SIZE));
-    });
-    ofed::advertise(&mut session, &socket, Shape::ZERO_COPY);
-    let region = sys::Region::new(SIZE);
-    assert_eq!(errno(region.map(&socket, region.whole(), libc::PROT_WRITE, 0)), libc::EOPNOTSUPP);
-    assert_eq!((session.link.reads(), rig.host().count("registrations"), ledger.pins()), (0, 0, 0));
 }

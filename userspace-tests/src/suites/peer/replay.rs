@@ -11,7 +11,7 @@ use crate::suites::upgrade::{ask_to_move, assert_on_rdma, await_upgrade, exchang
 use crate::testbed::{add, fabric::Fabric};
 use crate::Registry;
 
-const UPGRADE_PORT: u16 = 27027;
+pub const UPGRADE_PORT: u16 = 27027;
 const RESUMES: u32 = 16;
 const SALTS: u32 = 32;
 
