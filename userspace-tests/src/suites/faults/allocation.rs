@@ -4,11 +4,10 @@
 //! in silence or doubled, and nothing may hang or be left behind.
 
 use super::Suite;
-use crate::abi::{SDP_MOVE, SDP_REASON_PENDING, SDP_REASON_YOUNG, SDP_TRANSPORT_TCP};
+use crate::abi::{SDP_REASON_PENDING, SDP_REASON_YOUNG, SDP_TRANSPORT_TCP};
 use crate::fixture::module::kernel_setting;
-use crate::fixture::{
-    eventually, parameter, provider, set_int_option, Provider, Status, Transport,
-};
+use crate::fixture::{eventually, parameter, provider, Provider, Status, Transport};
+use crate::suites::upgrade::ask_to_move;
 use crate::testbed::fabric::{self, Fabric};
 use crate::testbed::flow::{self, bytes, End, Outcome, Shape};
 use crate::testbed::inject::{self, Allocator, Workers};
@@ -266,7 +265,7 @@ fn life_with_a_move(fabric: &Fabric) {
     shape.write = BULK;
     flow::transfer(&pair.0, &pair.1, shape, BULK + 5000).assert_intact();
     // A stream that has moved has its way back.
-    set_int_option(&pair.0, libc::IPPROTO_TCP, SDP_MOVE, SDP_TRANSPORT_TCP).expect("SDP_MOVE");
+    ask_to_move(&pair.0, SDP_TRANSPORT_TCP);
     flow::transfer(&pair.1, &pair.0, shape, 5000).assert_intact();
 }
 

@@ -134,7 +134,6 @@ pub fn stall(rig: &Rig, listener: &Socket) -> Link {
     link
 }
 
-/// Others get through while every stalled handshake is still pending, so none waited for one.
 /// A client that gives up at once can end TCP's connection before the driver has accepted it.
 fn hang_ups(rig: &Rig) {
     let listener = rig.host().listener();
@@ -159,6 +158,7 @@ fn refused(rig: &Rig) {
     assert!(status.contains("peer_can_crash_kernel"), "{status}");
 }
 
+/// Others get through while every stalled handshake is still pending, so none waited for one.
 fn stalls(rig: &Rig) {
     let listener = rig.host().listener();
     let mut stalled: Vec<_> = (0..STALLED).map(|_| stall(rig, &listener)).collect();
