@@ -111,6 +111,12 @@ impl Listens {
         }
     }
 
+    /// The hold ends before the port is free.
+    fn close_iwarp(&mut self) {
+        self.set_hold(PortHold::NONE);
+        self.iwarp = None;
+    }
+
     /// Listens on one more device. Whoever has the port of upgrades keeps them from iWARP alone.
     fn extend(&mut self, device: &Device) -> Result {
         match self.listen(device) {
@@ -135,8 +141,7 @@ impl Listens {
 
     fn listen(&mut self, device: &Device) -> Result {
         if device.is_iwarp() && !Devices::may_listen_on_iwarp()? {
-            self.set_hold(PortHold::NONE);
-            self.iwarp = None;
+            self.close_iwarp();
             return Ok(());
         }
         // A card takes the SYNs for the initial namespace's addresses, and does not ask TCP first.
@@ -228,8 +233,7 @@ impl Services {
             }
             // rdma_cm gives a new device up, for all its users, if an old listen fails on it.
             if !has_iwarp && listens.iwarp.is_some() {
-                listens.set_hold(PortHold::NONE);
-                listens.iwarp = None;
+                listens.close_iwarp();
             }
         }
     }

@@ -72,8 +72,7 @@ impl<L: Link> Endpoint<L> {
 
     /// Whether the stream outlives a failure of its link.
     fn survives(&self, failure: Failure) -> bool {
-        let is_whole = self.close.failure.is_none() && self.can_leave();
-        failure != Failure::Aborted && (is_whole || self.is_stranded())
+        failure != Failure::Aborted && (self.can_leave_whole() || self.is_stranded())
     }
 
     /// Once both streams are complete there is nothing left to go wrong.

@@ -80,6 +80,11 @@ impl<L: Link> Endpoint<L> {
         self.resumes() && self.established && self.mappings.is_empty() && self.extents.is_empty()
     }
 
+    /// A link that was aborted after both streams were complete has not failed them.
+    pub(super) fn can_leave_whole(&self) -> bool {
+        self.close.failure.is_none() && self.can_leave()
+    }
+
     /// Whether an owner that drops the link is to [`Self::leave`] it and begin a return.
     /// Otherwise it aborts the link, which a stream that has not used it does not notice.
     pub fn outlives_link(&self) -> bool {
@@ -103,8 +108,7 @@ impl<L: Link> Endpoint<L> {
 
     /// Ends the link, for the stream to go on over TCP. One that cannot is reset.
     pub fn leave(&mut self) {
-        // A link that was aborted after both streams were complete has not failed them.
-        if self.close.failure.is_none() && self.can_leave() {
+        if self.can_leave_whole() {
             self.strand(None);
         } else if !self.is_stranded() {
             self.abort();
