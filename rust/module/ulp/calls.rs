@@ -77,7 +77,7 @@ impl ProtoOps for Upgrade {
     fn ioctl(this: ArcBorrow<'_, Self>, socket: &Socket, command: u32) -> Option<Result<i32>> {
         match substitute(&this) {
             Some(native) => Native::ioctl(native.as_arc_borrow(), socket, command),
-            None => this.queue_ioctl(Arc::<Self>::from(this).current().as_ref(), command),
+            None => Arc::<Self>::from(this).queue_ioctl(command),
         }
     }
 

@@ -54,7 +54,7 @@ use crate::sys::task::WaitQueue;
 use child::Child;
 use close::Closing;
 use core::any::Any;
-use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, AtomicU8, Ordering};
+use core::sync::atomic::{fence, AtomicBool, AtomicI32, AtomicU32, AtomicU64, AtomicU8, Ordering};
 use history::History;
 use jobs::Jobs;
 use kernel::alloc::Flags;
@@ -215,11 +215,24 @@ impl Upgrade {
         View(self.view.load(Ordering::SeqCst))
     }
 
+    /// Answers from facts of both paths, which no one lock covers. As with a seqcount, it asks again
+    /// if the view has changed meanwhile, which one move does only a few times.
+    #[inline(always)]
+    fn in_one_view<T>(&self, question: impl Fn() -> T) -> T {
+        loop {
+            let (view, answer) = (self.view(), question());
+            fence(Ordering::Acquire);
+            if self.view() == view {
+                return answer;
+            }
+        }
+    }
+
     /// Changes the machine, and publishes its view.
     fn update<T>(&self, change: impl FnOnce(&mut Shared) -> T) -> T {
         let mut state = self.state.lock();
         let result = change(&mut state);
-        self.view.store(state.machine.view().0, Ordering::SeqCst);
+        self.view.store(state.machine.view().succeeding(self.view()).0, Ordering::SeqCst);
         result
     }
 

@@ -73,7 +73,7 @@ impl Upgrade {
             connection
         };
         self.rename_reset(&connection);
-        self.keep_one_mark(&connection);
+        self.keep_one_mark();
         Some(connection)
     }
 
@@ -89,26 +89,42 @@ impl Upgrade {
     }
 
     /// A stream has only one urgent byte, which is the latest on either path.
-    pub(super) fn keep_one_mark(&self, connection: &Connection) {
-        if self.prefix_left().is_some_and(|left| left > 0) {
-            if connection.status().has(Status::URGENT) {
-                self.note(Note::Superseded);
-            }
-            if self.has(Note::Superseded) && self.has_tcp_mark() {
-                self.tcp.supersede_urgent();
-                self.share_prefix();
-            }
+    pub(super) fn keep_one_mark(&self) {
+        let has_prefix = || self.prefix_left().is_some_and(|left| left > 0);
+        if !has_prefix() {
+            return;
+        }
+        // Under this lock, the note cannot outlive the link that it speaks of.
+        let state = self.state.lock();
+        if state.connection.as_ref().is_some_and(|link| link.status().has(Status::URGENT)) {
+            self.note(Note::Superseded);
+        }
+        drop(state);
+        self.supersede_mark_if(|| {
+            self.has(Note::Superseded) && has_prefix() && self.has_tcp_mark()
+        });
+    }
+
+    /// Gives up TCP's urgent byte if that `is_due`. It asks again under TCP's lock, since a return
+    /// puts the link's urgent byte in its place.
+    pub(super) fn supersede_mark_if(&self, is_due: impl Fn() -> bool) {
+        if let Some(tcp) =
+            is_due().then(|| self.tcp.lock_queues().ok()).flatten().filter(|_| is_due())
+        {
+            tcp.supersede_urgent();
+            drop(tcp);
+            self.share_prefix();
         }
     }
 
     /// What `TCP_INQ` reports. As in TCP, the end of the stream counts as one byte.
     pub(super) fn unread_hint(&self) -> usize {
-        match (self.prefix_left(), self.connection()) {
+        self.in_one_view(|| match (self.prefix_left(), self.connection()) {
             (Some(left), Some(connection)) if self.has_prefix_arrived() => {
                 left.saturating_add(stream::unread_hint(&mut connection.lock()))
             }
             _ => self.tcp.unread().max(self.tcp.has_ended().into()),
-        }
+        })
     }
 
     /// The other end, if that is in this namespace.
@@ -147,6 +163,10 @@ impl Upgrade {
 
     /// What `poll` reports for a socket that does not listen, once the poller is on its queue.
     pub(crate) fn events(self: &Arc<Self>, socket: TcpSocket<'_>) -> u32 {
+        self.in_one_view(|| self.merge_events(socket))
+    }
+
+    fn merge_events(self: &Arc<Self>, socket: TcpSocket<'_>) -> u32 {
         // This comes first, so that a socket which is not connecting has its connection.
         let is_connecting =
             self.view().is_held() && (self.view().is_connecting() || self.awaits_local_server());
@@ -198,12 +218,12 @@ impl Upgrade {
     }
 
     /// Answers an ioctl about the queues, for both paths together.
-    pub(crate) fn queue_ioctl(
-        &self,
-        connection: Option<&Arc<Connection>>,
-        command: u32,
-    ) -> Option<Result<i32>> {
-        let beside = stream::queue_ioctl(connection, command)?;
+    pub(crate) fn queue_ioctl(self: &Arc<Self>, command: u32) -> Option<Result<i32>> {
+        self.in_one_view(|| self.merge_queues(command))
+    }
+
+    fn merge_queues(self: &Arc<Self>, command: u32) -> Option<Result<i32>> {
+        let beside = stream::queue_ioctl(self.current().as_ref(), command)?;
         Some(self.tcp.queue_ioctl(command).map(|tcp| match (command, self.prefix_left()) {
             _ if self.view().is_connecting() => 0,
             (SIOCINQ | SIOCATMARK, _) if self.view().is_held() => 0,

@@ -69,16 +69,7 @@ impl Upgrade {
             self.note(Note::HasRead);
         }
         if flags & MSG_OOB != 0 {
-            return match self.current().filter(|connection| {
-                self.view().peer_has_switched() && connection.status().has(Status::URGENT)
-            }) {
-                Some(connection) => stream::recv_urgent(&connection, message, flags),
-                None if self.view().is_held() && self.tcp.state() != Status::LISTEN => Err(EINVAL),
-                None if self.tcp.distance_to_mark().is_some() && !self.has_tcp_mark() => {
-                    Err(EINVAL)
-                }
-                None => socket.recv(message, flags),
-            };
+            return self.recv_urgent(socket, message, flags);
         }
         let mut reading = Reading::new(&self.tcp, message, flags);
         if reading.target == 1 && flags & (MSG_PEEK | MSG_TRUNC) == 0 && !self.is_strict() {
@@ -87,6 +78,38 @@ impl Upgrade {
             }
         }
         self.recv_counted(socket, message, reading)
+    }
+
+    /// Takes the urgent byte from whichever path has it. Having found none, it looks again if the
+    /// byte may have changed paths meanwhile.
+    #[cold]
+    fn recv_urgent(
+        self: &Arc<Self>,
+        socket: TcpSocket<'_>,
+        message: &mut Incoming,
+        flags: u32,
+    ) -> Result<usize> {
+        let holder = || {
+            self.current().filter(|connection| {
+                self.view().peer_has_switched() && connection.status().has(Status::URGENT)
+            })
+        };
+        loop {
+            let (view, connection) = (self.view(), holder());
+            let result = match &connection {
+                Some(connection) => stream::recv_urgent(connection, message, flags),
+                None if self.view().is_held() && self.tcp.state() != Status::LISTEN => Err(EINVAL),
+                None if self.tcp.distance_to_mark().is_some() && !self.has_tcp_mark() => {
+                    Err(EINVAL)
+                }
+                None => socket.recv(message, flags),
+            };
+            if result != Err(EINVAL)
+                || (holder().is_some(), self.view()) == (connection.is_some(), view)
+            {
+                return result;
+            }
+        }
     }
 
     /// Takes TCP's first answer, for as long as there is no link. Most connections never have one,
@@ -119,9 +142,16 @@ impl Upgrade {
     #[inline(always)]
     fn unless_linked<T>(&self, recv: impl FnOnce() -> T) -> Option<T> {
         self.free_readers.fetch_add(1, Ordering::SeqCst);
-        let result = (!self.view().has_link()).then(recv);
+        let result = (!self.view().has_link()).then(|| self.as_only_reader(recv));
         self.free_readers.fetch_sub(1, Ordering::SeqCst);
         result
+    }
+
+    /// A reader's limit holds only while no other takes bytes from TCP, even if its link has ended.
+    #[inline(always)]
+    fn as_only_reader<T>(&self, recv: impl FnOnce() -> T) -> T {
+        let _reading = self.jobs.get().map(|jobs| jobs.reading.lock());
+        recv()
     }
 
     /// Waits until the view, TCP's next sequence number or its state is no longer what was `seen`.
@@ -169,13 +199,8 @@ impl Upgrade {
             let seen = (self.view(), self.tcp.rcv_nxt(), self.tcp.state());
             let connection = self.current();
             // Having skipped a last, urgent byte, TCP would report its error ahead of later bytes.
-            if flags & MSG_PEEK == 0
-                && reading.count == 0
-                && self.prefix_left() == Some(1)
-                && self.tcp.skips_next()
-            {
-                self.tcp.supersede_urgent();
-                self.share_prefix();
+            if flags & MSG_PEEK == 0 && reading.count == 0 {
+                self.supersede_mark_if(|| self.prefix_left() == Some(1) && self.tcp.skips_next());
             }
             // How far into the unread bytes the call stands.
             let (ahead, left) = match (flags & MSG_PEEK != 0, self.tcp.peek_offset()) {
@@ -183,6 +208,10 @@ impl Upgrade {
                 (true, ..0) => (reading.count, self.prefix_readable()),
                 (true, offset) => (offset as usize, self.prefix_readable()),
             };
+            // Otherwise `left` may speak of a later link than `connection`.
+            if self.view() != seen.0 {
+                continue;
+            }
             // A peek that was past TCP's bytes begins again, now that TCP has them all.
             let is_peeking_on =
                 flags & MSG_PEEK != 0 && reading.count > 0 && self.tcp.peek_offset() < 0;
@@ -203,7 +232,7 @@ impl Upgrade {
                     reading.peek_offset = beyond;
                     match stream::recv(connection, socket.socket, message, &mut reading) {
                         Stop::Moved => continue,
-                        Stop::Closed if self.current().is_none() => continue,
+                        Stop::Closed if self.may_have_left(seen.0) => continue,
                         stop => stop,
                     }
                 }
@@ -231,17 +260,17 @@ impl Upgrade {
         if let Some(result) = self.unless_linked(|| recv(message)) {
             return Some(result);
         }
-        let _reading = self.jobs.get().map(|jobs| jobs.reading.lock());
-        Some(match self.readable_on_tcp(peeks)? {
-            0 if self.view().is_read_shut() => Ok(0),
-            0 => self.tcp.take_error().and(Err(EAGAIN)),
-            most => message.limited(most, recv),
+        self.as_only_reader(|| {
+            Some(match self.readable_on_tcp(peeks)? {
+                Ok(most @ 1..) => message.limited(most, recv),
+                end => end,
+            })
         })
     }
 
-    /// How many bytes a call may take from TCP now.
+    /// How many bytes a call may take from TCP now, or else what it returns.
     #[cold]
-    fn readable_on_tcp(&self, peeks: bool) -> Option<usize> {
+    fn readable_on_tcp(&self, peeks: bool) -> Option<Result<usize>> {
         let tcp = self.tcp.lock_queues().ok()?;
         let (view, arrived) = (self.view(), tcp.data_end());
         if let Some(connection) = self.connection().filter(|_| view.peer_may_switch()) {
@@ -251,18 +280,20 @@ impl Upgrade {
         }
         let hidden = view.prefix_end().map_or(0, |end| distance(end, arrived));
         if hidden == 0 && (tcp.has_ended() || tcp.state() == Status::CLOSE) {
-            return Some(usize::MAX);
+            return Some(Ok(usize::MAX));
         }
         let passed = if peeks { tcp.peek_offset().max(0) as usize } else { 0 };
         let skips = tcp.distance_to_mark() == Some(passed) && !tcp.flag(Flag::UrgentInline);
         let visible = distance(tcp.copied_seq(), arrived).saturating_sub(hidden);
         // As in TCP, a read passes over an urgent byte even if nothing follows it.
         if skips && visible == 1 && !peeks {
-            tcp.discard_until(tcp.copied_seq().wrapping_add(1));
-            tcp.set_mark(None);
+            tcp.supersede_urgent();
         }
-        let count = visible.saturating_sub(passed.saturating_add(skips.into()));
-        (count > 0 || !view.is_drained()).then_some(count)
+        match visible.saturating_sub(passed.saturating_add(skips.into())) {
+            0 if view.is_drained() => None,
+            0 if !view.is_read_shut() => Some(tcp.take_error().and(Err(EAGAIN))),
+            count => Some(Ok(count)),
+        }
     }
 
     /// Takes what TCP has, and waits if that is not enough. Returns an error to end the call.

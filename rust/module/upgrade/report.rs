@@ -45,6 +45,10 @@ impl Upgrade {
 
     /// TCP's own state stands still once the stream has left it.
     pub(crate) fn state(&self) -> u8 {
+        self.in_one_view(|| self.merge_states())
+    }
+
+    fn merge_states(&self) -> u8 {
         let (tcp, view) = (&self.tcp, self.view());
         match (tcp.state(), self.sending_connection().map(|connection| connection.status())) {
             (Status::ESTABLISHED, _) if view.is_connecting() => Status::SYN_SENT,
@@ -61,6 +65,10 @@ impl Upgrade {
     }
 
     pub(crate) fn tcp_info(&self) -> tcp_info {
+        self.in_one_view(|| self.merge_infos())
+    }
+
+    fn merge_infos(&self) -> tcp_info {
         let mut info = self.tcp.info();
         let (_locked, history) = (self.tcp.lock(), self.history());
         let sent = history.bypassed.0.wrapping_sub(history.surplus.0);
@@ -73,11 +81,15 @@ impl Upgrade {
             info = tcp_info {
                 tcpi_bytes_sent: info.tcpi_bytes_sent.wrapping_add(beside.tcpi_bytes_sent),
                 tcpi_bytes_acked: info.tcpi_bytes_acked.wrapping_add(beside.tcpi_bytes_acked),
-                tcpi_bytes_received: (self.tcp_bytes().1.wrapping_add(history.bypassed.1))
-                    .wrapping_add(beside.tcpi_bytes_received),
+                tcpi_bytes_received: info.tcpi_bytes_received,
                 tcpi_notsent_bytes: info.tcpi_notsent_bytes.wrapping_add(beside.tcpi_notsent_bytes),
                 ..beside
             };
+        }
+        // The peer's direction may move before ours does, and come back after it.
+        if let Some(connection) = self.connection().filter(|_| self.view().peer_has_switched()) {
+            info.tcpi_bytes_received = (self.tcp_bytes().1.wrapping_add(history.bypassed.1))
+                .wrapping_add(stream::tcp_info(&connection).tcpi_bytes_received);
         }
         tcp_info { tcpi_state: self.state(), ..info }
     }
@@ -136,7 +148,7 @@ impl Upgrade {
             Transport::Upgraded => self.cause_of_upgrade(),
             _ => self.history().cause.unwrap_or(Reason::None).c_name(),
         };
-        let (unread, unsent) = self.queue_lengths();
+        let (unread, unsent) = self.in_one_view(|| self.queue_lengths());
         let shown = |address| shown(address, self.tcp.is_ipv6());
         (self.tcp.state() != Status::CLOSE).then(|| Row {
             local: shown(self.tcp.local()),

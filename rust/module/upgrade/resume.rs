@@ -146,7 +146,7 @@ impl Upgrade {
     /// Makes TCP the only source of the program's bytes. Without an overlap, TCP has them all.
     pub(super) fn rejoin(&self, connection: &Arc<Connection>) {
         let overlap = self.inspect(Machine::overlap);
-        self.keep_one_mark(connection);
+        self.keep_one_mark();
         let Ok(tcp) = self.tcp.lock_queues() else { return };
         let (mut guard, end) = (connection.lock(), tcp.data_end());
         let was_shut = connection.status().has(Status::READ_SHUT);
@@ -183,7 +183,6 @@ impl Upgrade {
         let bytes = connection.bytes();
         connection.lock().detach();
         self.unhook_tcp();
-        self.forget_note(Note::Superseded);
         self.update(|state| {
             if let Some(history) = &mut state.history {
                 history
@@ -195,6 +194,7 @@ impl Upgrade {
             state.machine.retired();
             // The caller's reference outlives this lock.
             state.connection = None;
+            self.forget_note(Note::Superseded);
         });
     }
 
@@ -266,8 +266,7 @@ fn splice(tcp: &LockedTcp<'_>, mut overlap: Overlap, unread: Unread<'_, '_>) -> 
     }
     tcp.set_mark(earlier);
     if later.is_some() {
-        // As in TCP, a reader that stands at an urgent byte skips it when the next one comes.
-        tcp.discard_until(tcp.copied_seq().wrapping_add(tcp.skips_next().into()));
+        tcp.supersede_urgent();
         tcp.set_mark(later);
     }
     Ok(())

@@ -116,7 +116,7 @@ impl Upgrade {
                 match stream::send(&connection, socket.socket, message, wait) {
                     (_, Stop::Error(error)) => return Err(error),
                     (_, Stop::Moved) => continue,
-                    (_, Stop::Closed) if self.current().is_none() => continue,
+                    (_, Stop::Closed) if self.may_have_left(seen) => continue,
                     (0, Stop::Closed) if !has_sent => {
                         return Err(self.tcp.broken_pipe(message.flags()))
                     }

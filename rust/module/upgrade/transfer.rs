@@ -24,10 +24,18 @@ impl Upgrade {
         seen: View,
         is_ready: impl FnOnce() -> bool,
     ) -> Result {
-        wait.check()?;
-        let queues = [Some(socket.socket.wait_queue()), Some(&self.sleepers)];
-        wait.sleep(queues, most, || self.view() != seen || is_ready());
+        // After a change, even a call that may not wait looks again.
+        if self.view() == seen {
+            wait.check()?;
+            let queues = [Some(socket.socket.wait_queue()), Some(&self.sleepers)];
+            wait.sleep(queues, most, || self.view() != seen || is_ready());
+        }
         Ok(())
+    }
+
+    /// Whether the link that a call has `seen`, and has found closed, may no longer be the stream's.
+    pub(super) fn may_have_left(self: &Arc<Self>, seen: View) -> bool {
+        self.current().is_none() || self.view() != seen
     }
 
     /// Waits while a strict socket's handshake is `unfinished`.

@@ -49,6 +49,7 @@ const ON_SOFT_ROCE: &[Choice] = &[
     One("datagram::paths::closed_peer"),
     One("datagram::paths::better_match"),
     All("upgrade::unseen::"),
+    All("upgrade::onlookers::"),
     One("upgrade::modes::auto_by_age"),
     One("upgrade::modes::strict_hides_a_plain_client"),
     All("upgrade::modes::both_"),

@@ -11,6 +11,7 @@ mod giving_way;
 mod load;
 mod modes;
 pub mod network;
+mod onlookers;
 mod reasons;
 mod rejoining;
 mod truth;
@@ -31,6 +32,7 @@ pub fn register(tests: &mut Registry) {
     boundary::register(tests);
     load::register(tests);
     unseen::register(tests);
+    onlookers::register(tests);
     modes::register(tests);
     reasons::register(tests);
     failures::register(tests);

@@ -176,16 +176,6 @@ impl Tcp {
             && !self.flag(Flag::UrgentInline)
     }
 
-    /// Does to the urgent byte what a later one would: skips it if it is next, and else makes it
-    /// ordinary data.
-    pub(crate) fn supersede_urgent(&self) {
-        let Ok(_locked) = self.lock() else { return };
-        // SAFETY: The socket is TCP's, and locked.
-        unsafe { bindings::tcp_read_done(self.raw(), self.skips_next().into()) };
-        // SAFETY: The socket is TCP's, and locked.
-        unsafe { bindings::sdp_sock_set_urg_data(self.raw(), 0) };
-    }
-
     /// The bytes that have arrived and are not read, with FIN as one.
     pub(crate) fn unread(&self) -> usize {
         (self.rcv_nxt().wrapping_sub(self.copied_seq()) as i32).max(0) as usize

@@ -182,6 +182,13 @@ impl LockedTcp<'_> {
         unsafe { bindings::sdp_sock_set_urg_data(self.raw(), mark.map_or(0, |mark| mark.state)) };
     }
 
+    /// Does to the urgent byte what a later one would: skips it if it is next, and else makes it
+    /// ordinary data.
+    pub(crate) fn supersede_urgent(&self) {
+        self.discard_until(self.copied_seq().wrapping_add(self.skips_next().into()));
+        self.set_mark(None);
+    }
+
     /// Makes these all the unread bytes. They are numbered so as to end where the old ones did, so
     /// nothing changes on the wire.
     pub(crate) fn replace_unread(&self, mut unread: Segments) {

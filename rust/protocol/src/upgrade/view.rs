@@ -6,13 +6,14 @@ use super::super::TcpState;
 use super::machine::{Phase, Rx, Tx, WayBack};
 use super::{Machine, SkState};
 
-/// The low half has flags, and the high half the sequence number after the peer's bytes on TCP.
+/// The low quarter has flags, the next a [count of changes](Self::succeeding), and the high half the
+/// sequence number after the peer's bytes on TCP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct View(pub u64);
 
 macro_rules! flags {
     ($($(#[$doc:meta])* $test:ident = $name:ident $bit:literal,)*) => {
-        $(const $name: u64 = 1 << $bit;)*
+        $(const $name: u64 = (1u16 << $bit) as u64;)*
 
         impl View {
             $($(#[$doc])* #[inline(always)] pub fn $test(self) -> bool { self.0 & $name != 0 })*
@@ -91,6 +92,15 @@ impl Machine {
 }
 
 impl View {
+    /// The machine's view as it is published after the `last` one. It counts its changes, so that a
+    /// call which was preempted for a whole move and return can tell.
+    #[inline(always)]
+    pub fn succeeding(self, last: Self) -> Self {
+        const CHANGES: u64 = 0xffff << 16;
+        let step = u64::from(self.0 != last.0 & !CHANGES) << 16;
+        Self(self.0 | (last.0.wrapping_add(step) & CHANGES))
+    }
+
     /// Whether both directions are on the link, and nothing is left to read from TCP.
     #[inline(always)]
     pub fn is_on_rdma(self) -> bool {

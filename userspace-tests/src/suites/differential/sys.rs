@@ -220,6 +220,13 @@ pub fn own(socket: &impl AsFd, io: bool) {
     }
 }
 
+/// Has any other thread preempt this one.
+pub fn run_only_when_idle() {
+    let parameters = libc::sched_param { sched_priority: 0 };
+    // SAFETY: The parameters outlive the call.
+    Errno::result(unsafe { libc::sched_setscheduler(0, libc::SCHED_IDLE, &parameters) }).unwrap();
+}
+
 /// Polls one file, through any signals.
 pub fn poll(file: &impl AsFd, events: i16, timeout: Duration) -> i16 {
     let mut entry = libc::pollfd { fd: fd(file), events, revents: 0 };
