@@ -78,6 +78,8 @@ struct Shared {
     history: Option<KBox<History>>,
 }
 
+const _: () = assert!(size_of::<Shared>() <= 184, "with its lock, it must fit the size of 192");
+
 /// What the actions use. Holding it is the right to carry them out.
 #[derive(Default)]
 pub(crate) struct Control {
@@ -116,7 +118,7 @@ enum Note {
 /// A TCP socket, and the connection that may be beside it.
 ///
 /// An idle connection must cost less than 512 bytes. So this fits the allocator's size of 256, and
-/// its state that of 192. `upgrade::crowd::` notices if either outgrows that.
+/// its state that of 192. `upgrade::crowd::` measures the whole.
 #[pin_data]
 pub(crate) struct Upgrade {
     pub(crate) tcp: ARef<Tcp>,

@@ -38,14 +38,15 @@ pub(super) struct Return {
     pub(super) reason: Reason,
     /// When it began, or when the socket was closed.
     pub(super) since: Option<Instant>,
-    /// What the link has brought: how many bytes, and the first.
-    brought: (u64, u8),
+    /// How many bytes the link has brought, and the first of them.
+    received: u64,
+    first_byte: u8,
     overlap: Option<Overlap>,
 }
 
 impl Return {
     pub(super) fn new(reason: Reason) -> Self {
-        Self { reason, since: None, brought: (0, 0), overlap: None }
+        Self { reason, since: None, received: 0, first_byte: 0, overlap: None }
     }
 }
 
@@ -110,7 +111,7 @@ impl Machine {
         if state.reason == Reason::PeerLeft && tcp.state == SkState::Close {
             state.reason = Reason::Closing;
         }
-        state.brought = (remains.received, remains.first_byte.unwrap_or(0));
+        (state.received, state.first_byte) = (remains.received, remains.first_byte.unwrap_or(0));
         self.phase = Phase::Returning(state);
 
         let limit = match (tcp.is_hurried, tcp.holds_bytes) {
@@ -228,12 +229,12 @@ impl Machine {
 
     /// Answers [`Action::ReadResume`] with as many of a record's bytes as have arrived.
     pub fn read_resume(&mut self, head: &[u8]) {
-        let (Phase::Returning(Return { brought, .. }), Rx::TcpUntil(start) | Rx::Rdma(start)) =
+        let (Phase::Returning(state), Rx::TcpUntil(start) | Rx::Rdma(start)) =
             (self.phase, self.rx)
         else {
             return;
         };
-        match Resume::overlap(head, brought.1, brought.0) {
+        match Resume::overlap(head, state.first_byte, state.received) {
             Ok(None) if head.is_empty() => self.examined = None,
             Ok(None) => self.actions.push(Action::Observe),
             len => {
