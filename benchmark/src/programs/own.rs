@@ -19,6 +19,7 @@ use crate::rig::{Clock, Rig};
 use crate::transport::Transport;
 
 const PIPELINED: &str = "/sys/module/sdp/parameters/pipelined";
+const SOFT_ROCE_READS: &str = "/sys/module/sdp/parameters/soft_roce_reads";
 
 pub struct Run {
     pub sample: Sample,
@@ -31,6 +32,7 @@ pub fn run(rig: &mut Rig, transport: Transport, job: Job, count: u64) -> Result<
     let count = if job.size().is_none() { count } else { count * rig.scale };
     if matches!(job, Job::Flow { path: Path::Combined, .. }) {
         rig.set(PIPELINED, "0")?;
+        rig.set(SOFT_ROCE_READS, "1")?;
     }
     let launches = if job == Job::Datagrams { [Launch::Plain; 2] } else { launches(transport) };
     let by_rdma = transport == Transport::Verbs || job == Job::Datagrams && transport.is_sdp();

@@ -15,6 +15,8 @@ pub struct Device {
     /// Why the module does not use it, if it does not.
     pub refusal: Option<String>,
     pub has_zero_copy: bool,
+    /// Whether that may use RDMA Reads, and not only Writes.
+    pub has_reads: bool,
     /// Its connections and datagram queue pairs: now, and ever.
     pub users: u64,
     pub joins: u64,
@@ -55,6 +57,7 @@ pub fn read() -> Result<Vec<Device>> {
             is_drained: number("drained") != 0,
             refusal: Some(word("refusal")).filter(|word| word != "none"),
             has_zero_copy: number("zero_copy") != 0,
+            has_reads: number("reads") != 0,
             users: number("users"),
             joins: number("joins"),
             faults: number("faults"),

@@ -31,7 +31,7 @@ crate::sys::param::parameters! {
     TRUST_SOFT_IWARP: trust_soft_iwarp_peers = 0 in (0..=1);
     /// 1 allows the driver hfi1, through which any peer can read and write the kernel's memory
     TRUST_HFI1: trust_hfi1_peers = 0 in (0..=1);
-    /// 1 lets streams in auto mode use RDMA Reads on soft-RoCE, which warns if the network disturbs one
+    /// 1 lets streams use RDMA Reads on soft-RoCE, which warns if the network disturbs one
     SOFT_ROCE_READS: soft_roce_reads = 0 in (0..=1);
     /// Microseconds that a blocked call polls before it sleeps, up to 1000
     RECV_POLL: recv_poll = 50 in (0..=1000);

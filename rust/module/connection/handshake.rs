@@ -147,7 +147,7 @@ impl Connection {
             let pair = QueuePair::new(device, self.clone(), max_inline)?;
             let pair = KBox::new(pair, GFP_MAYFAIL)?;
             cm_id.prepare(&pair)?;
-            let mut config = link::config(device, &pair, active, &settings);
+            let mut config = link::config(device, &pair, active);
             // Such a peer never asks for large buffers.
             config.start_large |= expects_unmarked;
             let link = Link::new(

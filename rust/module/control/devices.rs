@@ -12,17 +12,18 @@ use kernel::seq_file::SeqFile;
 /// The last row, `*`, stands for any device that is added later.
 pub(super) fn show(net: &Net, _: u64, file: &SeqFile) -> Result {
     file.call_printf(format_args!(
-        "name present drained refusal zero_copy users joins faults \
+        "name present drained refusal zero_copy reads users joins faults \
          last_fault last_fault_peer last_fault_age\n"
     ));
     let print = |name: &dyn core::fmt::Display, is_drained: bool, row: Option<DeviceRow>| {
         let health = row.as_ref().and_then(|row| row.health);
         let refusal = row.as_ref().and_then(|row| row.refusal).unwrap_or("none");
-        let zero_copy = u8::from(row.is_some_and(|row| row.has_zero_copy));
+        let (zero_copy, reads) =
+            row.map_or((0, 0), |row| (u8::from(row.has_zero_copy), u8::from(row.has_reads)));
         let (present, drained) = (u8::from(health.is_some()), u8::from(is_drained));
         let it = health.unwrap_or_default();
         file.call_printf(format_args!(
-            "{name} {present} {drained} {refusal} {zero_copy} {} {} {}",
+            "{name} {present} {drained} {refusal} {zero_copy} {reads} {} {} {}",
             it.users, it.joins, it.faults
         ));
         // Whom the host's other namespaces talk to is not for a container to see.

@@ -43,6 +43,11 @@ pub(super) fn can_register(device: &Device) -> bool {
     device.registration_pages() > 0 && params::REGISTRATIONS.get() > 0
 }
 
+/// Whether zero copy may use RDMA Reads there, and not only Writes.
+pub(super) fn can_read(device: &Device) -> bool {
+    !device.quirks().warns_on_disturbed_reads || params::SOFT_ROCE_READS.get() != 0
+}
+
 struct Entry {
     device: Device,
     users: RBTree<usize, Arc<dyn DeviceUser>>,
@@ -58,6 +63,7 @@ pub(crate) struct DeviceRow {
     /// Why it is not used, if it is not.
     pub(crate) refusal: Option<&'static str>,
     pub(crate) has_zero_copy: bool,
+    pub(crate) has_reads: bool,
 }
 
 struct Table {
@@ -162,6 +168,7 @@ impl Devices {
                 health: Some(*health),
                 refusal: refusal(device),
                 has_zero_copy: can_register(device),
+                has_reads: can_read(device),
             });
         }
         let is_absent = |name: &&DeviceName| entries.values().all(|it| it.device.name() != **name);
@@ -173,6 +180,7 @@ impl Devices {
                 health: None,
                 refusal: None,
                 has_zero_copy: false,
+                has_reads: false,
             });
         }
         Ok(drain.is_default())

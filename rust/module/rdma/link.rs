@@ -2,7 +2,7 @@
 
 //! The protocol's [`Link`](protocol::Link), on a real queue pair.
 
-use super::device::can_register;
+use super::device::{can_read, can_register};
 use super::{Devices, Fault};
 use crate::base::namespace::Namespace;
 use crate::base::owner::{Need, Owner, Reservation};
@@ -12,7 +12,7 @@ use crate::base::{now, params};
 use crate::protocol::wire::Message;
 use crate::protocol::{
     self, Access, Completion, Config, Event, Failure, Instant, MrId, MrRegistration, Path, Pinned,
-    Remote, Settings, Span, COPY_MAX,
+    Remote, Span, COPY_MAX,
 };
 use crate::sys::net::Netdev;
 use crate::sys::pages::{PageRange, Pages, PinCache};
@@ -67,12 +67,7 @@ pub(crate) struct Link {
 }
 
 /// What the protocol may assume of a queue pair.
-pub(crate) fn config(
-    device: &Device,
-    pair: &QueuePair,
-    active: bool,
-    settings: &Settings,
-) -> Config {
+pub(crate) fn config(device: &Device, pair: &QueuePair, active: bool) -> Config {
     let quirks = device.quirks();
     Config {
         active,
@@ -86,8 +81,7 @@ pub(crate) fn config(
         pipelines: params::PIPELINED.get() != 0,
         min_advert_timeout: Span::millis(params::MIN_ADVERT_TIMEOUT_MS.get().max(1).into()),
         write_burst: quirks.write_burst.unwrap_or(usize::MAX),
-        can_read: !(quirks.warns_on_disturbed_reads && settings.failover.is_some())
-            || params::SOFT_ROCE_READS.get() != 0,
+        can_read: can_read(device),
         crossing_reads_stall: device.is_iwarp(),
         can_stage: !device.is_iwarp(),
         stages_alone: quirks.stages_alone,

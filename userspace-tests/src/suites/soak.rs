@@ -8,8 +8,8 @@
 mod fault;
 mod traffic;
 
-use crate::fixture::module::kernel_setting;
-use crate::fixture::{parameter, setting};
+use crate::fixture::module::{kernel_setting, reads_only_if_patched};
+use crate::fixture::{kernel, parameter, setting, Kernel};
 use crate::testbed::add;
 use crate::testbed::fabric::Fabric;
 use crate::testbed::flow::Shape;
@@ -58,6 +58,7 @@ fn soak(duration: Duration, choices: &Choices) {
     let (mut rng, only) = (Rng::with_seed(seed), &choices.fault);
     let _tracing = kernel_setting(format!("{TRACING}/events/sdp/sdp_failure/enable"), 1);
     let _settings = (parameter("sdp_ack_timeout", 16), parameter("upgrade_memory_s", 0));
+    let _reads = reads_only_if_patched();
     let fabric = Fabric::with_devices().with_netem();
     let ledger = Ledger::open(fabric.hosts());
     let (start, mut total, mut rounds) = (Instant::now(), Tally::default(), 0);
@@ -82,7 +83,9 @@ fn soak(duration: Duration, choices: &Choices) {
         .map(Shape::counter)
         .map(|path| (path, fabric.count(path)));
     println!("seed {seed}: {rounds} rounds, {total:?}, {paths:?}");
-    assert!(total.intact > 0 && paths.iter().all(|(_, bytes)| *bytes > 0));
+    assert!(total.intact > 0);
+    // Only Reads stage bytes at the reader.
+    assert_eq!(paths.map(|(_, bytes)| bytes > 0), [true, true, kernel() == Kernel::Debug]);
 }
 
 /// What the module has traced of peers that broke the protocol. A bad greeting is not traced.

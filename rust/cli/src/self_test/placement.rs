@@ -18,7 +18,7 @@ const LEN: usize = 256 << 10;
 pub fn prove(session: &mut Session) -> Result<Outcome> {
     let mut buffer = vec![0; LEN];
     let mut stream = session.native()?;
-    if !session.has_zero_copy()? {
+    if !session.devices_have(|it| it.has_zero_copy)? {
         return Ok(NO_ZERO_COPY);
     }
     let place = ptr::from_mut(buffer.as_mut_slice());

@@ -204,10 +204,10 @@ impl Session {
         Ok(stream)
     }
 
-    /// Whether the devices at both ends are used for zero copy.
-    pub fn has_zero_copy(&mut self) -> Result<bool> {
+    /// Whether the devices at both ends have a `feature`.
+    pub fn devices_have(&mut self, feature: fn(&devices::Device) -> bool) -> Result<bool> {
         let is_ours = |device: &devices::Device| Some(&device.name) == self.device.as_ref();
-        let has = devices::read()?.iter().any(|device| is_ours(device) && device.has_zero_copy);
+        let has = devices::read()?.iter().any(|device| is_ours(device) && feature(device));
         self.both(has)
     }
 }

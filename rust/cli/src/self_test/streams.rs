@@ -83,6 +83,10 @@ pub fn buffered(session: &mut Session) -> Result<Outcome> {
 
 /// The sender offers its pages, and the reader fetches them.
 pub fn read(session: &mut Session) -> Result<Outcome> {
+    let _probe = session.native()?;
+    if !session.devices_have(|it| it.has_reads)? {
+        return Ok(Outcome::Skipped("soft-RoCE has no Reads unless soft_roce_reads is 1"));
+    }
     zero_copy(session, [BULK, SHORT])
 }
 
@@ -96,7 +100,7 @@ pub fn write(session: &mut Session) -> Result<Outcome> {
 fn zero_copy(session: &mut Session, sizes: [usize; 2]) -> Result<Outcome> {
     // It names the device only while the other end keeps it open.
     let _probe = session.native()?;
-    if !session.has_zero_copy()? {
+    if !session.devices_have(|it| it.has_zero_copy)? {
         return Ok(NO_ZERO_COPY);
     }
     let round = |session: &mut Session| {

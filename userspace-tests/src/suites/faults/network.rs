@@ -1,6 +1,7 @@
 //! Loss, reordering, delay and a link that goes down, in the middle of each kind of transfer.
 
 use super::Suite;
+use crate::fixture::module::reads_only_if_patched;
 use crate::fixture::{eventually, has_zero_copy, parameter, Parameter, Transport};
 use crate::harness::Test;
 use crate::testbed::fabric::{on_rdma, transport, Fabric, Host};
@@ -67,6 +68,7 @@ pub fn flowing_on(fabric: &Fabric, shape: Shape, pair: impl Fn() -> (Socket, Soc
 
 /// The impairment starts under running transfers, which must each move `amount` by its own path.
 fn impaired(netem: &str, amount: u64, connections: usize) {
+    let _reads = netem.contains("reorder").then(reads_only_if_patched);
     let _timeout = parameter("sdp_ack_timeout", ACK_TIMEOUT);
     let fabric = Fabric::standing().with_netem();
     let ledger = Ledger::open(fabric.hosts());

@@ -5,6 +5,7 @@ use std::process::Stdio;
 
 use super::check::set_firewall;
 use crate::fixture::launch::{command, Traffic};
+use crate::fixture::module::defaults;
 use crate::fixture::{card, has_zero_copy, Background, Side};
 use crate::{testbed, Registry};
 
@@ -79,9 +80,12 @@ fn with_a_peer() {
     }
 }
 
+/// With the module's defaults, under which soft-RoCE posts no Read.
 fn alone() {
+    let _defaults = defaults();
     let (traffic, (passed, report)) = (Traffic::afresh(), self_test(""));
-    assert_eq!(verdicts(&report), ["ok", "ok", "ok", "ok", "skip", "ok"]);
+    let read = if card().is_some() { "ok" } else { "skip" };
+    assert_eq!(verdicts(&report), ["ok", read, "ok", "ok", "skip", "ok"]);
     assert!(passed && traffic.of(Side::A)["rx_sinkavail_bytes"] > 0);
 }
 

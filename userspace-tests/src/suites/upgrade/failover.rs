@@ -316,8 +316,9 @@ fn comes_back_after_repair() {
 /// Soft-RoCE warns if the network disturbs a Read. Writes still bring bulk without a copy.
 fn no_reads_by_default() {
     let _defaults = defaults();
-    for ways in [WAYS[1].1, WAYS[2].1] {
-        let (client, server) = moved_pair();
+    let kinds: [fn() -> _; 3] = [moved_pair, || Transport::Strict.pair(), || Transport::Sdp.pair()];
+    for (pair, ways) in kinds.into_iter().flat_map(|pair| [(pair, WAYS[1].1), (pair, WAYS[2].1)]) {
+        let (client, server) = pair();
         let before = Side::BOTH.map(Side::stats);
         let count = |name| [0, 1].map(|end| Side::BOTH[end].stats().since(&before[end])[name]);
         under_traffic([&client, &server], ways, |flow| {
