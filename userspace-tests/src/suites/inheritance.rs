@@ -52,10 +52,17 @@ const ONLY_OFF: [Key; 7] = [
 ];
 
 pub fn register(tests: &mut Registry) {
+    // TCP runs modprobe for each bad name, so under KASAN several of these starve each other.
     for (name, ipv6) in [("ipv4", false), ("ipv6", true)] {
-        tests.add(format!("inheritance::values::{name}"), move || values(ipv6));
-        tests.add(format!("inheritance::family::{name}"), move || inherited(family, ipv6));
-        tests.add(format!("inheritance::mode::{name}"), move || inherited(mode, ipv6));
+        tests.add(format!("inheritance::values::{name}"), move || values(ipv6)).exclusive();
+        tests
+            .add(format!("inheritance::family::{name}"), move || inherited(family, ipv6))
+            .exclusive();
+        // Soft-iWARP's listener would need the port that the TCP socket is bound to.
+        tests
+            .add(format!("inheritance::mode::{name}"), move || inherited(mode, ipv6))
+            .exclusive()
+            .rxe_only();
     }
 }
 
