@@ -9,6 +9,7 @@ use crate::agent::{eventually, Id, Launch, Request, Table};
 use crate::counters::Counters;
 use crate::host::Host;
 
+pub const SOFT_ROCE_READS: &str = "/sys/module/sdp/parameters/soft_roce_reads";
 /// The longest wait for closed connections to be gone.
 const SETTLING: Duration = Duration::from_secs(120);
 

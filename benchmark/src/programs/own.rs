@@ -15,11 +15,10 @@ use super::sample::Sample;
 use crate::agent::{Id, Launch, Request};
 use crate::counters::{Counters, SMC_CONNECTIONS};
 use crate::ends::{End, Job, Path};
-use crate::rig::{Clock, Rig};
+use crate::rig::{Clock, Rig, SOFT_ROCE_READS};
 use crate::transport::Transport;
 
 const PIPELINED: &str = "/sys/module/sdp/parameters/pipelined";
-const SOFT_ROCE_READS: &str = "/sys/module/sdp/parameters/soft_roce_reads";
 
 pub struct Run {
     pub sample: Sample,

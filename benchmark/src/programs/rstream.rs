@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use super::launching::launches;
 use super::sample::Sample;
 use crate::agent::{Request, Table};
-use crate::rig::Rig;
+use crate::rig::{Rig, SOFT_ROCE_READS};
 use crate::transport::Transport;
 
 /// In each round the client sends `burst` messages of `size` bytes, and the server as many back.
@@ -17,6 +17,10 @@ pub fn run(
     burst: u64,
     rounds: u64,
 ) -> Result<Sample> {
+    // It reads with `MSG_WAITALL`, which has zero copy only by Reads. The lab's link disturbs none.
+    if rig.lab {
+        rig.set(SOFT_ROCE_READS, "1")?;
+    }
     let ([client, server], ip, port) = (launches(transport), rig.ip(), rig.port());
     let line = format!("stdbuf -oL rstream -T blocking -p {port} -S {size} -C {burst} -I {rounds}");
     let line = if transport.is_rsockets() { line } else { line + " -T sockets" };
