@@ -101,12 +101,6 @@ impl Datagram {
         }
         guard
     }
-
-    /// Makes an error pending again, after UDP has given it to a call of our own.
-    pub(super) fn restore_error(&self, error: Error) {
-        self.udp.set_error(Some(error));
-        self.udp.error_report();
-    }
 }
 
 impl DatagramGuard<'_> {
@@ -183,7 +177,7 @@ impl Sorter<'_> {
                 }
                 Ok(None) => {}
                 Err(EAGAIN) => return false,
-                Err(error) => self.socket.restore_error(error),
+                Err(error) => self.socket.udp.restore_error(error),
             }
         }
         true

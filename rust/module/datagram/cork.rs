@@ -72,9 +72,10 @@ impl Cork {
 }
 
 impl Datagram {
-    /// Starts a datagram. UDP checks its address now, as it would for its own cork.
+    /// Starts a datagram. As with UDP's own cork, a bad address or a pending error fails it now.
     fn draft(&self, socket: UdpSocket<'_>, metadata: SendMetadata<'_>) -> Result<Draft> {
         self.rehearse(socket, metadata)?;
+        self.udp.take_error()?;
         let copy = |bytes: &[u8]| -> Result<KVec<u8>> {
             let mut copy = KVec::new();
             copy.extend_from_slice(bytes, GFP_MAYFAIL).map_err(|_| ENOBUFS)?;
@@ -120,12 +121,22 @@ impl Datagram {
         }
         drop(slot);
         draft.flags = message.flags();
-        self.transmit(socket, &mut draft)
+        self.push(socket, draft)
+    }
+
+    /// As in UDP, an error that has come since the first part stays pending, and does not stop it.
+    fn push(self: &Arc<Self>, socket: UdpSocket<'_>, mut draft: Draft) -> Result {
+        let pending = self.udp.take_error();
+        let result = self.transmit(socket, &mut draft);
+        if let Err(error) = pending {
+            self.udp.restore_error(error);
+        }
+        result
     }
 
     /// Sends what has been gathered.
     pub(super) fn uncork(self: &Arc<Self>, socket: UdpSocket<'_>) {
         // As in UDP, nobody is told if that fails.
-        let _ = self.cork.take().map(|mut draft| self.transmit(socket, &mut draft));
+        let _ = self.cork.take().map(|draft| self.push(socket, draft));
     }
 }

@@ -74,7 +74,7 @@ impl Datagram {
         match self.udp.send_from(route.local, route.peer, &bytes) {
             Ok(()) => self.count(Counter::DatagramControlSent),
             // It has done so all the same, for no send fails that way by itself.
-            Err(ECONNREFUSED) => self.restore_error(ECONNREFUSED),
+            Err(ECONNREFUSED) => self.udp.restore_error(ECONNREFUSED),
             Err(error) => return error != EPERM,
         }
         true

@@ -290,6 +290,12 @@ impl Sock {
         self.set_raw_error(error.map_or(0, |error| error.to_errno().saturating_neg()));
     }
 
+    /// Makes an error pending again, after it was taken for a call that does not report it.
+    pub(crate) fn restore_error(&self, error: Error) {
+        self.set_error(Some(error));
+        self.error_report();
+    }
+
     /// Changes the pending error if it is `from`, without a moment in which there is none.
     pub(crate) fn replace_error(&self, from: Error, to: Error) {
         self.replace_raw_error(from.to_errno().saturating_neg(), to.to_errno().saturating_neg());

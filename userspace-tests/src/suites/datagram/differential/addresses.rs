@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use libc::*;
 use nix::sys::socket::{sendmsg, ControlMessage, MsgFlags, SockaddrStorage};
+use socket2::{Domain, Socket, Type};
 
 use super::{Case, Run};
 use crate::fixture::datagram::Port;
@@ -135,6 +136,22 @@ fn refusal(run: &Run) {
     run.note((refused(), port.recv(&mut [0])));
     run.note((refused(), port.send(b"x")));
     run.note((refused(), port.take_error(), port.take_error()));
+
+    // An error fails the first part of a datagram, and outlasts the others.
+    let more = || port.options().send_with_flags(b"part", libc::MSG_MORE);
+    run.note((refused(), more()));
+    let domain = Domain::for_address(port.address());
+    let twin = Side::A.run(|| Socket::new(domain, Type::DGRAM, None)).unwrap();
+    twin.set_reuse_address(true).unwrap();
+    port.options().set_reuse_address(true).unwrap();
+    twin.bind(&port.address().into()).unwrap();
+    let refused_meanwhile = || {
+        twin.send_to(b"", &SocketAddr::from(closed).into()).unwrap();
+        poll(&port, 0, Duration::from_secs(60))
+    };
+    run.note((more(), refused_meanwhile(), port.send(b"last"), port.take_error()));
+    let uncork = || opt!(SOL_UDP, UDP_CORK).set(&port, 0);
+    run.note((more(), refused_meanwhile(), uncork(), port.take_error()));
 
     let queued = if run.ipv6 { opt!(SOL_IPV6, IPV6_RECVERR) } else { opt!(SOL_IP, IP_RECVERR) };
     queued.set(&port, 1).unwrap();
