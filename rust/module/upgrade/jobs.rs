@@ -30,7 +30,7 @@ pub(super) struct Jobs {
     kick: Work<Kick>,
     #[pin]
     tick: Work<Tick>,
-    /// Held by a call that reads TCP up to a limit, so that no other moves it past that.
+    /// Held by each call that reads TCP, so that none moves another past its limit.
     #[pin]
     pub(super) reading: Mutex<()>,
     /// How often in a row the jobs have stepped aside, and how far TCP's calls had got the last time.

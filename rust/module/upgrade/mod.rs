@@ -31,6 +31,7 @@ mod resume;
 mod send;
 mod traffic;
 mod transfer;
+mod urgent;
 
 pub(crate) use close::Closings;
 pub(crate) use mptcp::MptcpServer;
@@ -145,7 +146,7 @@ pub(crate) struct Upgrade {
     notes: AtomicU8,
     /// The namespace's, when the link's route was last checked.
     route_generation: AtomicU32,
-    /// The calls that read TCP without a limit, having seen no link.
+    /// The calls that read TCP without a limit, having seen no link, or with one that cannot hold.
     free_readers: AtomicU32,
     pub(crate) listing: Listing,
     state: Pin<KBox<SpinLock<Shared>>>,

@@ -77,46 +77,6 @@ impl Upgrade {
         Some(connection)
     }
 
-    /// Whether TCP has an urgent byte that is not hidden behind the peer's prefix.
-    pub(super) fn has_tcp_mark(&self) -> bool {
-        let left = self.prefix_left().unwrap_or(usize::MAX);
-        self.tcp.distance_to_mark().is_some_and(|distance| distance < left)
-    }
-
-    fn has_two_marks(&self, connection: &Connection) -> bool {
-        (self.has(Note::Superseded) || connection.status().has(Status::URGENT))
-            && self.has_tcp_mark()
-    }
-
-    /// A stream has only one urgent byte, which is the latest on either path.
-    pub(super) fn keep_one_mark(&self) {
-        let has_prefix = || self.prefix_left().is_some_and(|left| left > 0);
-        if !has_prefix() {
-            return;
-        }
-        // Under this lock, the note cannot outlive the link that it speaks of.
-        let state = self.state.lock();
-        if state.connection.as_ref().is_some_and(|link| link.status().has(Status::URGENT)) {
-            self.note(Note::Superseded);
-        }
-        drop(state);
-        self.supersede_mark_if(|| {
-            self.has(Note::Superseded) && has_prefix() && self.has_tcp_mark()
-        });
-    }
-
-    /// Gives up TCP's urgent byte if that `is_due`. It asks again under TCP's lock, since a return
-    /// puts the link's urgent byte in its place.
-    pub(super) fn supersede_mark_if(&self, is_due: impl Fn() -> bool) {
-        if let Some(tcp) =
-            is_due().then(|| self.tcp.lock_queues().ok()).flatten().filter(|_| is_due())
-        {
-            tcp.supersede_urgent();
-            drop(tcp);
-            self.share_prefix();
-        }
-    }
-
     /// What `TCP_INQ` reports. As in TCP, the end of the stream counts as one byte.
     pub(super) fn unread_hint(&self) -> usize {
         self.in_one_view(|| match (self.prefix_left(), self.connection()) {

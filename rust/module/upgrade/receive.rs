@@ -11,7 +11,7 @@ use crate::sys::abi::{
     MSG_DONTWAIT, MSG_ERRQUEUE, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, SIOCATMARK,
 };
 use crate::sys::prelude::*;
-use crate::sys::socket::{Flag, Incoming, Socket, TcpSocket};
+use crate::sys::socket::{Flag, Incoming, LockedTcp, Socket, TcpSocket};
 use crate::sys::task::FOREVER;
 use core::sync::atomic::Ordering;
 use kernel::sync::Arc;
@@ -78,38 +78,6 @@ impl Upgrade {
             }
         }
         self.recv_counted(socket, message, reading)
-    }
-
-    /// Takes the urgent byte from whichever path has it. Having found none, it looks again if the
-    /// byte may have changed paths meanwhile.
-    #[cold]
-    fn recv_urgent(
-        self: &Arc<Self>,
-        socket: TcpSocket<'_>,
-        message: &mut Incoming,
-        flags: u32,
-    ) -> Result<usize> {
-        let holder = || {
-            self.current().filter(|connection| {
-                self.view().peer_has_switched() && connection.status().has(Status::URGENT)
-            })
-        };
-        loop {
-            let (view, connection) = (self.view(), holder());
-            let result = match &connection {
-                Some(connection) => stream::recv_urgent(connection, message, flags),
-                None if self.view().is_held() && self.tcp.state() != Status::LISTEN => Err(EINVAL),
-                None if self.tcp.distance_to_mark().is_some() && !self.has_tcp_mark() => {
-                    Err(EINVAL)
-                }
-                None => socket.recv(message, flags),
-            };
-            if result != Err(EINVAL)
-                || (holder().is_some(), self.view()) == (connection.is_some(), view)
-            {
-                return result;
-            }
-        }
     }
 
     /// Takes TCP's first answer, for as long as there is no link. Most connections never have one,
@@ -245,12 +213,13 @@ impl Upgrade {
         }
     }
 
-    /// Runs a receive on TCP that takes nothing from behind the peer's prefix. Returns `None` if the
-    /// link knows more of that than the machine does.
+    /// Runs a receive on TCP that takes nothing from behind the peer's prefix. Returns `None` if
+    /// more is known of that than the call has `seen`.
     #[inline(always)]
     fn recv_short_of_overlap(
         &self,
         message: &mut Incoming,
+        seen: View,
         peeks: bool,
         recv: impl Fn(&mut Incoming) -> Result<usize>,
     ) -> Option<Result<usize>> {
@@ -261,28 +230,45 @@ impl Upgrade {
             return Some(result);
         }
         self.as_only_reader(|| {
-            Some(match self.readable_on_tcp(peeks)? {
+            // A reader from before the socket had its mutex can take the bytes that the limit is
+            // for. Then this one too must end before a link is admitted.
+            let is_free = self.free_readers.load(Ordering::SeqCst) != 0;
+            self.free_readers.fetch_add(is_free.into(), Ordering::SeqCst);
+            let result = self.readable_on_tcp(seen, peeks).map(|readable| match readable {
                 Ok(most @ 1..) => message.limited(most, recv),
                 end => end,
-            })
+            });
+            self.free_readers.fetch_sub(is_free.into(), Ordering::SeqCst);
+            result
+        })
+    }
+
+    /// Tells the machine that what TCP has is no record, unless the link has a Switch that the
+    /// machine has yet to see. Then it returns `false`.
+    pub(super) fn vouch_for(&self, tcp: &LockedTcp<'_>) -> bool {
+        let connection = self.connection().filter(|_| self.view().peer_may_switch());
+        connection.is_none_or(|connection| {
+            let mut guard = connection.lock();
+            let count = guard.endpoint().and_then(|it| it.switch_progress().peer_count);
+            count.is_none().then(|| self.tell(|machine| machine.vouch(tcp.data_end()))).is_some()
         })
     }
 
     /// How many bytes a call may take from TCP now, or else what it returns.
     #[cold]
-    fn readable_on_tcp(&self, peeks: bool) -> Option<Result<usize>> {
+    fn readable_on_tcp(&self, view: View, peeks: bool) -> Option<Result<usize>> {
         let tcp = self.tcp.lock_queues().ok()?;
-        let (view, arrived) = (self.view(), tcp.data_end());
-        if let Some(connection) = self.connection().filter(|_| view.peer_may_switch()) {
-            let mut guard = connection.lock();
-            let has_switched = guard.endpoint().and_then(|it| it.switch_progress().peer_count);
-            has_switched.is_none().then(|| self.tell(|machine| machine.vouch(arrived)))?;
+        let passed = if peeks { tcp.peek_offset().max(0) as usize } else { 0 };
+        // TCP's end or error must not overtake bytes that the link has.
+        let is_past = self.prefix_readable().is_some_and(|left| left <= passed);
+        if is_past || self.view() != view || !self.vouch_for(&tcp) {
+            return None;
         }
+        let arrived = tcp.data_end();
         let hidden = view.prefix_end().map_or(0, |end| distance(end, arrived));
         if hidden == 0 && (tcp.has_ended() || tcp.state() == Status::CLOSE) {
             return Some(Ok(usize::MAX));
         }
-        let passed = if peeks { tcp.peek_offset().max(0) as usize } else { 0 };
         let skips = tcp.distance_to_mark() == Some(passed) && !tcp.flag(Flag::UrgentInline);
         let visible = distance(tcp.copied_seq(), arrived).saturating_sub(hidden);
         // As in TCP, a read passes over an urgent byte even if nothing follows it.
@@ -290,7 +276,6 @@ impl Upgrade {
             tcp.supersede_urgent();
         }
         match visible.saturating_sub(passed.saturating_add(skips.into())) {
-            0 if view.is_drained() => None,
             0 if !view.is_read_shut() => Some(tcp.take_error().and(Err(EAGAIN))),
             count => Some(Ok(count)),
         }
@@ -315,7 +300,7 @@ impl Upgrade {
         // Without `SO_PEEK_OFF`, each peek starts again from the first byte.
         let repeats = peeks && self.tcp.peek_offset() < 0;
         let (room, had_switched) = (message.left(), seen.0.peer_has_switched());
-        let result = self.recv_short_of_overlap(message, peeks, |message| match repeats {
+        let result = self.recv_short_of_overlap(message, seen.0, peeks, |message| match repeats {
             true => socket.recv_in_place(message, flags),
             false => socket.recv(message, flags | MSG_DONTWAIT),
         });
@@ -334,7 +319,15 @@ impl Upgrade {
             Ok(0) => return Err(Stop::Done),
             Ok(count) => count,
             Err(EAGAIN) => 0,
-            Err(error) => return Err(Stop::Error(error)),
+            Err(error) => {
+                // TCP has given its error away, not knowing that the call has bytes.
+                let is_tcps =
+                    self.tcp.state() == Status::CLOSE && ![EFAULT, ENOTCONN].contains(&error);
+                if before > 0 && is_tcps {
+                    self.tcp.restore_error(error);
+                }
+                return Err(Stop::Error(error));
+            }
         };
         let passed = match (repeats, peeks) {
             (true, _) => count,

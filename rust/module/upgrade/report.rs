@@ -76,8 +76,8 @@ impl Upgrade {
         info.tcpi_bytes_sent = info.tcpi_bytes_sent.saturating_add_signed(sent as i64);
         info.tcpi_bytes_acked = info.tcpi_bytes_acked.saturating_add_signed(sent as i64);
         info.tcpi_bytes_received = info.tcpi_bytes_received.saturating_add_signed(received as i64);
-        if let Some(connection) = self.sending_connection() {
-            let beside = stream::tcp_info(&connection);
+        let beside = self.connection().map(|connection| stream::tcp_info(&connection));
+        if let Some(beside) = beside.filter(|_| self.view().has_switched()) {
             info = tcp_info {
                 tcpi_bytes_sent: info.tcpi_bytes_sent.wrapping_add(beside.tcpi_bytes_sent),
                 tcpi_bytes_acked: info.tcpi_bytes_acked.wrapping_add(beside.tcpi_bytes_acked),
@@ -87,9 +87,9 @@ impl Upgrade {
             };
         }
         // The peer's direction may move before ours does, and come back after it.
-        if let Some(connection) = self.connection().filter(|_| self.view().peer_has_switched()) {
+        if let Some(beside) = beside.filter(|_| self.view().peer_has_switched()) {
             info.tcpi_bytes_received = (self.tcp_bytes().1.wrapping_add(history.bypassed.1))
-                .wrapping_add(stream::tcp_info(&connection).tcpi_bytes_received);
+                .wrapping_add(beside.tcpi_bytes_received);
         }
         tcp_info { tcpi_state: self.state(), ..info }
     }

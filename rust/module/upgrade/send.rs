@@ -124,18 +124,18 @@ impl Upgrade {
                 }
             }
             // As in TCP, an error after some bytes is left for the next call.
-            if has_sent && self.tcp.has_error() {
-                return Ok(());
-            }
+            let leaves_error = || has_sent && self.tcp.has_error();
             // A strict socket gets here only without a connection, for TCP to say what is wrong.
             let allowed = || {
                 !self.view().has_switched()
+                    && !leaves_error()
                     && !self.owes_fin()
                     && (!self.is_strict()
                         || self.tcp.is_write_shut()
                         || self.tcp.state() != Status::ESTABLISHED)
             };
             match socket.send_if(message, if has_sent { MSG_NOSIGNAL } else { 0 }, allowed) {
+                None if leaves_error() => return Ok(()),
                 None if self.view().is_connecting() => {
                     self.await_handshake(socket, wait, View::is_connecting)?
                 }

@@ -11,7 +11,7 @@
 
 mod cases;
 mod differences;
-mod quiet;
+pub mod quiet;
 mod random;
 mod run;
 mod setup;

@@ -15,7 +15,7 @@ use kernel::error::to_result;
 const SEGMENT_LEN: usize = 15 << 10;
 
 /// The latest urgent byte.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Mark {
     pub(crate) sequence: u32,
     /// `urg_data`: the byte, and whether it has arrived and has been read out of band.
@@ -27,6 +27,14 @@ impl Mark {
     pub(crate) fn new(sequence: u32, byte: Option<u8>) -> Self {
         let valid = |byte: u8| bindings::SDP_URG_VALID as u16 | u16::from(byte);
         Self { sequence, state: byte.map_or(bindings::SDP_URG_READ as u16, valid) }
+    }
+
+    /// What a read out of band leaves of it.
+    pub(crate) fn read_out(self) -> Self {
+        match self.state & bindings::SDP_URG_VALID as u16 {
+            0 => self,
+            _ => Self::new(self.sequence, None),
+        }
     }
 
     pub(crate) fn moved_to(self, sequence: u32) -> Self {
