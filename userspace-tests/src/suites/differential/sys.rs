@@ -222,9 +222,18 @@ pub fn own(socket: &impl AsFd, io: bool) {
 
 /// Has any other thread preempt this one.
 pub fn run_only_when_idle() {
-    let parameters = libc::sched_param { sched_priority: 0 };
+    schedule(libc::SCHED_IDLE, 0);
+}
+
+/// Has this thread preempt any other.
+pub fn run_when_woken() {
+    schedule(libc::SCHED_FIFO, 1);
+}
+
+fn schedule(policy: c_int, sched_priority: c_int) {
+    let parameters = libc::sched_param { sched_priority };
     // SAFETY: The parameters outlive the call.
-    Errno::result(unsafe { libc::sched_setscheduler(0, libc::SCHED_IDLE, &parameters) }).unwrap();
+    Errno::result(unsafe { libc::sched_setscheduler(0, policy, &parameters) }).unwrap();
 }
 
 /// Polls one file, through any signals.

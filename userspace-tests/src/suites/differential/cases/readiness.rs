@@ -138,7 +138,11 @@ fn exclusive(run: &Run) {
     let listener = run.listener();
     for _ in 0..2 {
         let Poller(_, epoll) = Poller::new(run, &listener, IN | EpollFlags::EPOLLEXCLUSIVE);
-        run.spawn("epoll_wait", move || Ok(epoll.wait(&mut [EpollEvent::empty()], 40_000u16)?));
+        run.spawn("epoll_wait", move || {
+            // In strict mode, one that slept through the upgrade would have another woken too.
+            sys::run_when_woken();
+            Ok(epoll.wait(&mut [EpollEvent::empty()], 40_000u16)?)
+        });
     }
     let _clients = ["first", "second"].map(|name| run.client(name, &listener));
 }
