@@ -20,7 +20,7 @@ pub struct Barrier {
 }
 
 impl Barrier {
-    pub fn new() -> Self {
+    pub fn on_this_processor() -> Self {
         let processors = sched_getaffinity(Pid::from_raw(0)).unwrap();
         let mut one = CpuSet::new();
         one.set(sched_getcpu().unwrap()).unwrap();

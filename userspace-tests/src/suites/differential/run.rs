@@ -82,7 +82,7 @@ impl Run {
             switch,
             transcript: RefCell::new(transcript),
             is_candidate,
-            barrier: (transport == Transport::Tcp).then(Barrier::new),
+            barrier: (transport == Transport::Tcp).then(Barrier::on_this_processor),
             sockets: RefCell::default(),
             calls: RefCell::default(),
             connected: Cell::new(false),

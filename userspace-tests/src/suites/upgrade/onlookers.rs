@@ -186,7 +186,7 @@ fn reset_behind(call: fn(&Socket) -> io::Result<usize>, wake: fn(&Socket, Durati
 
 /// The reset preempts the reader.
 fn reset_behind_a_read() {
-    let _one_processor = Barrier::new();
+    let _one_processor = Barrier::on_this_processor();
     let read = |socket: &Socket| {
         sys::run_only_when_idle();
         sys::recv(socket, 2, libc::MSG_WAITALL).map(|bytes| bytes.len())
