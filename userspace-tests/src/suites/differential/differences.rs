@@ -31,6 +31,7 @@ pub fn register(tests: &mut Registry) {
     add!(needs_a_device);
     add!(soft_iwarp_namespaces).siw_only().soak();
     add!(silent_peer).exclusive().soak();
+    add!(full_backlog_on_iwarp).siw_only().soak();
     add!(no_self_connection);
     add!(no_fast_open);
     add!(shutdown_before_connect);
@@ -128,20 +129,43 @@ fn soft_iwarp_namespaces() {
     });
 }
 
-fn silent_peer() {
-    // This leaves the peer's link-layer address known.
-    drop(Transport::Tcp.pair());
-    let (_cut, start) = (CutLink::new(), Instant::now());
+/// Starts a connect on each transport, and sees SDP's time out while TCP's goes on.
+fn only_sdp_times_out(address: impl Fn(Transport) -> SocketAddr) {
+    let start = Instant::now();
     let [tcp, sdp] = [Transport::Tcp, Transport::Sdp].map(|transport| {
         let socket = fresh(transport);
         socket.set_nonblocking(true).unwrap();
-        assert_eq!(errno(socket.connect(&Side::B.address(false, 9).into())), EINPROGRESS);
+        assert_eq!(errno(socket.connect(&address(transport).into())), EINPROGRESS);
         socket
     });
     await_event(&sdp, POLLERR);
     assert!(start.elapsed() > Duration::from_secs(5));
     assert_eq!(sdp.take_error().unwrap().and_then(|error| error.raw_os_error()), Some(ETIMEDOUT));
     assert_eq!(sys::tcp_info(&tcp).unwrap().state(), State::SynSent);
+}
+
+fn silent_peer() {
+    // This leaves the peer's link-layer address known.
+    drop(Transport::Tcp.pair());
+    let _cut = CutLink::new();
+    only_sdp_times_out(|_| Side::B.address(false, 9));
+}
+
+fn full_backlog_on_iwarp() {
+    let [(tcp, _tcp_clients), (sdp, _sdp_clients)] =
+        [Transport::Tcp, Transport::Sdp].map(|transport| {
+            let listener = transport.listener(Side::B);
+            listener.listen(1).unwrap();
+            let connect = || transport.connect(Side::A, local_address(&listener)).unwrap();
+            let clients = [connect(), connect()];
+            (listener, clients)
+        });
+    only_sdp_times_out(|it| local_address(if it == Transport::Tcp { &tcp } else { &sdp }));
+
+    // The request that was given up is not accepted, and takes no later one's place.
+    (0..2).for_each(|_| drop(sdp.accept().unwrap()));
+    let later = Transport::Sdp.connect(Side::A, local_address(&sdp)).unwrap();
+    assert_eq!(sdp.accept().unwrap().1, later.local_addr().unwrap());
 }
 
 fn no_self_connection() {

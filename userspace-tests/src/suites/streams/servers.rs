@@ -68,7 +68,9 @@ fn never_accepts(run: &Run) {
     let deaf = run.bound("deaf");
     run.socket("last", Side::A).connect(deaf.address());
     expect(run, "about five complete", complete() <= 8, true);
-    expect(run, "the others wait", clients.iter().all(|c| events(c) & !POLLOUT == 0), true);
+    let ended = clients.iter().filter(|client| events(client) & !POLLOUT != 0);
+    let errors = ended.map(|client| client.take_error().unwrap()?.raw_os_error());
+    expect(run, "errors of the others, which wait", errors.collect(), Vec::new());
     if let Some(rise) = before.map(|before| Side::B.stats().since(&before)) {
         // Only a connection in the backlog has a queue pair and buffers, of which it starts with eight.
         assert!(rise["accepts"] <= 5 && rise["post_recv"] <= 5 * 16, "{rise:?}");
