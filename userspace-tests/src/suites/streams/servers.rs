@@ -10,7 +10,7 @@ use nix::sys::wait::{waitpid, WaitStatus};
 use socket2::Socket;
 
 use super::{add_sized, errno, expect, EXCLUSIVE};
-use crate::fixture::{eventually, Side, Status, Transport};
+use crate::fixture::{eventually, provider, Provider, Side, Status, Transport};
 use crate::suites::differential::{add_cases, sys, Group, Run, Sock, Switch};
 
 pub fn register(group: &mut Group) {
@@ -56,7 +56,9 @@ fn never_accepts(run: &Run) {
         assert_eq!(errno(client.connect(&listener.address().into())), Some(libc::EINPROGRESS));
         client
     };
-    let clients: Vec<_> = (0..200).map(start).collect();
+    // On iWARP a connect waits only ten seconds, and the debug kernel needs that long to start 200.
+    let count = if provider() == Provider::Siw { 40 } else { 200 };
+    let clients: Vec<_> = (0..count).map(start).collect();
     let events = |client: &Socket| sys::poll(client, POLLOUT, Duration::ZERO);
     let complete = || clients.iter().filter(|&client| events(client) == POLLOUT).count();
     eventually("five connections", || complete() >= 5);
