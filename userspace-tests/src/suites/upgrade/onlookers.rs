@@ -18,7 +18,10 @@ use crate::Registry;
 
 pub fn register(tests: &mut Registry) {
     add_tests!(tests, "onlookers"; poll, unread_count, unread_hint, tcp_info, urgent_byte,
-        urgent_byte_once, bytes_in_turn, reset_behind_a_read, reset_behind_a_write);
+        urgent_byte_once, bytes_in_turn);
+    // Each makes hundreds of connections, which can take minutes on the debug kernel.
+    super::add(tests, "onlookers::reset_behind_a_read", reset_behind_a_read).timeout(600);
+    super::add(tests, "onlookers::reset_behind_a_write", reset_behind_a_write).timeout(600);
 }
 
 /// Each end always has one or two pieces of this size to read.
