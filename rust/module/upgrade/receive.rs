@@ -51,6 +51,7 @@ impl Upgrade {
         reading: Reading,
     ) -> Result<usize> {
         let socket = self.open(socket)?;
+        self.note(Note::HasRead);
         socket.ulp_state::<Self>().ok_or(EINVAL)?.recv_counted(socket, message, reading)
     }
 

@@ -2,16 +2,19 @@
 
 use std::fs;
 use std::os::fd::AsRawFd;
+use std::thread;
 
-use libc::{EOPNOTSUPP, EPROTONOSUPPORT, SOL_TCP};
+use libc::{EOPNOTSUPP, EPROTONOSUPPORT, MSG_WAITALL, SOL_TCP};
 use socket2::{Domain, Socket, Type};
 
 use super::sys::ZeroCopyReceiver;
 use super::upgraded_pair;
-use crate::abi::SDP_REASON_DIRECT_READER;
+use crate::abi::{SDP_REASON_DIRECT_READER, SDP_TRANSPORT_UPGRADED};
 use crate::fixture::launch::run;
 use crate::fixture::sys::option;
-use crate::fixture::{switch_after_bytes, Side, Status, Transport};
+use crate::fixture::{eventually, switch_after_bytes, Side, Status, Transport};
+use crate::suites::differential::sys;
+use crate::suites::upgrade::{ask_to_move, move_to_tcp, moved_pair};
 use crate::suites::upgrade::{assert_on_rdma, assert_stays, await_upgrade, exchange, pass};
 use crate::testbed::{add, errno};
 use crate::Registry;
@@ -20,6 +23,32 @@ pub fn register(tests: &mut Registry) {
     add(tests, "safety::readers::mapping_receive", mapping_receive);
     add(tests, "safety::readers::ring_receive", ring_receive).stock_only();
     add(tests, "safety::readers::iscsi", iscsi).stock_only();
+    add(tests, "safety::readers::first_read_outlasts_the_link", first_read_outlasts_the_link);
+}
+
+/// Such a call takes its bytes from TCP, and yet is no direct reader.
+fn first_read_outlasts_the_link() {
+    for reads_at_server in [false, true] {
+        let (client, server) = moved_pair();
+        let (from, to) = if reads_at_server { (&client, &server) } else { (&server, &client) };
+        from.send(b"by RDMA, ").unwrap();
+        let unread = || sys::ioctl(to, sys::SIOCINQ).unwrap();
+        eventually("the first part", || unread() == 9);
+        thread::scope(|scope| {
+            let reader = scope.spawn(|| sys::recv(to, 15, MSG_WAITALL).unwrap());
+            eventually("the call to take it", || unread() == 0);
+            move_to_tcp(&client, &server);
+            from.send(b"by TCP").unwrap();
+            assert_eq!(reader.join().unwrap(), b"by RDMA, by TCP");
+        });
+        assert_eq!(Status::of(to).tcp_received, 6);
+        eventually("RDMA again", || {
+            assert_ne!(Status::of(to).reason, SDP_REASON_DIRECT_READER);
+            ask_to_move(&client, SDP_TRANSPORT_UPGRADED);
+            [&client, &server].iter().all(|end| Status::of(end).is_upgraded())
+        });
+        assert_on_rdma(&client, &server);
+    }
 }
 
 /// `TCP_ZEROCOPY_RECEIVE`, with no room to map anything.
