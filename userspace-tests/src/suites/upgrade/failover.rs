@@ -316,6 +316,8 @@ fn comes_back_after_repair() {
 /// Soft-RoCE warns if the network disturbs a Read. Writes still bring bulk without a copy.
 fn no_reads_by_default() {
     let _defaults = defaults();
+    // In a busy guest the reader is often late, and each miss in a row doubles what is copied.
+    let _patient = parameter("zcopy_patience_ms", 10_000);
     let kinds: [fn() -> _; 3] = [moved_pair, || Transport::Strict.pair(), || Transport::Sdp.pair()];
     for (pair, ways) in kinds.into_iter().flat_map(|pair| [(pair, WAYS[1].1), (pair, WAYS[2].1)]) {
         let (client, server) = pair();
