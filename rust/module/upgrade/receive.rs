@@ -4,15 +4,15 @@
 
 use super::resume::distance;
 use super::{Note, Upgrade};
-use crate::connection::{Connection, Status, Wait};
-use crate::protocol::upgrade::View;
+use crate::connection::{Connection, Status};
+use crate::protocol::upgrade::{View, POLL_INTERVAL};
 use crate::stream::{self, Reading, Stop};
 use crate::sys::abi::{
     MSG_DONTWAIT, MSG_ERRQUEUE, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, SIOCATMARK,
 };
 use crate::sys::prelude::*;
 use crate::sys::socket::{Flag, Incoming, LockedTcp, Socket, TcpSocket};
-use crate::sys::task::FOREVER;
+use crate::sys::task::{self, FOREVER};
 use core::sync::atomic::Ordering;
 use kernel::sync::Arc;
 
@@ -101,7 +101,7 @@ impl Upgrade {
                 Err(EAGAIN) => {}
                 error => return Some(error),
             }
-            if let Err(error) = self.await_tcp(socket, &mut reading.wait, seen) {
+            if let Err(error) = self.await_tcp(socket, reading, seen) {
                 return Some(Err(error));
             }
         }
@@ -125,12 +125,31 @@ impl Upgrade {
 
     /// Waits until the view, TCP's next sequence number or its state is no longer what was `seen`.
     #[inline(always)]
-    fn await_tcp(&self, socket: TcpSocket<'_>, wait: &mut Wait, seen: (View, u32, u8)) -> Result {
-        self.pause(socket, wait, FOREVER, seen.0, || {
+    fn await_tcp(
+        &self,
+        socket: TcpSocket<'_>,
+        reading: &mut Reading,
+        seen: (View, u32, u8),
+    ) -> Result {
+        let most = self.longest_sleep(reading);
+        self.pause(socket, &mut reading.wait, most, seen.0, || {
             (self.tcp.rcv_nxt(), self.tcp.state()) != (seen.1, seen.2)
                 || self.is_read_shut()
                 || self.tcp.has_error()
         })
+    }
+
+    /// TCP gives no notice of bytes that are under the low-water mark. A move wakes a call early, and
+    /// so does a link, so that it may have taken some of its bytes and lack fewer than that.
+    #[inline(always)]
+    fn longest_sleep(&self, reading: &Reading) -> isize {
+        let lacking = reading.target.saturating_sub(reading.count);
+        let may_miss = reading.count > 0 && lacking < self.tcp.low_water() as usize;
+        if may_miss {
+            task::jiffies(POLL_INTERVAL.0)
+        } else {
+            FOREVER
+        }
     }
 
     /// Receives, and says what is left if the program has asked for that.
@@ -192,7 +211,8 @@ impl Upgrade {
                 (Some(connection), Some(_)) if is_unused(connection) && reading.may_wait() => {
                     // The peer may yet go back to TCP, so the call listens to both paths.
                     let has_news = || !is_unused(connection) || self.tcp.rcv_nxt() != seen.1;
-                    match self.pause(socket, &mut reading.wait, FOREVER, seen.0, has_news) {
+                    let most = self.longest_sleep(&reading);
+                    match self.pause(socket, &mut reading.wait, most, seen.0, has_news) {
                         Ok(()) => continue,
                         Err(error) => Stop::Error(error),
                     }
@@ -359,6 +379,6 @@ impl Upgrade {
         if goes_on || count > 0 && !repeats {
             return Ok(());
         }
-        self.await_tcp(socket, &mut reading.wait, seen).map_err(Stop::Error)
+        self.await_tcp(socket, reading, seen).map_err(Stop::Error)
     }
 }
