@@ -3,7 +3,7 @@
 //! Shutting and closing the socket, and letting go of it once its stream is delivered.
 
 use super::jobs::Tick;
-use super::{Control, Upgrade};
+use super::{Control, Note, Upgrade};
 use crate::connection::{Connection, Status, Wait};
 use crate::protocol::upgrade::{CloseFacts, Machine, POLL_INTERVAL};
 use crate::stream;
@@ -96,7 +96,12 @@ impl Upgrade {
         let mut control = self.lock();
         control.listener = None;
         self.unlist(&mut control);
+        let is_over = self.has(Note::Over);
         let Some(connection) = self.connection().filter(|_| self.view().lingers()) else {
+            if is_over {
+                self.discard_unread();
+                self.forgo_linger();
+            }
             control.lingering = None;
             return self.act(&mut control, |machine| machine.close(CloseFacts::default()));
         };
@@ -107,20 +112,19 @@ impl Upgrade {
                 |left| left > 0,
             ),
             has_zero_linger: linger == Some(0),
-            is_complete: status.state() == Status::CLOSE
-                && !status.has(Status::FAILED)
-                && stream::queue_lengths(&connection).1 == 0
-                && self.has_prefix_arrived()
-                && !self.tcp_holds_bytes(),
+            is_complete: is_over
+                || status.state() == Status::CLOSE
+                    && !status.has(Status::FAILED)
+                    && stream::queue_lengths(&connection).1 == 0
+                    && self.has_prefix_arrived()
+                    && !self.tcp_holds_bytes(),
         };
         self.tell(|machine| machine.close(facts));
-        if let Some((end, tcp)) =
-            self.view().prefix_end().filter(|_| facts.is_complete).zip(self.tcp.lock_queues().ok())
-        {
-            tcp.discard_until(end);
+        if facts.is_complete {
+            self.discard_unread();
         }
-        if let Some(Ok(locked)) = (!facts.resets()).then(|| self.tcp.lock()) {
-            locked.set_flag(Flag::Linger, false);
+        if !facts.resets() {
+            self.forgo_linger();
         }
         control.lingering.iter().for_each(keep);
         control.closing = Some(Closing::new());
@@ -133,6 +137,20 @@ impl Upgrade {
         let is_replaying =
             || self.view().is_returning() && self.view().has_switched() || self.tcp_holds_bytes();
         self.linger_while(linger, is_replaying);
+    }
+
+    /// For a stream that has ended both ways. TCP may not have, and would reset it for these bytes.
+    fn discard_unread(&self) {
+        if let Ok(tcp) = self.tcp.lock_queues() {
+            tcp.discard_until(self.view().prefix_end().unwrap_or(tcp.data_end()));
+        }
+    }
+
+    /// Has TCP's own close neither reset nor wait.
+    fn forgo_linger(&self) {
+        if let Ok(locked) = self.tcp.lock() {
+            locked.set_flag(Flag::Linger, false);
+        }
     }
 
     /// Spends `SO_LINGER` on bytes that are still to be delivered, and returns what is left of it.

@@ -24,7 +24,8 @@ pub fn register(tests: &mut Registry) {
     add_tests!(tests, "rejoining"; five_parts_in_order, more_than_tcps_buffer, urgent_mark,
         later_urgent_byte, peek_goes_on, nothing_shows, shut_both_ways, shut_while_mapped,
         late_byte_resets, both_ends_shut, closed_stays_closed, reset_halfway_back, writers_signal,
-        low_water_mark_is_met_in_parts, low_water_mark_counts_both_paths);
+        low_water_mark_is_met_in_parts, low_water_mark_counts_both_paths,
+        no_reset_after_the_end);
     add_tests!(tests, "rejoining", rxe_only; no_link_while_overfull);
 }
 
@@ -43,6 +44,17 @@ fn await_no_link() {
 fn await_plain_tcp(ends: [&Socket; 2]) {
     await_no_link();
     eventually("a reason", || ends.iter().all(|end| Status::of(end).reason != 0));
+}
+
+/// Waits until nothing but `TIME_WAIT` is left of a server's connection, on either side.
+fn await_tcps_end(server: &Socket) {
+    let port = format!(":{:04X} ", crate::fixture::local_address(server).port());
+    eventually("TCP to end", || {
+        Side::BOTH.iter().all(|side| {
+            let is_open = |row: &&str| row.split_whitespace().nth(3) != Some("06");
+            side.proc_net("tcp").lines().filter(is_open).all(|row| !row.contains(&port))
+        })
+    });
 }
 
 fn five_parts_in_order() {
@@ -197,13 +209,7 @@ fn both_ends_shut() {
     let (client, server) = moved_pair();
     assert_on_rdma(&client, &server);
     [&client, &server].iter().for_each(|end| end.shutdown(Shutdown::Write).unwrap());
-    let port = format!(":{:04X} ", crate::fixture::local_address(&server).port());
-    eventually("TCP to end", || {
-        Side::BOTH.iter().all(|side| {
-            let is_open = |row: &&str| row.split_whitespace().nth(3) != Some("06");
-            side.proc_net("tcp").lines().filter(is_open).all(|row| !row.contains(&port))
-        })
-    });
+    await_tcps_end(&server);
     assert_eq!(sys::tcp_info(&client).unwrap().state(), State::Close);
 }
 
@@ -212,15 +218,48 @@ fn closed_stays_closed() {
     let (client, server) = moved_pair();
     assert_on_rdma(&client, &server);
     let port = crate::fixture::local_address(&server).port();
-    let _lost = super::network::filter(Side::B, "input", &format!("tcp dport {port} drop"));
+    let lost = super::network::filter(Side::B, "input", &format!("tcp dport {port} drop"));
     [&client, &server].iter().for_each(|end| end.shutdown(Shutdown::Write).unwrap());
     let states = || [&client, &server].map(|end| sys::tcp_info(end).unwrap().state());
     await_no_link();
     eventually("an end to close", || states().contains(&State::Close));
     std::thread::sleep(Duration::from_millis(300));
     assert!(states().contains(&State::Close), "{:?}", states());
-    // TCP would deliver them in the end, but not while later tests run.
-    [client, server].iter().for_each(|end| end.set_linger(Some(Duration::ZERO)).unwrap());
+    drop(lost);
+    await_tcps_end(&server);
+}
+
+/// TCP resets no stream that has ended both ways. Here its FINs are held up, one or both.
+fn no_reset_after_the_end() {
+    for (holds_both, has_unread) in [(true, false), (false, false), (true, true), (false, true)] {
+        let (client, server) = moved_pair();
+        assert_on_rdma(&client, &server);
+        queue(&client, b"data", &server, 4);
+        if has_unread {
+            queue(&server, b"unread", &client, 6);
+        } else {
+            client.set_linger(Some(Duration::ZERO)).unwrap();
+        }
+        let port = crate::fixture::local_address(&server).port();
+        let hold = |side, way| {
+            let rule = format!("tcp {way} {port} tcp flags & rst == 0 drop");
+            super::network::filter(side, "input", &rule)
+        };
+        let held = (hold(Side::B, "dport"), holds_both.then(|| hold(Side::A, "sport")));
+        client.shutdown(Shutdown::Write).unwrap();
+        eventually("the end of file", || {
+            sys::tcp_info(&server).unwrap().state() == State::CloseWait
+        });
+        server.shutdown(Shutdown::Write).unwrap();
+        await_no_link();
+        eventually("the end", || sys::tcp_info(&client).unwrap().state() == State::Close);
+        drop(client);
+        drop(held);
+        await_tcps_end(&server);
+        let error = server.take_error().unwrap();
+        assert!(error.is_none(), "{error:?}, holds both: {holds_both}, has unread: {has_unread}");
+        assert_eq!(sys::recv(&server, 9, MSG_WAITALL).unwrap(), b"data");
+    }
 }
 
 /// The server's direction is back on TCP, and the client's record is lost, when the client resets.
