@@ -69,7 +69,10 @@ impl Upgrade {
             (Action::Ready, _) => self.announce_ready(),
             (Action::SendSwitch, Some(connection)) => self.send_switch(connection),
             (Action::CatchUp, Some(connection)) => self.catch_up(connection),
-            (Action::WakeReaders, _) => tcp.data_ready(),
+            (Action::WakeReaders, _) => {
+                self.announce_bytes();
+                self.sleepers.wake_all();
+            }
             (Action::WakePollers, _) => tcp.state_change(),
             (Action::CheckLink, Some(link)) => link.lock().apply(Endpoint::check_link),
             (Action::AbortLink, Some(link)) => link.lock().abort(),

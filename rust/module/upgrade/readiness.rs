@@ -77,6 +77,18 @@ impl Upgrade {
         Some(connection)
     }
 
+    /// Tells of bytes that TCP has not announced, if they reach the low-water mark. At any wake-up
+    /// io_uring would take what there is, and then hear nothing of the rest.
+    pub(super) fn announce_bytes(&self) {
+        let is_enough = match self.prefix_left() {
+            None => self.tcp.is_readable() || self.has_tcp_mark(),
+            Some(_) => self.queue_lengths().0 >= self.tcp.low_water() as usize,
+        };
+        if is_enough {
+            self.tcp.data_ready();
+        }
+    }
+
     /// What `TCP_INQ` reports. As in TCP, the end of the stream counts as one byte.
     pub(super) fn unread_hint(&self) -> usize {
         self.in_one_view(|| match (self.prefix_left(), self.connection()) {

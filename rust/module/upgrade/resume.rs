@@ -174,7 +174,7 @@ impl Upgrade {
             self.tcp.state_change();
         }
         if overlap.is_none_or(|overlap| distance(overlap.end, end) > 0) {
-            self.tcp.data_ready();
+            self.announce_bytes();
         }
         self.sleepers.wake_all();
     }

@@ -9,6 +9,7 @@ mod failures;
 pub mod flow;
 mod giving_way;
 mod load;
+mod low_water;
 mod modes;
 pub mod network;
 mod onlookers;
@@ -38,6 +39,7 @@ pub fn register(tests: &mut Registry) {
     failures::register(tests);
     failover::register(tests);
     rejoining::register(tests);
+    low_water::register(tests);
     earning::register(tests);
     crowd::register(tests);
     giving_way::register(tests);

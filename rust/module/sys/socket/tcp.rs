@@ -63,6 +63,8 @@ impl Tcp {
         pub(crate) fn defers_connect() -> bool = sdp_sock_defers_connect;
         /// Whether TCP would not report it writable.
         pub(crate) fn is_short_of_room() -> bool = sdp_sock_is_short_of_room;
+        /// Whether it has bytes for which it would wake a reader.
+        pub(crate) fn is_readable() -> bool = sdp_sock_is_readable;
         pub(crate) fn is_v6_only() -> bool = sdp_sock_is_v6_only;
         pub(crate) fn has_nodelay() -> bool = sdp_sock_has_nodelay;
         /// `IP_FREEBIND` and `IP_BIND_ADDRESS_NO_PORT`.

@@ -113,6 +113,8 @@ impl Machine {
         }
         (state.received, state.first_byte) = (remains.received, remains.first_byte.unwrap_or(0));
         self.phase = Phase::Returning(state);
+        // The return looks at TCP often enough by itself.
+        self.watch_low_water(now, tcp);
 
         let limit = match (tcp.is_hurried, tcp.holds_bytes) {
             (true, _) => LAST_POLL,

@@ -2,11 +2,10 @@
 
 use std::io::{Read, Write};
 use std::net::Shutdown;
-use std::thread;
 use std::time::Duration;
 
 use libc::{FIONREAD, MSG_DONTWAIT, MSG_OOB, MSG_PEEK, MSG_WAITALL};
-use libc::{POLLIN, POLLOUT, POLLPRI, POLLRDHUP, SOL_SOCKET, SO_RCVLOWAT};
+use libc::{POLLIN, POLLOUT, POLLPRI, POLLRDHUP};
 use nix::sys::signal::{SaFlags, Signal};
 use socket2::Socket;
 
@@ -24,24 +23,23 @@ pub fn register(tests: &mut Registry) {
     add_tests!(tests, "rejoining"; five_parts_in_order, more_than_tcps_buffer, urgent_mark,
         later_urgent_byte, peek_goes_on, nothing_shows, shut_both_ways, shut_while_mapped,
         late_byte_resets, both_ends_shut, closed_stays_closed, reset_halfway_back, writers_signal,
-        low_water_mark_is_met_in_parts, low_water_mark_counts_both_paths,
         no_reset_after_the_end);
     add_tests!(tests, "rejoining", rxe_only; no_link_while_overfull);
 }
 
 /// Writes bytes, and waits until the reader has `unread` in all.
 #[track_caller]
-fn queue(mut writer: &Socket, bytes: &[u8], reader: &Socket, unread: usize) {
+pub(super) fn queue(mut writer: &Socket, bytes: &[u8], reader: &Socket, unread: usize) {
     writer.write_all(bytes).unwrap();
     eventually("the bytes to arrive", || sys::ioctl(reader, FIONREAD).unwrap() as usize == unread);
 }
 
-fn await_no_link() {
+pub(super) fn await_no_link() {
     eventually("the link to go", || Side::BOTH.iter().all(|side| side.stats()["connections"] == 0));
 }
 
 /// Waits until neither side has a connection left, so that TCP alone has the unread bytes.
-fn await_plain_tcp(ends: [&Socket; 2]) {
+pub(super) fn await_plain_tcp(ends: [&Socket; 2]) {
     await_no_link();
     eventually("a reason", || ends.iter().all(|end| Status::of(end).reason != 0));
 }
@@ -333,48 +331,4 @@ fn no_link_while_overfull() {
     assert_eq!(Side::B.stats().since(&before)["upgrades"], 0);
     client.set_recv_buffer_size(1 << 20).unwrap();
     assert_eq!(sys::recv(&client, total, MSG_WAITALL).unwrap().len(), total);
-}
-
-/// A blocked call has taken most of what it wants before a move, so the rest is under the mark.
-fn low_water_mark_is_met_in_parts() {
-    let _defaults = defaults();
-    for (to_tcp, flags) in [(true, 0), (true, MSG_WAITALL), (false, 0), (false, MSG_WAITALL)] {
-        let (client, server) = if to_tcp { moved_pair() } else { Transport::Auto.pair() };
-        set_int_option(&server, SOL_SOCKET, SO_RCVLOWAT, 6).unwrap();
-        queue(&client, b"abcde", &server, 5);
-        let reading = server.try_clone().unwrap();
-        let reader = thread::spawn(move || sys::recv(&reading, 6, flags).unwrap());
-        eventually("the call to take them", || sys::ioctl(&server, FIONREAD).unwrap() == 0);
-        if to_tcp {
-            move_to_tcp(&client, &server);
-            await_plain_tcp([&client, &server]);
-        } else {
-            move_to_rdma(&client, &server);
-        }
-        client.send(b"f").unwrap();
-        eventually("the call to return", || reader.is_finished());
-        assert_eq!(reader.join().unwrap(), b"abcdef");
-        assert_eq!(Status::of(&server).tcp_received, if to_tcp { 1 } else { 5 });
-    }
-}
-
-fn low_water_mark_counts_both_paths() {
-    let _defaults = defaults();
-    for to_tcp in [true, false] {
-        let (client, server) = if to_tcp { moved_pair() } else { Transport::Auto.pair() };
-        set_int_option(&server, SOL_SOCKET, SO_RCVLOWAT, 6).unwrap();
-        queue(&client, b"abcde", &server, 5);
-        let polling = server.try_clone().unwrap();
-        let poller = thread::spawn(move || sys::poll(&polling, POLLIN, Duration::from_secs(60)));
-        if to_tcp {
-            move_to_tcp(&client, &server);
-            await_plain_tcp([&client, &server]);
-        } else {
-            move_to_rdma(&client, &server);
-        }
-        assert!(!poller.is_finished(), "five bytes are readable");
-        client.send(b"f").unwrap();
-        eventually("poll to return", || poller.is_finished());
-        assert_eq!(sys::recv(&server, 9, MSG_DONTWAIT).unwrap(), b"abcdef");
-    }
 }
