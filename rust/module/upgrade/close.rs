@@ -96,12 +96,7 @@ impl Upgrade {
         let mut control = self.lock();
         control.listener = None;
         self.unlist(&mut control);
-        let is_over = self.has(Note::Over);
         let Some(connection) = self.connection().filter(|_| self.view().lingers()) else {
-            if is_over {
-                self.discard_unread();
-                self.forgo_linger();
-            }
             control.lingering = None;
             return self.act(&mut control, |machine| machine.close(CloseFacts::default()));
         };
@@ -112,7 +107,7 @@ impl Upgrade {
                 |left| left > 0,
             ),
             has_zero_linger: linger == Some(0),
-            is_complete: is_over
+            is_complete: self.has(Note::Over)
                 || status.state() == Status::CLOSE
                     && !status.has(Status::FAILED)
                     && stream::queue_lengths(&connection).1 == 0
@@ -177,6 +172,10 @@ impl Upgrade {
         if let Some(connection) = connection {
             // One that has ended in good order must not be counted as reset.
             connection.close((!connection.status().has(Status::FINISHED)).then_some(0));
+        }
+        if self.has(Note::Over) {
+            self.discard_unread();
+            self.forgo_linger();
         }
         (control.service, control.lingering, control.trace) = (None, None, None);
         Work::<Tick>::cancel(self);
