@@ -10,7 +10,7 @@ use super::calls::End;
 use super::socket::{Handshake, Socket};
 use crate::explore::{self, Space};
 use crate::host::Host;
-use crate::nic::Work;
+use crate::nic::{SimLink, Work};
 use crate::random::Chance;
 use crate::scenario;
 use crate::scheduler::{self, earlier, now};
@@ -131,6 +131,16 @@ fn blueprint(active: bool, resumes: bool) -> scenario::Machine {
         failed_pins: Chance::NEVER,
         spurious_wakes: Chance::NEVER,
     }
+}
+
+/// An endpoint that has finished for good is known by what it still shows. To tell apart the ways
+/// by which it got there would multiply the states.
+fn hash_ended(endpoint: &Endpoint<SimLink>, hasher: &mut DefaultHasher) {
+    let (readiness, progress) = (endpoint.readiness(), endpoint.switch_progress());
+    (endpoint.state() as u8, endpoint.failure(), endpoint.peer_ended()).hash(hasher);
+    (readiness.read_shut, readiness.write_shut).hash(hasher);
+    (progress.may_switch, progress.peer_count, progress.is_used).hash(hasher);
+    (endpoint.queued(), endpoint.unacknowledged(), endpoint.link()).hash(hasher);
 }
 
 impl World {
@@ -285,18 +295,28 @@ impl Space for World {
         for socket in &self.sockets {
             let Socket { tcp, machine, outgoing, due, closed, handshake, .. } = &**socket;
             let host = socket.host();
-            (&*host.endpoint.borrow(), host.destroyed.get(), tcp, &*machine.borrow())
-                .hash(&mut hasher);
+            match &*host.endpoint.borrow() {
+                ended if ended.is_finished() && !self.case.resumes => {
+                    hash_ended(ended, &mut hasher)
+                }
+                endpoint => endpoint.hash(&mut hasher),
+            }
+            (host.destroyed.get(), tcp, &*machine.borrow()).hash(&mut hasher);
             (due.get(), closed.get(), handshake.get(), outgoing.written.get(), outgoing.read.get())
                 .hash(&mut hasher);
         }
+        // A disconnect that will change nothing is as good as delivered.
+        let will_be_heard = |side: usize| {
+            let is_deaf = self.sockets[1 - side].host().destroyed.get() || self.is_cut;
+            self.is_disconnecting[side] && !is_deaf
+        };
         (
             self.case.programs,
             self.is_broken,
             self.was_reset,
             self.is_cut,
             &self.delayed,
-            self.is_disconnecting,
+            [0, 1].map(will_be_heard),
             now(),
         )
             .hash(&mut hasher);
