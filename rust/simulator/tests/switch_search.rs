@@ -11,8 +11,9 @@ use sdp_simulator::switch::search::{search, Case};
 /// Searches with each program as the client. That means little unless some order has `actions`.
 #[track_caller]
 fn both_ways(a: &'static [Call], b: &'static [Call], mishap: Option<Mishap>, actions: &[Action]) {
-    let [(first, seen), (second, more)] =
-        [[a, b], [b, a]].map(|programs| search(Case { programs, mishap, resumes: false }));
+    let one_way = |programs| search(Case { programs, mishap, resumes: false });
+    let (first, seen) = one_way([a, b]);
+    let (second, more) = if a == b { Default::default() } else { one_way([b, a]) };
     println!("{first} and {second} states: {a:?}, {b:?}, {mishap:?}");
     let missing: Vec<_> =
         actions.iter().filter(|it| !seen.contains_key(it) && !more.contains_key(it)).collect();
@@ -56,18 +57,49 @@ fn last_bytes_that_are_lost() {
     both_ways(&[Write, Close], &[ReadAll], Some(CutLink), &[ResetTcp]);
 }
 
+/// The side that ends last takes the link's failure for the end, while its peer waits for DisConn.
 #[test]
-#[ignore = "a soak test"]
-fn every_ending_with_every_mishap() {
+fn a_last_disconn_that_is_lost() {
+    both_ways(
+        &[Write, Shutdown, ReadAll],
+        &[ReadAll, Shutdown],
+        Some(CutLink),
+        &[SendFin, CheckLink],
+    );
+}
+
+fn every_ending(mishap: Mishap) {
     let programs: [&[Call]; 4] = [
         &[Write, Shutdown, ReadAll],
         &[Shutdown, ReadAll, Close],
         &[Write, Close],
         &[Write, Reset],
     ];
-    for mishap in [GiveUp, RemoveDevice, RemoveUnheard, CutLink] {
-        for (index, a) in programs.into_iter().enumerate() {
-            programs[index..].iter().for_each(|b| both_ways(a, b, Some(mishap), &[SendSwitch]));
-        }
+    for (index, a) in programs.into_iter().enumerate() {
+        programs[index..].iter().for_each(|b| both_ways(a, b, Some(mishap), &[SendSwitch]));
     }
+}
+
+#[test]
+#[ignore = "a soak test"]
+fn every_ending_with_a_side_that_gives_up() {
+    every_ending(GiveUp);
+}
+
+#[test]
+#[ignore = "a soak test"]
+fn every_ending_with_a_device_removed() {
+    every_ending(RemoveDevice);
+}
+
+#[test]
+#[ignore = "a soak test"]
+fn every_ending_with_a_device_removed_unheard() {
+    every_ending(RemoveUnheard);
+}
+
+#[test]
+#[ignore = "a soak test"]
+fn every_ending_with_a_link_cut() {
+    every_ending(CutLink);
 }

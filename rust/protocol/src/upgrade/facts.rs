@@ -113,8 +113,6 @@ pub struct EndpointFacts {
     pub(super) read_shut: bool,
     /// Whether both streams have ended.
     pub(super) is_complete: bool,
-    /// Whether any payload has passed, in either direction.
-    pub(super) has_carried: bool,
     /// The bytes that have passed, and the transfers that they took.
     pub(super) traffic: (u64, u32),
     pub(super) peer_ended: bool,
@@ -143,7 +141,6 @@ impl<L: Link> From<&Endpoint<L>> for LinkFacts {
             is_finished: endpoint.is_finished(),
             read_shut: readiness.read_shut,
             is_complete: readiness.write_shut && endpoint.peer_ended(),
-            has_carried: totals.bytes_in != 0 || totals.bytes_out != 0,
             traffic: (totals.bytes_in.wrapping_add(totals.bytes_out), totals.transfers),
             peer_ended: endpoint.peer_ended(),
             resumes: endpoint.resumes(),

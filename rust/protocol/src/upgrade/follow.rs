@@ -194,11 +194,10 @@ impl Machine {
             self.actions.push(Action::CatchUp);
         }
         let view = self.view();
-        // A peer that took nothing from the link goes back to TCP when that fails. After its
-        // DisConn that looks like an orderly close, and only FIN can tell it of our end of file.
+        // A link that fails after both DisConns looks like an orderly close, though ours may be lost.
+        // FIN then ends the stream for a peer that has gone back to TCP, and has any other probe.
         let owes_fin = link.is_finished
             && self.shutdown.write
-            && !link.has_carried
             && matches!(tcp.state, SkState::Established | SkState::CloseWait);
         let peer_uses_tcp =
             tcp.state != SkState::Established || view.is_overrun(tcp.rcv_nxt, tcp.state);
