@@ -92,13 +92,7 @@ impl Upgrade {
             (Action::ResetTcpBroken, _) => self.reset_tcp(EPIPE),
             (Action::ResetTcpTimedOut, _) => self.reset_tcp(ETIMEDOUT),
             (Action::FallBack, _) => self.unhook_tcp(),
-            (Action::ShutRead, _) => {
-                if let Ok(tcp) = tcp.lock_queues() {
-                    tcp.shut_read();
-                    self.tell(|machine| machine.read_shut(tcp.data_end()));
-                }
-                tcp.state_change();
-            }
+            (Action::ShutRead, _) => self.shut_read_at_last(),
             (Action::SendFin, _) => tcp.shut_write(),
             (Action::CountReturn, _) => stats.count_return(reason),
             (Action::CountReason, _) => stats.count_reason(reason),

@@ -100,6 +100,9 @@ impl Upgrade {
             control.lingering = None;
             return self.act(&mut control, |machine| machine.close(CloseFacts::default()));
         };
+        if self.tcp.state() != Status::CLOSE {
+            self.note_if_over(&connection);
+        }
         let (status, linger) = (connection.status(), self.tcp.linger());
         let facts = CloseFacts {
             has_unread: self.prefix_left().map_or_else(
@@ -117,6 +120,8 @@ impl Upgrade {
         self.tell(|machine| machine.close(facts));
         if facts.is_complete {
             self.discard_unread();
+            // A link that ended before the stream did would fail for the bytes that it still has.
+            connection.lock().apply(|endpoint| _ = endpoint.give_unread(|_| true));
         }
         if !facts.resets() {
             self.forgo_linger();
@@ -132,6 +137,13 @@ impl Upgrade {
         let is_replaying =
             || self.view().is_returning() && self.view().has_switched() || self.tcp_holds_bytes();
         self.linger_while(linger, is_replaying);
+    }
+
+    /// Notes whether the program can see that its stream has ended both ways, in good order.
+    pub(super) fn note_if_over(&self, connection: &Connection) {
+        if !connection.status().has(Status::FAILED) && self.state() == Status::CLOSE {
+            self.note(Note::Over);
+        }
     }
 
     /// For a stream that has ended both ways. TCP may not have, and would reset it for these bytes.

@@ -72,9 +72,7 @@ impl Upgrade {
     }
 
     pub(super) fn replay(&self, connection: &Arc<Connection>) {
-        if !connection.status().has(Status::FAILED) && self.state() == Status::CLOSE {
-            self.note(Note::Over);
-        }
+        self.note_if_over(connection);
         // A socket that is yet to be accepted has written nothing.
         let tcp = self.tcp.lock_queues().ok();
         let written = self.tcp.bytes_written(self.child.is_none());
@@ -177,6 +175,19 @@ impl Upgrade {
             self.announce_bytes();
         }
         self.sleepers.wake_all();
+    }
+
+    /// Shuts TCP's reading, now that no record can come. Without memory, late bytes stay readable.
+    pub(super) fn shut_read_at_last(&self) {
+        if let Ok(tcp) = self.tcp.lock_queues() {
+            tcp.shut_read();
+            let end = tcp.data_end();
+            if let Some(start) = self.tell(|machine| machine.read_shut(end)) {
+                let nothing = Unread { parts: &mut core::iter::empty(), len: 0, mark: None };
+                self.charge(|| splice(&tcp, Overlap { start, end }, nothing).ok());
+            }
+        }
+        self.tcp.state_change();
     }
 
     pub(super) fn retire(&self, connection: &Arc<Connection>) {

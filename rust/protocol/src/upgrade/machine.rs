@@ -375,10 +375,12 @@ impl Machine {
         self.shutdown.last.get_or_insert(data_end);
     }
 
-    /// Answers [`Action::ShutRead`], after which TCP's bytes end at `data_end`.
-    pub fn read_shut(&mut self, data_end: u32) {
-        let has_more = self.shutdown.last.take().is_some_and(|last| is_after(data_end, last));
-        self.actions.push_if(has_more, Action::ResetTcp);
+    /// Answers [`Action::ShutRead`], after which TCP's bytes end at `data_end`. Returns where
+    /// those begin that came after the program's shutdown, which TCP would not have kept.
+    pub fn read_shut(&mut self, data_end: u32) -> Option<u32> {
+        let late = self.shutdown.last.take().filter(|&last| is_after(data_end, last));
+        self.actions.push_if(late.is_some(), Action::ResetTcp);
+        late
     }
 
     /// The program closes the socket. If the view says that it `lingers`, the caller then keeps TCP

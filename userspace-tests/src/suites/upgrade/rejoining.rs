@@ -23,7 +23,7 @@ pub fn register(tests: &mut Registry) {
     add_tests!(tests, "rejoining"; five_parts_in_order, more_than_tcps_buffer, urgent_mark,
         later_urgent_byte, peek_goes_on, nothing_shows, shut_both_ways, shut_while_mapped,
         late_byte_resets, both_ends_shut, closed_stays_closed, reset_halfway_back, writers_signal,
-        no_reset_after_the_end);
+        no_reset_after_the_end, no_reset_after_an_end_in_mid_return);
     add_tests!(tests, "rejoining", rxe_only; no_link_while_overfull);
 }
 
@@ -200,6 +200,7 @@ fn late_byte_resets() {
         eventually("the reset", || sys::tcp_info(end).unwrap().state() == State::Close);
         assert_eq!(end.take_error().unwrap().and_then(|it| it.raw_os_error()), Some(error));
     }
+    assert_eq!(sys::ioctl(&server, FIONREAD).unwrap(), 0, "TCP keeps no such byte");
 }
 
 /// TCP's own connection ends too, although both descriptors stay open.
@@ -257,6 +258,28 @@ fn no_reset_after_the_end() {
         let error = server.take_error().unwrap();
         assert!(error.is_none(), "{error:?}, holds both: {holds_both}, has unread: {has_unread}");
         assert_eq!(sys::recv(&server, 9, MSG_WAITALL).unwrap(), b"data");
+    }
+}
+
+/// The second end shuts as the stream returns, so a program can see the end before TCP has either FIN.
+fn no_reset_after_an_end_in_mid_return() {
+    let state = |end: &Socket| sys::tcp_info(end).unwrap().state();
+    for round in 0..40 {
+        let (client, server) = moved_pair();
+        queue(&client, b"data", &server, 4);
+        client.shutdown(Shutdown::Write).unwrap();
+        eventually("the end of file", || state(&client) == State::FinWait2);
+        [&client, &server].iter().for_each(|end| super::ask_to_move(end, SDP_TRANSPORT_TCP));
+        server.shutdown(Shutdown::Write).unwrap();
+        client.set_linger(Some(Duration::ZERO)).unwrap();
+        let (closer, peer) = if round % 2 == 0 { (client, server) } else { (server, client) };
+        // The moment is too short for a wait that sleeps.
+        eventually("the end", || (0..1000).any(|_| state(&closer) == State::Close));
+        drop(closer);
+        await_no_link();
+        eventually("the peer's end", || state(&peer) == State::Close);
+        let error = peer.take_error().unwrap();
+        assert!(error.is_none(), "{error:?} in round {round}");
     }
 }
 
