@@ -83,7 +83,7 @@ impl Upgrade {
             (Action::RejectLink, Some(link)) => link.lock().refuse(reason.into()),
             (Action::Heartbeat, Some(link)) => self.heartbeat(link),
             (Action::DropLink, Some(link)) => self.drop_link(link),
-            (Action::Replay, Some(link)) => self.replay(link),
+            (Action::Replay, Some(link)) => self.replay(control, link),
             (Action::ReadResume, _) => self.read_resume(),
             (Action::SkipOverlap, _) => self.skip_overlap(),
             (Action::Rejoin | Action::DiscardUnread, Some(link)) => self.rejoin(link),

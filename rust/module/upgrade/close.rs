@@ -105,10 +105,11 @@ impl Upgrade {
         }
         let (status, linger) = (connection.status(), self.tcp.linger());
         let facts = CloseFacts {
-            has_unread: self.prefix_left().map_or_else(
-                || self.tcp.queue_ioctl(SIOCINQ).is_ok_and(|count| count > 0),
-                |left| left > 0,
-            ),
+            has_unread: self.link_has_unread()
+                || self.prefix_left().map_or_else(
+                    || self.tcp.queue_ioctl(SIOCINQ).is_ok_and(|count| count > 0),
+                    |left| left > 0,
+                ),
             has_zero_linger: linger == Some(0),
             is_complete: self.has(Note::Over)
                 || status.state() == Status::CLOSE

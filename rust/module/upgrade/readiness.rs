@@ -77,12 +77,16 @@ impl Upgrade {
         Some(connection)
     }
 
-    /// Tells of bytes that TCP has not announced, if they reach the low-water mark. At any wake-up
-    /// io_uring would take what there is, and then hear nothing of the rest.
+    /// Tells of bytes that TCP has not announced, if they reach the low-water mark, the end or an
+    /// urgent byte. At any wake-up io_uring would take what there is, and then hear nothing of the rest.
     pub(super) fn announce_bytes(&self) {
+        let is_pressing = || {
+            self.connection()
+                .is_some_and(|link| link.status().has(Status::READ_SHUT | Status::URGENT))
+        };
         let is_enough = match self.prefix_left() {
             None => self.tcp.is_readable() || self.has_tcp_mark(),
-            Some(_) => self.queue_lengths().0 >= self.tcp.low_water() as usize,
+            Some(_) => self.queue_lengths().0 >= self.tcp.low_water() as usize || is_pressing(),
         };
         if is_enough {
             self.tcp.data_ready();
@@ -205,6 +209,10 @@ impl Upgrade {
             (SIOCINQ | SIOCATMARK, _) => tcp,
             _ => tcp.saturating_add(beside),
         }))
+    }
+
+    pub(crate) fn link_has_unread(&self) -> bool {
+        self.connection().is_some_and(|connection| stream::queue_lengths(&connection).0 > 0)
     }
 
     /// The bytes that wait to be read, and to be acknowledged.

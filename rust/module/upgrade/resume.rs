@@ -3,7 +3,7 @@
 //! Carrying out a stream's return to TCP, which the protocol's `upgrade/resume.rs` explains.
 
 use super::history::History;
-use super::{Note, Upgrade};
+use super::{Control, Note, Upgrade};
 use crate::base::stats::Counter;
 use crate::base::status::Reason;
 use crate::connection::{Connection, Endpoint, Status, Wait};
@@ -71,8 +71,11 @@ impl Upgrade {
         });
     }
 
-    pub(super) fn replay(&self, connection: &Arc<Connection>) {
-        self.note_if_over(connection);
+    pub(super) fn replay(&self, control: &Control, connection: &Arc<Connection>) {
+        // Bytes that have come since a close are to draw their reset.
+        if control.closing.is_none() {
+            self.note_if_over(connection);
+        }
         // A socket that is yet to be accepted has written nothing.
         let tcp = self.tcp.lock_queues().ok();
         let written = self.tcp.bytes_written(self.child.is_none());

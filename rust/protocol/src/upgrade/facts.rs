@@ -155,7 +155,7 @@ impl<L: Link> From<&Endpoint<L>> for LinkFacts {
 /// How a socket stands that is closed while the link has a part in its stream.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CloseFacts {
-    /// Whether bytes that came by TCP, or are still to come by it, are unread.
+    /// Whether bytes of either path are unread, with those that are still to come by TCP.
     pub has_unread: bool,
     /// Whether `SO_LINGER` is zero.
     pub has_zero_linger: bool,

@@ -371,7 +371,8 @@ impl Socket {
             endpoint.state() == TcpState::Close && endpoint.failure().is_none()
         };
         let facts = CloseFacts {
-            has_unread: self.prefix_left().unwrap_or(self.tcp.unread()) > 0,
+            has_unread: self.prefix_left().unwrap_or(self.tcp.unread()) > 0
+                || host.locked(|it| it.queued()) > 0,
             has_zero_linger: resets,
             is_complete: host.locked(has_ended)
                 && host.endpoint.borrow().unacknowledged() == 0

@@ -1,5 +1,6 @@
 //! `SO_RCVLOWAT` across a move. TCP gives no notice of bytes that are under the mark.
 
+use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -13,12 +14,14 @@ use super::rejoining::{await_no_link, await_plain_tcp, queue};
 use super::{add_tests, ask_to_move, move_to_rdma, move_to_tcp, moved_pair};
 use crate::abi::SDP_TRANSPORT_TCP;
 use crate::fixture::module::defaults;
-use crate::fixture::{eventually, local_address, set_int_option, Side, Status, Transport};
+use crate::fixture::{
+    eventually, local_address, parameter, set_int_option, Side, Status, Transport,
+};
 use crate::suites::differential::sys;
 use crate::Registry;
 
 pub fn register(tests: &mut Registry) {
-    add_tests!(tests, "low_water"; blocked_call, poll, ring, late_prefix);
+    add_tests!(tests, "low_water"; blocked_call, poll, ring, late_prefix, late_prefix_and_the_end);
 }
 
 /// Runs a check for a move either way, with a mark of 6 at the server. It is given the move to make.
@@ -93,15 +96,21 @@ fn ring() {
     });
 }
 
-/// The bytes that complete the mark are the first of the stream, and come after the link has ended.
-fn late_prefix() {
-    let _defaults = defaults();
+/// A stream on RDMA with a mark of 2,000, whose first 1,000 bytes are held up on TCP.
+fn held_up() -> (Socket, Socket, impl Drop) {
     let (client, server) = Transport::Auto.pair();
     set_int_option(&server, SOL_SOCKET, SO_RCVLOWAT, 2000).unwrap();
     let rule = format!("tcp dport {} meta length > 500 drop", local_address(&server).port());
     let held = filter(Side::B, "input", &rule);
     client.send(&[1; 1000]).unwrap();
     move_to_rdma(&client, &server);
+    (client, server, held)
+}
+
+/// The bytes that complete the mark are the first of the stream, and come after the link has ended.
+fn late_prefix() {
+    let _defaults = defaults();
+    let (client, server, held) = held_up();
     client.send(&[2; 1000]).unwrap();
     eventually("the link's bytes", || sys::ioctl(&client, TIOCOUTQ).unwrap() == 1000);
     let poller = start_poll(&server);
@@ -111,4 +120,17 @@ fn late_prefix() {
     drop(held);
     finish(poller);
     assert!(sys::recv(&server, 9000, MSG_DONTWAIT).unwrap() == [[1; 1000], [2; 1000]].concat());
+}
+
+/// They never reach the mark, but the end of file has overtaken them.
+fn late_prefix_and_the_end() {
+    let (_defaults, _never_idle) = (defaults(), parameter("upgrade_idle_s", 0));
+    let (client, server, held) = held_up();
+    let poller = start_poll(&server);
+    client.shutdown(Shutdown::Write).unwrap();
+    thread::sleep(Duration::from_millis(100));
+    assert!(!poller.is_finished(), "the first bytes were not held up");
+    drop(held);
+    finish(poller);
+    assert!(sys::recv(&server, 9000, MSG_WAITALL).unwrap() == [1; 1000]);
 }

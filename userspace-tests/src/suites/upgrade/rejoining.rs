@@ -22,7 +22,7 @@ const SIOCATMARK: u64 = 0x8905;
 pub fn register(tests: &mut Registry) {
     add_tests!(tests, "rejoining"; five_parts_in_order, more_than_tcps_buffer, urgent_mark,
         later_urgent_byte, peek_goes_on, nothing_shows, shut_both_ways, shut_while_mapped,
-        late_byte_resets, both_ends_shut, closed_stays_closed, reset_halfway_back, writers_signal,
+        late_byte_resets, both_ends_shut, closed_stays_closed, reset_halfway_back, unread_halfway_back, writers_signal,
         no_reset_after_the_end, no_reset_after_an_end_in_mid_return);
     add_tests!(tests, "rejoining", rxe_only; no_link_while_overfull);
 }
@@ -45,7 +45,7 @@ pub(super) fn await_plain_tcp(ends: [&Socket; 2]) {
 }
 
 /// Waits until nothing but `TIME_WAIT` is left of a server's connection, on either side.
-fn await_tcps_end(server: &Socket) {
+pub(super) fn await_tcps_end(server: &Socket) {
     let port = format!(":{:04X} ", crate::fixture::local_address(server).port());
     eventually("TCP to end", || {
         Side::BOTH.iter().all(|side| {
@@ -281,6 +281,20 @@ fn no_reset_after_an_end_in_mid_return() {
         let error = peer.take_error().unwrap();
         assert!(error.is_none(), "{error:?} in round {round}");
     }
+}
+
+/// The closer's own direction is back on TCP, and its unread bytes are still the link's.
+fn unread_halfway_back() {
+    let (client, server) = moved_pair();
+    assert_on_rdma(&client, &server);
+    queue(&client, b"unread", &server, 6);
+    let rule = format!("tcp dport {} drop", crate::fixture::local_address(&server).port());
+    let _lost = super::network::filter(Side::B, "input", &rule);
+    super::ask_to_move(&server, SDP_TRANSPORT_TCP);
+    await_no_link();
+    super::pass(&server, &client);
+    drop(server);
+    assert_eq!(errno(sys::recv(&client, 9, 0)), Some(libc::ECONNRESET));
 }
 
 /// The server's direction is back on TCP, and the client's record is lost, when the client resets.
