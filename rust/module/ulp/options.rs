@@ -29,7 +29,7 @@ fn set_mode(this: &Arc<Upgrade>, socket: TcpSocket<'_>, mode: Mode) -> Result {
         return Ok(());
     }
     match state {
-        Status::CLOSE if !proxy::is_in_use(this) => {}
+        Status::CLOSE if !proxy::is_in_use(this) && !this.link_has_unread() => {}
         Status::LISTEN if mode != Mode::Native => {}
         Status::LISTEN => return Err(EINVAL),
         _ => return Err(EISCONN),

@@ -1,6 +1,6 @@
 //! The values of `SDP_MODE`.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Shutdown};
 use std::time::{Duration, Instant};
 
 use libc::{ECONNREFUSED, EINPROGRESS, POLLIN, POLLOUT};
@@ -16,7 +16,7 @@ use crate::Registry;
 pub fn register(tests: &mut Registry) {
     add_tests!(tests, "modes"; auto_by_age, strict, strict_refuses_a_plain_server,
         strict_hides_a_plain_client, strict_ignores_early_data, tcp,
-        strict_readies_both_local_ends_at_once);
+        strict_readies_both_local_ends_at_once, strict_is_kept_while_bytes_are_unread);
     // Soft-iWARP's listeners take the TCP port.
     add_tests!(tests, "modes", rxe_only; native, both_as_a_server, both_as_a_client);
 }
@@ -142,4 +142,15 @@ fn both_as_a_client() {
 
     drop(listener);
     assert_eq!(errno(Side::A.run(|| client(SDP_MODE_BOTH).connect(&address))), Some(ECONNREFUSED));
+}
+
+/// TCP has closed by then, which otherwise allows another mode.
+fn strict_is_kept_while_bytes_are_unread() {
+    let (client, server) = Transport::Strict.pair();
+    client.send(b"unread").unwrap();
+    [&client, &server].iter().for_each(|end| end.shutdown(Shutdown::Write).unwrap());
+    super::rejoining::await_tcps_end(&server);
+    let result = set_int_option(&server, libc::IPPROTO_TCP, SDP_MODE, SDP_MODE_NATIVE);
+    assert_eq!(errno(result), Some(libc::EISCONN));
+    assert_eq!(sys::recv(&server, 9, 0).unwrap(), b"unread");
 }
