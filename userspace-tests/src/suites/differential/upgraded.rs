@@ -40,8 +40,11 @@ const NOT_IN_MID_STREAM: &[&str] = &[
     "streams::around_the_zero_copy_threshold",
 ];
 
-/// These ask what is unsent at one instant, and a stream sends nothing for the moment that a move takes.
-const NOT_RESTLESS: [&str; 2] = [
+/// The cases that are not played on streams that move at random.
+const NOT_RESTLESS: [&str; 3] = [
+    // A FIN that comes in mid-return finds TCP still open for writing, so its signal says `POLL_IN`.
+    "differential::closing::reason_for_the_last_sigio",
+    // These ask what is unsent at one instant, and a stream sends nothing for the moment that a move takes.
     "differential::queues::corked_data_is_released",
     "differential::queues::cork_passes_full_segments",
 ];
@@ -49,7 +52,6 @@ const NOT_RESTLESS: [&str; 2] = [
 /// The cases that have no established connection to move. Any other must move one.
 const NO_STREAM: &[&str] = &[
     "differential::blocking::accept_timeout",
-    "differential::blocking::signal_in_accept",
     "differential::blocking::accept_ended_by_shutdown",
     "differential::closing::shutdown_unconnected",
     "differential::data::unconnected",

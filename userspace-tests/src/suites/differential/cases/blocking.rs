@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
+use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
@@ -152,10 +153,15 @@ fn signal_in_accept(run: &Run) {
     let listener = run.listener();
     sys::catch(Signal::SIGUSR1, SaFlags::empty());
     sys::catch(Signal::SIGUSR2, SaFlags::SA_RESTART);
+    // The call that is restarted keeps what it accepts, so that the stream lasts as long as the case.
+    let (keep, kept) = mpsc::channel();
     for signal in [Signal::SIGUSR1, Signal::SIGUSR2] {
-        run.interrupt(&listener.spawn("accept", |socket| socket.accept().map(drop)), signal);
+        let keep = keep.clone();
+        let accept = move |socket: &Socket| socket.accept().map(|child| drop(keep.send(child)));
+        run.interrupt(&listener.spawn("accept", accept), signal);
     }
-    run.client("client", &listener);
+    let _client = run.client("client", &listener);
+    run.switch.wait_for(&kept.recv().unwrap().0);
 }
 
 fn signal_in_send(run: &Run) {

@@ -267,13 +267,13 @@ fn reset_discards_unsent_data(run: &Run) {
     server.ask("read to the end", |mut socket| std::io::copy(&mut socket, &mut std::io::sink()));
 }
 
+/// TCP raises `POLL_IN` as well, which shows only if the first signal is no longer pending.
 fn reason_for_the_last_sigio(run: &Run) {
-    const POLL_IN: u32 = 1;
     const POLL_HUP: u32 = 6;
     let (client, server) = run.pair();
     client.shutdown(Shutdown::Write);
     sys::catch(Signal::SIGIO, SaFlags::SA_RESTART);
     sys::own(client.raw(), true);
     server.close();
-    run.watch("reasons", || [POLL_IN, POLL_HUP].map(|code| sys::caught_with(Signal::SIGIO, code)));
+    run.watch("a hang-up", || sys::caught_with(Signal::SIGIO, POLL_HUP));
 }
