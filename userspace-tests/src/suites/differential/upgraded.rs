@@ -123,9 +123,13 @@ pub fn play(transport: Transport, case: &str, test: impl Fn(Candidate)) {
             let at_once = ["upgrade_after_ms", "upgrade_after_bytes", "upgrade_memory_s"]
                 .map(|name| parameter(name, 0));
             test(Switch::AtOnce);
-            let after = upgrades();
-            let moved = [0, 1].map(|side| after[side] > before[side]);
-            assert_eq!(moved, [!NO_STREAM.contains(&case); 2], "whether each side moved a stream");
+            if NO_STREAM.contains(&case) {
+                assert_eq!(upgrades(), before, "a stream has moved");
+            } else {
+                // A server that is not in the transcript may be a moment behind its client.
+                let has_moved = |side: usize| upgrades()[side] > before[side];
+                eventually("each side to move a stream", || has_moved(0) && has_moved(1));
+            }
             drop(at_once);
 
             if !NOT_IN_MID_STREAM.contains(&case) {
