@@ -144,6 +144,7 @@ impl Machine {
         let end = self.first.wrapping_add(count as u32);
         let is_overtaken = link.resumes && vouched.is_some_and(|vouched| is_after(vouched, end));
         self.rx = if is_overtaken { Rx::Overtaken } else { Rx::TcpUntil(end) };
+        self.is_prefix_announced = false;
         self.moves = self.moves.wrapping_add(self.is_server.into());
         self.actions.push(Action::PeerSwitched);
     }
@@ -230,7 +231,9 @@ impl Machine {
             if !self.view().has_prefix_arrived(tcp.rcv_nxt) && tcp.state != SkState::Close {
                 return Some(now.after(POLL_INTERVAL));
             }
-            self.actions.push(Action::WakeReaders);
+            // Only once: `poll` observes too, and would wake itself.
+            self.actions.push_if(!self.is_prefix_announced, Action::WakeReaders);
+            self.is_prefix_announced = true;
         }
         (self.way_back != WayBack::None).then(|| now.after(RECORD_POLL))
     }
@@ -259,6 +262,23 @@ impl Machine {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_prefix_is_announced_once() {
+        let mut machine = Machine::child(false, 0);
+        let mut link = EndpointFacts::default();
+        link.progress.peer_count = Some(5);
+        let tcp = TcpFacts { has_low_water: true, rcv_nxt: 6, ..Default::default() };
+        for _ in 0..2 {
+            machine.rx = Rx::Tcp(None);
+            machine.learn_switch(&link);
+            for expected in [1, 0] {
+                machine.watch_low_water(Instant(0), &tcp);
+                let actions = core::iter::from_fn(|| machine.poll());
+                assert_eq!(actions.filter(|&it| it == Action::WakeReaders).count(), expected);
+            }
+        }
+    }
 
     #[test]
     fn what_was_read_beside_an_earlier_link_says_nothing_of_the_next() {

@@ -114,6 +114,8 @@ pub struct Machine {
     counted: u32,
     /// Up to where TCP's bytes have been looked at for a record.
     pub(super) examined: Option<u32>,
+    /// Whether readers have been told that the present prefix has arrived.
+    pub(super) is_prefix_announced: bool,
     pub(super) pulse: Option<Pulse>,
     pub(super) policy: Policy,
     pub(super) actions: Actions,
@@ -138,6 +140,7 @@ impl Machine {
             moves: 0,
             counted: 0,
             examined: None,
+            is_prefix_announced: false,
             pulse: None,
             policy: Policy::default(),
             actions: Actions::default(),
