@@ -187,7 +187,15 @@ impl Upgrade {
             let end = tcp.data_end();
             if let Some(start) = self.tell(|machine| machine.read_shut(end)) {
                 let nothing = Unread { parts: &mut core::iter::empty(), len: 0, mark: None };
-                self.charge(|| splice(&tcp, Overlap { start, end }, nothing).ok());
+                // TCP notes an urgent byte before it drops the segment, so that lies past the end.
+                let late =
+                    tcp.mark().filter(|mark| distance(mark.sequence, start) == 0).map(|mark| {
+                        mark.moved_to(end.wrapping_add(distance(start, mark.sequence) as u32))
+                    });
+                let is_cut = self.charge(|| splice(&tcp, Overlap { start, end }, nothing).ok());
+                if is_cut.and(late).is_some() {
+                    tcp.set_mark(late);
+                }
             }
         }
         self.tcp.state_change();

@@ -194,13 +194,14 @@ fn late_byte_resets() {
     let delay = super::network::filter(Side::B, "input", &format!("tcp dport {port} drop"));
     super::ask_to_move(&client, SDP_TRANSPORT_TCP);
     await_no_link();
-    client.send(b"late").unwrap();
+    client.send_out_of_band(b"late").unwrap();
     drop(delay);
     for (end, error) in [(&server, libc::ECONNRESET), (&client, libc::EPIPE)] {
         eventually("the reset", || sys::tcp_info(end).unwrap().state() == State::Close);
         assert_eq!(end.take_error().unwrap().and_then(|it| it.raw_os_error()), Some(error));
     }
     assert_eq!(sys::ioctl(&server, FIONREAD).unwrap(), 0, "TCP keeps no such byte");
+    assert_ne!(sys::poll(&server, POLLPRI, Duration::ZERO) & POLLPRI, 0, "but it keeps their mark");
 }
 
 /// TCP's own connection ends too, although both descriptors stay open.
