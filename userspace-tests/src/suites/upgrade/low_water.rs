@@ -80,7 +80,7 @@ fn poll() {
     });
 }
 
-/// io_uring believes a wake-up that names an event, and would take five bytes and miss the sixth.
+/// io_uring tries again at any wake-up, and would take five bytes and miss the sixth.
 fn ring() {
     across_a_move(|client, server, make_move| {
         let mut ring = IoUring::new(8).unwrap();

@@ -22,8 +22,9 @@ const SIOCATMARK: u64 = 0x8905;
 pub fn register(tests: &mut Registry) {
     add_tests!(tests, "rejoining"; five_parts_in_order, more_than_tcps_buffer, urgent_mark,
         later_urgent_byte, peek_goes_on, nothing_shows, shut_both_ways, shut_while_mapped,
-        late_byte_resets, both_ends_shut, closed_stays_closed, reset_halfway_back, unread_halfway_back, writers_signal,
-        no_reset_after_the_end, no_reset_after_an_end_in_mid_return);
+        late_byte_resets, both_ends_shut, closed_stays_closed, reset_halfway_back,
+        unread_halfway_back, writers_signal, no_reset_after_the_end,
+        no_reset_after_an_end_in_mid_return);
     add_tests!(tests, "rejoining", rxe_only; no_link_while_overfull);
 }
 
@@ -186,6 +187,10 @@ fn shut_while_mapped() {
 
 /// A byte that follows the record does count, even if it comes before TCP has the stream again.
 fn late_byte_resets() {
+    [0, MSG_OOB].into_iter().for_each(send_late);
+}
+
+fn send_late(flags: i32) {
     let (client, server) = moved_pair();
     assert_on_rdma(&client, &server);
     server.shutdown(Shutdown::Both).unwrap();
@@ -194,14 +199,15 @@ fn late_byte_resets() {
     let delay = super::network::filter(Side::B, "input", &format!("tcp dport {port} drop"));
     super::ask_to_move(&client, SDP_TRANSPORT_TCP);
     await_no_link();
-    client.send_out_of_band(b"late").unwrap();
+    client.send_with_flags(b"late", flags).unwrap();
     drop(delay);
     for (end, error) in [(&server, libc::ECONNRESET), (&client, libc::EPIPE)] {
         eventually("the reset", || sys::tcp_info(end).unwrap().state() == State::Close);
         assert_eq!(end.take_error().unwrap().and_then(|it| it.raw_os_error()), Some(error));
     }
     assert_eq!(sys::ioctl(&server, FIONREAD).unwrap(), 0, "TCP keeps no such byte");
-    assert_ne!(sys::poll(&server, POLLPRI, Duration::ZERO) & POLLPRI, 0, "but it keeps their mark");
+    let has_mark = sys::poll(&server, POLLPRI, Duration::ZERO) & POLLPRI != 0;
+    assert_eq!(has_mark, flags == MSG_OOB, "but it keeps their mark");
 }
 
 /// TCP's own connection ends too, although both descriptors stay open.
