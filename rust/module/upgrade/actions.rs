@@ -121,6 +121,7 @@ impl Upgrade {
             }
             (Action::FailStrict, _) => {
                 self.reset_tcp(strict_error(reason));
+                self.rename_refusal();
                 self.tell_listeners();
             }
             (Action::Conclude, _) => self.conclude(control, connection),

@@ -4,6 +4,7 @@
 
 use super::jobs::Tick;
 use super::proof::credential;
+use super::reasons::strict_error;
 use super::{Control, Rendezvous, Upgrade};
 use crate::base::status::{Mode, Reason};
 use crate::base::{now, params};
@@ -82,6 +83,17 @@ impl Upgrade {
         match socket.connect(address, blocking) {
             Err(EISCONN) if unfinished == EINPROGRESS => Ok(()),
             result => result.map_err(translate),
+        }
+    }
+
+    /// A server resets TCP when a strict upgrade fails, and that can overtake the machine. Every
+    /// call that may report the error does this first, so that it is the same either way.
+    #[cold]
+    pub(super) fn rename_refusal(&self) {
+        if self.tcp.error() == Some(ECONNRESET) {
+            if let Some(reason) = self.inspect(Machine::refusal) {
+                self.tcp.replace_error(ECONNRESET, strict_error(reason));
+            }
         }
     }
 

@@ -148,8 +148,12 @@ impl Upgrade {
             self.view().is_held() && (self.view().is_connecting() || self.awaits_local_server());
         let connection = self.connection().and_then(|connection| self.reconcile(connection, false));
         let tcp = socket.poll(None);
-        if is_connecting && self.tcp.state() != Status::CLOSE {
-            return tcp & POLL_ERROR;
+        if is_connecting {
+            let is_over = self.tcp.state() == Status::CLOSE;
+            self.rename_refusal();
+            if !is_over {
+                return tcp & POLL_ERROR;
+            }
         }
         let Some(connection) = connection
             .filter(|_| self.tcp.state() != Status::CLOSE || self.view().peer_has_switched())

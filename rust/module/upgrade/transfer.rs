@@ -52,6 +52,9 @@ impl Upgrade {
         while !is_over() {
             self.pause(socket, wait, FOREVER, self.view(), is_over)?;
         }
+        if self.view().is_connecting() {
+            self.rename_refusal();
+        }
         Ok(())
     }
 

@@ -310,7 +310,8 @@ impl Machine {
     /// Answers [`Action::DropLink`]. Only now is it certain whether the stream depended on it.
     pub fn link_dropped(&mut self, was_used: bool) {
         // Going back to TCP must not turn a close with a reset into a FIN.
-        self.actions.push_if(was_used || self.shutdown.close == Some(true), Action::ResetTcp);
+        let resets = was_used || self.is_ready || self.shutdown.close == Some(true);
+        self.actions.push_if(resets, Action::ResetTcp);
         self.actions.push(Action::FallBack);
     }
 
@@ -438,6 +439,13 @@ impl Machine {
             Phase::Leaving(reason) | Phase::Returning(Return { reason, .. }) => reason,
             _ => self.reason,
         }
+    }
+
+    /// What a reset means to a strict client that has yet to connect: its upgrade has failed, for
+    /// this reason. Once it has switched, its server may have read its bytes.
+    pub fn refusal(&self) -> Option<Reason> {
+        let is_connecting = self.phase != Phase::Idle && !self.has_committed && !self.is_pinned;
+        (self.is_strict && !self.is_server && is_connecting).then(|| self.cause())
     }
 
     /// Whether the caller is to keep the link.

@@ -109,7 +109,7 @@ fn owner() {
 
     // A strict stream is on RDMA by then, and can only be reset.
     let [_client, listener] = dial(&case(3, Kind::Strict));
-    assert_eq!(errno(accept(&listener, NFT_USER).send(b"x")), libc::ECONNREFUSED);
+    assert_eq!(errno(accept(&listener, NFT_USER).send(b"x")), libc::ECONNRESET);
     let [mut client, listener] = dial(&case(4, Kind::Strict));
     client.write_all(b"last words").unwrap();
     drop(client);

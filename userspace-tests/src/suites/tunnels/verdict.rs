@@ -2,7 +2,7 @@
 
 use std::io;
 
-use libc::{ECONNREFUSED, ECONNRESET, ENETUNREACH, ENODEV};
+use libc::{ECONNREFUSED, ENETUNREACH, ENODEV};
 use serde_json::Value;
 
 use super::capture::{Frame, Outer, PAYLOAD_LEN, ROCE};
@@ -147,8 +147,6 @@ fn refusal(case: &Case, errno: i32) -> Verdict {
         Kind::Native | Kind::Strict => Some(ECONNREFUSED),
     };
     let lacks_device = case.chooser.needs_both_ends() && errno == ENODEV;
-    // A strict server resets TCP as it refuses, and either may reach the client first.
-    let is_reset = (case.kind, case.ends, errno) == (Kind::Strict, SERVER, ECONNRESET);
-    let is_right = expected.is_some_and(|expected| errno == expected || lacks_device || is_reset);
+    let is_right = expected.is_some_and(|expected| errno == expected || lacks_device);
     ensure(is_right, || failure(errno))
 }

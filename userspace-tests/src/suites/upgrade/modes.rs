@@ -8,7 +8,7 @@ use socket2::Socket;
 
 use super::{add_tests, assert_on_rdma, assert_stays, await_upgrade, errno, exchange, join};
 use crate::abi::*;
-use crate::fixture::{int_option, set_int_option};
+use crate::fixture::{eventually, int_option, set_int_option};
 use crate::fixture::{local_address, socket_in_mode, switch_after_bytes, Side, Status, Transport};
 use crate::suites::differential::{sys, PATIENCE};
 use crate::Registry;
@@ -17,6 +17,7 @@ pub fn register(tests: &mut Registry) {
     add_tests!(tests, "modes"; auto_by_age, strict, strict_refuses_a_plain_server,
         strict_hides_a_plain_client, strict_ignores_early_data, tcp,
         strict_readies_both_local_ends_at_once, strict_is_kept_while_bytes_are_unread);
+    add_tests!(tests, "modes", rxe_only; strict_is_refused_by_a_reset);
     // Soft-iWARP's listeners take the TCP port.
     add_tests!(tests, "modes", rxe_only; native, both_as_a_server, both_as_a_client);
 }
@@ -58,6 +59,31 @@ fn strict_refuses_a_plain_server() {
     let result = Side::A.run(|| client.connect(&local_address(&listener).into()));
     assert_eq!(errno(result), Some(ECONNREFUSED));
     assert_eq!(Status::of(&client).reason, SDP_REASON_PEER_WITHOUT_SDP);
+}
+
+/// The request for the upgrade is lost, so TCP's reset is the first that the client hears.
+fn strict_is_refused_by_a_reset() {
+    let _silence = super::network::drop_roce(Side::B, 0);
+    let listener = Transport::Tcp.listener_at(Side::B, Side::B.address(false, 0));
+    let address = local_address(&listener).into();
+    let reset = |client: &Socket| {
+        let (server, _) = listener.accept().unwrap();
+        eventually("the request", || Status::of(client).reason == SDP_REASON_PENDING);
+        server.set_linger(Some(Duration::ZERO)).unwrap();
+    };
+
+    let blocking = client(SDP_MODE_STRICT);
+    std::thread::scope(|scope| {
+        scope.spawn(|| reset(&blocking));
+        assert_eq!(errno(Side::A.run(|| blocking.connect(&address))), Some(ECONNREFUSED));
+    });
+
+    let polled = client(SDP_MODE_STRICT);
+    polled.set_nonblocking(true).unwrap();
+    assert_eq!(errno(Side::A.run(|| polled.connect(&address))), Some(EINPROGRESS));
+    reset(&polled);
+    assert_ne!(sys::poll(&polled, POLLOUT, PATIENCE) & libc::POLLERR, 0);
+    assert_eq!(int_option(&polled, libc::SOL_SOCKET, libc::SO_ERROR).unwrap(), ECONNREFUSED);
 }
 
 fn strict_hides_a_plain_client() {
