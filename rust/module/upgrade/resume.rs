@@ -193,8 +193,12 @@ impl Upgrade {
                         mark.moved_to(end.wrapping_add(distance(start, mark.sequence) as u32))
                     });
                 let is_cut = self.charge(|| splice(&tcp, Overlap { start, end }, nothing).ok());
-                if is_cut.and(late).is_some() {
-                    tcp.set_mark(late);
+                // A FIN behind them would let that byte be read, and may have closed TCP in good
+                // order, which no reset can follow.
+                if !self.tcp.has_ended() {
+                    is_cut.and(late).into_iter().for_each(|mark| tcp.set_mark(Some(mark)));
+                } else if self.tcp.state() == Status::CLOSE && !self.tcp.has_error() {
+                    self.tcp.set_error(Some(ECONNRESET));
                 }
             }
         }

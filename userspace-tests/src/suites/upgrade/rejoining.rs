@@ -22,7 +22,7 @@ const SIOCATMARK: u64 = 0x8905;
 pub fn register(tests: &mut Registry) {
     add_tests!(tests, "rejoining"; five_parts_in_order, more_than_tcps_buffer, urgent_mark,
         later_urgent_byte, peek_goes_on, nothing_shows, shut_both_ways, shut_while_mapped,
-        late_byte_resets, both_ends_shut, closed_stays_closed, reset_halfway_back,
+        late_byte_resets, late_byte_with_fin, both_ends_shut, closed_stays_closed, reset_halfway_back,
         unread_halfway_back, writers_signal, no_reset_after_the_end,
         no_reset_after_an_end_in_mid_return);
     add_tests!(tests, "rejoining", rxe_only; no_link_while_overfull);
@@ -187,10 +187,38 @@ fn shut_while_mapped() {
 
 /// A byte that follows the record does count, even if it comes before TCP has the stream again.
 fn late_byte_resets() {
-    [0, MSG_OOB].into_iter().for_each(send_late);
+    for flags in [0, MSG_OOB] {
+        let (client, server) = arrive_late(|client| {
+            client.send_with_flags(b"late", flags).unwrap();
+        });
+        assert_reset(&server, libc::ECONNRESET);
+        assert_reset(&client, libc::EPIPE);
+        assert_eq!(sys::ioctl(&server, FIONREAD).unwrap(), 0, "TCP keeps no such byte");
+        let has_mark = sys::poll(&server, POLLPRI, Duration::ZERO) & POLLPRI != 0;
+        assert_eq!(has_mark, flags == MSG_OOB, "but it keeps their mark");
+    }
 }
 
-fn send_late(flags: i32) {
+/// A FIN behind it makes no orderly end, and lets nothing of it be read.
+fn late_byte_with_fin() {
+    let (_client, server) = arrive_late(|client| {
+        client.send_with_flags(b"late", MSG_OOB).unwrap();
+        client.shutdown(Shutdown::Write).unwrap();
+    });
+    assert_reset(&server, libc::ECONNRESET);
+    assert_eq!(sys::ioctl(&server, FIONREAD).unwrap(), 0);
+    assert!(sys::recv(&server, 1, MSG_OOB).is_err());
+}
+
+#[track_caller]
+fn assert_reset(end: &Socket, error: i32) {
+    eventually("the reset", || sys::poll(end, 0, Duration::ZERO) & libc::POLLERR != 0);
+    eventually("the end", || sys::tcp_info(end).unwrap().state() == State::Close);
+    assert_eq!(end.take_error().unwrap().and_then(|it| it.raw_os_error()), Some(error));
+}
+
+/// What the client sends reaches a server that is shut both ways, together with the record.
+fn arrive_late(send: impl FnOnce(&Socket)) -> (Socket, Socket) {
     let (client, server) = moved_pair();
     assert_on_rdma(&client, &server);
     server.shutdown(Shutdown::Both).unwrap();
@@ -199,15 +227,9 @@ fn send_late(flags: i32) {
     let delay = super::network::filter(Side::B, "input", &format!("tcp dport {port} drop"));
     super::ask_to_move(&client, SDP_TRANSPORT_TCP);
     await_no_link();
-    client.send_with_flags(b"late", flags).unwrap();
+    send(&client);
     drop(delay);
-    for (end, error) in [(&server, libc::ECONNRESET), (&client, libc::EPIPE)] {
-        eventually("the reset", || sys::tcp_info(end).unwrap().state() == State::Close);
-        assert_eq!(end.take_error().unwrap().and_then(|it| it.raw_os_error()), Some(error));
-    }
-    assert_eq!(sys::ioctl(&server, FIONREAD).unwrap(), 0, "TCP keeps no such byte");
-    let has_mark = sys::poll(&server, POLLPRI, Duration::ZERO) & POLLPRI != 0;
-    assert_eq!(has_mark, flags == MSG_OOB, "but it keeps their mark");
+    (client, server)
 }
 
 /// TCP's own connection ends too, although both descriptors stay open.
