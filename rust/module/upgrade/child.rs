@@ -174,8 +174,11 @@ impl Upgrade {
         }
         let control = &mut *child.lock();
         child.inherit_need(control, self);
-        if !child.view().is_unasked() {
-            control.service = service.filter(|_| child.view().defers_read_shut());
+        let view = child.view();
+        if !view.is_unasked() {
+            // A request may still be being answered. `commit` lets go of this if it is not needed.
+            let may_be_asked = !view.is_settled() && (view.resumes() || !view.has_switched());
+            control.service = service.filter(|_| may_be_asked || view.is_returning());
             if self.zcopy_threshold() != -1 {
                 child.retune();
             }

@@ -8,16 +8,18 @@ use std::time::Duration;
 use socket2::Socket;
 
 use super::{add_tests, assert_on_rdma, assert_stays, await_return, await_upgrade, exchange};
-use crate::abi::{SDP_REASON_DISABLED, SDP_REASON_IDLE, SDP_REASON_YOUNG};
+use super::{ask_to_move, move_to_tcp, move_when_ready};
+use crate::abi::{SDP_REASON_DISABLED, SDP_REASON_IDLE, SDP_REASON_YOUNG, SDP_TRANSPORT_UPGRADED};
 use crate::abi::{SDP_REASON_NO_RESOURCES, SDP_REASON_PEER_REMEMBERED, SDP_REASON_PROBE_FAILED};
 use crate::fixture::module::{self, defaults};
-use crate::fixture::{eventually, output, parameter, Side, Status, Transport};
+use crate::fixture::{eventually, local_address, output, parameter, switch_after_bytes};
+use crate::fixture::{Side, Status, Transport};
 use crate::Registry;
 
 pub fn register(tests: &mut Registry) {
     add_tests!(tests, "earning"; the_defaults_are_these, never_by_age, by_bytes, by_exchanges,
         idle_gives_it_back, allowed_later, the_busiest_has_it, slower_than_its_bid);
-    add_tests!(tests, "earning", rxe_only; asked_for_despite_a_failure);
+    add_tests!(tests, "earning", rxe_only; asked_for_despite_a_failure, again_without_its_listener);
 }
 
 fn the_defaults_are_these() {
@@ -34,6 +36,23 @@ fn never_by_age() {
     sleep(Duration::from_secs(1));
     assert_eq!(Status::of(&client).reason, SDP_REASON_YOUNG);
     assert_eq!(Side::A.stats().since(&before)["connects"], 0);
+}
+
+/// `accept` falls at each moment of the first request, and the listener closes at once.
+fn again_without_its_listener() {
+    let _never = switch_after_bytes(u32::MAX as usize);
+    for round in 0..100 {
+        let listener = Transport::Auto.listener_at(Side::B, Side::B.address(false, 0));
+        let client = Transport::Auto.connect(Side::A, local_address(&listener)).unwrap();
+        ask_to_move(&client, SDP_TRANSPORT_UPGRADED);
+        sleep(Duration::from_micros(50 * round));
+        let (server, _) = listener.accept().unwrap();
+        drop(listener);
+        await_upgrade([&client, &server]);
+        move_to_tcp(&client, &server);
+        move_when_ready(&client, &server);
+        assert_on_rdma(&client, &server);
+    }
 }
 
 /// Just what earns a queue pair.
