@@ -579,7 +579,7 @@ GET(sock, u32, segs_in, READ_ONCE(tcp_sk(it)->segs_in))
 /* The next six need the socket locked. */
 DO(sock, shut_read, WRITE_ONCE(it->sk_shutdown, it->sk_shutdown | RCV_SHUTDOWN))
 DO(sock, want_space, if (it->sk_socket) set_bit(SOCK_NOSPACE, &it->sk_socket->flags))
-/* Queues bytes without regard to the limits of the send buffer, and holds none of them back. */
+/* Queues bytes without regard to the limits of the send buffer, Nagle's rule or a cork. */
 int sdp_sock_force_send(struct sock *sk, const void *bytes, size_t len, unsigned int flags)
 {
 	struct msghdr msg = { .msg_flags = flags | MSG_DONTWAIT | MSG_NOSIGNAL };

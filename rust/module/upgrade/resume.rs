@@ -9,8 +9,8 @@ use crate::base::status::Reason;
 use crate::connection::{Connection, Endpoint, Status, Wait};
 use crate::protocol::upgrade::{Machine, Overlap, View, POLL_INTERVAL, UPGRADE_TIMEOUT};
 use crate::protocol::wire::RESUME_LEN;
-use crate::protocol::{Span, Unread};
-use crate::sys::abi::SIOCOUTQ;
+use crate::protocol::{Span, Unread, Urgency};
+use crate::sys::abi::{MSG_MORE, MSG_OOB, SIOCOUTQ};
 use crate::sys::prelude::*;
 use crate::sys::socket::{Flag, LockedTcp, Mark, Segments};
 use crate::sys::{task, trace};
@@ -87,8 +87,14 @@ impl Upgrade {
         let was_writable = connection.status().has(Status::WRITABLE);
         guard.touch();
         let Some(endpoint) = guard.endpoint() else { return };
-        let write =
-            |bytes: &[u8], urgent| tcp.as_ref().map_or(0, |it| it.force_send(bytes, urgent));
+        let write = |bytes: &[u8], urgency| {
+            let flags = match urgency {
+                Urgency::None => 0,
+                Urgency::Next => MSG_MORE,
+                Urgency::Now => MSG_OOB,
+            };
+            tcp.as_ref().map_or(0, |it| it.force_send(bytes, flags))
+        };
         if !endpoint.replay(write) {
             return;
         }

@@ -40,7 +40,7 @@ mod zcopy;
 pub use call::{Placing, Receiving, RecvOptions, SendOptions, Sending, Step};
 pub use close::TcpState;
 pub use config::{Config, Keepalive, Peer, Settings, QUEUE_SLOTS};
-pub use endpoint::{Endpoint, News, Readiness, Remains, Totals, Unread};
+pub use endpoint::{Endpoint, News, Readiness, Remains, Totals, Unread, Urgency};
 pub use error::{Failure, Violation};
 pub use link::{
     Access, Completion, Event, Link, MrId, MrRegistration, Path, Pinned, Salvage, Wake, COPY_MAX,

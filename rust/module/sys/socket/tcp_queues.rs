@@ -132,12 +132,14 @@ impl LockedTcp<'_> {
     }
 
     /// Sends bytes however full the buffer is, and returns how many: fewer if memory is short, or
-    /// the connection has failed. An error stays pending for the program.
-    pub(crate) fn force_send(&self, bytes: &[u8], urgent: bool) -> usize {
+    /// the connection has failed. An error stays pending for the program. Only `MSG_OOB` and
+    /// `MSG_MORE` count in `flags`.
+    pub(crate) fn force_send(&self, bytes: &[u8], flags: u32) -> usize {
         if !self.is_accepted() || self.has_error() || self.is_write_shut() {
             return 0;
         }
-        let (from, flags) = (bytes.as_ptr().cast(), if urgent { bindings::MSG_OOB } else { 0 });
+        let (from, flags) =
+            (bytes.as_ptr().cast(), flags & (bindings::MSG_OOB | bindings::MSG_MORE));
         // SAFETY: The socket is TCP's, locked and has its `struct socket`. The bytes are readable.
         let sent = unsafe { bindings::sdp_sock_force_send(self.raw(), from, bytes.len(), flags) };
         if sent < 0 && u32::from(self.state()) == bindings::TCP_CLOSE && !self.has_error() {

@@ -58,6 +58,18 @@ pub struct Remains {
     pub acknowledged: Option<u64>,
 }
 
+/// How some bytes of a replay stand to an urgent one. That is written alone, since TCP would mark
+/// the last byte of a write that it cuts short.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Urgency {
+    /// They have nothing to do with one.
+    None,
+    /// It follows, and is to share their segment as it did in the program's call.
+    Next,
+    /// This one byte is it.
+    Now,
+}
+
 /// The bytes that have arrived on a link, and that the program has not read.
 pub struct Unread<'a, 'b> {
     /// In their order.
@@ -144,10 +156,10 @@ impl<L: Link> Endpoint<L> {
         self.resumption.replay.get_or_insert((acknowledged, 0));
     }
 
-    /// Gives TCP the record, the bytes that are kept and those that are queued. `write` is told
-    /// whether its one byte is urgent, and returns how many it has taken. Returns whether that was
-    /// all, so that the program's next bytes may follow. If not, it is to be called again.
-    pub fn replay(&mut self, mut write: impl FnMut(&[u8], bool) -> usize) -> bool {
+    /// Gives TCP the record, the bytes that are kept and those that are queued. `write` returns
+    /// how many it has taken. This returns whether that was all, so that the program's next bytes
+    /// may follow. If not, it is to be called again.
+    pub fn replay(&mut self, mut write: impl FnMut(&[u8], Urgency) -> usize) -> bool {
         if self.is_stranded() && !self.resumption.has_moved_tx {
             match self.write_replay(&mut write) {
                 // A call that is faulting a page in keeps its bytes together.
@@ -164,7 +176,7 @@ impl<L: Link> Endpoint<L> {
 
     fn write_replay(
         &mut self,
-        write: &mut impl FnMut(&[u8], bool) -> usize,
+        write: &mut impl FnMut(&[u8], Urgency) -> usize,
     ) -> Result<bool, Failure> {
         loop {
             let Some((acknowledged, written)) = self.resumption.replay else { return Ok(false) };
@@ -173,7 +185,7 @@ impl<L: Link> Endpoint<L> {
                 Some(first) if acknowledged > 0 && written < RESUME_LEN as u64 => {
                     let record = Resume(acknowledged).emit(first);
                     let rest = record.get(written as usize..).unwrap_or_default();
-                    let count = write(rest, false);
+                    let count = write(rest, Urgency::None);
                     (count, count == rest.len())
                 }
                 _ if self.kept.is_empty() && !self.keep_unsent()? => return Ok(true),
@@ -204,7 +216,7 @@ impl<L: Link> Endpoint<L> {
     fn write_kept(
         &mut self,
         first: Option<u8>,
-        write: &mut impl FnMut(&[u8], bool) -> usize,
+        write: &mut impl FnMut(&[u8], Urgency) -> usize,
     ) -> Result<(usize, bool), Failure> {
         let is_in_pages = self.kept.oldest().is_some_and(|part| matches!(part.place, Place::Pages));
         let mut copy = None;
@@ -216,8 +228,12 @@ impl<L: Link> Endpoint<L> {
         }
         let Some(part) = self.kept.oldest() else { return Ok((0, true)) };
         let (start, left) = (part.start as usize, part.len as usize);
-        let urgent = part.urgent && left == 1;
-        let len = left.saturating_sub(usize::from(part.urgent && !urgent));
+        let urgency = match (part.urgent, left) {
+            (false, _) => Urgency::None,
+            (true, 1) => Urgency::Now,
+            (true, _) => Urgency::Next,
+        };
+        let len = left.saturating_sub(usize::from(urgency == Urgency::Next));
         let bytes = match (&mut part.place, &mut copy) {
             (Place::Buffer(buffer), _) => buffer.get_mut(start..start.saturating_add(len)),
             (_, Some(copy)) => {
@@ -230,7 +246,7 @@ impl<L: Link> Endpoint<L> {
         invariant!(bytes.is_some())?;
         let bytes = bytes.unwrap_or_default();
         bytes.iter_mut().zip(first).for_each(|(byte, first)| *byte = first);
-        let (offered, count) = (bytes.len(), write(bytes, urgent).min(bytes.len()));
+        let (offered, count) = (bytes.len(), write(bytes, urgency).min(bytes.len()));
         part.start = part.start.wrapping_add(count as u32);
         part.len = part.len.wrapping_sub(count as u32);
         let spent = (part.len == 0).then(|| self.kept.pop()).flatten();

@@ -18,7 +18,7 @@ mod unsignalled;
 mod watchdog;
 mod zero_copy;
 
-pub use leaving::{Remains, Unread};
+pub use leaving::{Remains, Unread, Urgency};
 pub use status::{News, Readiness, Totals};
 
 use super::call::Turn;

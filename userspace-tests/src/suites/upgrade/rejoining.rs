@@ -25,7 +25,7 @@ pub fn register(tests: &mut Registry) {
         late_byte_resets, late_byte_with_fin, both_ends_shut, closed_stays_closed, reset_halfway_back,
         unread_halfway_back, writers_signal, no_reset_after_the_end,
         no_reset_after_an_end_in_mid_return);
-    add_tests!(tests, "rejoining", rxe_only; no_link_while_overfull);
+    add_tests!(tests, "rejoining", rxe_only; no_link_while_overfull, late_byte_replayed);
 }
 
 /// Writes bytes, and waits until the reader has `unread` in all.
@@ -208,6 +208,19 @@ fn late_byte_with_fin() {
     assert_reset(&server, libc::ECONNRESET);
     assert_eq!(sys::ioctl(&server, FIONREAD).unwrap(), 0);
     assert!(sys::recv(&server, 1, MSG_OOB).is_err());
+}
+
+/// A replay keeps an urgent byte in one segment with those before it, as `send` does.
+fn late_byte_replayed() {
+    let (client, server) = moved_pair();
+    server.shutdown(Shutdown::Both).unwrap();
+    assert_eq!(sys::recv(&client, 9, 0).unwrap(), b"");
+    let (before, _loss) = (Side::A.stats(), super::network::drop_roce(Side::B, 0));
+    client.send_with_flags(b"late", MSG_OOB).unwrap();
+    super::ask_to_move(&server, SDP_TRANSPORT_TCP);
+    assert_reset(&server, libc::ECONNRESET);
+    eventually("the replay", || Side::A.stats().since(&before)["tx_replayed_bytes"] == 4);
+    assert_ne!(sys::poll(&server, POLLPRI, Duration::ZERO) & POLLPRI, 0);
 }
 
 #[track_caller]
