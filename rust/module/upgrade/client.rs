@@ -45,6 +45,7 @@ impl Upgrade {
     ) -> Result {
         let mut unfinished = EALREADY;
         if self.tcp.state() == Status::CLOSE {
+            self.rename_refusal();
             let is_done = match socket.connect(address, false) {
                 // As with `TCP_FASTOPEN_CONNECT`, whose handshake waits for the first send.
                 Ok(()) => true,

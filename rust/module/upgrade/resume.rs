@@ -199,16 +199,26 @@ impl Upgrade {
                         mark.moved_to(end.wrapping_add(distance(start, mark.sequence) as u32))
                     });
                 let is_cut = self.charge(|| splice(&tcp, Overlap { start, end }, nothing).ok());
-                // A FIN behind them would let that byte be read, and may have closed TCP in good
-                // order, which no reset can follow.
-                if !self.tcp.has_ended() {
-                    is_cut.and(late).into_iter().for_each(|mark| tcp.set_mark(Some(mark)));
-                } else if self.tcp.state() == Status::CLOSE && !self.tcp.has_error() {
-                    self.tcp.set_error(Some(ECONNRESET));
+                if is_cut.and(late).is_some() && !self.tcp.has_ended() {
+                    tcp.set_mark(late);
                 }
+                drop(tcp);
+                self.refuse_late_bytes();
             }
         }
         self.tcp.state_change();
+    }
+
+    /// A FIN behind them can close TCP in good order at any time before the reset. The program
+    /// must still hear of their loss, and not read an urgent one.
+    fn refuse_late_bytes(&self) {
+        let is_reset = self.tcp.abort(ECONNRESET);
+        if let Some(tcp) = self.tcp.lock_queues().ok().filter(|_| self.tcp.has_ended()) {
+            tcp.set_mark(tcp.mark().filter(|mark| distance(mark.sequence, tcp.data_end()) > 0));
+            if !is_reset && !self.tcp.has_error() {
+                self.tcp.restore_error(ECONNRESET);
+            }
+        }
     }
 
     pub(super) fn retire(&self, connection: &Arc<Connection>) {

@@ -237,10 +237,10 @@ impl Tcp {
     }
 
     /// Resets the connection and makes `error` pending, unless it is closed or not accepted.
-    pub(crate) fn abort(&self, error: Error) {
-        if self.is_accepted() {
-            // SAFETY: The socket is TCP's, and may be locked.
-            unsafe { bindings::tcp_abort(self.raw(), error.to_errno().saturating_neg()) };
-        }
+    /// Returns whether it did.
+    pub(crate) fn abort(&self, error: Error) -> bool {
+        let errno = error.to_errno().saturating_neg();
+        // SAFETY: The socket is TCP's, and may be locked.
+        self.is_accepted() && unsafe { bindings::tcp_abort(self.raw(), errno) } == 0
     }
 }

@@ -84,6 +84,14 @@ fn strict_is_refused_by_a_reset() {
     reset(&polled);
     assert_ne!(sys::poll(&polled, POLLOUT, PATIENCE) & libc::POLLERR, 0);
     assert_eq!(int_option(&polled, libc::SOL_SOCKET, libc::SO_ERROR).unwrap(), ECONNREFUSED);
+
+    let repeated = client(SDP_MODE_STRICT);
+    repeated.set_nonblocking(true).unwrap();
+    let connect = || errno(Side::A.run(|| repeated.connect(&address)));
+    assert_eq!(connect(), Some(EINPROGRESS));
+    reset(&repeated);
+    let outcome = std::iter::repeat_with(connect).find(|&error| error != Some(libc::EALREADY));
+    assert_eq!(outcome, Some(Some(ECONNREFUSED)));
 }
 
 fn strict_hides_a_plain_client() {
