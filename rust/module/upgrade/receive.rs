@@ -244,8 +244,13 @@ impl Upgrade {
         peeks: bool,
         recv: impl Fn(&mut Incoming) -> Result<usize>,
     ) -> Option<Result<usize>> {
-        if self.is_strict() || message.left() == 0 {
+        if self.is_strict() {
             return Some(recv(message));
+        }
+        if message.left() == 0 {
+            // TCP may not know yet that its reading is shut.
+            let result = recv(message);
+            return Some(if result == Err(EAGAIN) && seen.is_read_shut() { Ok(0) } else { result });
         }
         if let Some(result) = self.unless_linked(|| recv(message)) {
             return Some(result);

@@ -58,6 +58,9 @@ actions! {
     Rejoin,
     /// Discard the link's unread bytes, which TCP has brought too. Answer with `rejoined`.
     DiscardUnread,
+    /// Shut TCP's reading, which the program did while a record could still come, and answer with
+    /// `read_shut`. It comes before the link goes, since calls then ask TCP alone.
+    ShutRead,
     /// Let go of a link that TCP has taken over from. Answer with `retired`.
     Retire,
     /// Reset TCP, with `ECONNRESET` for the program.
@@ -70,9 +73,6 @@ actions! {
     FallBack,
     /// Send FIN on TCP.
     SendFin,
-    /// Shut TCP's reading, which the program did while a record could still come, and answer with
-    /// `read_shut`.
-    ShutRead,
     /// Count the reason why the stream has left RDMA.
     CountReturn,
     /// Count the reason why the connection stayed on TCP.

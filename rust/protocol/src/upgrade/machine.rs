@@ -312,7 +312,13 @@ impl Machine {
         // Going back to TCP must not turn a close with a reset into a FIN.
         let resets = was_used || self.is_ready || self.shutdown.close == Some(true);
         self.actions.push_if(resets, Action::ResetTcp);
-        self.actions.push(Action::FallBack);
+        self.end_link(Action::FallBack);
+    }
+
+    /// Asks for an action that ends in [`Self::fall_back`].
+    pub(super) fn end_link(&mut self, action: Action) {
+        self.actions.push_if(self.shutdown.read && !self.is_closed(), Action::ShutRead);
+        self.actions.push(action);
     }
 
     /// TCP has been reset by now if it had to be, so no call can write after a gap.
@@ -323,7 +329,6 @@ impl Machine {
         (self.tx, self.rx, self.pulse, self.examined) = (Tx::Tcp, Rx::Tcp(None), None, None);
         // A closed socket ends TCP by itself, and a FIN before its reset would read as the end.
         self.actions.push_if(had_switched && self.shutdown.write && !is_closed, Action::SendFin);
-        self.actions.push_if(self.shutdown.read && !is_closed, Action::ShutRead);
         self.actions.push_if(had_switched, Action::WakePollers);
         self.actions.push_if(is_closed, Action::Conclude);
         if matches!(self.phase, Phase::Returning(_)) && self.has_committed {

@@ -158,7 +158,9 @@ impl Machine {
 
     fn finish_return(&mut self) -> bool {
         let is_back = self.tx == Tx::Tcp && !self.is_receiving();
-        self.actions.push_if(is_back, Action::Retire);
+        if is_back {
+            self.end_link(Action::Retire);
+        }
         is_back
     }
 
@@ -277,6 +279,25 @@ impl Machine {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn tcps_reading_is_shut_while_the_view_still_has_the_link() {
+        let dropped: fn(&mut Machine) = |machine| {
+            machine.phase = Phase::Leaving(Reason::Closing);
+            machine.link_dropped(false);
+        };
+        let returned: fn(&mut Machine) = |machine| {
+            machine.phase = Phase::Returning(Return::new(Reason::Requested));
+            machine.finish_return();
+        };
+        for end in [dropped, returned] {
+            let mut machine = Machine::new(false);
+            machine.shut(true, false, true);
+            end(&mut machine);
+            assert_eq!(machine.poll(), Some(Action::ShutRead));
+            assert!(machine.view().has_link());
+        }
+    }
 
     #[test]
     fn a_peer_whose_record_follows_the_end_of_both_streams_has_not_left() {

@@ -25,7 +25,8 @@ pub fn register(tests: &mut Registry) {
         late_byte_resets, late_byte_with_fin, both_ends_shut, closed_stays_closed, reset_halfway_back,
         unread_halfway_back, writers_signal, no_reset_after_the_end,
         no_reset_after_an_end_in_mid_return);
-    add_tests!(tests, "rejoining", rxe_only; no_link_while_overfull, late_byte_replayed);
+    add_tests!(tests, "rejoining", rxe_only; no_link_while_overfull, late_byte_replayed,
+        shut_before_the_prefix);
 }
 
 /// Writes bytes, and waits until the reader has `unread` in all.
@@ -183,6 +184,22 @@ fn shut_while_mapped() {
     await_plain_tcp([&client, &client]);
     assert_eq!(sys::recv(&server, 9, MSG_WAITALL).unwrap(), b"last");
     assert!([&client, &server].iter().all(|end| end.take_error().unwrap().is_none()));
+}
+
+/// TCP has not been told of the shutdown, and no read may show that, not even one of no bytes.
+fn shut_before_the_prefix() {
+    let _never = crate::fixture::switch_after_bytes(u32::MAX as usize);
+    let (client, server) = Transport::Auto.pair();
+    let port = crate::fixture::local_address(&server).port();
+    let rule = format!("tcp dport {port} meta length > 200 drop");
+    let _delay = super::network::filter(Side::B, "input", &rule);
+    client.send(&[0; 200]).unwrap();
+    move_to_rdma(&client, &server);
+    assert_eq!(errno(sys::recv(&server, 0, MSG_DONTWAIT)), Some(libc::EAGAIN));
+    server.shutdown(Shutdown::Read).unwrap();
+    for length in [0, 1] {
+        assert_eq!(sys::recv(&server, length, MSG_DONTWAIT).unwrap(), b"");
+    }
 }
 
 /// A byte that follows the record does count, even if it comes before TCP has the stream again.
