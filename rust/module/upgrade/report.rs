@@ -50,7 +50,10 @@ impl Upgrade {
 
     fn merge_states(&self) -> u8 {
         let (tcp, view) = (&self.tcp, self.view());
-        match (tcp.state(), self.sending_connection().map(|connection| connection.status())) {
+        let state = tcp.state();
+        // In a return, TCP learns only late of an end that the program has seen.
+        let counts = view.has_switched() || view.is_returning() && state == Status::ESTABLISHED;
+        match (state, self.connection().filter(|_| counts).map(|connection| connection.status())) {
             (Status::ESTABLISHED, _) if view.is_connecting() => Status::SYN_SENT,
             (Status::CLOSE, _) => Status::CLOSE,
             _ if self.has(Note::Over) => Status::CLOSE,

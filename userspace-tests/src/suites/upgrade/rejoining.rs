@@ -22,7 +22,7 @@ const SIOCATMARK: u64 = 0x8905;
 pub fn register(tests: &mut Registry) {
     add_tests!(tests, "rejoining"; five_parts_in_order, more_than_tcps_buffer, urgent_mark,
         later_urgent_byte, peek_goes_on, nothing_shows, shut_both_ways, shut_while_mapped,
-        late_byte_resets, late_byte_with_fin, both_ends_shut, closed_stays_closed, reset_halfway_back,
+        late_byte_resets, late_byte_with_fin, both_ends_shut, closed_stays_closed, ended_stays_ended, reset_halfway_back,
         unread_halfway_back, writers_signal, no_reset_after_the_end,
         no_reset_after_an_end_in_mid_return);
     add_tests!(tests, "rejoining", rxe_only; no_link_while_overfull, late_byte_replayed,
@@ -269,6 +269,20 @@ fn both_ends_shut() {
     [&client, &server].iter().for_each(|end| end.shutdown(Shutdown::Write).unwrap());
     await_tcps_end(&server);
     assert_eq!(sys::tcp_info(&client).unwrap().state(), State::Close);
+}
+
+/// The peer's FIN is lost, so that TCP alone would call the stream established again.
+fn ended_stays_ended() {
+    let (client, server) = moved_pair();
+    assert_on_rdma(&client, &server);
+    server.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(sys::recv(&client, 9, 0).unwrap(), b"");
+    let port = crate::fixture::local_address(&server).port();
+    let _lost = super::network::filter(Side::A, "input", &format!("tcp sport {port} drop"));
+    super::ask_to_move(&client, SDP_TRANSPORT_TCP);
+    await_no_link();
+    super::pass(&client, &server);
+    assert_eq!(sys::tcp_info(&client).unwrap().state(), State::CloseWait);
 }
 
 /// TCP's FINs follow the end of a stream on RDMA. Here they are lost, so that it would show if they counted.
