@@ -2,7 +2,7 @@
 
 use std::io;
 
-use libc::{ECONNREFUSED, ENETUNREACH, ENODEV};
+use libc::{ECONNREFUSED, ECONNRESET, ENETUNREACH, ENODEV};
 use serde_json::Value;
 
 use super::capture::{Frame, Outer, PAYLOAD_LEN, ROCE};
@@ -144,6 +144,8 @@ fn refusal(case: &Case, errno: i32) -> Verdict {
     let expected = match case.kind {
         Kind::Auto | Kind::Datagram => None,
         Kind::Native if case.ends[0] => Some(ENETUNREACH),
+        // A server has its user only once it is accepted, so this stream connects and is then reset.
+        Kind::Strict if (case.chooser, case.ends) == (Chooser::NftUser, SERVER) => Some(ECONNRESET),
         Kind::Native | Kind::Strict => Some(ECONNREFUSED),
     };
     let lacks_device = case.chooser.needs_both_ends() && errno == ENODEV;
