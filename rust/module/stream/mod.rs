@@ -17,7 +17,9 @@ pub(crate) use query::{
     poll_mask, queue_ioctl, queue_lengths, tcp_info, POLL_ERROR, POLL_HANG_UP, POLL_IN, POLL_OUT,
     POLL_PRIORITY, POLL_READ_HANG_UP,
 };
-pub(crate) use recv::{recv, recv_fast, recv_urgent, report_unread, unread_hint, Reading};
+pub(crate) use recv::{
+    give_urgent, recv, recv_fast, recv_urgent, report_unread, unread_hint, Reading,
+};
 pub(crate) use send::{coalesce, send};
 
 use crate::base::stats::Counter;

@@ -143,7 +143,7 @@ fn recv_in_steps(
         let outcome = match step {
             Step::Done => Err(Stop::Done),
             Step::Closed => Err(if ended { Stop::EndOfStream } else { Stop::Closed }),
-            Step::Blocked | Step::NoMemory | Step::Moved
+            Step::Blocked | Step::NoMemory
                 if reading.count.saturating_add(call.count()) >= reading.target =>
             {
                 Err(Stop::Done)
@@ -210,6 +210,10 @@ pub(crate) fn recv_urgent(
     if was_reset {
         return Err(ENOTCONN);
     }
+    give_urgent(byte, message, flags)
+}
+
+pub(crate) fn give_urgent(byte: u8, message: &mut Incoming, flags: u32) -> Result<usize> {
     message.add_flags(MSG_OOB);
     if message.left() == 0 {
         message.add_flags(MSG_TRUNC);

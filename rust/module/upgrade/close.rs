@@ -7,7 +7,6 @@ use super::{Control, Note, Upgrade};
 use crate::connection::{Connection, Status, Wait};
 use crate::protocol::upgrade::{CloseFacts, Machine, POLL_INTERVAL};
 use crate::stream;
-use crate::sys::abi::SIOCINQ;
 use crate::sys::prelude::*;
 use crate::sys::socket::{Flag, KernelSocket, TcpSocket};
 use crate::sys::task;
@@ -107,7 +106,7 @@ impl Upgrade {
         let facts = CloseFacts {
             has_unread: self.link_has_unread()
                 || self.prefix_left().map_or_else(
-                    || self.tcp.queue_ioctl(SIOCINQ).is_ok_and(|count| count > 0),
+                    || self.tcp.unread() > self.tcp.has_ended().into(),
                     |left| left > 0,
                 ),
             has_zero_linger: linger == Some(0),

@@ -361,7 +361,8 @@ impl Upgrade {
             (false, false) => 0,
         };
         let left = if peeks { self.prefix_readable() } else { self.prefix_left() };
-        let goes_on = left.is_some_and(|left| left <= passed);
+        // If the prefix has gone meanwhile, the link's bytes have joined it in TCP's queue.
+        let goes_on = left.map_or(had_switched, |left| left <= passed);
         let meets_mark = repeats && count > 0 && self.tcp.distance_to_mark() == Some(count);
         let is_full = count == room && count > 0;
         let total = if repeats { count } else { before.saturating_add(count) };

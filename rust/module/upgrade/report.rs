@@ -50,16 +50,16 @@ impl Upgrade {
 
     fn merge_states(&self) -> u8 {
         let (tcp, view) = (&self.tcp, self.view());
-        let state = tcp.state();
         // In a return, TCP learns only late of an end that the program has seen.
-        let counts = view.has_switched() || view.is_returning() && state == Status::ESTABLISHED;
+        let counts = view.has_switched() || view.is_returning() && !tcp.has_ended();
+        let state = tcp.state();
         match (state, self.connection().filter(|_| counts).map(|connection| connection.status())) {
             (Status::ESTABLISHED, _) if view.is_connecting() => Status::SYN_SENT,
             (Status::CLOSE, _) => Status::CLOSE,
             _ if self.has(Note::Over) => Status::CLOSE,
             (_, Some(link)) if !link.has(Status::FAILED) => {
                 let arrived = (tcp.rcv_nxt(), tcp.has_ended());
-                self.view().state(link.state(), self.tcp_holds_bytes(), arrived) as u8
+                self.view().state((link.state(), state), self.tcp_holds_bytes(), arrived) as u8
             }
             (_, Some(_)) if view.peer_has_switched() => Status::CLOSE,
             // With a link that has failed, it may be about to go back to TCP.

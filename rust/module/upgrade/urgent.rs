@@ -80,6 +80,12 @@ impl Upgrade {
         }
     }
 
+    fn has_ended_on_link(&self) -> bool {
+        let has_ended =
+            |link: Arc<Connection>| link.lock().endpoint().is_some_and(|it| it.peer_ended());
+        self.has_prefix_arrived() && self.connection().is_some_and(has_ended)
+    }
+
     /// A replay may bring an urgent byte again at any time. So TCP is asked only for a peek, which
     /// counts if the mark was the prefix's before it and is the same after it.
     fn recv_urgent_of_prefix(
@@ -95,7 +101,14 @@ impl Upgrade {
             }
             let seen = (tcp.mark(), self.view());
             drop(tcp);
-            let result = socket.recv(message, flags | MSG_PEEK);
+            let result = match (socket.recv(message, flags | MSG_PEEK), seen.0.and_then(Mark::byte))
+            {
+                // A reset after the peer's end leaves the byte, but TCP has not seen that end.
+                (Err(ENOTCONN), Some(byte)) if self.has_ended_on_link() => {
+                    stream::give_urgent(byte, message, flags)
+                }
+                (result, _) => result,
+            };
             let tcp = self.tcp.lock_queues()?;
             if (tcp.mark(), self.view()) == seen {
                 // As in TCP, a bad buffer loses the byte.

@@ -29,6 +29,11 @@ impl Mark {
         Self { sequence, state: byte.map_or(bindings::SDP_URG_READ as u16, valid) }
     }
 
+    /// The byte, if it has arrived and has not been read out of band.
+    pub(crate) fn byte(self) -> Option<u8> {
+        (self.state & bindings::SDP_URG_VALID as u16 != 0).then_some(self.state as u8)
+    }
+
     /// What a read out of band leaves of it.
     pub(crate) fn read_out(self) -> Self {
         match self.state & bindings::SDP_URG_VALID as u16 {

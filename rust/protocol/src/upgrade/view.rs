@@ -170,16 +170,21 @@ impl View {
         disagree || self.is_overrun(rcv_nxt, tcp) || self.is_held()
     }
 
-    /// The state that TCP would be in, for a stream that has switched. DisConn overtakes the bytes
-    /// that are on TCP, and ends a direction only once they are through.
+    /// The state that TCP would be in, for a stream that has switched or is returning, from the
+    /// states of both paths. DisConn overtakes the bytes that are on TCP, and ends a direction only
+    /// once they are through.
     pub fn state(
         self,
-        link: u8,
+        (link, tcp): (u8, u8),
         tcp_holds_bytes: bool,
         (rcv_nxt, has_fin): (u32, bool),
     ) -> TcpState {
         let is = |states: &[TcpState]| states.iter().any(|&state| state as u8 == link);
-        let is_delivered = is(&[TcpState::FinWait2, TcpState::Close]) && !tcp_holds_bytes;
+        let is_delivered = if self.has_switched() {
+            is(&[TcpState::FinWait2, TcpState::Close]) && !tcp_holds_bytes
+        } else {
+            tcp == TcpState::FinWait2 as u8
+        };
         let peer_ended = if self.peer_has_switched() {
             !is(&[TcpState::Established, TcpState::FinWait1, TcpState::FinWait2])
                 && self.has_prefix_arrived(rcv_nxt)

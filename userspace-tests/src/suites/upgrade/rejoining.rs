@@ -10,10 +10,11 @@ use nix::sys::signal::{SaFlags, Signal};
 use socket2::Socket;
 
 use super::{add_tests, assert_on_rdma, errno, move_to_rdma, move_to_tcp, moved_pair};
-use crate::abi::{SDP_MOVE, SDP_TRANSPORT_TCP};
+use crate::abi::{SDP_MOVE, SDP_TRANSPORT_TCP, SDP_TRANSPORT_UPGRADED};
 use crate::fixture::module::defaults;
 use crate::fixture::{eventually, pattern, set_int_option, Side, Status, Transport};
 use crate::suites::differential::sys::{self, State};
+use crate::suites::differential::PATIENCE;
 use crate::testbed::sys::{Region, PAGE};
 use crate::Registry;
 
@@ -26,7 +27,7 @@ pub fn register(tests: &mut Registry) {
         unread_halfway_back, writers_signal, no_reset_after_the_end,
         no_reset_after_an_end_in_mid_return);
     add_tests!(tests, "rejoining", rxe_only; no_link_while_overfull, late_byte_replayed,
-        shut_before_the_prefix);
+        shut_before_the_prefix, close_at_the_mark, urgent_byte_outlives_a_reset);
 }
 
 /// Writes bytes, and waits until the reader has `unread` in all.
@@ -202,6 +203,38 @@ fn shut_before_the_prefix() {
     }
 }
 
+/// The server's direction stays on TCP, since its Switch is lost. `FIONREAD` stops at the mark, but
+/// the byte there is unread all the same.
+fn close_at_the_mark() {
+    let _never = crate::fixture::switch_after_bytes(u32::MAX as usize);
+    let (client, server) = Transport::Auto.pair();
+    server.send_with_flags(b"u", MSG_OOB).unwrap();
+    assert_eq!(sys::poll(&client, POLLPRI, PATIENCE), POLLPRI);
+    // Opcode 4 is a send, and 0x40 behind its transport header is the MID of a Switch.
+    let rule = "udp dport 4791 @th,64,8 4 @th,160,8 0x40 drop";
+    let _lost = super::network::filter(Side::A, "input", rule);
+    super::ask_to_move(&client, SDP_TRANSPORT_UPGRADED);
+    super::await_upgrade([&client, &server]);
+    drop(client);
+    eventually("the reset", || sys::tcp_info(&server).unwrap().state() == State::Close);
+    assert_eq!(errno(sys::recv(&server, 9, 0)), Some(libc::ECONNRESET));
+}
+
+/// On TCP a FIN has come before that reset, and the byte can then still be read.
+fn urgent_byte_outlives_a_reset() {
+    let _never = crate::fixture::switch_after_bytes(u32::MAX as usize);
+    let (client, server) = Transport::Auto.pair();
+    client.send_with_flags(b"u", MSG_OOB).unwrap();
+    move_to_rdma(&client, &server);
+    client.shutdown(Shutdown::Write).unwrap();
+    eventually("the end", || sys::tcp_info(&server).unwrap().state() == State::CloseWait);
+    client.set_linger(Some(Duration::ZERO)).unwrap();
+    drop(client);
+    eventually("the reset", || sys::poll(&server, 0, Duration::ZERO) & libc::POLLERR != 0);
+    assert_eq!(sys::recv(&server, 1, MSG_OOB).unwrap(), b"u");
+    assert_eq!(errno(sys::recv(&server, 1, MSG_OOB)), Some(libc::EINVAL));
+}
+
 /// A byte that follows the record does count, even if it comes before TCP has the stream again.
 fn late_byte_resets() {
     for flags in [0, MSG_OOB] {
@@ -283,6 +316,8 @@ fn ended_stays_ended() {
     await_no_link();
     super::pass(&client, &server);
     assert_eq!(sys::tcp_info(&client).unwrap().state(), State::CloseWait);
+    client.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(sys::tcp_info(&client).unwrap().state(), State::LastAck);
 }
 
 /// TCP's FINs follow the end of a stream on RDMA. Here they are lost, so that it would show if they counted.
