@@ -20,6 +20,7 @@ const ON_BOTH: &[Choice] = &[
     All("upgrade::load::"),
     All("upgrade::failover::moves::"),
     All("upgrade::rejoining::"),
+    All("upgrade::ending::"),
     All("upgrade::low_water::"),
     One("upgrade::modes::strict"),
     One("upgrade::reasons::forged_claim"),

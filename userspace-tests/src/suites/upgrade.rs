@@ -4,6 +4,7 @@
 mod boundary;
 mod crowd;
 mod earning;
+mod ending;
 mod failover;
 mod failures;
 pub mod flow;
@@ -39,6 +40,7 @@ pub fn register(tests: &mut Registry) {
     failures::register(tests);
     failover::register(tests);
     rejoining::register(tests);
+    ending::register(tests);
     low_water::register(tests);
     earning::register(tests);
     crowd::register(tests);
