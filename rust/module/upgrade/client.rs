@@ -46,6 +46,7 @@ impl Upgrade {
         let mut unfinished = EALREADY;
         if self.tcp.state() == Status::CLOSE {
             self.rename_refusal();
+            self.connection().iter().for_each(|connection| self.rename_reset(connection));
             let is_done = match socket.connect(address, false) {
                 // As with `TCP_FASTOPEN_CONNECT`, whose handshake waits for the first send.
                 Ok(()) => true,

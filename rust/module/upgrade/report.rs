@@ -172,13 +172,22 @@ impl Upgrade {
     /// answers our own timeout is `ETIMEDOUT`. Every call that may report the error does this first,
     /// since the machine may not have run yet.
     pub(super) fn rename_reset(&self, connection: &Arc<Connection>) {
-        let mut guard = (self.tcp.error() == Some(ECONNRESET)).then(|| connection.lock());
-        let Some(endpoint) = guard.as_mut().and_then(|guard| guard.endpoint()) else { return };
-        if endpoint.failure() == Some(Failure::TimedOut) && self.has_time_limit() {
-            self.tcp.replace_error(ECONNRESET, ETIMEDOUT);
-        } else if endpoint.peer_ended() && !self.view().is_write_shut() && self.has_prefix_arrived()
-        {
-            self.tcp.replace_error(ECONNRESET, EPIPE);
+        if self.tcp.error() == Some(ECONNRESET) {
+            if let Some(error) = self.name_of_reset(connection) {
+                self.tcp.replace_error(ECONNRESET, error);
+            }
         }
+    }
+
+    /// What a reset is to be reported as, unless that is `ECONNRESET`.
+    #[cold]
+    pub(super) fn name_of_reset(&self, connection: &Arc<Connection>) -> Option<Error> {
+        let mut guard = connection.lock();
+        let endpoint = guard.endpoint()?;
+        if endpoint.failure() == Some(Failure::TimedOut) && self.has_time_limit() {
+            return Some(ETIMEDOUT);
+        }
+        (endpoint.peer_ended() && !self.view().is_write_shut() && self.has_prefix_arrived())
+            .then_some(EPIPE)
     }
 }

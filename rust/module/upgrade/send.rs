@@ -158,8 +158,18 @@ impl Upgrade {
                     let most = if in_vain { MEMORY_PAUSE_JIFFIES } else { FOREVER };
                     self.pause(socket, wait, most, seen, || !in_vain && has_room())?;
                 }
+                Some(Err(ECONNRESET)) if !has_sent => return Err(self.report_reset(message)),
                 Some(Err(error)) => return Err(error),
             }
+        }
+    }
+
+    /// What a send fails with that has taken a reset from TCP, where the link may know better.
+    #[cold]
+    fn report_reset(&self, message: &Outgoing) -> Error {
+        match self.connection().and_then(|connection| self.name_of_reset(&connection)) {
+            Some(EPIPE) => self.tcp.broken_pipe(message.flags()),
+            error => error.unwrap_or(ECONNRESET),
         }
     }
 

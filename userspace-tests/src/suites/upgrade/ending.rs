@@ -3,14 +3,14 @@
 use std::net::Shutdown;
 use std::time::Duration;
 
-use libc::{FIONREAD, MSG_DONTWAIT, MSG_OOB, MSG_WAITALL, POLLPRI};
-use socket2::Socket;
+use libc::{FIONREAD, MSG_DONTWAIT, MSG_NOSIGNAL, MSG_OOB, MSG_WAITALL, POLLPRI};
+use socket2::{SockAddr, Socket};
 
 use super::rejoining::{await_no_link, await_plain_tcp, await_tcps_end, queue};
 use super::{add_tests, assert_on_rdma, errno, move_to_rdma, moved_pair};
 use crate::abi::{SDP_MOVE, SDP_TRANSPORT_TCP, SDP_TRANSPORT_UPGRADED};
 use crate::fixture::module::defaults;
-use crate::fixture::{eventually, set_int_option, Side, Transport};
+use crate::fixture::{eventually, local_address, set_int_option, Side, Transport};
 use crate::suites::differential::sys::{self, State};
 use crate::suites::differential::PATIENCE;
 use crate::testbed::sys::{Region, PAGE};
@@ -20,7 +20,8 @@ pub fn register(tests: &mut Registry) {
     add_tests!(tests, "ending"; shut_both_ways, shut_while_mapped, late_byte_resets,
         late_byte_with_fin, both_ends_shut, closed_stays_closed, ended_stays_ended,
         reset_halfway_back, unread_halfway_back, no_reset_after_the_end,
-        no_reset_after_an_end_in_mid_return, urgent_byte_outlives_a_reset);
+        no_reset_after_an_end_in_mid_return, urgent_byte_outlives_a_reset,
+        send_after_end_and_reset, connect_after_end_and_reset);
     add_tests!(tests, "ending", rxe_only; late_byte_replayed, shut_before_the_prefix,
         close_at_the_mark);
 }
@@ -59,7 +60,7 @@ fn shut_while_mapped() {
 fn shut_before_the_prefix() {
     let _never = crate::fixture::switch_after_bytes(u32::MAX as usize);
     let (client, server) = Transport::Auto.pair();
-    let port = crate::fixture::local_address(&server).port();
+    let port = local_address(&server).port();
     let rule = format!("tcp dport {port} meta length > 200 drop");
     let _delay = super::network::filter(Side::B, "input", &rule);
     client.send(&[0; 200]).unwrap();
@@ -154,7 +155,7 @@ fn arrive_late(send: impl FnOnce(&Socket)) -> (Socket, Socket) {
     assert_on_rdma(&client, &server);
     server.shutdown(Shutdown::Both).unwrap();
     assert_eq!(sys::recv(&client, 9, 0).unwrap(), b"");
-    let port = crate::fixture::local_address(&server).port();
+    let port = local_address(&server).port();
     let delay = super::network::filter(Side::B, "input", &format!("tcp dport {port} drop"));
     super::ask_to_move(&client, SDP_TRANSPORT_TCP);
     await_no_link();
@@ -178,7 +179,7 @@ fn ended_stays_ended() {
     assert_on_rdma(&client, &server);
     server.shutdown(Shutdown::Write).unwrap();
     assert_eq!(sys::recv(&client, 9, 0).unwrap(), b"");
-    let port = crate::fixture::local_address(&server).port();
+    let port = local_address(&server).port();
     let _lost = super::network::filter(Side::A, "input", &format!("tcp sport {port} drop"));
     super::ask_to_move(&client, SDP_TRANSPORT_TCP);
     await_no_link();
@@ -188,11 +189,50 @@ fn ended_stays_ended() {
     assert_eq!(sys::tcp_info(&client).unwrap().state(), State::LastAck);
 }
 
+fn send_after_end_and_reset() {
+    for _ in 0..4 {
+        reset_after_the_end(|client, _| client.send_with_flags(b"late", MSG_NOSIGNAL).map(drop));
+    }
+}
+
+/// A `connect` that did not block reports the socket's error when it is first repeated.
+fn connect_after_end_and_reset() {
+    for _ in 0..4 {
+        reset_after_the_end(|client, address| client.connect(address));
+    }
+}
+
+/// That is `EPIPE`, although TCP has seen no FIN. The call races the module's worker to the reset.
+fn reset_after_the_end(call: fn(&Socket, &SockAddr) -> std::io::Result<()>) {
+    let listener = Transport::Auto.listener(Side::B);
+    let (client, address) = (Transport::Auto.socket(Side::A, false), local_address(&listener));
+    client.set_nonblocking(true).unwrap();
+    assert_eq!(errno(Side::A.run(|| client.connect(&address.into()))), Some(libc::EINPROGRESS));
+    let (server, _) = listener.accept().unwrap();
+    client.set_nonblocking(false).unwrap();
+    move_to_rdma(&client, &server);
+    assert_on_rdma(&client, &server);
+    server.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(sys::recv(&client, 9, 0).unwrap(), b"");
+    let rule = format!("tcp sport {} tcp flags & rst == 0 drop", address.port());
+    let _lost = super::network::filter(Side::A, "input", &rule);
+    super::ask_to_move(&client, SDP_TRANSPORT_TCP);
+    await_no_link();
+    super::pass(&client, &server);
+    server.set_linger(Some(Duration::ZERO)).unwrap();
+    let race = || {
+        sys::run_when_woken();
+        drop(server);
+        errno(call(&client, &address.into()))
+    };
+    assert_eq!(std::thread::scope(|scope| scope.spawn(race).join().unwrap()), Some(libc::EPIPE));
+}
+
 /// TCP's FINs follow the end of a stream on RDMA. Here they are lost, so that it would show if they counted.
 fn closed_stays_closed() {
     let (client, server) = moved_pair();
     assert_on_rdma(&client, &server);
-    let port = crate::fixture::local_address(&server).port();
+    let port = local_address(&server).port();
     let lost = super::network::filter(Side::B, "input", &format!("tcp dport {port} drop"));
     [&client, &server].iter().for_each(|end| end.shutdown(Shutdown::Write).unwrap());
     let states = || [&client, &server].map(|end| sys::tcp_info(end).unwrap().state());
@@ -215,7 +255,7 @@ fn no_reset_after_the_end() {
         } else {
             client.set_linger(Some(Duration::ZERO)).unwrap();
         }
-        let port = crate::fixture::local_address(&server).port();
+        let port = local_address(&server).port();
         let hold = |side, way| {
             let rule = format!("tcp {way} {port} tcp flags & rst == 0 drop");
             super::network::filter(side, "input", &rule)
@@ -264,7 +304,7 @@ fn unread_halfway_back() {
     let (client, server) = moved_pair();
     assert_on_rdma(&client, &server);
     queue(&client, b"unread", &server, 6);
-    let rule = format!("tcp dport {} drop", crate::fixture::local_address(&server).port());
+    let rule = format!("tcp dport {} drop", local_address(&server).port());
     let _lost = super::network::filter(Side::B, "input", &rule);
     super::ask_to_move(&server, SDP_TRANSPORT_TCP);
     await_no_link();
@@ -277,7 +317,7 @@ fn unread_halfway_back() {
 fn reset_halfway_back() {
     let (client, server) = moved_pair();
     assert_on_rdma(&client, &server);
-    let port = crate::fixture::local_address(&server).port();
+    let port = local_address(&server).port();
     let rule = format!("tcp dport {port} tcp flags & rst == 0 drop");
     let _lost = super::network::filter(Side::B, "input", &rule);
     super::ask_to_move(&server, SDP_TRANSPORT_TCP);
