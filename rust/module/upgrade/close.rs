@@ -105,10 +105,7 @@ impl Upgrade {
         let (status, linger) = (connection.status(), self.tcp.linger());
         let facts = CloseFacts {
             has_unread: self.link_has_unread()
-                || self.prefix_left().map_or_else(
-                    || self.tcp.unread() > self.tcp.has_ended().into(),
-                    |left| left > 0,
-                ),
+                || self.prefix_left().map_or_else(|| self.tcp_has_unread(), |left| left > 0),
             has_zero_linger: linger == Some(0),
             is_complete: self.has(Note::Over)
                 || status.state() == Status::CLOSE
@@ -137,6 +134,12 @@ impl Upgrade {
         let is_replaying =
             || self.view().is_returning() && self.view().has_switched() || self.tcp_holds_bytes();
         self.linger_while(linger, is_replaying);
+    }
+
+    /// Without the lock, a FIN that is counted and not yet noted would pass for a byte.
+    fn tcp_has_unread(&self) -> bool {
+        let _locked = self.tcp.lock();
+        self.tcp.unread() > self.tcp.has_ended().into()
     }
 
     /// Notes whether the program can see that its stream has ended both ways, in good order.
