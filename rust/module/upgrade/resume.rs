@@ -27,6 +27,10 @@ impl Upgrade {
         let mut guard = connection.lock();
         if guard.endpoint().is_some_and(|it| it.outlives_link()) {
             guard.apply(Endpoint::leave);
+            // A link that the stream never switched to has not been told.
+            if self.view().is_read_shut() {
+                guard.apply(Endpoint::shut_read);
+            }
             drop(guard);
             let cause = self.inspect(Machine::cause);
             trace::moved(connection.id(), self.tcp.inode(), c"tcp", cause.c_name());
