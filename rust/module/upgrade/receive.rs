@@ -194,7 +194,9 @@ impl Upgrade {
             let (ahead, left) = match (flags & MSG_PEEK != 0, self.tcp.peek_offset()) {
                 (false, _) => (0, self.prefix_left()),
                 (true, ..0) => (reading.count, self.prefix_readable()),
-                (true, offset) => (offset as usize, self.prefix_readable()),
+                (true, offset) => {
+                    (offset as usize, self.prefix_for_peek(offset as usize, &reading))
+                }
             };
             // Otherwise `left` may speak of a later link than `connection`.
             if self.view() != seen.0 {
@@ -232,6 +234,15 @@ impl Upgrade {
             };
             return reading.result(&self.tcp, stop);
         }
+    }
+
+    /// Where TCP's bytes end for a peek at `offset`. One that begins at a last, urgent byte skips it.
+    fn prefix_for_peek(&self, offset: usize, reading: &Reading) -> Option<usize> {
+        let skips = reading.count == 0
+            && self.tcp.distance_to_mark() == Some(offset)
+            && !self.tcp.flag(Flag::UrgentInline);
+        let is_last = self.prefix_left() == offset.checked_add(1);
+        (skips && is_last).then_some(offset).or_else(|| self.prefix_readable())
     }
 
     /// Runs a receive on TCP that takes nothing from behind the peer's prefix. Returns `None` if
@@ -318,9 +329,12 @@ impl Upgrade {
         let (flags, before) = (reading.flags & !MSG_WAITALL, reading.count);
         let peeks = flags & MSG_PEEK != 0;
         // As in TCP, a call that has bytes leaves an error for the next, and stops at an urgent byte.
-        if before > 0
-            && (self.tcp.has_error() || !peeks && self.tcp.queue_ioctl(SIOCATMARK) == Ok(1))
-        {
+        let is_at_mark = || match peeks {
+            false => self.tcp.queue_ioctl(SIOCATMARK) == Ok(1),
+            true => usize::try_from(self.tcp.peek_offset())
+                .is_ok_and(|offset| self.tcp.distance_to_mark() == Some(offset)),
+        };
+        if before > 0 && (self.tcp.has_error() || is_at_mark()) {
             return Err(Stop::Done);
         }
         // Without `SO_PEEK_OFF`, each peek starts again from the first byte.

@@ -16,7 +16,7 @@ pub fn register(group: &mut Group) {
         out_of_band, inline, alone, peeked, skipped_when_unread, without_room, superseded,
         superseded_at_the_mark, inline_superseded, made_inline_later, stops_wait_all,
         wakes_only_priority_waiters, signal, before_accept, before_the_end, before_a_reset,
-        ends_a_long_send, empty,
+        ends_a_long_send, empty, stops_a_peek_at_an_offset,
     );
 }
 
@@ -62,6 +62,16 @@ fn peeked(run: &Run) {
     server.recv(10);
     server.recv_with(10, MSG_PEEK);
     server.recv_with(1, MSG_OOB);
+    server.recv(10);
+}
+
+fn stops_a_peek_at_an_offset(run: &Run) {
+    let (client, server) = run.pair();
+    server.set(opt!(SOL_SOCKET, SO_PEEK_OFF), 1);
+    client.send_with(b"abc!", MSG_OOB);
+    client.send(b"def");
+    server.recv_with(5, MSG_PEEK | MSG_WAITALL);
+    server.recv_with(5, MSG_PEEK);
     server.recv(10);
 }
 
