@@ -23,7 +23,7 @@ mod watched;
 
 pub(super) use run::{compare, Call, Run, PATIENCE};
 pub(super) use setup::{
-    clogged, counting, file_with, keep_alive, large_buffers, small_buffers, CutLink, CLOG,
+    clogged, counting, cut_link, file_with, keep_alive, large_buffers, small_buffers, CLOG,
 };
 pub(super) use socket::Sock;
 pub(super) use upgraded::{Candidate, Switch};

@@ -13,7 +13,7 @@ use nix::sys::signal::{SaFlags, Signal};
 use socket2::{Socket, Type};
 
 use super::sys::{self, opt, State};
-use super::{counting, small_buffers, CutLink, PATIENCE};
+use super::{counting, cut_link, small_buffers, PATIENCE};
 use crate::abi::{AF_INET6_SDP, AF_INET_SDP};
 use crate::fixture::{eventually, local_address, output, Side, Transport};
 use crate::Registry;
@@ -147,7 +147,7 @@ fn only_sdp_times_out(address: impl Fn(Transport) -> SocketAddr) {
 fn silent_peer() {
     // This leaves the peer's link-layer address known.
     drop(Transport::Tcp.pair());
-    let _cut = CutLink::new();
+    let _cut = cut_link();
     only_sdp_times_out(|_| Side::B.address(false, 9));
 }
 

@@ -10,6 +10,7 @@ use socket2::Socket;
 use super::sys::opt;
 use super::{Run, Sock};
 use crate::fixture::Side;
+use crate::suites::upgrade::network::{filter, Undo};
 
 /// How much a clogged client has sent.
 pub const CLOG: usize = 400 << 10;
@@ -60,25 +61,10 @@ pub fn keep_alive(socket: &Sock, count: i32) {
 }
 
 /// Drops every packet between the sides for as long as it lives, with no sign to either.
-pub struct CutLink(());
-
-impl CutLink {
-    pub fn new() -> Self {
-        Self::queueing("add", &["netem", "loss", "100%"]);
-        Self(())
-    }
-
-    fn queueing(verb: &str, discipline: &[&str]) {
-        for side in [Side::A, Side::B] {
-            let mut tc = side.command("tc");
-            tc.args(["qdisc", verb, "dev", side.link(), "root"]).args(discipline);
-            assert!(tc.status().unwrap().success());
-        }
-    }
-}
-
-impl Drop for CutLink {
-    fn drop(&mut self) {
-        Self::queueing("del", &[]);
-    }
+///
+/// A queueing discipline will not do: a send fails while one is being put in place, and soft-RoCE
+/// then gives up the queue pair that carries every later connection request.
+pub fn cut_link() -> [Undo; 2] {
+    [Side::A, Side::B]
+        .map(|side| filter(side, "prerouting", &format!("iifname {} drop", side.link())))
 }

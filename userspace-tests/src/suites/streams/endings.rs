@@ -9,7 +9,7 @@ use nix::sys::wait::waitpid;
 use super::{errno, expect, EXCLUSIVE};
 use crate::fixture::Stopwatch;
 use crate::suites::differential::{
-    add_cases, keep_alive, small_buffers, sys, CutLink, Group, Run, PATIENCE,
+    add_cases, cut_link, keep_alive, small_buffers, sys, Group, Run, PATIENCE,
 };
 
 pub fn register(group: &mut Group) {
@@ -44,7 +44,7 @@ fn close_on_a_cut_link(run: &Run) {
         client.fill();
         (linger.unwrap_or_default(), client, server)
     });
-    let cut = CutLink::new();
+    let cut = cut_link();
     let _servers = pairs.map(|(linger, client, server)| {
         let start = Stopwatch::start();
         drop(client);
@@ -70,7 +70,7 @@ fn keepalive_on_a_cut_link(run: &Run) {
     }
     server.hide();
     keep_alive(&client, 3);
-    let _cut = CutLink::new();
+    let _cut = cut_link();
     client.raw().set_read_timeout(Some(Duration::from_secs(15))).unwrap();
     expect(run, "recv's errno", errno(sys::recv(client.raw(), 10, 0)), Some(ETIMEDOUT));
     run.settle();

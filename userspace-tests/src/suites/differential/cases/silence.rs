@@ -6,7 +6,7 @@ use libc::*;
 
 use crate::fixture::Stopwatch;
 use crate::suites::differential::sys::{self, opt};
-use crate::suites::differential::{add_cases, clogged, keep_alive, CutLink, Group, Needs, Run};
+use crate::suites::differential::{add_cases, clogged, cut_link, keep_alive, Group, Needs, Run};
 
 pub fn register(group: &mut Group) {
     add_cases!(group; keepalive_spares_a_live_peer, user_timeout_on_a_full_peer);
@@ -37,7 +37,7 @@ fn user_timeout(run: &Run) {
     client.set(opt!(SOL_TCP, TCP_USER_TIMEOUT), TIMEOUT.as_millis() as i32);
     server.send(b"received in time");
     server.hide();
-    let _cut = CutLink::new();
+    let _cut = cut_link();
     let start = Stopwatch::start();
     client.ask("send", |socket| socket.send(b"lost"));
     client.wait_for(POLLERR);
