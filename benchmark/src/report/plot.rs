@@ -5,7 +5,7 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 
 use super::table::grouped;
-use crate::figures::{Figure, Figures, Spread};
+use crate::figures::{Figure, Figures};
 use crate::rig::Clock;
 use crate::transport::Transport;
 use crate::works::{size_label, Shown};
@@ -45,16 +45,15 @@ fn panel(
     lines: &[Line],
 ) -> Result<()> {
     let points = || lines.iter().flat_map(|(_, points)| points);
-    let (Some(x), Some(y)) = (Spread::of(points().map(|p| p.0)), Spread::of(points().map(|p| p.1)))
-    else {
-        return Ok(());
-    };
+    let Some(right) = points().map(|point| point.0).reduce(f64::max) else { return Ok(()) };
+    let bottom = points().map(|point| point.1).fold(f64::MAX, f64::min);
+    let top = points().map(|point| point.1).fold(0.0, f64::max);
     let mut chart = ChartBuilder::on(area)
         .caption(title, ("sans-serif", 18))
         .margin(20)
         .x_label_area_size(35)
         .y_label_area_size(85)
-        .build_cartesian_2d(0.0..x.greatest, (y.least / 1.2..y.greatest * 1.2).log_scale())?;
+        .build_cartesian_2d(0.0..right, (bottom / 1.2..top * 1.2).log_scale())?;
     chart
         .configure_mesh()
         .x_labels(13)
@@ -71,13 +70,12 @@ fn panel(
             .label(transport.title())
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], style));
     }
-    let mut legend = chart.configure_series_labels();
-    let place = if unit == "ratio" {
-        SeriesLabelPosition::LowerRight
-    } else {
-        SeriesLabelPosition::UpperLeft
-    };
-    Ok(legend.position(place).background_style(WHITE.mix(0.8)).draw()?)
+    // Ratios leave no corner free, and the costs beside them have the same colours.
+    if unit != "ratio" {
+        let mut legend = chart.configure_series_labels();
+        legend.position(SeriesLabelPosition::UpperLeft).background_style(WHITE.mix(0.8)).draw()?;
+    }
+    Ok(())
 }
 
 /// The SVG, if a sweep of sizes was among the works.
@@ -104,4 +102,26 @@ pub fn draw(all: &[Figures], clock: Clock) -> Result<Option<String>> {
         page.present()?;
     }
     Ok(Some(svg))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    /// A point beyond an axis is drawn at its end, on top of the others that are.
+    #[test]
+    fn the_axes_span_every_point() {
+        let points = (0..25).map(f64::from).map(|power| (power, power.exp2())).collect();
+        let mut svg = String::new();
+        {
+            let area = SVGBackend::with_string(&mut svg, PANEL).into_drawing_area();
+            panel(&area, "", "instructions", &[(Transport::Native, points)]).unwrap();
+        }
+        for attribute in [" cx=\"", " cy=\""] {
+            let places = svg.split(attribute).skip(1).map(|rest| rest.split('"').next());
+            assert_eq!(places.collect::<BTreeSet<_>>().len(), 25, "{attribute}");
+        }
+    }
 }
