@@ -27,7 +27,7 @@ pub fn judge(tunnel: Option<&Tunnel>, record: &Record) -> Vec<String> {
             (None, Outcome::Talked(lines)) => {
                 verdicts.extend([0, 1].map(|end| on_rdma(case, &lines[end], &record.frames[end])));
             }
-            (Some(_), Outcome::Refused(errno)) => verdicts.push(refusal(case, *errno)),
+            (Some(tunnel), Outcome::Refused(errno)) => verdicts.push(refusal(tunnel, case, *errno)),
             (Some(tunnel), Outcome::Talked(lines)) => {
                 let senders = [0, 1].into_iter().filter(|&end| case.ends[end]);
                 verdicts.extend(senders.map(|end| inside(tunnel, case, &record.frames[end])));
@@ -108,6 +108,11 @@ fn summary(line: &Value) -> String {
     columns.map(|column| format!("{column} {}", line[column])).join(", ")
 }
 
+/// Whether a receiver can tell that a packet came through the tunnel.
+fn shows_on_arrival(tunnel: &Tunnel, case: &Case) -> bool {
+    tunnel.has_interface && !case.is_disguised
+}
+
 /// Both ends say that they have stayed off RDMA, and a stream says why.
 fn off_rdma(tunnel: &Tunnel, case: &Case, lines: &[Value; 2]) -> Verdict {
     let [client, server] = lines;
@@ -115,7 +120,7 @@ fn off_rdma(tunnel: &Tunnel, case: &Case, lines: &[Value; 2]) -> Verdict {
         Kind::Strict | Kind::Native => false,
         Kind::Datagram => {
             // Each direction has its own lease, and only the sender can see some tunnels.
-            let is_told = tunnel.has_interface && !case.is_disguised;
+            let is_told = shows_on_arrival(tunnel, case);
             (0..2).all(|end| count(&lines[end], "ud_tx") == 0 || !(case.ends[end] || is_told))
         }
         Kind::Auto => {
@@ -123,7 +128,7 @@ fn off_rdma(tunnel: &Tunnel, case: &Case, lines: &[Value; 2]) -> Verdict {
             let lacks_device =
                 case.chooser == Chooser::TunnelAddress && client["reason"] == "no_device";
             // A client that sees the tunnel for itself never asks its server.
-            let is_asked = case.ends == SERVER && (case.is_disguised || !tunnel.has_interface);
+            let is_asked = case.ends == SERVER && !shows_on_arrival(tunnel, case);
             // Only a server's first refusal has the reason, and that one may be lost.
             let is_refused = case.ends == SERVER
                 && server["reason"] == reason
@@ -140,15 +145,20 @@ fn off_rdma(tunnel: &Tunnel, case: &Case, lines: &[Value; 2]) -> Verdict {
     ensure(is_right, || format!("client: {}; server: {}", summary(client), summary(server)))
 }
 
-fn refusal(case: &Case, errno: i32) -> Verdict {
-    let expected = match case.kind {
-        Kind::Auto | Kind::Datagram => None,
-        Kind::Native if case.ends[0] => Some(ENETUNREACH),
+fn refusal(tunnel: &Tunnel, case: &Case, errno: i32) -> Verdict {
+    let is_by_servers_user = (case.chooser, case.ends) == (Chooser::NftUser, SERVER);
+    let expected: &[i32] = match case.kind {
+        Kind::Auto | Kind::Datagram => &[],
+        Kind::Native if case.ends[0] => &[ENETUNREACH],
+        // The SYN-ACK has the listener's user, and takes the tunnel. The client then refuses,
+        // unless that packet found its socket locked, when TCP does not note how it came.
+        Kind::Strict if is_by_servers_user && shows_on_arrival(tunnel, case) => {
+            &[ECONNREFUSED, ECONNRESET]
+        }
         // A server has its user only once it is accepted, so this stream connects and is then reset.
-        Kind::Strict if (case.chooser, case.ends) == (Chooser::NftUser, SERVER) => Some(ECONNRESET),
-        Kind::Native | Kind::Strict => Some(ECONNREFUSED),
+        Kind::Strict if is_by_servers_user => &[ECONNRESET],
+        Kind::Native | Kind::Strict => &[ECONNREFUSED],
     };
     let lacks_device = case.chooser.needs_both_ends() && errno == ENODEV;
-    let is_right = expected.is_some_and(|expected| errno == expected || lacks_device);
-    ensure(is_right, || failure(errno))
+    ensure(expected.contains(&errno) || lacks_device && !expected.is_empty(), || failure(errno))
 }
