@@ -6,6 +6,7 @@ pub mod datagram;
 pub mod launch;
 mod machine;
 pub mod module;
+pub mod network;
 pub mod pattern;
 mod process;
 pub mod qperf;

@@ -6,8 +6,8 @@ use std::net::{IpAddr, SocketAddr};
 use libc::{IPV6_TCLASS, IP_TOS, SOL_IP, SOL_IPV6};
 use socket2::Socket;
 
-use super::upgrade::network::{run, Undo};
 use crate::fixture::datagram::Protocol;
+use crate::fixture::network::{run, Undo};
 use crate::fixture::{eventually, local_address, output, parameter, pattern, set_int_option};
 use crate::fixture::{Side, Status, Transport};
 use crate::Registry;

@@ -12,7 +12,6 @@ mod giving_way;
 mod load;
 mod low_water;
 mod modes;
-pub mod network;
 mod onlookers;
 mod reasons;
 mod rejoining;

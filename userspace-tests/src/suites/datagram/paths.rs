@@ -9,9 +9,9 @@ use socket2::SockAddr;
 use super::pair;
 use crate::fixture::datagram::{Port, Protocol::*, MOST_ON_UD};
 use crate::fixture::launch::run;
+use crate::fixture::network::{spare_address, Undo};
 use crate::fixture::{eventually, pattern, set_int_option, Side};
 use crate::suites::differential::sys::{connect, poll};
-use crate::suites::upgrade::network::{spare_address, Undo};
 use crate::testbed::errno;
 use crate::Registry;
 

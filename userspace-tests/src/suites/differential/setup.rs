@@ -9,8 +9,8 @@ use socket2::Socket;
 
 use super::sys::opt;
 use super::{Run, Sock};
+use crate::fixture::network::{filter, Undo};
 use crate::fixture::Side;
-use crate::suites::upgrade::network::{filter, Undo};
 
 /// How much a clogged client has sent.
 pub const CLOG: usize = 400 << 10;

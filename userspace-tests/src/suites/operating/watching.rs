@@ -9,13 +9,13 @@ use serde_json::Value;
 
 use super::{add, earn_rdma, enable_both_sides};
 use crate::fixture::launch::{run, write, Traffic};
+use crate::fixture::network::drop_roce;
 use crate::fixture::{
     eventually, local_address, output, parameter, provider, rebuild_network, Side, Status,
     Transport::*,
 };
 use crate::suites::tools::check::assert_stops_at;
 use crate::suites::tools::probe::{Probe, AUTO};
-use crate::suites::upgrade::network::drop_roce;
 use crate::suites::upgrade::{await_return, exchange, join, move_to_tcp, moved_pair, pass};
 use crate::Registry;
 

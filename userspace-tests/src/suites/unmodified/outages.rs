@@ -14,11 +14,11 @@ use nix::unistd::Pid;
 use super::{add_for_any_kernel, finish, postgres, redis, serve};
 use crate::fixture::launch::{run, scratch, write, Mode, Traffic};
 use crate::fixture::module::defaults;
+use crate::fixture::network::drop_roce;
 use crate::fixture::{
     eventually, eventually_within, output, parameter, pattern, provider, setting,
 };
 use crate::fixture::{Background, Provider, Side};
-use crate::suites::upgrade::network::drop_roce;
 use crate::Registry;
 
 const AUTO: Mode = Mode::Auto;

@@ -12,6 +12,7 @@ use super::{ask_to_move, move_to_tcp, move_when_ready};
 use crate::abi::{SDP_REASON_DISABLED, SDP_REASON_IDLE, SDP_REASON_YOUNG, SDP_TRANSPORT_UPGRADED};
 use crate::abi::{SDP_REASON_NO_RESOURCES, SDP_REASON_PEER_REMEMBERED, SDP_REASON_PROBE_FAILED};
 use crate::fixture::module::{self, defaults};
+use crate::fixture::network::{drop_roce, spare_address};
 use crate::fixture::{eventually, local_address, output, parameter, switch_after_bytes};
 use crate::fixture::{Side, Status, Transport};
 use crate::Registry;
@@ -116,9 +117,9 @@ fn allowed_later() {
 }
 
 fn asked_for_despite_a_failure() {
-    let (address, _undo) = super::network::spare_address(41);
+    let (address, _undo) = spare_address(41);
     let pair = || super::mixed_pair(Transport::Auto, Transport::Auto, address);
-    let (narrow, first) = (super::network::drop_roce(Side::B, 1000), pair());
+    let (narrow, first) = (drop_roce(Side::B, 1000), pair());
     assert_stays(&first.0, SDP_REASON_PROBE_FAILED);
     drop(narrow);
     let (client, server) = pair();

@@ -10,6 +10,7 @@ use super::rejoining::{await_no_link, await_plain_tcp, await_tcps_end, queue};
 use super::{add_tests, assert_on_rdma, errno, move_to_rdma, moved_pair};
 use crate::abi::{SDP_MOVE, SDP_TRANSPORT_TCP, SDP_TRANSPORT_UPGRADED};
 use crate::fixture::module::defaults;
+use crate::fixture::network::{drop_roce, filter};
 use crate::fixture::{eventually, local_address, set_int_option, Side, Transport};
 use crate::suites::differential::sys::{self, State};
 use crate::suites::differential::PATIENCE;
@@ -62,7 +63,7 @@ fn shut_before_the_prefix() {
     let (client, server) = Transport::Auto.pair();
     let port = local_address(&server).port();
     let rule = format!("tcp dport {port} meta length > 200 drop");
-    let _delay = super::network::filter(Side::B, "input", &rule);
+    let _delay = filter(Side::B, "input", &rule);
     client.send(&[0; 200]).unwrap();
     move_to_rdma(&client, &server);
     assert_eq!(errno(sys::recv(&server, 0, MSG_DONTWAIT)), Some(libc::EAGAIN));
@@ -81,7 +82,7 @@ fn close_at_the_mark() {
     assert_eq!(sys::poll(&client, POLLPRI, PATIENCE), POLLPRI);
     // Opcode 4 is a send, and 0x40 behind its transport header is the MID of a Switch.
     let rule = "udp dport 4791 @th,64,8 4 @th,160,8 0x40 drop";
-    let _lost = super::network::filter(Side::A, "input", rule);
+    let _lost = filter(Side::A, "input", rule);
     super::ask_to_move(&client, SDP_TRANSPORT_UPGRADED);
     super::await_upgrade([&client, &server]);
     drop(client);
@@ -134,7 +135,7 @@ fn late_byte_replayed() {
     let (client, server) = moved_pair();
     server.shutdown(Shutdown::Both).unwrap();
     assert_eq!(sys::recv(&client, 9, 0).unwrap(), b"");
-    let (before, _loss) = (Side::A.stats(), super::network::drop_roce(Side::B, 0));
+    let (before, _loss) = (Side::A.stats(), drop_roce(Side::B, 0));
     client.send_with_flags(b"late", MSG_OOB).unwrap();
     super::ask_to_move(&server, SDP_TRANSPORT_TCP);
     assert_reset(&server, libc::ECONNRESET);
@@ -156,7 +157,7 @@ fn arrive_late(send: impl FnOnce(&Socket)) -> (Socket, Socket) {
     server.shutdown(Shutdown::Both).unwrap();
     assert_eq!(sys::recv(&client, 9, 0).unwrap(), b"");
     let port = local_address(&server).port();
-    let delay = super::network::filter(Side::B, "input", &format!("tcp dport {port} drop"));
+    let delay = filter(Side::B, "input", &format!("tcp dport {port} drop"));
     super::ask_to_move(&client, SDP_TRANSPORT_TCP);
     await_no_link();
     send(&client);
@@ -180,7 +181,7 @@ fn ended_stays_ended() {
     server.shutdown(Shutdown::Write).unwrap();
     assert_eq!(sys::recv(&client, 9, 0).unwrap(), b"");
     let port = local_address(&server).port();
-    let _lost = super::network::filter(Side::A, "input", &format!("tcp sport {port} drop"));
+    let _lost = filter(Side::A, "input", &format!("tcp sport {port} drop"));
     super::ask_to_move(&client, SDP_TRANSPORT_TCP);
     await_no_link();
     super::pass(&client, &server);
@@ -215,7 +216,7 @@ fn reset_after_the_end(call: fn(&Socket, &SockAddr) -> std::io::Result<()>) {
     server.shutdown(Shutdown::Write).unwrap();
     assert_eq!(sys::recv(&client, 9, 0).unwrap(), b"");
     let rule = format!("tcp sport {} tcp flags & rst == 0 drop", address.port());
-    let _lost = super::network::filter(Side::A, "input", &rule);
+    let _lost = filter(Side::A, "input", &rule);
     super::ask_to_move(&client, SDP_TRANSPORT_TCP);
     await_no_link();
     super::pass(&client, &server);
@@ -233,7 +234,7 @@ fn closed_stays_closed() {
     let (client, server) = moved_pair();
     assert_on_rdma(&client, &server);
     let port = local_address(&server).port();
-    let lost = super::network::filter(Side::B, "input", &format!("tcp dport {port} drop"));
+    let lost = filter(Side::B, "input", &format!("tcp dport {port} drop"));
     [&client, &server].iter().for_each(|end| end.shutdown(Shutdown::Write).unwrap());
     let states = || [&client, &server].map(|end| sys::tcp_info(end).unwrap().state());
     await_no_link();
@@ -258,7 +259,7 @@ fn no_reset_after_the_end() {
         let port = local_address(&server).port();
         let hold = |side, way| {
             let rule = format!("tcp {way} {port} tcp flags & rst == 0 drop");
-            super::network::filter(side, "input", &rule)
+            filter(side, "input", &rule)
         };
         let held = (hold(Side::B, "dport"), holds_both.then(|| hold(Side::A, "sport")));
         client.shutdown(Shutdown::Write).unwrap();
@@ -305,7 +306,7 @@ fn unread_halfway_back() {
     assert_on_rdma(&client, &server);
     queue(&client, b"unread", &server, 6);
     let rule = format!("tcp dport {} drop", local_address(&server).port());
-    let _lost = super::network::filter(Side::B, "input", &rule);
+    let _lost = filter(Side::B, "input", &rule);
     super::ask_to_move(&server, SDP_TRANSPORT_TCP);
     await_no_link();
     super::pass(&server, &client);
@@ -319,7 +320,7 @@ fn reset_halfway_back() {
     assert_on_rdma(&client, &server);
     let port = local_address(&server).port();
     let rule = format!("tcp dport {port} tcp flags & rst == 0 drop");
-    let _lost = super::network::filter(Side::B, "input", &rule);
+    let _lost = filter(Side::B, "input", &rule);
     super::ask_to_move(&server, SDP_TRANSPORT_TCP);
     await_no_link();
     super::pass(&server, &client);

@@ -6,7 +6,6 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use super::flow::{under_traffic, Flow, Way};
-use super::network::{drop_roce, filter, run, Undo};
 use super::{add, add_tests, assert_on_rdma, await_return, exchange};
 use super::{ask_to_move, move_to_tcp, move_when_ready, moved_pair};
 use crate::abi::{
@@ -14,6 +13,7 @@ use crate::abi::{
     SDP_TRANSPORT_UPGRADED,
 };
 use crate::fixture::module::defaults;
+use crate::fixture::network::{drop_roce, filter, run, Undo};
 use crate::fixture::{
     eventually, eventually_within, kernel, output, parameter, patient, pattern, provider,
     rebuild_network, Kernel, Provider, Side, Status, Transport,

@@ -3,9 +3,9 @@
 use libc::{ECONNRESET, EPIPE, MSG_NOSIGNAL};
 use socket2::Socket;
 
-use super::network::{drop_roce, run};
 use super::{add_tests, assert_on_rdma, errno};
 use crate::abi::{SDP_MODE_AUTO, SDP_MODE_STRICT};
+use crate::fixture::network::{drop_roce, run};
 use crate::fixture::{parameter, provider, rebuild_network, socket_in_mode};
 use crate::fixture::{Parameter, Side, Transport};
 use crate::suites::differential::sys;

@@ -9,11 +9,11 @@ use io_uring::{opcode, types::Fd, IoUring};
 use libc::{MSG_DONTWAIT, MSG_WAITALL, POLLIN, SOL_SOCKET, SO_RCVLOWAT, TIOCOUTQ};
 use socket2::Socket;
 
-use super::network::filter;
 use super::rejoining::{await_no_link, await_plain_tcp, queue};
 use super::{add_tests, ask_to_move, move_to_rdma, move_to_tcp, moved_pair};
 use crate::abi::SDP_TRANSPORT_TCP;
 use crate::fixture::module::defaults;
+use crate::fixture::network::filter;
 use crate::fixture::{
     eventually, local_address, parameter, set_int_option, Side, Status, Transport,
 };

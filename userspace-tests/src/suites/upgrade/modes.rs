@@ -8,6 +8,7 @@ use socket2::Socket;
 
 use super::{add_tests, assert_on_rdma, assert_stays, await_upgrade, errno, exchange, join};
 use crate::abi::*;
+use crate::fixture::network::{drop_roce, spare_address};
 use crate::fixture::{eventually, int_option, set_int_option};
 use crate::fixture::{local_address, socket_in_mode, switch_after_bytes, Side, Status, Transport};
 use crate::suites::differential::{sys, PATIENCE};
@@ -53,7 +54,7 @@ fn strict() {
 }
 
 fn strict_refuses_a_plain_server() {
-    let (address, _undo) = super::network::spare_address(12);
+    let (address, _undo) = spare_address(12);
     let (listener, client) =
         (Transport::Tcp.listener_at(Side::B, address), client(SDP_MODE_STRICT));
     let result = Side::A.run(|| client.connect(&local_address(&listener).into()));
@@ -63,7 +64,7 @@ fn strict_refuses_a_plain_server() {
 
 /// The request for the upgrade is lost, so TCP's reset is the first that the client hears.
 fn strict_is_refused_by_a_reset() {
-    let _silence = super::network::drop_roce(Side::B, 0);
+    let _silence = drop_roce(Side::B, 0);
     let listener = Transport::Tcp.listener_at(Side::B, Side::B.address(false, 0));
     let address = local_address(&listener).into();
     let reset = |client: &Socket| {

@@ -6,11 +6,11 @@ use std::net::{Shutdown, SocketAddr};
 use libc::SOL_TCP;
 use socket2::{SockAddr, Socket};
 
-use super::network::{drop_roce, run, spare_address, Undo};
 use super::{
     add_tests, assert_on_rdma, assert_stays, await_upgrade, exchange, join, mixed_pair, pass,
 };
 use crate::abi::*;
+use crate::fixture::network::{drop_roce, run, spare_address, Undo};
 use crate::fixture::{eventually, local_address, parameter, switch_after_bytes};
 use crate::fixture::{Side, Status, Transport};
 use crate::suites::differential::sys::opt;

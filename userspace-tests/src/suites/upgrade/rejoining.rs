@@ -11,6 +11,7 @@ use socket2::Socket;
 
 use super::{add_tests, assert_on_rdma, errno, move_to_rdma, move_to_tcp, moved_pair};
 use crate::fixture::module::defaults;
+use crate::fixture::network::drop_roce;
 use crate::fixture::{eventually, pattern, Side, Status, Transport};
 use crate::suites::differential::sys;
 use crate::Registry;
@@ -189,7 +190,7 @@ fn no_link_while_overfull() {
     let (limit, mut total) = (server.send_buffer_size().unwrap(), fill(&server));
     move_to_rdma(&client, &server);
     // A client that has had nothing by the link is free to ask again at once.
-    let loss = super::network::drop_roce(Side::A, 1000);
+    let loss = drop_roce(Side::A, 1000);
     server.set_nonblocking(false).unwrap();
     server.set_write_timeout(Some(Duration::from_millis(500))).unwrap();
     total += std::iter::from_fn(|| (&server).write(&[7; 4096]).ok()).sum::<usize>();

@@ -7,10 +7,10 @@ use libc::{ECONNRESET, MSG_DONTWAIT};
 use sdp_iomap::iowrite;
 use socket2::Socket;
 
-use super::network::{filter, run, Undo};
 use super::{add_tests, assert_on_rdma, errno, exchange, moved_pair, pass};
 use crate::abi::{SDP_MOVE, SDP_REASON_DIVERTED, SDP_TRANSPORT_TCP};
 use crate::fixture::module::kernel_setting;
+use crate::fixture::network::{filter, run, Undo};
 use crate::fixture::{eventually, eventually_within, local_address, set_int_option, Side, Status};
 use crate::suites::differential::sys;
 use crate::testbed::sys::{Region, PAGE};

@@ -12,9 +12,9 @@ use nix::sys::signal::{SaFlags, Signal};
 use nix::sys::stat::fstat;
 use socket2::Socket;
 
-use super::network::{drop_roce, spare_address};
 use super::{add_tests, assert_on_rdma, assert_stays, await_upgrade, exchange, mixed_pair, pass};
 use crate::abi::{SDP_REASON_PEER_WITHOUT_SDP, SDP_REASON_PENDING, SDP_REASON_UNASKED};
+use crate::fixture::network::{drop_roce, spare_address};
 use crate::fixture::{eventually, local_address, parameter, switch_after_bytes};
 use crate::fixture::{Side, Status, Transport};
 use crate::suites::differential::{sys, PATIENCE};
