@@ -39,6 +39,8 @@ pub(crate) struct Reading {
     pub(crate) target: usize,
     /// The bytes of the connection that a peek passes over.
     pub(crate) peek_offset: usize,
+    /// Whether it has skipped an urgent byte of a connection.
+    pub(crate) urg_hole: bool,
 }
 
 impl Reading {
@@ -50,6 +52,7 @@ impl Reading {
             count: 0,
             target: wanted.min(message.left()).max(1),
             peek_offset: sock.peek_offset().max(0) as usize,
+            urg_hole: false,
         }
     }
 
@@ -167,6 +170,7 @@ fn recv_in_steps(
             break stop;
         }
     };
+    reading.urg_hole |= call.has_urg_hole();
     let count = guard.endpoint().map_or(0, |endpoint| endpoint.end_recv(call));
     reading.count = reading.count.saturating_add(count);
     socket.sock().move_peek_offset(count, peek);

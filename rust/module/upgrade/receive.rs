@@ -183,6 +183,7 @@ impl Upgrade {
         if self.view().is_held() && self.tcp.bytes_received() > 0 {
             return self.tcp.take_error().and(Ok(0));
         }
+        let mut has_stepped = false;
         loop {
             let seen = (self.view(), self.tcp.rcv_nxt(), self.tcp.state());
             let connection = self.current();
@@ -190,13 +191,21 @@ impl Upgrade {
             if flags & MSG_PEEK == 0 && reading.count == 0 {
                 self.supersede_mark_if(|| self.prefix_left() == Some(1) && self.tcp.skips_next());
             }
+            // As in TCP, the offset does not move on for a skipped byte. But each part of this call
+            // starts from it, so it counts that byte until the call ends.
+            if flags & MSG_PEEK != 0
+                && !has_stepped
+                && message.left() > 0
+                && self.skips_at_offset(&reading)
+            {
+                self.tcp.move_peek_offset(1, true);
+                has_stepped = true;
+            }
             // How far into the unread bytes the call stands.
             let (ahead, left) = match (flags & MSG_PEEK != 0, self.tcp.peek_offset()) {
                 (false, _) => (0, self.prefix_left()),
-                (true, ..0) => (reading.count, self.prefix_readable()),
-                (true, offset) => {
-                    (offset as usize, self.prefix_for_peek(offset as usize, &reading))
-                }
+                (true, ..0) => (reading.count, self.prefix_for_peek()),
+                (true, offset) => (offset as usize, self.prefix_for_peek()),
             };
             // Otherwise `left` may speak of a later link than `connection`.
             if self.view() != seen.0 {
@@ -232,17 +241,33 @@ impl Upgrade {
                     Err(stop) => stop,
                 },
             };
+            if has_stepped {
+                self.tcp.move_peek_offset(1, false);
+            }
             return reading.result(&self.tcp, stop);
         }
     }
 
-    /// Where TCP's bytes end for a peek at `offset`. One that begins at a last, urgent byte skips it.
-    fn prefix_for_peek(&self, offset: usize, reading: &Reading) -> Option<usize> {
-        let skips = reading.count == 0
-            && self.tcp.distance_to_mark() == Some(offset)
-            && !self.tcp.flag(Flag::UrgentInline);
-        let is_last = self.prefix_left() == offset.checked_add(1);
-        (skips && is_last).then_some(offset).or_else(|| self.prefix_readable())
+    /// Whether this is a peek at an offset that begins at an urgent byte, and so skips it.
+    #[cold]
+    fn skips_at_offset(&self, reading: &Reading) -> bool {
+        let Ok(offset) = usize::try_from(self.tcp.peek_offset()) else { return false };
+        let is_start = |mark: usize| {
+            offset.checked_sub(reading.count) == Some(mark) && mark < self.tcp.unread()
+        };
+        reading.urg_hole
+            || self.tcp.distance_to_mark().is_some_and(is_start)
+                && self.has_tcp_mark()
+                && !self.tcp.flag(Flag::UrgentInline)
+    }
+
+    /// Where TCP's bytes end for a peek. To `SO_PEEK_OFF`, an urgent byte has a place like any other.
+    fn prefix_for_peek(&self) -> Option<usize> {
+        if self.tcp.peek_offset() < 0 {
+            self.prefix_readable()
+        } else {
+            self.prefix_left()
+        }
     }
 
     /// Runs a receive on TCP that takes nothing from behind the peer's prefix. Returns `None` if
@@ -297,7 +322,8 @@ impl Upgrade {
         let tcp = self.tcp.lock_queues().ok()?;
         let passed = if peeks { tcp.peek_offset().max(0) as usize } else { 0 };
         // TCP's end or error must not overtake bytes that the link has.
-        let is_past = self.prefix_readable().is_some_and(|left| left <= passed);
+        let left = if peeks { self.prefix_for_peek() } else { self.prefix_readable() };
+        let is_past = left.is_some_and(|left| left <= passed);
         if is_past || self.view() != view || !self.vouch_for(&tcp) {
             return None;
         }
@@ -374,7 +400,7 @@ impl Upgrade {
             (false, true) => self.tcp.peek_offset().max(0) as usize,
             (false, false) => 0,
         };
-        let left = if peeks { self.prefix_readable() } else { self.prefix_left() };
+        let left = if peeks { self.prefix_for_peek() } else { self.prefix_left() };
         // If the prefix has gone meanwhile, the link's bytes have joined it in TCP's queue.
         let goes_on = left.map_or(had_switched, |left| left <= passed);
         let meets_mark = repeats && count > 0 && self.tcp.distance_to_mark() == Some(count);

@@ -180,6 +180,7 @@ pub struct Receiving<P> {
     pub(super) received: usize,
     /// The stream position that a peek has reached.
     pub(super) position: Option<u64>,
+    pub(super) urg_hole: bool,
     pub(super) pages: CallPages<P>,
     pub(super) has_turn: bool,
     pub(super) started: bool,
@@ -196,6 +197,7 @@ impl<P> Receiving<P> {
             options,
             received: 0,
             position: None,
+            urg_hole: false,
             pages: if direct { CallPages::Possible } else { CallPages::Refused },
             has_turn: false,
             started: false,
@@ -207,6 +209,11 @@ impl<P> Receiving<P> {
     /// The bytes that the call has received.
     pub fn count(&self) -> usize {
         self.received
+    }
+
+    /// Whether it has skipped an urgent byte.
+    pub fn has_urg_hole(&self) -> bool {
+        self.urg_hole
     }
 
     /// Answers [`Step::Pin`].

@@ -184,6 +184,7 @@ impl<L: Link> Endpoint<L> {
                 return Some(Step::Done);
             }
             let (passed, whole) = if mark == Some(0) && !self.settings.urgent_inline {
+                call.urg_hole = true;
                 (1, true)
             } else {
                 let most =

@@ -10,13 +10,15 @@ use crate::suites::differential::sys::{self, opt, Opt};
 use crate::suites::differential::{add_cases, counting, Group, Run, PATIENCE};
 
 const INLINE: Opt = opt!(SOL_SOCKET, SO_OOBINLINE);
+const PEEK_OFFSET: Opt = opt!(SOL_SOCKET, SO_PEEK_OFF);
 
 pub fn register(group: &mut Group) {
     add_cases!(group;
         out_of_band, inline, alone, peeked, skipped_when_unread, without_room, superseded,
         superseded_at_the_mark, inline_superseded, made_inline_later, stops_wait_all,
         wakes_only_priority_waiters, signal, before_accept, before_the_end, before_a_reset,
-        ends_a_long_send, empty, stops_a_peek_at_an_offset,
+        ends_a_long_send, empty, stops_a_peek_at_an_offset, skipped_by_a_peek_that_waits,
+        before_the_offset_of_a_peek,
     );
 }
 
@@ -67,11 +69,32 @@ fn peeked(run: &Run) {
 
 fn stops_a_peek_at_an_offset(run: &Run) {
     let (client, server) = run.pair();
-    server.set(opt!(SOL_SOCKET, SO_PEEK_OFF), 1);
+    server.set(PEEK_OFFSET, 1);
     client.send_with(b"abc!", MSG_OOB);
     client.send(b"def");
     server.recv_with(5, MSG_PEEK | MSG_WAITALL);
     server.recv_with(5, MSG_PEEK);
+    server.recv(10);
+}
+
+fn skipped_by_a_peek_that_waits(run: &Run) {
+    let (client, server) = run.pair();
+    server.set(PEEK_OFFSET, 2);
+    client.send_with(b"ab!", MSG_OOB);
+    client.send(b"cd");
+    server.spawn_recv(6, MSG_PEEK | MSG_WAITALL);
+    client.send(b"ef");
+    client.send(b"gh");
+    server.recv_with(5, MSG_PEEK);
+}
+
+fn before_the_offset_of_a_peek(run: &Run) {
+    let (client, server) = run.pair();
+    server.set(PEEK_OFFSET, 1);
+    client.send_with(b"!", MSG_OOB);
+    client.send(b"ab");
+    client.send(b"cd");
+    server.recv_with(10, MSG_PEEK);
     server.recv(10);
 }
 
