@@ -39,7 +39,7 @@ pub(crate) struct Reading {
     pub(crate) target: usize,
     /// The bytes of the connection that a peek passes over.
     pub(crate) peek_offset: usize,
-    /// Whether it has skipped an urgent byte of a connection.
+    /// Whether it has skipped an urgent byte. Only a peek needs to know.
     pub(crate) urg_hole: bool,
 }
 

@@ -191,21 +191,23 @@ impl Upgrade {
             if flags & MSG_PEEK == 0 && reading.count == 0 {
                 self.supersede_mark_if(|| self.prefix_left() == Some(1) && self.tcp.skips_next());
             }
-            // As in TCP, the offset does not move on for a skipped byte. But each part of this call
-            // starts from it, so it counts that byte until the call ends.
-            if flags & MSG_PEEK != 0
-                && !has_stepped
-                && message.left() > 0
-                && self.skips_at_offset(&reading)
-            {
-                self.tcp.move_peek_offset(1, true);
-                has_stepped = true;
+            // As in TCP, the offset does not move on for a skipped byte. But the later parts of
+            // this call start from it, so it counts that byte until the call ends.
+            match (flags & MSG_PEEK != 0, reading.count) {
+                (true, 0) => reading.urg_hole = self.skips_at_offset(0),
+                (true, _) if reading.urg_hole && !has_stepped => {
+                    self.tcp.move_peek_offset(1, true);
+                    has_stepped = true;
+                }
+                _ => {}
             }
             // How far into the unread bytes the call stands.
             let (ahead, left) = match (flags & MSG_PEEK != 0, self.tcp.peek_offset()) {
                 (false, _) => (0, self.prefix_left()),
-                (true, ..0) => (reading.count, self.prefix_for_peek()),
-                (true, offset) => (offset as usize, self.prefix_for_peek()),
+                (true, ..0) => (reading.count, self.prefix_readable()),
+                (true, offset) => {
+                    (offset as usize, self.prefix_for_peek((reading.count == 0).then_some(0)))
+                }
             };
             // Otherwise `left` may speak of a later link than `connection`.
             if self.view() != seen.0 {
@@ -248,26 +250,24 @@ impl Upgrade {
         }
     }
 
-    /// Whether this is a peek at an offset that begins at an urgent byte, and so skips it.
+    /// Whether a peek at an offset, which has `count` bytes, began by skipping TCP's urgent byte.
     #[cold]
-    fn skips_at_offset(&self, reading: &Reading) -> bool {
-        let Ok(offset) = usize::try_from(self.tcp.peek_offset()) else { return false };
-        let is_start = |mark: usize| {
-            offset.checked_sub(reading.count) == Some(mark) && mark < self.tcp.unread()
-        };
-        reading.urg_hole
-            || self.tcp.distance_to_mark().is_some_and(is_start)
-                && self.has_tcp_mark()
-                && !self.tcp.flag(Flag::UrgentInline)
+    fn skips_at_offset(&self, count: usize) -> bool {
+        let start =
+            usize::try_from(self.tcp.peek_offset()).ok().and_then(|it| it.checked_sub(count));
+        start.is_some_and(|start| self.tcp.distance_to_mark() == Some(start))
+            && self.has_tcp_mark()
+            && !self.tcp.flag(Flag::UrgentInline)
     }
 
-    /// Where TCP's bytes end for a peek. To `SO_PEEK_OFF`, an urgent byte has a place like any other.
-    fn prefix_for_peek(&self) -> Option<usize> {
+    /// Where TCP's bytes end for a peek. Only the `first` part of a call, given by its length so
+    /// far, can have skipped an urgent byte that `SO_PEEK_OFF` does not count.
+    fn prefix_for_peek(&self, first: Option<usize>) -> Option<usize> {
         if self.tcp.peek_offset() < 0 {
-            self.prefix_readable()
-        } else {
-            self.prefix_left()
+            return self.prefix_readable();
         }
+        let skips = || first.is_some_and(|count| self.skips_at_offset(count));
+        self.prefix_left().map(|left| left.saturating_sub(skips().into()))
     }
 
     /// Runs a receive on TCP that takes nothing from behind the peer's prefix. Returns `None` if
@@ -322,7 +322,7 @@ impl Upgrade {
         let tcp = self.tcp.lock_queues().ok()?;
         let passed = if peeks { tcp.peek_offset().max(0) as usize } else { 0 };
         // TCP's end or error must not overtake bytes that the link has.
-        let left = if peeks { self.prefix_for_peek() } else { self.prefix_readable() };
+        let left = if peeks { self.prefix_for_peek(Some(0)) } else { self.prefix_readable() };
         let is_past = left.is_some_and(|left| left <= passed);
         if is_past || self.view() != view || !self.vouch_for(&tcp) {
             return None;
@@ -400,7 +400,11 @@ impl Upgrade {
             (false, true) => self.tcp.peek_offset().max(0) as usize,
             (false, false) => 0,
         };
-        let left = if peeks { self.prefix_for_peek() } else { self.prefix_left() };
+        let first = (before == 0).then_some(count);
+        if peeks && before == 0 {
+            reading.urg_hole = self.skips_at_offset(count);
+        }
+        let left = if peeks { self.prefix_for_peek(first) } else { self.prefix_left() };
         // If the prefix has gone meanwhile, the link's bytes have joined it in TCP's queue.
         let goes_on = left.map_or(had_switched, |left| left <= passed);
         let meets_mark = repeats && count > 0 && self.tcp.distance_to_mark() == Some(count);

@@ -18,7 +18,7 @@ pub fn register(group: &mut Group) {
         superseded_at_the_mark, inline_superseded, made_inline_later, stops_wait_all,
         wakes_only_priority_waiters, signal, before_accept, before_the_end, before_a_reset,
         ends_a_long_send, empty, stops_a_peek_at_an_offset, skipped_by_a_peek_that_waits,
-        before_the_offset_of_a_peek,
+        before_the_offset_of_a_peek, at_the_offset_of_a_peek, superseded_under_a_peek,
     );
 }
 
@@ -95,6 +95,27 @@ fn before_the_offset_of_a_peek(run: &Run) {
     client.send(b"ab");
     client.send(b"cd");
     server.recv_with(10, MSG_PEEK);
+    server.recv(10);
+}
+
+fn at_the_offset_of_a_peek(run: &Run) {
+    let (client, server) = run.pair();
+    server.set(PEEK_OFFSET, 0);
+    client.send_with(b"!", MSG_OOB);
+    server.recv_with(10, MSG_PEEK | MSG_DONTWAIT);
+    client.send(b"ab");
+    client.send(b"cd");
+    server.recv_with(10, MSG_PEEK);
+    server.recv_with(10, MSG_PEEK);
+    server.recv(10);
+}
+
+fn superseded_under_a_peek(run: &Run) {
+    let (client, server) = run.pair();
+    server.set(PEEK_OFFSET, 0);
+    client.send_with(b"!", MSG_OOB);
+    server.spawn_recv(10, MSG_PEEK);
+    client.send_with(b"ab?", MSG_OOB);
     server.recv(10);
 }
 
