@@ -1,6 +1,10 @@
 //! Cost against message size. Costs span decades, so beside each plot is one of their ratios.
 
+use std::ops::Range;
+
 use anyhow::Result;
+use plotters::coord::combinators::LogCoord;
+use plotters::coord::ranged1d::{AsRangedCoord, ValueFormatter};
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
@@ -37,11 +41,22 @@ fn lines(figures: &Figures, value: impl Fn(&Figure) -> Option<f64>) -> Vec<Line>
     figures.transports().into_iter().map(line).collect()
 }
 
+/// The axis for costs from `least` to `greatest`.
+fn logarithmic(least: f64, greatest: f64) -> LogCoord<f64> {
+    (least / 1.2..greatest * 1.2).log_scale().into()
+}
+
+/// The axis for ratios. They span less than a decade, where a logarithmic one may have one label.
+fn linear(_least: f64, greatest: f64) -> Range<f64> {
+    0.0..greatest * 1.05
+}
+
 /// Draws nothing if there are no points.
-fn panel(
+fn panel<Y: AsRangedCoord<Value = f64, CoordDescType: ValueFormatter<f64>>>(
     area: &DrawingArea<SVGBackend, Shift>,
     title: &str,
     unit: &str,
+    axis: fn(f64, f64) -> Y,
     lines: &[Line],
 ) -> Result<()> {
     let points = || lines.iter().flat_map(|(_, points)| points);
@@ -53,11 +68,11 @@ fn panel(
         .margin(20)
         .x_label_area_size(35)
         .y_label_area_size(85)
-        .build_cartesian_2d(0.0..right, (bottom / 1.2..top * 1.2).log_scale())?;
+        .build_cartesian_2d(0.0..right, axis(bottom, top))?;
     chart
         .configure_mesh()
         .x_labels(13)
-        .x_max_light_lines(0)
+        .max_light_lines(0)
         .x_label_formatter(&|power| size_label(power.exp2().round() as u64))
         .y_label_formatter(&|&value| grouped(value, 2))
         .x_desc("message size")
@@ -91,13 +106,13 @@ pub fn draw(all: &[Figures], clock: Clock) -> Result<Option<String>> {
         let (unit, nanoseconds, _) = clock.unit(Shown::BySize);
         for (figures, areas) in sweeps.iter().zip(page.split_evenly((sweeps.len(), 2)).chunks(2)) {
             let costs = lines(figures, |figure| Some(figure.spread().median / nanoseconds));
-            panel(&areas[0], figures.work.title, unit, &costs)?;
+            panel(&areas[0], figures.work.title, unit, logarithmic, &costs)?;
             let ratios = lines(figures, |figure| {
                 let rsockets = [Transport::Rsockets, Transport::RsocketsNoSpin];
                 let best = figures.best(figure.program, &rsockets)?;
                 Some(figure.spread().median / best.spread().median)
             });
-            panel(&areas[1], "The same, over the best of rsockets", "ratio", &ratios)?;
+            panel(&areas[1], "The same, over the best of rsockets", "ratio", linear, &ratios)?;
         }
         page.present()?;
     }
@@ -117,7 +132,7 @@ mod tests {
         let mut svg = String::new();
         {
             let area = SVGBackend::with_string(&mut svg, PANEL).into_drawing_area();
-            panel(&area, "", "instructions", &[(Transport::Native, points)]).unwrap();
+            panel(&area, "", "instructions", logarithmic, &[(Transport::Native, points)]).unwrap();
         }
         for attribute in [" cx=\"", " cy=\""] {
             let places = svg.split(attribute).skip(1).map(|rest| rest.split('"').next());
