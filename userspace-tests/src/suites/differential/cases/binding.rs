@@ -8,7 +8,7 @@ use nix::unistd::{seteuid, Uid};
 
 use crate::fixture::Side;
 use crate::suites::differential::sys::{self, opt, Opt};
-use crate::suites::differential::{add_cases, Group, Run, PATIENCE};
+use crate::suites::differential::{add_cases, Group, Needs, Run, PATIENCE};
 
 const REUSE_ADDRESS: Opt = opt!(SOL_SOCKET, SO_REUSEADDR);
 const REUSE_PORT: Opt = opt!(SOL_SOCKET, SO_REUSEPORT);
@@ -19,10 +19,13 @@ const NOBODY: Uid = Uid::from_raw(65534);
 pub fn register(group: &mut Group) {
     add_cases!(group;
         once_only, foreign_address, overlapping_addresses, reuse_options, port_is_freed_by_close,
-        port_is_held_by_children, namespaces_are_apart, privileged_ports, reuse_port_needs_one_user,
+        port_is_held_by_children, namespaces_are_apart, reuse_port_needs_one_user,
         reuse_port_shares_the_load, most_specific_listener_wins, client_chooses_its_port,
         port_kept_after_a_refusal, address_without_a_port, to_a_device,
     );
+    // Its ports are fixed, and each candidate's test binds them.
+    let alone = Needs { exclusive: true, ..Needs::NOTHING };
+    group.add_with("privileged_ports", alone, privileged_ports);
 }
 
 fn once_only(run: &Run) {
