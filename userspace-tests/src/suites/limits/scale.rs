@@ -1,9 +1,12 @@
 //! Many connections at once: the last ones take the memory and the device's work that the first
 //! ones did. `cost.rs` compares their instructions.
 
+use std::thread;
+use std::time::Duration;
+
 use super::add_for;
 use super::idle::END_LIMIT;
-use crate::fixture::{kernel, Kernel, Transport};
+use crate::fixture::{eventually_within, kernel, Kernel, Transport};
 use crate::testbed::fabric::Fabric;
 use crate::testbed::flow::ping;
 use crate::testbed::ledger::Ledger;
@@ -12,6 +15,8 @@ use crate::Registry;
 
 /// The counters of the module's work.
 const WORK: [&str; 4] = ["allocations", "completions", "interrupts", "post_recv"];
+/// Longer than an end waits before it probes for the fate of its last send.
+const QUIET: Duration = Duration::from_secs(6);
 
 pub fn register(tests: &mut Registry) {
     for transport in [Transport::Sdp, Transport::Strict] {
@@ -26,18 +31,31 @@ pub fn register(tests: &mut Registry) {
     add_for(tests, Transport::Auto, "scale", "200", || hold(200)).stock_only();
 }
 
+fn work(fabric: &Fabric) -> [u64; 4] {
+    WORK.map(|label| fabric.count(label))
+}
+
+/// The counters once the probes are over, which would otherwise count against later connections.
+fn work_at_rest(fabric: &Fabric) -> [u64; 4] {
+    eventually_within(QUIET * 5, "a spell without work", || {
+        let before = work(fabric);
+        thread::sleep(QUIET);
+        work(fabric) == before
+    });
+    work(fabric)
+}
+
 fn hold(count: usize) {
     let fabric = Fabric::standing();
     let ledger = Ledger::open(fabric.hosts());
     let listener = fabric.far.listener();
     let mut pairs = Vec::new();
     let [first, second] = [(); 2].map(|()| {
-        let cost = || (kernel_memory(), WORK.map(|label| fabric.count(label)));
-        let (memory, work) = cost();
+        let (memory, before) = (kernel_memory(), work(&fabric));
         pairs.extend((0..count / 2).map(|_| fabric.join_on_rdma(&listener)));
-        let after = cost();
-        let per_end = (after.0 - memory) / count as i64;
-        let work: Vec<_> = after.1.iter().zip(work).map(|(after, before)| after - before).collect();
+        let per_end = (kernel_memory() - memory) / count as i64;
+        let after = work_at_rest(&fabric);
+        let work: Vec<_> = after.iter().zip(before).map(|(after, before)| after - before).collect();
         println!("{} connections: {per_end} bytes per end, {WORK:?} {work:?}", count / 2);
         (per_end, work)
     });
