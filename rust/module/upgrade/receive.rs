@@ -178,6 +178,10 @@ impl Upgrade {
         mut reading: Reading,
     ) -> Result<usize> {
         let flags = reading.flags;
+        // The link may have announced bytes behind a Switch that the work item has yet to see.
+        if self.view().is_held() {
+            self.current();
+        }
         self.await_handshake(socket, &mut reading.wait, View::is_held)?;
         // Whatever came by TCP for a strict socket is never delivered.
         if self.view().is_held() && self.tcp.bytes_received() > 0 {

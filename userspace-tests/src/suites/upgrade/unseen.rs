@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use libc::{MSG_DONTWAIT, POLLIN, POLLOUT, POLLRDHUP};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
@@ -22,7 +22,7 @@ use crate::Registry;
 
 pub fn register(tests: &mut Registry) {
     add_tests!(tests, "unseen"; plain_server, plain_client, edges_with_an_upgrade, edges_without_one,
-        edges_in_strict_mode, signals, other_threads);
+        edges_in_strict_mode, signals, first_signal_in_strict_mode, other_threads);
     add_tests!(tests, "unseen", rxe_only; no_call_waits_for_the_upgrade);
 }
 
@@ -149,9 +149,10 @@ fn edges_in_strict_mode() {
     edges(Transport::Strict, true);
 }
 
+/// The values of `si_code` for input and for output.
+const CODES: [u32; 2] = [1, 2];
+
 fn signals() {
-    /// The values of `si_code` for input and for output.
-    const CODES: [u32; 2] = [1, 2];
     let _trigger = switch_after_bytes(1);
     for kind in [Transport::Auto, Transport::Strict] {
         let arm = || sys::catch(Signal::SIGIO, SaFlags::SA_RESTART);
@@ -163,6 +164,30 @@ fn signals() {
             let code = CODES[usize::from(event == POLLOUT)];
             eventually(&format!("SIGIO {code}"), || sys::caught_with(Signal::SIGIO, code));
         });
+    }
+}
+
+/// The server's first byte comes right behind its Switch, which the client's work item may not have seen.
+fn first_signal_in_strict_mode() {
+    const ROUNDS: usize = 40;
+    let listener = Transport::Strict.listener(Side::B);
+    for _ in 0..ROUNDS {
+        let client = Transport::Strict.socket(Side::A, false);
+        sys::catch(Signal::SIGIO, SaFlags::SA_RESTART);
+        sys::own(&client, true);
+        sys::queue_io_signals(&client);
+        client.set_nonblocking(true).unwrap();
+        let connecting = Side::A.run(|| client.connect(&local_address(&listener).into()));
+        assert_eq!(super::errno(connecting), Some(libc::EINPROGRESS));
+        let mut server = listener.accept().unwrap().0;
+        server.write_all(b"x").unwrap();
+        // A sleep would give the work item time.
+        let start = Instant::now();
+        while !sys::caught_with(Signal::SIGIO, CODES[0]) {
+            assert!(start.elapsed() < PATIENCE, "no SIGIO");
+        }
+        assert_eq!(sys::recv(&client, 2, 0).unwrap(), b"x");
+        assert_eq!(Status::of(&client).rdma_received, 1);
     }
 }
 
