@@ -112,11 +112,13 @@ fn no_leases() -> Parameter {
 
 /// Calls `cut` under a zero-copy flow. Returns whether that caught it with pages pinned.
 fn cut_under(flow: &Flow, fabric: &Fabric, ledger: &Ledger, cut: impl FnOnce()) -> bool {
-    let registered = fabric.near.count("registrations");
+    let before = fabric.near.stats();
     cut();
     // A device that fails at once has unpinned already, from a flow that was still registering.
-    let failed = flow.ended()[0] && fabric.near.count("registrations") > registered;
-    ledger.pins() > 0 || failed
+    // In auto mode the flows then go on, and give TCP what the device had not delivered.
+    let since = fabric.near.stats().since(&before);
+    let failed = flow.ended()[0] || since["tx_replayed_bytes"] > 0;
+    ledger.pins() > 0 || failed && since["registrations"] > 0
 }
 
 /// Drops every packet, from a moment at which a new zero-copy flow has pages pinned.
@@ -183,7 +185,8 @@ fn link_down_and_up() {
 }
 
 fn link_down_under_zero_copy() {
-    let _no_leases = no_leases();
+    // A flow that has turned to copying has no transfer to cut.
+    let _settings = [no_leases(), patient()];
     survives_a_link_flap(2, |fabric, ledger, host| {
         let buffered = flowing(fabric, Shape::BUFFERED);
         let zero_copy = flowing(fabric, Shape::ZERO_COPY);
