@@ -51,7 +51,9 @@ impl Upgrade {
     ) -> Option<Arc<Connection>> {
         let status = connection.status();
         // The work item holds the machine for most of a handshake, and wakes the poller after it.
-        if !may_wait && self.view().is_held() && self.tcp.state() == Status::ESTABLISHED {
+        // But the link may already have announced bytes behind the peer's Switch.
+        let is_early = || self.view().is_held() && !status.has(Status::PEER_SWITCHED);
+        if !may_wait && is_early() && self.tcp.state() == Status::ESTABLISHED {
             return Some(connection);
         }
         let behind = self.tcp.is_taken()

@@ -169,9 +169,9 @@ fn signals() {
 
 /// The server's first byte comes right behind its Switch, which the client's work item may not have seen.
 fn first_signal_in_strict_mode() {
-    const ROUNDS: usize = 40;
+    const ROUNDS: usize = 80;
     let listener = Transport::Strict.listener(Side::B);
-    for _ in 0..ROUNDS {
+    for round in 0..ROUNDS {
         let client = Transport::Strict.socket(Side::A, false);
         sys::catch(Signal::SIGIO, SaFlags::SA_RESTART);
         sys::own(&client, true);
@@ -185,6 +185,10 @@ fn first_signal_in_strict_mode() {
         let start = Instant::now();
         while !sys::caught_with(Signal::SIGIO, CODES[0]) {
             assert!(start.elapsed() < PATIENCE, "no SIGIO");
+        }
+        // Either call may be the first to look.
+        if round % 2 == 1 {
+            assert_eq!(sys::poll(&client, POLLIN, Duration::ZERO), POLLIN);
         }
         assert_eq!(sys::recv(&client, 2, 0).unwrap(), b"x");
         assert_eq!(Status::of(&client).rdma_received, 1);
