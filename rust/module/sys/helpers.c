@@ -651,13 +651,15 @@ void sdp_copy_tcp_protos(void)
 	proto_copies[1] = tcpv6_prot;
 	proto_copies[0].recvmsg = proto_copies[1].recvmsg = copied_recvmsg;
 }
-void sdp_sock_set_proto_copy(struct sock *sk, bool on)
+bool sdp_sock_set_proto_copy(struct sock *sk, bool on)
 {
 	bool v6 = sk->sk_family == AF_INET6;
 	struct proto *own = v6 ? &tcpv6_prot : &tcp_prot;
 
-	if (READ_ONCE(sk->sk_prot) == (on ? own : &proto_copies[v6]))
-		WRITE_ONCE(sk->sk_prot, on ? &proto_copies[v6] : own);
+	if (READ_ONCE(sk->sk_prot) != (on ? own : &proto_copies[v6]))
+		return false;
+	WRITE_ONCE(sk->sk_prot, on ? &proto_copies[v6] : own);
+	return true;
 }
 struct sock *sdp_lookup_v4(struct net *net, __be32 from, u16 from_port, __be32 to, u16 to_port, int device)
 {

@@ -177,7 +177,9 @@ impl Upgrade {
 
     /// Undoes what a link has changed in the way that TCP's bytes are read and announced.
     pub(super) fn unhook_tcp(&self) {
-        self.tcp.bar_direct_readers::<Self>(false);
+        if !self.is_strict() {
+            self.tcp.bar_direct_readers::<Self>(false);
+        }
         self.tcp.watch_data::<Self>(false);
     }
 

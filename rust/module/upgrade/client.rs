@@ -47,6 +47,10 @@ impl Upgrade {
         if self.tcp.state() == Status::CLOSE {
             self.rename_refusal();
             self.connection().iter().for_each(|connection| self.rename_reset(connection));
+            // A plain server's bytes reach TCP's queue before the refusal, and stay there after it.
+            if self.is_strict() {
+                self.tcp.bar_direct_readers::<Self>(true);
+            }
             let is_done = match socket.connect(address, false) {
                 // As with `TCP_FASTOPEN_CONNECT`, whose handshake waits for the first send.
                 Ok(()) => true,

@@ -57,11 +57,15 @@ impl Upgrade {
         // On iWARP only a connection that is younger than the service can be upgraded.
         let _early = (is_new && self.is_strict())
             .then(|| Service::new::<Child>(self.tcp.net(), UPGRADE_PORT));
-        if self.tcp.state() == Status::CLOSE {
-            // A child would be made from the disguise, and outlive it.
-            self.tcp.bar_direct_readers::<Self>(false);
+        // A child would be made from the disguise, and outlive it.
+        let was_barred =
+            self.tcp.state() == Status::CLOSE && self.tcp.bar_direct_readers::<Self>(false);
+        if let Err(error) = socket.listen(backlog) {
+            if was_barred {
+                self.tcp.bar_direct_readers::<Self>(true);
+            }
+            return Err(error);
         }
-        socket.listen(backlog)?;
         if is_new {
             self.stop(control);
         }
@@ -77,6 +81,9 @@ impl Upgrade {
     pub(crate) fn change_mode(self: &Arc<Self>, control: &mut Control, mode: Mode) -> Result {
         if mode == Mode::Strict {
             self.reserve_jobs(GFP_MAYFAIL)?;
+        }
+        if self.is_strict() {
+            self.tcp.bar_direct_readers::<Self>(false);
         }
         self.store_mode(mode);
         self.tcp.set_heritage::<Self>(self.heritage());

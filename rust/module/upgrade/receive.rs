@@ -285,7 +285,8 @@ impl Upgrade {
         recv: impl Fn(&mut Incoming) -> Result<usize>,
     ) -> Option<Result<usize>> {
         if self.is_strict() {
-            return Some(recv(message));
+            // Another thread may have connected it since this call found it unconnected.
+            return Some(if seen.is_held() { message.limited(0, recv) } else { recv(message) });
         }
         if message.left() == 0 {
             // TCP may not know yet that its reading is shut.

@@ -4,15 +4,17 @@ use std::fs;
 use std::os::fd::AsRawFd;
 use std::thread;
 
-use libc::{EOPNOTSUPP, EPROTONOSUPPORT, MSG_WAITALL, SOL_TCP};
+use libc::{ECONNABORTED, EINPROGRESS, EINVAL, EOPNOTSUPP, EPROTONOSUPPORT, MSG_WAITALL, SOL_TCP};
 use socket2::{Domain, Socket, Type};
 
 use super::sys::ZeroCopyReceiver;
 use super::upgraded_pair;
-use crate::abi::{SDP_REASON_DIRECT_READER, SDP_TRANSPORT_UPGRADED};
+use crate::abi::{SDP_MODE, SDP_MODE_AUTO, SDP_REASON_DIRECT_READER, SDP_TRANSPORT_UPGRADED};
 use crate::fixture::launch::run;
+use crate::fixture::network::{drop_roce, spare_address};
 use crate::fixture::sys::option;
-use crate::fixture::{eventually, switch_after_bytes, Side, Status, Transport};
+use crate::fixture::{eventually, local_address, set_int_option, switch_after_bytes};
+use crate::fixture::{Side, Status, Transport};
 use crate::suites::differential::sys;
 use crate::suites::upgrade::{ask_to_move, move_to_tcp, moved_pair};
 use crate::suites::upgrade::{assert_on_rdma, assert_stays, await_upgrade, exchange, pass};
@@ -22,6 +24,8 @@ use crate::Registry;
 pub fn register(tests: &mut Registry) {
     add(tests, "safety::readers::mapping_receive", mapping_receive);
     add(tests, "safety::readers::ring_receive", ring_receive).stock_only();
+    add(tests, "safety::readers::ring_receive_of_a_plain_peer", ring_receive_of_a_plain_peer)
+        .stock_only();
     add(tests, "safety::readers::iscsi", iscsi).stock_only();
     add(tests, "safety::readers::first_read_outlasts_the_link", first_read_outlasts_the_link);
 }
@@ -87,6 +91,38 @@ fn ring_receive() {
     let (client, server) = upgraded_pair();
     assert_eq!([&client, &server].map(|end| errno(receiver.receive(end, 1))), [EPROTONOSUPPORT; 2]);
     assert_on_rdma(&client, &server);
+}
+
+/// A strict socket delivers nothing that came by TCP, before its refusal or after it.
+fn ring_receive_of_a_plain_peer() {
+    let (mut receiver, (address, _undo)) = (ZeroCopyReceiver::new(), spare_address(17));
+    let listener = Transport::Tcp.listener_at(Side::B, address);
+    let client = Transport::Strict.socket(Side::A, false);
+    let connect = || Side::A.run(|| client.connect(&local_address(&listener).into()));
+    let greet = || {
+        let server = listener.accept().unwrap().0;
+        server.send(b"hello").unwrap();
+        eventually("TCP to take the bytes", || sys::ioctl(&server, sys::SIOCOUTQ).unwrap() == 0);
+        server
+    };
+    let silence = drop_roce(Side::B, 0);
+    client.set_nonblocking(true).unwrap();
+    assert_eq!(errno(connect()), EINPROGRESS);
+    let _server = greet();
+    assert_eq!(errno(receiver.receive(&client, 5)), EPROTONOSUPPORT);
+    drop(silence);
+    eventually("the refusal", || client.take_error().unwrap().is_some());
+    assert_eq!(errno(receiver.receive(&client, 5)), EPROTONOSUPPORT);
+    assert_eq!(errno(client.listen(1)), EINVAL);
+    assert_eq!(errno(receiver.receive(&client, 5)), EPROTONOSUPPORT);
+
+    // In another mode it is an ordinary socket again.
+    assert_eq!(errno(connect()), ECONNABORTED);
+    set_int_option(&client, SOL_TCP, SDP_MODE, SDP_MODE_AUTO).unwrap();
+    client.set_nonblocking(false).unwrap();
+    connect().unwrap();
+    let _server = greet();
+    assert_eq!(receiver.receive(&client, 5).unwrap(), 5);
 }
 
 /// A connection of iscsi_tcp's, made as iscsid makes it.
