@@ -21,7 +21,7 @@ use crate::Registry;
 const SAMPLE: u64 = 40;
 /// How much more a step may cost in a crowd, in percent.
 const GROWTH: u64 = 15;
-/// Longer than any timer that traffic starts.
+/// Time for the timers that traffic starts to run.
 const REST: Duration = Duration::from_secs(5);
 /// The most instructions that a second of an idle stream in auto mode may take, at both ends.
 const HEARTBEATS: u64 = 14_000;

@@ -16,7 +16,7 @@ use std::{fs, thread};
 pub const END_LIMIT: i64 = 128 << 10;
 /// How soon after a transfer that must hold again.
 const SHRINK_LIMIT: Duration = Duration::from_secs(10);
-/// How long an idle connection is watched. It is longer than any timer that traffic starts.
+/// How long an idle connection is watched. It outlasts every timer of a native socket's traffic.
 const WATCH: Duration = Duration::from_millis(2500);
 
 const TRACING: &str = "/sys/kernel/tracing";
