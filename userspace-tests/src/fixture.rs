@@ -19,7 +19,7 @@ mod upgrade;
 pub use machine::{card, counts_instructions, eventually, eventually_within, kernel, provider};
 pub use machine::{has_zero_copy, rebuild_network, setting, Kernel, Provider, Stopwatch};
 pub use module::{parameter, patient, Parameter};
-pub use process::{output, Background};
+pub use process::{output, while_asleep, Background};
 pub use side::Side;
 pub use stats::Stats;
 pub use transport::{ask_for_upgrade, int_option, local_address, set_int_option, Transport};

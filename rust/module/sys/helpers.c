@@ -341,6 +341,7 @@ SET(socket, short, type, it->type = value)
 FIELD(socket, const struct proto_ops *, ops, it->ops)
 void sdp_socket_publish_ops(struct socket *it, const struct proto_ops *ops) { smp_store_release(&it->ops, ops); }
 FIELD(socket, socket_state, state, it->state)
+GET(socket, bool, is_unconnected, READ_ONCE(it->state) == SS_UNCONNECTED)
 GET(socket, bool, is_nonblocking, it->file && (it->file->f_flags & O_NONBLOCK))
 DO(socket, want_space, set_bit(SOCKWQ_ASYNC_NOSPACE, &it->wq.flags))
 DO(socket, claim_options, set_bit(SOCK_CUSTOM_SOCKOPT, &it->flags); set_bit(SOCK_SUPPORT_ZC, &it->flags))
@@ -651,15 +652,13 @@ void sdp_copy_tcp_protos(void)
 	proto_copies[1] = tcpv6_prot;
 	proto_copies[0].recvmsg = proto_copies[1].recvmsg = copied_recvmsg;
 }
-bool sdp_sock_set_proto_copy(struct sock *sk, bool on)
+void sdp_sock_set_proto_copy(struct sock *sk, bool on)
 {
 	bool v6 = sk->sk_family == AF_INET6;
 	struct proto *own = v6 ? &tcpv6_prot : &tcp_prot;
 
-	if (READ_ONCE(sk->sk_prot) != (on ? own : &proto_copies[v6]))
-		return false;
-	WRITE_ONCE(sk->sk_prot, on ? &proto_copies[v6] : own);
-	return true;
+	if (READ_ONCE(sk->sk_prot) == (on ? own : &proto_copies[v6]))
+		WRITE_ONCE(sk->sk_prot, on ? &proto_copies[v6] : own);
 }
 struct sock *sdp_lookup_v4(struct net *net, __be32 from, u16 from_port, __be32 to, u16 to_port, int device)
 {

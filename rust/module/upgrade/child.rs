@@ -169,8 +169,11 @@ impl Upgrade {
         child.set_zcopy_threshold(self.zcopy_threshold());
         child.store_mode(self.mode());
         // Its listener may have turned strict during this call.
-        if child.is_strict() && child.reserve_jobs(GFP_MAYFAIL).is_err() {
-            child.tcp.abort(ECONNRESET);
+        if child.is_strict() {
+            child.tcp.bar_direct_readers::<Self>(true);
+            if child.reserve_jobs(GFP_MAYFAIL).is_err() {
+                child.tcp.abort(ECONNRESET);
+            }
         }
         let control = &mut *child.lock();
         child.inherit_need(control, self);

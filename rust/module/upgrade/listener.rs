@@ -53,19 +53,20 @@ impl Upgrade {
         socket: TcpSocket<'_>,
         backlog: usize,
     ) -> Result {
-        let is_new = self.tcp.state() != Status::LISTEN;
+        let state = self.tcp.state();
+        let is_new = state != Status::LISTEN;
+        if is_new {
+            // TCP's own tests, since a socket that goes on with its connection keeps its bar.
+            if state != Status::CLOSE || !socket.socket.is_unconnected() {
+                return Err(EINVAL);
+            }
+            // A child would be made from the disguise, and outlive it.
+            self.tcp.bar_direct_readers::<Self>(false);
+        }
         // On iWARP only a connection that is younger than the service can be upgraded.
         let _early = (is_new && self.is_strict())
             .then(|| Service::new::<Child>(self.tcp.net(), UPGRADE_PORT));
-        // A child would be made from the disguise, and outlive it.
-        let was_barred =
-            self.tcp.state() == Status::CLOSE && self.tcp.bar_direct_readers::<Self>(false);
-        if let Err(error) = socket.listen(backlog) {
-            if was_barred {
-                self.tcp.bar_direct_readers::<Self>(true);
-            }
-            return Err(error);
-        }
+        socket.listen(backlog)?;
         if is_new {
             self.stop(control);
         }
@@ -82,10 +83,9 @@ impl Upgrade {
         if mode == Mode::Strict {
             self.reserve_jobs(GFP_MAYFAIL)?;
         }
-        if self.is_strict() {
-            self.tcp.bar_direct_readers::<Self>(false);
-        }
         self.store_mode(mode);
+        // TCP's queue may still hold the bytes of a connection that has ended.
+        self.tcp.bar_direct_readers::<Self>(self.is_strict() && self.tcp.state() == Status::CLOSE);
         self.tcp.set_heritage::<Self>(self.heritage());
         self.start_service(control)
             .or_else(|error| if self.is_strict() { Err(error) } else { Ok(()) })

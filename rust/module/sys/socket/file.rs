@@ -28,6 +28,8 @@ impl Socket {
     accessors! {
         /// Asks for SIGIO when there is room to send.
         pub(crate) fn want_space() = sdp_socket_want_space;
+        /// Whether it has no connection, not even one that has ended.
+        pub(crate) fn is_unconnected() -> bool = sdp_socket_is_unconnected;
         pub(super) fn is_nonblocking() -> bool = sdp_socket_is_nonblocking;
         pub(super) fn raw_sock() -> *mut bindings::sock = sdp_socket_sock;
         fn check_send() -> c_int = sdp_socket_check_send;

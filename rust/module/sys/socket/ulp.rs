@@ -180,15 +180,15 @@ impl Tcp {
         })
     }
 
-    /// Has io_uring's zero-copy receive, which reads TCP's queue, fail or work again. Returns
-    /// whether that is a change.
-    pub(crate) fn bar_direct_readers<U: Ulp>(&self, barred: bool) -> bool {
+    /// Has io_uring's zero-copy receive, which reads TCP's queue, fail or work again. A socket
+    /// must not listen while it is barred.
+    pub(crate) fn bar_direct_readers<U: Ulp>(&self, barred: bool) {
         self.with_callbacks_locked(|| {
             let barred = barred && !self.raw_ulp_state::<U>().is_null();
             // SAFETY: It is a TCP socket. If it gets the copy of `sk_prot` it has our protocol, and
             // `exchange_ulp_state` takes that off before the socket stops holding the module.
-            unsafe { bindings::sdp_sock_set_proto_copy(self.raw(), barred) }
-        })
+            unsafe { bindings::sdp_sock_set_proto_copy(self.raw(), barred) };
+        });
     }
 
     pub(crate) fn set_heritage<U: Ulp>(&self, heritage: Heritage) {

@@ -1,6 +1,7 @@
 //! Readers that go straight to TCP's queue keep a stream on TCP, or fail. They never wait in vain.
 
 use std::fs;
+use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 use std::thread;
 
@@ -9,14 +10,16 @@ use socket2::{Domain, Socket, Type};
 
 use super::sys::ZeroCopyReceiver;
 use super::upgraded_pair;
-use crate::abi::{SDP_MODE, SDP_MODE_AUTO, SDP_REASON_DIRECT_READER, SDP_TRANSPORT_UPGRADED};
+use crate::abi::{
+    SDP_MODE, SDP_MODE_AUTO, SDP_MODE_STRICT, SDP_REASON_DIRECT_READER, SDP_TRANSPORT_UPGRADED,
+};
 use crate::fixture::launch::run;
 use crate::fixture::network::{drop_roce, spare_address};
 use crate::fixture::sys::option;
 use crate::fixture::{eventually, local_address, set_int_option, switch_after_bytes};
-use crate::fixture::{Side, Status, Transport};
+use crate::fixture::{while_asleep, Side, Status, Transport};
 use crate::suites::differential::sys;
-use crate::suites::upgrade::{ask_to_move, move_to_tcp, moved_pair};
+use crate::suites::upgrade::{ask_to_move, join, move_to_tcp, moved_pair};
 use crate::suites::upgrade::{assert_on_rdma, assert_stays, await_upgrade, exchange, pass};
 use crate::testbed::{add, errno};
 use crate::Registry;
@@ -24,7 +27,11 @@ use crate::Registry;
 pub fn register(tests: &mut Registry) {
     add(tests, "safety::readers::mapping_receive", mapping_receive);
     add(tests, "safety::readers::ring_receive", ring_receive).stock_only();
-    add(tests, "safety::readers::ring_receive_of_a_plain_peer", ring_receive_of_a_plain_peer)
+    add(tests, "safety::readers::strict_ring_of_a_plain_server", strict_ring_of_a_plain_server)
+        .stock_only();
+    add(tests, "safety::readers::strict_ring_of_an_ended_stream", strict_ring_of_an_ended_stream)
+        .stock_only();
+    add(tests, "safety::readers::strict_ring_of_a_plain_client", strict_ring_of_a_plain_client)
         .stock_only();
     add(tests, "safety::readers::iscsi", iscsi).stock_only();
     add(tests, "safety::readers::first_read_outlasts_the_link", first_read_outlasts_the_link);
@@ -93,22 +100,23 @@ fn ring_receive() {
     assert_on_rdma(&client, &server);
 }
 
+/// Leaves five bytes in the TCP queue of the socket's peer.
+fn greet(socket: Socket) -> Socket {
+    socket.send(b"hello").unwrap();
+    eventually("TCP to take the bytes", || sys::ioctl(&socket, sys::SIOCOUTQ).unwrap() == 0);
+    socket
+}
+
 /// A strict socket delivers nothing that came by TCP, before its refusal or after it.
-fn ring_receive_of_a_plain_peer() {
+fn strict_ring_of_a_plain_server() {
     let (mut receiver, (address, _undo)) = (ZeroCopyReceiver::new(), spare_address(17));
     let listener = Transport::Tcp.listener_at(Side::B, address);
     let client = Transport::Strict.socket(Side::A, false);
     let connect = || Side::A.run(|| client.connect(&local_address(&listener).into()));
-    let greet = || {
-        let server = listener.accept().unwrap().0;
-        server.send(b"hello").unwrap();
-        eventually("TCP to take the bytes", || sys::ioctl(&server, sys::SIOCOUTQ).unwrap() == 0);
-        server
-    };
     let silence = drop_roce(Side::B, 0);
     client.set_nonblocking(true).unwrap();
     assert_eq!(errno(connect()), EINPROGRESS);
-    let _server = greet();
+    let _server = greet(listener.accept().unwrap().0);
     assert_eq!(errno(receiver.receive(&client, 5)), EPROTONOSUPPORT);
     drop(silence);
     eventually("the refusal", || client.take_error().unwrap().is_some());
@@ -121,8 +129,29 @@ fn ring_receive_of_a_plain_peer() {
     set_int_option(&client, SOL_TCP, SDP_MODE, SDP_MODE_AUTO).unwrap();
     client.set_nonblocking(false).unwrap();
     connect().unwrap();
-    let _server = greet();
+    let _server = greet(listener.accept().unwrap().0);
     assert_eq!(receiver.receive(&client, 5).unwrap(), 5);
+}
+
+/// The socket turns strict with TCP's bytes in its queue.
+fn strict_ring_of_an_ended_stream() {
+    let listener = Transport::Auto.listener(Side::B);
+    let (client, server) = join(Transport::Tcp.socket(Side::A, false), &listener);
+    let client = greet(client);
+    [&client, &server].iter().for_each(|end| end.shutdown(Shutdown::Write).unwrap());
+    eventually("TCP's end", || set_int_option(&server, SOL_TCP, SDP_MODE, SDP_MODE_STRICT).is_ok());
+    assert_eq!(errno(ZeroCopyReceiver::new().receive(&server, 5)), EPROTONOSUPPORT);
+}
+
+/// The listener turns strict while `accept` waits in TCP, which then returns any child.
+fn strict_ring_of_a_plain_client() {
+    let (listener, mut client) = (Transport::Auto.listener(Side::B), None);
+    let accept = || listener.accept().unwrap().0;
+    let server = while_asleep(accept, |_| {
+        set_int_option(&listener, SOL_TCP, SDP_MODE, SDP_MODE_STRICT).unwrap();
+        client = Some(greet(Transport::Tcp.connect(Side::A, local_address(&listener)).unwrap()));
+    });
+    assert_eq!(errno(ZeroCopyReceiver::new().receive(&server, 5)), EPROTONOSUPPORT);
 }
 
 /// A connection of iscsi_tcp's, made as iscsid makes it.

@@ -2,16 +2,14 @@
 
 use std::net::Shutdown;
 use std::time::Duration;
-use std::{fs, thread};
 
 use libc::*;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::signal::{SaFlags, Signal};
-use nix::unistd::gettid;
 
 use super::{Case, Run};
 use crate::fixture::datagram::Port;
-use crate::fixture::{eventually, Side, Stopwatch};
+use crate::fixture::{eventually, while_asleep, Side, Stopwatch};
 use crate::suites::differential::sys::{
     catch, caught, opt, own, poll, recv, recvmsg, signal_thread,
 };
@@ -31,20 +29,7 @@ fn events(port: &Port) -> i16 {
 
 /// What a receive returns that is asleep when `wake` is given its thread.
 fn woken(port: &Port, wake: impl FnOnce(c_int)) -> std::io::Result<Vec<u8>> {
-    let (tell, told) = std::sync::mpsc::channel();
-    thread::scope(|scope| {
-        let reader = scope.spawn(move || {
-            tell.send(gettid().as_raw()).unwrap();
-            recv(port, 100, 0)
-        });
-        let id = told.recv().unwrap();
-        eventually("the reader to sleep", || {
-            let stat = fs::read_to_string(format!("/proc/self/task/{id}/stat")).unwrap();
-            stat.contains(") S ")
-        });
-        wake(id);
-        reader.join().unwrap()
-    })
+    while_asleep(|| recv(port, 100, 0), wake)
 }
 
 fn timeouts(run: &Run) {
