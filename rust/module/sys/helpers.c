@@ -659,6 +659,9 @@ void sdp_sock_set_proto_copy(struct sock *sk, bool on)
 
 	if (READ_ONCE(sk->sk_prot) == (on ? own : &proto_copies[v6]))
 		WRITE_ONCE(sk->sk_prot, on ? &proto_copies[v6] : own);
+	/* A listen that began before its socket had our table goes past it. The children then come here, before they are shared. */
+	if (sk->sk_prot_creator == &proto_copies[v6])
+		sk->sk_prot_creator = own;
 }
 struct sock *sdp_lookup_v4(struct net *net, __be32 from, u16 from_port, __be32 to, u16 to_port, int device)
 {

@@ -60,7 +60,7 @@ impl Upgrade {
             if state != Status::CLOSE || !socket.socket.is_unconnected() {
                 return Err(EINVAL);
             }
-            // A child would be made from the disguise, and outlive it.
+            // Children are made from their listener's protocol, which should be TCP's own.
             self.tcp.bar_direct_readers::<Self>(false);
         }
         // On iWARP only a connection that is younger than the service can be upgraded.

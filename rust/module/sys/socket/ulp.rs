@@ -180,8 +180,7 @@ impl Tcp {
         })
     }
 
-    /// Has io_uring's zero-copy receive, which reads TCP's queue, fail or work again. A socket
-    /// must not listen while it is barred.
+    /// Has io_uring's zero-copy receive, which reads TCP's queue, fail or work again.
     pub(crate) fn bar_direct_readers<U: Ulp>(&self, barred: bool) {
         self.with_callbacks_locked(|| {
             let barred = barred && !self.raw_ulp_state::<U>().is_null();
