@@ -52,7 +52,9 @@ impl Upgrade {
         let status = connection.status();
         // The work item holds the machine for most of a handshake, and wakes the poller after it.
         // But the link may already have announced bytes behind the peer's Switch.
-        let is_early = || self.view().is_held() && !status.has(Status::PEER_SWITCHED);
+        let input = Status::READABLE | Status::UNFETCHED | Status::URGENT | Status::READ_SHUT;
+        let has_input = status.has(Status::PEER_SWITCHED) && status.has(input);
+        let is_early = || self.view().is_held() && !has_input;
         if !may_wait && is_early() && self.tcp.state() == Status::ESTABLISHED {
             return Some(connection);
         }
